@@ -1,0 +1,49 @@
+"""The settings of one engine."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class StartupError(Exception):
+    """The server cannot start as configured. The message is one line, for the operator."""
+
+
+class EngineConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(min_length=1, description="A Hugging Face model name, or a folder.")
+    revision: str | None = Field(None, description="The branch, tag or commit of a hub model.")
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        "auto", description="dummy gives random weights, for speed runs."
+    )
+    device: Literal["auto", "cuda", "cpu"] = Field(
+        "auto", description="auto is the GPU if torch finds one."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="auto is bfloat16 on a GPU and float32 on the CPU."
+    )
+    max_model_len: int | None = Field(
+        None, ge=2, description="The most tokens of prompt plus output. Default: the model's own."
+    )
+    max_num_seqs: int | None = Field(
+        None, ge=1, description="Sequences per step. Default: 512 on a GPU, 128 on the CPU."
+    )
+    max_num_batched_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="Tokens per step; longer prompts are prefilled in chunks. "
+        "Default: 8192 on a GPU, 512 on the CPU.",
+    )
+    block_size: Literal[8, 16, 32, 64, 128] = Field(16, description="Tokens per KV block.")
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV of known prefixes.")
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="The share of the GPU's memory that one engine may use."
+    )
+    kv_cache_memory_bytes: int | None = Field(
+        None, ge=1, description="The KV cache's size. Default: sized from free memory."
+    )
+    num_gpu_blocks_override: int | None = Field(
+        None, ge=1, description="The KV cache's size in blocks, on either device."
+    )
+    enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")

@@ -1,0 +1,71 @@
+"""The engine: a scheduler that runs one step ahead of a runner."""
+
+from collections import deque
+from dataclasses import asdict
+from typing import Self
+
+import torch
+
+from engine.config import EngineConfig
+from engine.execution.runner import PendingTokens, Runner
+from engine.execution.startup import start_runner
+from engine.messages import Abort, Generate
+from engine.scheduling.plan import StepPlan
+from engine.scheduling.scheduler import BatchesByDestination, Scheduler
+
+
+class Engine:
+    """Not thread-safe: one thread makes it and calls it, save for `stats`."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self._in_flight: deque[tuple[StepPlan, PendingTokens]] = deque()
+
+    @classmethod
+    @torch.inference_mode()
+    def start(cls, config: EngineConfig) -> Self:
+        runner, num_blocks = start_runner(config)
+        return cls(Scheduler(runner.limits, num_blocks, config.enable_prefix_caching), runner)
+
+    @property
+    def idle(self) -> bool:
+        return not (self.scheduler.sequences or self._in_flight)
+
+    def receive(self, message: Generate | Abort) -> BatchesByDestination:
+        if isinstance(message, Abort):
+            return self.scheduler.abort(message.sequence_ids)
+        self.scheduler.add(message)
+        return {}
+
+    def abort_destination(self, destination: int) -> BatchesByDestination:
+        sequences = self.scheduler.sequences.values()
+        orphans = [one.id for one in sequences if one.request.destination == destination]
+        return self.scheduler.abort(orphans)
+
+    @torch.inference_mode()
+    def step(self) -> BatchesByDestination:
+        """Launch the next step, and only then wait for the one before it.
+
+        The device thus has work queued while the host delivers tokens and plans again. A step
+        that is already over, as every step is on the CPU, is committed without that delay.
+        """
+        in_flight = self._in_flight
+        over = in_flight and in_flight[0][1].ready()
+        if not over and (plan := self.scheduler.schedule()):
+            in_flight.append((plan, self.runner.launch(plan)))
+            if len(in_flight) == 1:
+                return {}
+        if not in_flight:
+            return {}
+        plan, tokens = in_flight.popleft()
+        return self.scheduler.commit(plan, tokens.wait())
+
+    def stats(self) -> dict[str, int]:
+        scheduler = self.scheduler
+        return asdict(scheduler.counters) | {
+            "running": len(scheduler.running.sequences),
+            "waiting": len(scheduler.waiting),
+            "kv_blocks": scheduler.pool.capacity,
+            "kv_blocks_used": scheduler.pool.capacity - scheduler.pool.available,
+        }

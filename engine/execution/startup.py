@@ -1,0 +1,132 @@
+"""From a config to a warm runner, with a KV cache that fills the memory there is."""
+
+import psutil
+import torch
+
+from engine.config import EngineConfig, StartupError
+from engine.execution.runner import Runner
+from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.interface import Kernels
+from engine.models.decoder import parameter_count
+from engine.models.spec import read_spec
+from engine.models.weights import open_weights
+from engine.scheduling.slots import Limits
+
+# Sequences and tokens per step. A CPU gains nothing from more, and its steps would only drag.
+_DEFAULT_STEP = {"cuda": (512, 8192), "cpu": (128, 512)}
+# The host's memory is shared with the other deployments, and often with a desktop.
+_HOST_KV_SHARE = 0.25
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    if config.device == "cpu":
+        return torch.device("cpu")
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise StartupError(f"device is cuda, but torch {torch.__version__} finds no GPU")
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def choose_kernels(device: torch.device) -> Kernels:
+    if device.type == "cpu":
+        return CpuKernels()
+    # Imported late, because a CPU build of torch comes without Triton.
+    from engine.kernels.gpu.backend import TritonKernels
+
+    return TritonKernels()
+
+
+def start_runner(config: EngineConfig) -> tuple[Runner, int]:
+    """The runner and the number of KV blocks that it holds."""
+    spec, device = read_spec(config), choose_device(config)
+    dtype = _choose_dtype(config, device)
+    on_gpu = device.type == "cuda"
+    sequences, tokens = _DEFAULT_STEP[device.type]
+    tokens = config.max_num_batched_tokens or max(tokens, config.max_num_seqs or 0)
+    sequences = min(config.max_num_seqs or sequences, tokens)
+    limits = Limits(spec.max_model_len, sequences, tokens, config.block_size)
+
+    free_at_start = allowance = _free_bytes(device)
+    if on_gpu:
+        total = torch.cuda.mem_get_info()[1]
+        allowance = min(allowance, int(total * config.gpu_memory_utilization))
+    if (weight_bytes := parameter_count(spec) * dtype.itemsize) > allowance:
+        raise StartupError(
+            f"too little memory: the weights take {_gib(weight_bytes)} as {dtype}, "
+            f"and the {device.type} device has {_gib(allowance)} to give"
+        )
+
+    try:
+        weights = open_weights(config, device)
+        runner = Runner(spec, weights, choose_kernels(device), limits, device, dtype)
+        if on_gpu:
+            headroom = _activation_bytes(runner)
+            free = _free_bytes(device)
+            budget = allowance - (free_at_start - free) - headroom
+        else:
+            free = _free_bytes(device)
+            budget = int(free * _HOST_KV_SHARE)
+        num_blocks = _count_blocks(config, runner, budget, free)
+        runner.allocate_kv_cache(num_blocks)
+        _warm_up(runner)
+        if on_gpu and not config.enforce_eager:
+            runner.capture_graphs()
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            "too little memory on the GPU: lower gpu_memory_utilization, "
+            "max_num_batched_tokens or max_num_seqs"
+        ) from error
+    return runner, num_blocks
+
+
+def _choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float16
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def _activation_bytes(runner: Runner) -> int:
+    """What steps need beyond weights and KV, from a rehearsal of the largest."""
+    torch.cuda.reset_peak_memory_stats()
+    runner.rehearse(0, runner.limits.max_step_tokens, runner.limits.max_sequences)
+    # Twice, because CUDA graphs keep their activations in a pool of their own.
+    return 2 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+
+
+def _count_blocks(config: EngineConfig, runner: Runner, budget: int, free: int) -> int:
+    block_bytes, limits = runner.block_bytes, runner.limits
+    blocks = max(config.kv_cache_memory_bytes or budget, 0) // block_bytes
+    blocks = config.num_gpu_blocks_override or blocks
+    if blocks * block_bytes > free:
+        raise StartupError(
+            f"too little memory: the KV cache asked for takes {_gib(blocks * block_bytes)}, "
+            f"and {_gib(free)} is free"
+        )
+    if blocks < limits.blocks_per_sequence:
+        raise StartupError(
+            f"too little memory: the KV cache holds {blocks * limits.block_size} tokens, and "
+            f"max_model_len is {limits.max_model_len}. Lower that, or give the cache "
+            f"{_gib(limits.blocks_per_sequence * block_bytes)} with kv_cache_memory_bytes"
+        )
+    return blocks
+
+
+def _warm_up(runner: Runner) -> None:
+    """Run each kind of step once, so that no request waits for a kernel to compile."""
+    runner.rehearse(decodes=1, prefill_tokens=min(runner.limits.max_model_len, 32), samples=1)
+    if runner.device.type == "cuda":
+        rows = runner.limits.max_sequences
+        runner.rehearse(decodes=rows, prefill_tokens=0, samples=rows)
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.3g} GiB"

@@ -1,0 +1,1 @@
+"""Batched PyTorch and NumPy operations for the CPU."""

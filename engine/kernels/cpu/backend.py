@@ -1,0 +1,62 @@
+"""The CPU's implementation of `Kernels`."""
+
+import platform
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.cpu.attention import GroupedAttention
+from engine.kernels.cpu.sampling import sample
+from engine.kernels.interface import HeadNorms, Linear
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+# oneDNN picks a layout for an expected number of rows. The result serves any other well, too.
+_TYPICAL_ROWS = 32
+
+
+class CpuKernels:
+    attention = GroupedAttention
+    sample = staticmethod(sample)
+
+    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
+        if not _HAS_ONEDNN or weight.dtype != torch.float32:
+            return lambda x: functional.linear(x, weight, bias)
+        # The operators that torch.compile emits. Plain `linear` repacks the weight on each call.
+        onednn = torch.ops.mkldnn
+        packed = weight if shared else onednn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        multiply = onednn._linear_pointwise.default
+        return lambda x: multiply(x, packed, bias, "none", [], "")
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        if update is not None:
+            residual += update
+        return functional.rms_norm(residual, weight.shape, weight, eps)
+
+    def silu_multiply(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return functional.silu(gate).mul_(up)
+
+    def rotate_and_store(
+        self,
+        heads: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        norms: HeadNorms | None,
+        cache: Tensor,
+        locations: Tensor,
+    ) -> Tensor:
+        kv_heads = cache.shape[1]
+        queries, keys_values = heads.tensor_split([-2 * kv_heads], dim=1)
+        if norms is not None:
+            for part, weight in ((queries, norms.query), (keys_values[:, :kv_heads], norms.key)):
+                part.copy_(functional.rms_norm(part, weight.shape, weight, norms.eps))
+        first, second = heads[:, :-kv_heads].chunk(2, dim=2)
+        cos, sin = cos[:, None], sin[:, None]
+        carried = first * sin
+        first.mul_(cos).addcmul_(second, sin, value=-1)
+        second.mul_(cos).add_(carried)
+        cache.flatten(0, 1)[:, locations] = keys_values.transpose(0, 1)
+        return queries

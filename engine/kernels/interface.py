@@ -1,0 +1,117 @@
+"""What the decoder and the runner need from a device.
+
+A layer's KV cache is [2, kv_heads, blocks * block_size, head_dim]: keys, then values. A token's
+place along the third axis is its location.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Linear = Callable[[Tensor], Tensor]
+
+
+class HeadNorms(NamedTuple):
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class BatchLayout:
+    """Which sequence each row of a step belongs to: decode rows first, then prefill chunks."""
+
+    slots: Tensor
+    positions: Tensor
+    num_decodes: int
+    chunk_lengths: NDArray[np.int64]
+    block_table: Tensor
+    block_size: int
+
+    def locations(self) -> Tensor:
+        blocks = self.block_table[self.slots, self.positions // self.block_size]
+        return blocks * self.block_size + self.positions % self.block_size
+
+
+# The columns of `SamplingTables.settings`. Float64 holds the integers among them exactly.
+(
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    MIN_P,
+    SEED_LOW,
+    SEED_HIGH,
+    ADJUSTED,  # whether the columns below, and the slot's bias and history, apply
+    REPETITION_PENALTY,
+    PRESENCE_PENALTY,
+    FREQUENCY_PENALTY,
+    MIN_LENGTH,  # stop tokens are barred while the sequence is shorter than this
+    NUM_SETTINGS,
+) = range(12)
+
+# An entry of `SamplingTables.history` is two flags plus OUTPUT_UNIT per time it was generated.
+STOP_FLAG, PROMPT_FLAG, OUTPUT_UNIT = 1, 2, 4
+
+
+class SamplingTables(NamedTuple):
+    settings: Tensor  # [slots, NUM_SETTINGS], float64
+    bias: Tensor  # [slots, vocabulary], float32
+    history: Tensor  # [slots, vocabulary], int32
+
+
+class Attention(Protocol):
+    """Causal attention over the paged cache, prepared once for all the layers of a step."""
+
+    locations: Tensor
+
+    def __call__(self, queries: Tensor, cache: Tensor, window: int) -> Tensor:
+        """[tokens, heads, head_dim] in and out. A window of 0 is the whole context."""
+
+
+class Kernels(Protocol):
+    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
+        """Takes over the weight, and may repack it unless it is shared with something else."""
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        """Adds the update to the residual in place, and returns the normalised sum."""
+
+    def silu_multiply(self, gate_up: Tensor) -> Tensor: ...
+
+    def rotate_and_store(
+        self,
+        heads: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        norms: HeadNorms | None,
+        cache: Tensor,
+        locations: Tensor,
+    ) -> Tensor:
+        """From query, key and value heads side by side: caches K and V, and returns Q."""
+
+    def attention(self, layout: BatchLayout, group_size: int) -> Attention: ...
+
+    def sample(
+        self, logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
+    ) -> Tensor:
+        """For each row, the token after `positions`, under the settings of its slot.
+
+        Bias, penalties, temperature, top-k, top-p and min-p apply in that order. The draw is
+        the argmax of scores plus Gumbel noise, and the noise is a hash of seed, position and
+        token id alone, the same on every device.
+        """
+
+
+def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the steps that it is still running."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type == "cpu":
+        return tensor
+    # torch keeps a pinned buffer from reuse until the copy that reads it is done.
+    return tensor.pin_memory().to(device, non_blocking=True)

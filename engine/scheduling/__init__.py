@@ -1,0 +1,1 @@
+"""Decides what each step computes, with NumPy and no tensors."""
