@@ -1,0 +1,1 @@
+"""Token ids to text. Nothing here may import torch."""

@@ -1,0 +1,48 @@
+"""What crosses process boundaries between the ingress and the pool."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class TextParams:
+    stop: tuple[str, ...] = ()
+    include_stop_str_in_output: bool = False
+    min_tokens: int = 0
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    return_token_ids: bool = False
+    # Stop tokens that end a choice with no `stop_reason`.
+    eos_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    """Announces the sequences that an engine has been asked to generate for one prompt."""
+
+    first_id: int
+    n: int
+    # The prompt's last few tokens that decoding does not skip.
+    prompt_tail: Sequence[int]
+    text: TextParams
+    engine: int
+    reply_to: int
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    sequence_ids: Sequence[int]
+
+
+class Delta(NamedTuple):
+    """What one sequence has gained since its last delta."""
+
+    sequence_id: int
+    text: str
+    # None unless they were asked for.
+    token_ids: list[int] | None
+    total_tokens: int
+    finish_reason: Literal["stop", "length", "error"] | None
+    # The stop string or token that matched. After an error, what went wrong.
+    stop_reason: str | int | None

@@ -1,0 +1,93 @@
+"""One sequence's text: what may be sent so far, and where it ends."""
+
+from typing import Literal
+
+from engine.messages import Finish
+from postprocess.detokenizer import Detokenizer
+from postprocess.messages import Delta, Open
+from postprocess.stops import StopStrings
+from postprocess.vocabulary import Vocabulary
+
+# Plain ints, since looking up an enum member costs as much as decoding a token.
+_STOP_TOKEN, _LENGTH, _ABORTED = int(Finish.STOP_TOKEN), int(Finish.LENGTH), int(Finish.ABORTED)
+
+
+class TextStream:
+    __slots__ = (
+        "_detokenizer",
+        "_held",
+        "_params",
+        "_ready",
+        "_stop_reason",
+        "_stops",
+        "_token_ids",
+        "_total_tokens",
+        "finish_reason",
+        "request",
+    )
+
+    def __init__(self, vocabulary: Vocabulary, request: Open, stops: StopStrings) -> None:
+        self.request = request
+        self.finish_reason: Literal["stop", "length", "error"] | None = None
+        self._params = request.text
+        self._detokenizer = Detokenizer(vocabulary, request.prompt_tail, request.text)
+        self._stops = stops
+        self._stop_reason: str | int | None = None
+        self._ready = ""
+        # The end of the text so far, where it could be the start of a stop string.
+        self._held = ""
+        self._token_ids: list[int] | None = [] if request.text.return_token_ids else None
+        self._total_tokens = 0
+
+    def push(self, token_id: int, finish: int) -> None:
+        """Take the next token. Those that come after the end are dropped."""
+        if self.finish_reason:
+            return
+        if finish == _ABORTED:
+            self.fail("The engine dropped the request.")
+            return
+        self._total_tokens += 1
+        if self._token_ids is not None:
+            self._token_ids.append(token_id)
+        shown = finish != _STOP_TOKEN or self._params.include_stop_str_in_output
+        text = self._detokenizer.step(token_id) if shown else ""
+        if finish:
+            text += self._detokenizer.flush()
+
+        if self._held or self._stops.could_start_in(text):
+            self._watch_for_stops(text)
+        else:
+            self._ready += text
+        if finish and not self.finish_reason:
+            if not self._params.include_stop_str_in_output:
+                self._ready += self._held
+            self.finish_reason = "length" if finish == _LENGTH else "stop"
+            if finish == _STOP_TOKEN and token_id not in self._params.eos_token_ids:
+                self._stop_reason = token_id
+
+    def fail(self, cause: str) -> None:
+        self.finish_reason, self._stop_reason = "error", cause
+
+    def take_delta(self, sequence_id: int) -> Delta | None:
+        text, token_ids = self._ready, self._token_ids
+        if not (text or token_ids or self.finish_reason):
+            return None
+        self._ready = ""
+        if token_ids is not None:
+            self._token_ids = []
+        return Delta(
+            sequence_id, text, token_ids, self._total_tokens, self.finish_reason, self._stop_reason
+        )
+
+    def _watch_for_stops(self, text: str) -> None:
+        seen, window = len(self._held), self._held + text
+        # A stop string that will be shown need not be held back, only remembered.
+        shown = self._params.include_stop_str_in_output
+        counts = self._total_tokens > self._params.min_tokens
+        if counts and (match := self._stops.first_match(window, seen)):
+            start, stop = match
+            self._ready += window[seen : start + len(stop)] if shown else window[:start]
+            self.finish_reason, self._stop_reason = "stop", stop
+        else:
+            self._held = self._stops.open_ending(window)
+            self._ready += text if shown else window[: len(window) - len(self._held)]

@@ -1,0 +1,109 @@
+"""All the streams of one pool actor: token batches in, deltas and aborts out."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from engine.messages import Finish, TokenBatch
+from postprocess.messages import Close, Delta, Open
+from postprocess.stops import StopStrings
+from postprocess.stream import TextStream
+from postprocess.vocabulary import Vocabulary
+
+_log = logging.getLogger("rayloom")
+
+Row = tuple[int, int, int]
+
+
+@dataclass
+class Outgoing:
+    deltas_by_ingress: dict[int, list[Delta]] = field(default_factory=lambda: defaultdict(list))
+    aborts_by_engine: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass
+class _Unclaimed:
+    engine: int
+    since: float
+    rows: list[Row] = field(default_factory=list)
+
+
+class StreamTable:
+    """The ingress writes to the pool and the engine at once, so tokens can outrun their `Open`.
+
+    Tokens for an unknown sequence are therefore set aside. Those that came after its end rather
+    than before its start are dropped when the engine confirms the abort, or else by `expire`.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.streams: dict[int, TextStream] = {}
+        self.unclaimed: dict[int, _Unclaimed] = {}
+        self._outgoing = Outgoing()
+
+    def open(self, request: Open) -> None:
+        stops = StopStrings(request.text.stop)
+        for sequence_id in range(request.first_id, request.first_id + request.n):
+            self.streams[sequence_id] = TextStream(self._vocabulary, request, stops)
+            if early := self.unclaimed.pop(sequence_id, None):
+                self._advance(early.rows, early.engine, early.since)
+
+    def close(self, message: Close) -> None:
+        for sequence_id in message.sequence_ids:
+            if stream := self.streams.pop(sequence_id, None):
+                self._outgoing.aborts_by_engine[stream.request.engine].append(sequence_id)
+
+    def process(self, batch: TokenBatch, engine: int, now: float) -> None:
+        columns = batch.sequence_ids.tolist(), batch.token_ids.tolist(), batch.finishes.tolist()
+        self._advance(zip(*columns, strict=True), engine, now)
+
+    def fail_where(self, affected: Callable[[Open], bool], cause: str) -> None:
+        failed = {key: stream for key, stream in self.streams.items() if affected(stream.request)}
+        for stream in failed.values():
+            stream.fail(cause)
+        self._report(failed, ended_in_engine=set())
+
+    def expire(self, before: float) -> None:
+        for sequence_id in [key for key, one in self.unclaimed.items() if one.since < before]:
+            engine = self.unclaimed.pop(sequence_id).engine
+            self._outgoing.aborts_by_engine[engine].append(sequence_id)
+
+    def take_outgoing(self) -> Outgoing:
+        outgoing, self._outgoing = self._outgoing, Outgoing()
+        return outgoing
+
+    def _advance(self, rows: Iterable[Row], engine: int, now: float) -> None:
+        touched: dict[int, TextStream] = {}
+        ended_in_engine = set()
+        for row in rows:
+            sequence_id, token_id, finish = row
+            if (stream := self.streams.get(sequence_id)) is None:
+                self._set_aside(row, engine, now)
+                continue
+            touched[sequence_id] = stream
+            if finish:
+                ended_in_engine.add(sequence_id)
+            try:
+                stream.push(token_id, finish)
+            except Exception:  # tokenizers raises plain Exceptions; one must not end all streams
+                _log.exception("Could not detokenize sequence %d", sequence_id)
+                stream.fail("The output could not be detokenized.")
+        self._report(touched, ended_in_engine)
+
+    def _set_aside(self, row: Row, engine: int, now: float) -> None:
+        sequence_id, _, finish = row
+        if finish == Finish.ABORTED:
+            self.unclaimed.pop(sequence_id, None)
+        else:
+            self.unclaimed.setdefault(sequence_id, _Unclaimed(engine, now)).rows.append(row)
+
+    def _report(self, streams: dict[int, TextStream], ended_in_engine: set[int]) -> None:
+        outgoing = self._outgoing
+        for sequence_id, stream in streams.items():
+            if delta := stream.take_delta(sequence_id):
+                outgoing.deltas_by_ingress[stream.request.reply_to].append(delta)
+            if stream.finish_reason:
+                del self.streams[sequence_id]
+                if sequence_id not in ended_in_engine:
+                    outgoing.aborts_by_engine[stream.request.engine].append(sequence_id)

@@ -1,0 +1,72 @@
+"""What each token id stands for, worked out from the tokenizer the first time it is seen."""
+
+import json
+import re
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + rank): byte for rank, byte in enumerate(others)
+    }
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Token(NamedTuple):
+    # Its bytes in the middle of a text. Empty for an id that the tokenizer lacks.
+    bytes: bytes
+    # Whether the tokenizer's decoder gets it right whatever its neighbours are.
+    whole: bool
+    special: bool
+
+
+class Vocabulary(dict[int, Token]):
+    def __init__(self, serialized_tokenizer: str) -> None:
+        self.tokenizer = Tokenizer.from_str(serialized_tokenizer)
+        self._added = self.tokenizer.get_added_tokens_decoder()
+        decoder = self.tokenizer.decoder
+        steps = json.loads(decoder.__getstate__()) if decoder else {}
+        self._byte_level = any(
+            step.get("type") == "ByteLevel" for step in steps.get("decoders", [steps])
+        )
+        # Decoders treat the start of a text specially. This token stands in for earlier text.
+        self.anchor = next(
+            token_id
+            for token_id in range(self.tokenizer.get_vocab_size())
+            if self._decode(token_id).isalnum()
+        )
+
+    def __missing__(self, token_id: int) -> Token:
+        self[token_id] = token = self._describe(token_id)
+        return token
+
+    def _describe(self, token_id: int) -> Token:
+        if (spelling := self.tokenizer.id_to_token(token_id)) is None:
+            return Token(b"", whole=False, special=False)
+        added = self._added.get(token_id)
+        special = added is not None and added.special
+        text = self._decode(self.anchor, token_id).removeprefix(self._decode(self.anchor))
+        if _REPLACEMENT not in text:
+            return Token(text.encode(), whole=True, special=special)
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            raw = bytes.fromhex(byte[1])
+        elif added is not None:
+            raw = added.content.encode()
+        elif self._byte_level and _ALPHABET.keys() >= set(spelling):
+            raw = bytes(_ALPHABET[letter] for letter in spelling)
+        else:
+            raw = text.encode()
+        return Token(raw, whole=False, special=special)
+
+    def _decode(self, *token_ids: int) -> str:
+        return self.tokenizer.decode(token_ids, skip_special_tokens=False)

@@ -1,0 +1,93 @@
+"""Text, token ids and chat messages to the token ids of a prompt."""
+
+import inspect
+from array import array
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from transformers import TokenizersBackend
+
+from engine.messages import TokenIds
+
+_TAIL_TOKENS = 2
+# A template variable with one of these names would set an option of the call that renders it.
+_RESERVED_VARIABLES = frozenset(inspect.signature(TokenizersBackend.apply_chat_template).parameters)
+
+
+class PromptError(ValueError):
+    """The client's mistake, in words meant for the client."""
+
+
+class PromptTooLong(Exception):
+    """Known from the text's length alone, before any time is spent on tokenizing it."""
+
+    def __init__(self, at_least: int) -> None:
+        self.at_least = at_least
+
+
+class PromptEncoder:
+    """Safe to call from several threads. Tokenizing releases the GIL."""
+
+    def __init__(self, tokenizer: TokenizersBackend, vocab_size: int, max_model_len: int) -> None:
+        self._tokenizer = tokenizer
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._vocab_size = vocab_size
+        self._max_model_len = max_model_len
+        self._longest_token = max(map(len, self._backend.get_vocab()))
+        added = self._backend.get_added_tokens_decoder()
+        self._special_ids = frozenset(key for key, token in added.items() if token.special)
+
+    def from_text(self, text: str, add_special_tokens: bool) -> TokenIds:
+        if (at_least := len(text) // self._longest_token) > self._max_model_len:
+            raise PromptTooLong(at_least)
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return self.from_ids(encoding.ids)
+
+    def from_ids(self, token_ids: list[Any]) -> TokenIds:
+        if not token_ids:
+            raise PromptError("the prompt is empty")
+        try:
+            ids = np.frombuffer(array("i", token_ids), np.int32)
+        except (TypeError, OverflowError):
+            raise PromptError("token ids must be integers in the vocabulary") from None
+        if len(outside := ids[(ids < 0) | (ids >= self._vocab_size)]):
+            raise PromptError(
+                f"token id {outside[0]} is outside the vocabulary of {self._vocab_size}"
+            )
+        return ids
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        variables: dict[str, Any],
+    ) -> str:
+        if self._tokenizer.chat_template is None:
+            raise PromptError("this model has no chat template; use /v1/completions")
+        if reserved := sorted(_RESERVED_VARIABLES & variables.keys()):
+            raise PromptError(f"chat_template_kwargs may not set {reserved[0]}")
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **variables,
+            )
+        except Exception as error:  # a template is the model's code, and may raise anything
+            raise PromptError(f"the chat template refused them: {error!s:.300}") from error
+        return str(text)
+
+    def tail(self, prompt: TokenIds, skip_special_tokens: bool) -> list[int]:
+        """The last tokens that decoding would show, as context for the output's first word."""
+        skipped = self._special_ids if skip_special_tokens else ()
+        shown = (
+            token_id
+            for token_id in map(int, prompt[::-1])
+            if token_id not in skipped and self._backend.id_to_token(token_id) is not None
+        )
+        return list(islice(shown, _TAIL_TOKENS))[::-1]
