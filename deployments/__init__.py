@@ -1,0 +1,1 @@
+"""The Serve application: the only code that knows Ray or HTTP."""

@@ -1,0 +1,44 @@
+"""A request's body, read and parsed within the configured limits."""
+
+from typing import Any
+
+import numpy as np
+import orjson
+from fastapi import Request
+
+from deployments.api.errors import ApiError
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    chunks, size = [], 0
+    if int(request.headers.get("content-length", 0)) <= limit:
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                break
+        else:
+            return b"".join(chunks)
+    raise ApiError(f"The request body is over the limit of {limit} bytes.", status=413)
+
+
+def parse_object(body: bytes, max_depth: int) -> dict[str, Any]:
+    if body.count(b"[") + body.count(b"{") > max_depth and _depth(body) > max_depth:
+        raise ApiError(f"The request body nests deeper than the limit of {max_depth} levels.")
+    try:
+        fields = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise ApiError(f"The request body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ApiError("The request body must be a JSON object.")
+    return fields
+
+
+def _depth(body: bytes) -> int:
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    return int(_DEPTH_CHANGE[marks[~in_string]].cumsum(dtype=np.int32).max(initial=0))

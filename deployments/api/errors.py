@@ -1,0 +1,35 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+import orjson
+from fastapi import Response
+
+_TYPES = {
+    404: "NotFoundError",
+    429: "RateLimitError",
+    500: "InternalServerError",
+    503: "Service Unavailable",
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, kind: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = kind or _TYPES.get(status, "BadRequestError")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+    def response(self) -> Response:
+        headers = {"Retry-After": "1"} if self.status in (429, 503) else None
+        return json_response(self.body, self.status, headers)
+
+
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(f"{param}: {problem}", param)
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(body), status, headers, "application/json")

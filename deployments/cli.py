@@ -1,0 +1,82 @@
+"""The `rayloom` command. It imports Ray late, because Ray reads its environment on import."""
+
+import argparse
+import contextlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from deployments.config import Config
+from deployments.local_ray import isolated_environment, serve_settings
+from engine.config import StartupError
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rayloom")
+    commands = parser.add_subparsers(dest="command", required=True)
+    serve = commands.add_parser(
+        "serve",
+        help="serve a model on this machine",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    serve.add_argument("model", metavar="MODEL", help=Config.model_fields["model"].description)
+    serve.add_argument("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
+    serve.add_argument("--port", type=int, default=8000, help="Default: 8000.")
+    for name, field in Config.model_fields.items():
+        if field.is_required():
+            continue
+        flag = "--" + name.replace("_", "-")
+        default = "" if field.default is None else f" Default: {field.default}."
+        text = f"{field.description}{default}"
+        if field.annotation is bool:
+            serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        elif get_origin(field.annotation) is Literal:
+            choices = get_args(field.annotation)
+            serve.add_argument(flag, type=type(choices[0]), choices=choices, help=text)
+        else:
+            serve.add_argument(flag, metavar="VALUE", help=text)
+    return parser
+
+
+def main() -> None:
+    settings = vars(make_parser().parse_args())
+    del settings["command"]
+    host, port = settings.pop("host"), settings.pop("port")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        config = _with_absolute_paths(Config.parse(settings))
+        _check_port(host, port)
+        with tempfile.TemporaryDirectory(prefix="rayloom-") as home, contextlib.chdir(home):
+            # Ray's workers import from the driver's folder, where a user's own engine.py would
+            # hide ours. This one is empty.
+            os.environ.update(serve_settings() | os.environ | isolated_environment(Path(home)))
+
+            from deployments.standalone import serve_forever
+
+            serve_forever(config, host, port)
+    except StartupError as error:
+        sys.exit(f"rayloom: {error}")
+    except KeyboardInterrupt:
+        pass
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    changes = {"served_model_name": config.served_model_name or config.model}
+    for name, value in (("model", config.model), ("tokenizer", config.tokenizer)):
+        if value and os.path.isdir(value):
+            changes[name] = os.path.abspath(value)
+    return config.model_copy(update=changes)
+
+
+def _check_port(host: str, port: int) -> None:
+    # HAProxy would share a port with another HAProxy and say nothing.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError) as error:
+        raise StartupError(f"cannot listen on {host}:{port}: {error}") from error

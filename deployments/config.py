@@ -1,0 +1,64 @@
+"""The one config model behind `serve.yaml`'s `args` and the flags of `rayloom serve`."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError
+
+from engine.config import EngineConfig, StartupError
+
+
+class Config(EngineConfig):
+    served_model_name: str | None = Field(
+        None, min_length=1, description="The model's name in the API. Default: as given."
+    )
+    tokenizer: str | None = Field(None, description="A name or folder. Default: the model's.")
+    generation_config: Literal["auto", "vllm"] = Field(
+        "auto", description="vllm drops the sampling defaults of generation_config.json."
+    )
+
+    ingress_replicas: int = Field(1, ge=1, description="Replicas of Ingress.")
+    ingress_cpus: float = Field(0.25, ge=0, description="CPUs that Ray reserves for each.")
+    engine_replicas: int = Field(1, ge=1, description="Replicas of Engine.")
+    engine_cpus: float = Field(1, ge=0, description="CPUs that Ray reserves for each.")
+    engine_gpus: float = Field(1, gt=0, le=1, description="The share of a GPU reserved for each.")
+    engine_threads: int | None = Field(
+        None, ge=1, description="Threads of a CPU engine. Default: the cores, split among engines."
+    )
+    engine_step_timeout_s: float = Field(
+        300, gt=0, description="An engine whose step takes longer is replaced."
+    )
+    postprocess_replicas: int = Field(1, ge=1, description="Replicas of Postprocess.")
+    postprocess_cpus: float = Field(0.25, ge=0, description="CPUs that Ray reserves for each.")
+    inline_batch_bytes: int = Field(
+        1024, ge=0, description="Smaller token batches skip the object store. 0: none do."
+    )
+
+    max_body_bytes: int = Field(32 * 2**20, ge=1, description="The largest request body.")
+    max_json_depth: int = Field(64, ge=4, description="The deepest nesting in a request body.")
+    max_prompts: int = Field(1024, ge=1, description="Prompts in one request.")
+    max_choices: int = Field(16384, ge=1, description="Prompts times n in one request.")
+    max_open_choices: int = Field(
+        4096, ge=1, description="With this many queued or running, an ingress replica answers 429."
+    )
+    max_stream_buffer_bytes: int = Field(
+        8 * 2**20, ge=1, description="A stream whose client falls this far behind is ended."
+    )
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            problems = [cls._describe(problem) for problem in error.errors()]
+            raise StartupError("; ".join(problems)) from None
+
+    @classmethod
+    def _describe(cls, problem: Mapping[str, Any]) -> str:
+        key = str(problem["loc"][0])
+        if problem["type"] != "extra_forbidden":
+            return f"{key}: {problem['msg']}"
+        guesses = get_close_matches(key, cls.model_fields, n=1)
+        hint = f" (did you mean {guesses[0]!r}?)" if guesses else ""
+        return f"unknown config key {key!r}{hint}"

@@ -1,0 +1,86 @@
+"""The `Postprocess` deployment, and the actor that turns tokens to text for each replica."""
+
+import asyncio
+import time
+import zlib
+from functools import partial
+from typing import Any
+
+from deployments.transport.endpoint import Endpoint
+from deployments.transport.host import ActorHost
+from deployments.transport.link import Link
+from engine.messages import Abort, TokenBatch
+from postprocess.messages import Close, Delta, Open
+from postprocess.table import StreamTable
+from postprocess.vocabulary import Vocabulary
+
+
+class Postprocess(ActorHost):
+    async def __init__(self, compressed_tokenizer: bytes) -> None:  # type: ignore[misc]
+        await self._launch(PostprocessActor, compressed_tokenizer)
+
+
+class PostprocessActor(Endpoint[Delta]):
+    def __init__(self, address: int, compressed_tokenizer: bytes) -> None:
+        super().__init__()
+        self._address = address
+        self._table = StreamTable(Vocabulary(zlib.decompress(compressed_tokenizer).decode()))
+        self._engines: dict[int, Link] = {}
+        self._followers: dict[int, asyncio.Task[None]] = {}
+        self._opened = 0
+
+    async def deliver(self, messages: list[Open | Close]) -> None:
+        for message in messages:
+            if isinstance(message, Close):
+                self._table.close(message)
+                continue
+            if message.engine not in self._engines:
+                link = self._engines[message.engine] = Link(message.engine)
+                self._followers[message.engine] = asyncio.create_task(self._follow(link))
+            self._table.open(message)
+            self._opened += message.n
+        self._send_outgoing()
+
+    async def fetch(self, receiver: int) -> list[Delta]:
+        return await self._take(receiver)
+
+    async def stats(self) -> dict[str, Any]:
+        return await super().stats() | {
+            "streams": len(self._table.streams),
+            "unclaimed": len(self._table.unclaimed),
+            "opened": self._opened,
+        }
+
+    async def _follow(self, engine: Link) -> None:
+        """Fetch an engine's tokens for as long as it lives. Serve kills one that hangs."""
+
+        def consume(batch: TokenBatch) -> None:
+            self._table.process(batch, engine.address, time.monotonic())
+            self._send_outgoing()
+
+        try:
+            await engine.run(partial(engine.fetch_forever, self._address, consume))
+        except Exception as error:
+            del self._engines[engine.address], self._followers[engine.address]
+            self._table.fail_where(
+                lambda request: request.engine == engine.address,
+                f"The engine that ran this request was lost ({type(error).__name__}).",
+            )
+            self._send_outgoing()
+
+    def _send_outgoing(self) -> None:
+        outgoing = self._table.take_outgoing()
+        for ingress, deltas in outgoing.deltas_by_ingress.items():
+            self._mailboxes[ingress].put(*deltas)
+        for engine, sequence_ids in outgoing.aborts_by_engine.items():
+            if link := self._engines.get(engine):
+                link.send(Abort(sequence_ids))
+
+    def _forget(self, receiver: int) -> None:
+        self._table.fail_where(lambda request: request.reply_to == receiver, "Nobody fetched it.")
+        self._send_outgoing()
+
+    def _sweep(self, before: float) -> None:
+        super()._sweep(before)
+        self._table.expire(before)
+        self._send_outgoing()

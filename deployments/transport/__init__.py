@@ -1,0 +1,1 @@
+"""Batched calls between the ingress, the engines and the pool."""

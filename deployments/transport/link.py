@@ -1,0 +1,54 @@
+"""The calling side of a connection to one actor."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import ray
+
+from deployments.transport.endpoint import NAMESPACE, Mailbox, actor_name
+
+Loop = Callable[[], Coroutine[Any, Any, None]]
+
+
+class Link:
+    """Keeps one call in flight each way, and whatever piles up meanwhile rides in the next.
+
+    So messages stay in order, an idle link adds no delay and a busy one batches by itself.
+    """
+
+    actor: Any
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self._unsent: Mailbox[object] = Mailbox()
+
+    def send(self, message: object) -> None:
+        self._unsent.put(message)
+
+    async def run(self, *loops: Loop) -> None:
+        """Send messages beside these loops, until one of them returns or a call fails."""
+        self.actor = await asyncio.to_thread(ray.get_actor, actor_name(self.address), NAMESPACE)
+        tasks = [asyncio.create_task(loop()) for loop in (self._send_forever, *loops)]
+        try:
+            await next(asyncio.as_completed(tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def fetch_forever(self, receiver: int, consume: Callable[[Any], None]) -> None:
+        while True:
+            await self._fetch(receiver, consume)
+
+    async def _fetch(self, receiver: int, consume: Callable[[Any], None]) -> None:
+        # A call of its own, so that no local keeps a stored batch alive through the next wait.
+        parcel = await self.actor.fetch.remote(receiver)
+        if isinstance(parcel, ray.ObjectRef):
+            parcel = await parcel
+        if parcel:
+            consume(parcel)
+
+    async def _send_forever(self) -> None:
+        while True:
+            await self.actor.deliver.remote(await self._unsent.take())
