@@ -30,7 +30,6 @@ class GroupedAttention:
     def __init__(self, layout: BatchLayout, group_size: int) -> None:
         self.locations = layout.locations()
         self._block_size = layout.block_size
-        self._group_size = group_size
         lengths = np.append(np.ones(layout.num_decodes, np.int64), layout.chunk_lengths)
         last_rows = lengths.cumsum() - 1
         contexts = layout.positions.numpy()[last_rows] + 1
@@ -50,18 +49,17 @@ class GroupedAttention:
         for group in self._groups:
             count, length = group.rows.shape
             gathered = pages.index_select(0, (first_pages + group.blocks.view(1, -1)).view(-1))
-            keys, values = gathered.view(2, kv_heads, count, -1, head_dim).transpose(1, 2)
+            keys, values = gathered.view(2, kv_heads, count, -1, head_dim)
             mask = self._mask(group, window, queries.dtype)
-            grouped = queries[group.rows]
+            # [sequences, heads, queries, head_dim]
+            grouped = queries[group.rows].transpose(1, 2)
             if length == 1:
-                # The heads that share a KV head become its rows, so the KV is read once.
-                grouped = grouped.view(count, kv_heads, self._group_size, head_dim)
-                attended = functional.scaled_dot_product_attention(grouped, keys, values, mask)
-                output[group.rows] = attended.reshape(count, 1, -1, head_dim)
+                attended = _attend_one_query(grouped, keys, values, mask)
             else:
-                output[group.rows] = functional.scaled_dot_product_attention(
-                    grouped.transpose(1, 2), keys, values, mask, enable_gqa=True
-                ).transpose(1, 2)
+                attended = functional.scaled_dot_product_attention(
+                    grouped, keys.transpose(0, 1), values.transpose(0, 1), mask, enable_gqa=True
+                )
+            output[group.rows] = attended.transpose(1, 2)
         return output
 
     def _mask(self, group: _Group, window: int, dtype: torch.dtype) -> Tensor:
@@ -72,6 +70,14 @@ class GroupedAttention:
             mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
             group.masks_by_window[window] = mask
         return group.masks_by_window[window]
+
+
+def _attend_one_query(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """The heads that share a KV head become its rows. For so few, this outruns fused attention."""
+    kv_heads, count, _, head_dim = keys.shape
+    rows = queries.reshape(count, kv_heads, -1, head_dim).transpose(0, 1)
+    scores = torch.add(mask[:, 0], rows @ keys.transpose(2, 3), alpha=head_dim**-0.5)
+    return (scores.softmax(dim=3) @ values).transpose(0, 1).reshape(queries.shape)
 
 
 def _group_by_shape(

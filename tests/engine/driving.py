@@ -1,0 +1,40 @@
+"""Drives an engine with no Ray around it."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from engine.config import EngineConfig
+from engine.core import Engine
+from engine.messages import Generate, SamplingParams
+
+
+def start(model, **settings):
+    defaults = {"device": "cpu", "num_gpu_blocks_override": 200, "block_size": 8}
+    return Engine.start(EngineConfig(model=str(model), **defaults | settings))
+
+
+def request(prompt, max_tokens, n=1, first_id=0, **sampling):
+    params = SamplingParams(max_tokens, **{"temperature": 0} | sampling)
+    return Generate(first_id, n, np.array(prompt, np.int32), params, destination=0)
+
+
+def generate(engine, jobs):
+    """The tokens of every sequence, for jobs given as keyword arguments of `request`."""
+    next_id = 0
+    for job in jobs:
+        message = request(first_id=next_id, **job)
+        engine.receive(message)
+        next_id += message.n
+    outputs = defaultdict(list)
+    while not engine.idle:
+        for batch in engine.step().values():
+            for sequence_id, token in zip(batch.sequence_ids, batch.token_ids, strict=True):
+                outputs[sequence_id].append(int(token))
+    assert engine.stats()["kv_blocks_used"] == 0
+    return [outputs[sequence_id] for sequence_id in range(next_id)]
+
+
+def random_prompts(lengths, vocabulary=211, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(3, vocabulary, length).tolist() for length in lengths]

@@ -1,0 +1,118 @@
+"""Draws against the distribution that transformers' logits processors give."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy.stats import chi2_contingency, chisquare
+
+from engine.execution.sampler import Sampler
+from engine.kernels.cpu.backend import CpuKernels
+from engine.scheduling.plan import Sequence
+from tests.engine.driving import request
+
+PROMPT = [1, 2, 2, 3]
+SETTINGS = [
+    {"temperature": 1.0},
+    {"temperature": 0.4},
+    {"temperature": 2.0, "top_k": 7},
+    {"temperature": 1.0, "top_p": 0.7},
+    {"temperature": 1.5, "min_p": 0.2},
+    {"temperature": 1.3, "top_k": 12, "top_p": 0.8, "min_p": 0.1},
+    {"temperature": 1.0, "repetition_penalty": 2.5, "logit_bias": {0: 1.5, 9: -100.0}},
+    {"temperature": 1.0, "allowed_token_ids": np.array([2, 5, 11, 30]), "top_k": 9},
+    {"temperature": 1.0, "min_tokens": 2, "stop_token_ids": (4, 2), "top_p": 0.95},
+]
+EXTREMES = [
+    {"temperature": 1.0, "top_k": 1},
+    {"temperature": 1.0, "top_p": 1e-300},
+    {"temperature": 2.0, "min_p": 1.0},
+    {"temperature": 0.0, "top_k": 2**62},
+]
+
+
+def draw(kernels, logits, settings, positions=None, output=()):
+    """One token per row, each row being another sample of its request."""
+    rows, device = len(settings), logits.device
+    sampler = Sampler(kernels, rows, logits.shape[-1], device)
+    tokens = np.array([*PROMPT, *output], np.int32)
+    sampler.start(
+        [Sequence(i, request(PROMPT, 99, **s), tokens, slot=i) for i, s in enumerate(settings)]
+    )
+    positions = torch.full((rows,), len(tokens) - 1) if positions is None else positions
+    logits = logits.expand(rows, -1).clone()
+    return sampler.sample(logits, torch.arange(rows, device=device), positions.to(device)).cpu()
+
+
+def probabilities(logits, settings):
+    scores = logits.double()[None].clone()
+    for token, bias in settings.get("logit_bias", {}).items():
+        scores[0, token] += bias
+    if "allowed_token_ids" in settings:
+        scores[0, ~np.isin(range(len(logits)), settings["allowed_token_ids"])] = -torch.inf
+    scores[0, list(settings.get("stop_token_ids", ()))] = -torch.inf
+    for name, processor in [
+        ("repetition_penalty", transformers.RepetitionPenaltyLogitsProcessor),
+        ("temperature", transformers.TemperatureLogitsWarper),
+        ("top_k", transformers.TopKLogitsWarper),
+        ("top_p", transformers.TopPLogitsWarper),
+        ("min_p", transformers.MinPLogitsWarper),
+    ]:
+        if name in settings:
+            scores = processor(settings[name])(torch.tensor([PROMPT]), scores)
+    return scores[0].softmax(dim=0).numpy()
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_draws_follow_the_distribution(settings):
+    logits = torch.randn(40, generator=torch.Generator().manual_seed(1))
+    counts = np.bincount(draw(CpuKernels(), logits, [settings] * 10_000), minlength=40)
+    expected = 10_000 * probabilities(logits, settings)
+    assert counts[expected == 0].sum() == 0
+    assert chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+def test_draws_at_neighbouring_positions_are_independent():
+    logits, settings = torch.zeros(8), [{"temperature": 1.0}] * 10_000
+    first, second = (draw(CpuKernels(), logits, settings, torch.full((10_000,), p)) for p in (7, 8))
+    pairs = np.bincount(first * 8 + second).reshape(8, 8)
+    assert chi2_contingency(pairs).pvalue > 1e-3
+
+
+def test_a_long_tail_of_rare_tokens_keeps_its_mass():
+    logits = torch.zeros(20_000)
+    logits[0] = np.log(19_999 * 3)
+    from_tail = (draw(CpuKernels(), logits, [{"temperature": 1.0}] * 1_500) != 0).sum().item()
+    assert chisquare([from_tail, 1_500 - from_tail], [375, 1_125]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("vocabulary", [40, 5000])
+def test_every_backend_draws_the_tokens_checked_above(backend, vocabulary):
+    penalised = {"temperature": 0, "presence_penalty": 1.5, "frequency_penalty": -0.9}
+    settings = [*SETTINGS, penalised] * (5 if vocabulary == 40 else 2)
+    logits = 2 * backend.random(len(settings), vocabulary)
+    positions = torch.arange(len(settings)) % 4 + 3
+    expected = draw(CpuKernels(), logits.cpu(), settings, positions, output=[5, 5, 5, 6])
+    actual = draw(backend.kernels, logits, settings, positions, output=[5, 5, 5, 6])
+    assert actual.tolist() == expected.tolist()
+
+
+def test_the_narrowest_filters_leave_the_best_token(backend):
+    logits = backend.random(300)
+    logits[123] = 5
+    assert draw(backend.kernels, logits, EXTREMES).tolist() == [123] * len(EXTREMES)
+
+
+def test_extreme_repetition_penalties_stay_finite(backend):
+    logits = backend.random(300).abs() + 0.1
+    logits[2] = 9
+    settings = [{"temperature": 0.01, "repetition_penalty": value} for value in (1e-300, 1e300)]
+    repeating, avoiding = draw(backend.kernels, logits, settings).tolist()
+    assert repeating == 2
+    assert avoiding not in PROMPT
+
+
+def test_a_tie_goes_to_the_lowest_id(backend):
+    logits = torch.zeros(9000, device=backend.device, dtype=backend.dtype)
+    logits[[4100, 4200, 8500]] = 1
+    assert draw(backend.kernels, logits, [{"temperature": 0}]).tolist() == [4100]

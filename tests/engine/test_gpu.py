@@ -1,0 +1,72 @@
+"""The engine on a real GPU. bf16 breaks near ties, so transformers rescores its tokens."""
+
+import gc
+
+import pytest
+import torch
+
+from tests.engine.driving import generate, random_prompts, start
+from tests.models import save_tiny
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"]),
+]
+PROMPTS = random_prompts([1, 7, 16, 17, 33, 70, 150, 200, 64, 31, 5])
+CRAMPED = {"num_gpu_blocks_override": 40, "max_num_batched_tokens": 48}
+
+
+@pytest.fixture(autouse=True)
+def _free_the_last_engine():
+    gc.collect()
+
+
+def regrets(reference, prompts, outputs):
+    """How far each chosen token's logit is below the best, by the float32 reference."""
+    gaps = []
+    for prompt, output in zip(prompts, outputs, strict=True):
+        logits = reference.logits(prompt + output[:-1])[len(prompt) - 1 :]
+        gaps.append(logits.max(dim=1).values - logits[range(len(output)), output])
+    return torch.cat(gaps)
+
+
+@pytest.mark.parametrize("settings", [{}, CRAMPED], ids=["roomy", "cramped"])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("mistral", {"sliding_window": 40}), ("qwen3", {"head_dim": 128})],
+)
+@pytest.mark.parametrize(
+    ("dtype", "worst", "mean"), [("float32", 1e-3, 1e-5), ("bfloat16", 0.75, 0.03)]
+)
+def test_greedy_tokens_are_the_best_by_transformers(
+    tmp_path, eager, settings, family, changes, dtype, worst, mean
+):
+    reference = save_tiny(tmp_path, family, **changes)
+    engine = start(
+        tmp_path, device="cuda", dtype=dtype, enforce_eager=eager, max_num_seqs=16, **settings
+    )
+    outputs = generate(engine, [{"prompt": prompt, "max_tokens": 40} for prompt in PROMPTS])
+    gaps = regrets(reference, PROMPTS, outputs)
+    assert len(gaps) == 40 * len(PROMPTS)
+    assert gaps.max() < worst
+    assert gaps.mean() < mean
+
+
+def test_seeded_forks_equal_the_cpu(tiny_llama, eager):
+    sampling = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "presence_penalty": 0.5, "n": 3}
+    jobs = [{"prompt": prompt, "max_tokens": 12, **sampling} for prompt in PROMPTS[:5]]
+    engine = start(tiny_llama.name, device="cuda", dtype="float32", enforce_eager=eager)
+    assert generate(engine, jobs) == generate(start(tiny_llama.name), jobs)
+
+
+def test_a_cache_sized_from_free_memory_leaves_room_for_full_steps(tiny_llama, eager):
+    engine = start(
+        tiny_llama.name,
+        device="cuda",
+        enforce_eager=eager,
+        num_gpu_blocks_override=None,
+        block_size=128,
+    )
+    jobs = [{"prompt": prompt, "max_tokens": 30} for prompt in random_prompts([200] * 600)]
+    assert [len(output) for output in generate(engine, jobs)] == [30] * 600

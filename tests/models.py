@@ -1,0 +1,61 @@
+"""Models for the tests, and transformers' answers for them."""
+
+from functools import cached_property
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = {
+    "vocab_size": 211,
+    "hidden_size": 96,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.15,
+}
+
+
+class Reference:
+    def __init__(self, name):
+        self.name = str(name)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        self._greedy = {}
+
+    @cached_property
+    def tokenizer(self):
+        return AutoTokenizer.from_pretrained(self.name)
+
+    @torch.inference_mode()
+    def logits(self, token_ids):
+        return self.model(torch.tensor([list(token_ids)])).logits[0]
+
+    def greedy(self, prompt, max_tokens, **options):
+        """Runs through EOS unless `eos_token_id` is given."""
+        key = (tuple(prompt), max_tokens, repr(options))
+        if key not in self._greedy:
+            ids = torch.tensor([list(prompt)])
+            output = self.model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                do_sample=False,
+                max_new_tokens=max_tokens,
+                pad_token_id=0,
+                **{"eos_token_id": None} | options,
+            )
+            self._greedy[key] = output[0, len(prompt) :].tolist()
+        return self._greedy[key]
+
+
+def save_tiny(folder, family, **changes):
+    """A random model in several shards. Its norms and biases are random too, so they matter."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | changes))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size="200KB")
+    return Reference(folder)
