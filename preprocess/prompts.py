@@ -12,7 +12,9 @@ from engine.messages import TokenIds
 
 _TAIL_TOKENS = 2
 # A template variable with one of these names would set an option of the call that renders it.
-_RESERVED_VARIABLES = frozenset(inspect.signature(TokenizersBackend.apply_chat_template).parameters)
+RESERVED_TEMPLATE_VARIABLES = frozenset(
+    inspect.signature(TokenizersBackend.apply_chat_template).parameters
+)
 
 
 class PromptError(ValueError):
@@ -66,10 +68,9 @@ class PromptEncoder:
         continue_final_message: bool,
         variables: dict[str, Any],
     ) -> str:
+        """`variables` must hold none of RESERVED_TEMPLATE_VARIABLES."""
         if self._tokenizer.chat_template is None:
             raise PromptError("this model has no chat template; use /v1/completions")
-        if reserved := sorted(_RESERVED_VARIABLES & variables.keys()):
-            raise PromptError(f"chat_template_kwargs may not set {reserved[0]}")
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
