@@ -76,6 +76,8 @@ class EngineActor(Endpoint[TokenBatch]):
         return ray.put(batch)
 
     async def stats(self) -> dict[str, Any]:
+        if not hasattr(self, "_engine"):
+            return await super().stats()
         batches = {"stored_batches": self._stored_batches, "inline_batches": self._inline_batches}
         return await super().stats() | self._engine.stats() | batches
 

@@ -16,7 +16,12 @@ from deployments.model_card import ModelCard
 from deployments.transport.dispatcher import Job, Prompt
 from engine.messages import SamplingParams, TokenIds
 from postprocess.messages import TextParams
-from preprocess.prompts import PromptEncoder, PromptError, PromptTooLong
+from preprocess.prompts import (
+    RESERVED_TEMPLATE_VARIABLES,
+    PromptEncoder,
+    PromptError,
+    PromptTooLong,
+)
 
 _Request = TypeVar("_Request", bound=GenerationRequest)
 
@@ -55,6 +60,8 @@ class JobBuilder:
         self._check_choices(request.n)
         if request.continue_final_message and request.add_generation_prompt:
             raise invalid("continue_final_message", "excludes add_generation_prompt")
+        if reserved := RESERVED_TEMPLATE_VARIABLES & request.chat_template_kwargs.keys():
+            raise invalid("chat_template_kwargs", f"may not set {min(reserved)}")
         with self._blaming("messages", request):
             # A message takes a token at least, and a template is slow over a great many.
             if len(request.messages) > self._card.max_model_len:

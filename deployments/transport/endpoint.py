@@ -85,7 +85,7 @@ class Endpoint(Generic[Item]):
             await asyncio.sleep(0.1)
 
     async def stats(self) -> dict[str, Any]:
-        return {"pid": os.getpid(), "holds": len(self._holds)}
+        return {"pid": os.getpid(), "holds": len(self._holds), "draining": self._draining}
 
     async def _take(self, receiver: int) -> list[Item]:
         return await self._mailboxes[receiver].take(_POLL_S)

@@ -1,0 +1,88 @@
+import json
+import re
+import shutil
+import socket
+
+import pytest
+import yaml
+
+from deployments import cli
+from deployments.config import Config
+from deployments.local_ray import serve_settings
+from deployments.model_card import read_model
+from engine.config import StartupError
+from tests.e2e.server import ROOT
+from tests.models import SMOLLM
+
+
+def test_a_wrong_key_is_named_with_a_guess():
+    with pytest.raises(StartupError) as refusal:
+        Config.parse({"model": "m", "max_modle_len": 5, "block_size": 3})
+    assert "unknown config key 'max_modle_len' (did you mean 'max_model_len'?)" in str(
+        refusal.value
+    )
+    assert "block_size: Input should be 8, 16" in str(refusal.value)
+
+
+def test_flags_and_keys_give_the_same_config():
+    flags = "serve m --max-model-len 99 --no-enable-prefix-caching --enforce-eager --block-size 32"
+    settings = vars(cli.make_parser().parse_args([*flags.split(), "--load-format=dummy"]))
+    keys = {"model": "m", "max_model_len": 99, "enable_prefix_caching": False}
+    keys |= {"enforce_eager": True, "block_size": 32, "load_format": "dummy"}
+    assert (settings.pop("command"), settings.pop("host"), settings.pop("port"))[2] == 8000
+    assert Config.parse(settings) == Config.parse(keys)
+
+
+def test_a_port_in_use_is_refused():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(StartupError, match=f"cannot listen on 127.0.0.1:{port}"):
+            cli._check_port("127.0.0.1", port)
+
+
+def test_serve_yaml_is_local_and_sets_what_the_command_does():
+    config = yaml.safe_load((ROOT / "serve.yaml").read_text())
+    assert config["http_options"] == {"host": "127.0.0.1", "port": 8000}
+    assert Config.parse(config["applications"][0]["args"]).model == SMOLLM
+    assert config["controller_options"]["runtime_env"]["env_vars"].keys() == serve_settings().keys()
+
+
+def test_the_manual_lists_every_key():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    first_cells = re.findall(r"^\| (.*?) \|", manual, re.MULTILINE)
+    assert set(Config.model_fields) <= set(re.findall(r"`(\w+)`", " ".join(first_cells)))
+
+
+def test_a_missing_model_is_named(tmp_path):
+    with pytest.raises(StartupError, match="model '/no/such/folder' is not a folder"):
+        read_model(Config(model="/no/such/folder"))
+    with pytest.raises(StartupError, match=r"has no config\.json"):
+        read_model(Config(model=str(tmp_path)))
+
+
+def test_a_missing_tokenizer_is_named(tiny_llama):
+    with pytest.raises(StartupError, match="tokenizer"):
+        read_model(Config(model=tiny_llama.name))
+
+
+def test_a_tokenizer_without_the_tokenizers_back_end_is_refused_by_name(tiny_llama, tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "ByT5Tokenizer"}')
+    with pytest.raises(StartupError, match="ByT5Tokenizer has no `tokenizers` back end"):
+        read_model(Config(model=tiny_llama.name, tokenizer=str(tmp_path)))
+
+
+def test_generation_config_gives_defaults_and_eos_ids(tiny_llama, tmp_path):
+    shutil.copy(f"{tiny_llama.name}/config.json", tmp_path)
+    generation = {"eos_token_id": [7, 9], "temperature": 0.6, "do_sample": False, "top_k": None}
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    config = Config(model=str(tmp_path), tokenizer=SMOLLM)
+
+    card, _ = read_model(config)
+    assert card.eos_token_ids == (2, 7, 9)
+    assert card.defaults.model_dump(exclude_unset=True) == {"temperature": 0.6}
+    card, _ = read_model(config.model_copy(update={"generation_config": "vllm"}))
+    assert (card.eos_token_ids, card.defaults.temperature) == ((2, 7, 9), 1)
+
+    (tmp_path / "generation_config.json").write_text('{"top_p": 7}')
+    with pytest.raises(StartupError, match=r"generation_config\.json: top_p"):
+        read_model(config)

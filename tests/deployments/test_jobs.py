@@ -1,0 +1,194 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deployments.api.body import parse_object
+from deployments.api.errors import ApiError
+from deployments.api.jobs import JobBuilder
+from deployments.api.schema import ChatRequest, CompletionRequest, ModelDefaults
+from deployments.config import Config
+from deployments.model_card import read_model
+from preprocess.prompts import PromptEncoder
+from tests.models import SMOLLM
+
+CONFIG = Config(model=SMOLLM, max_model_len=100)
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def model():
+    card, tokenizer = read_model(CONFIG)
+    return card, PromptEncoder(tokenizer, card.vocab_size, card.max_model_len), tokenizer
+
+
+@pytest.fixture(scope="module")
+def job_for(model):
+    card, encoder, _ = model
+
+    def build(defaults=None, **fields):
+        jobs = JobBuilder(CONFIG, replace(card, defaults=ModelDefaults(**defaults or {})), encoder)
+        route = jobs.chat if "messages" in fields else jobs.completion
+        return route(json.dumps({"prompt": "Hello"} | fields).encode())[1]
+
+    return build
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"prompt": bad} for bad in (None, "", [], [[]], [""], 5, ["a", [1]], [1.5], [[1, "a"]])),
+        *({"prompt": bad} for bad in ([-1], [49152], [2**40], [2**70], ["a"] * 1025, [1] * 100)),
+        *({"max_tokens": bad} for bad in (0, -1, 1.5, "many")),
+        *({"stop": bad} for bad in ("", [""], ["a"] * 65, "a" * 1025, [1], {})),
+        *({"logit_bias": bad} for bad in ({"x": 1}, {"49152": 1}, {"-1": 1}, {"1": "nan"}, [])),
+        *({"allowed_token_ids": bad} for bad in ([], [49152], "a")),
+        *({"stop_token_ids": bad} for bad in ([-1], [1] * 129)),
+        {"temperature": -0.1},
+        {"temperature": 2.1},
+        {"top_p": 0},
+        {"top_k": -2},
+        {"min_p": 1.1},
+        {"presence_penalty": 3},
+        {"frequency_penalty": -3},
+        {"repetition_penalty": 0},
+        {"seed": 2**63},
+        {"n": 0},
+        {"n": 2, "temperature": 0},
+        {"n": 16384, "prompt": ["a", "b"]},
+        {"min_tokens": 6, "max_tokens": 5},
+        {"allowed_token_ids": [2], "min_tokens": 1},
+        {"stream_options": {"include_usage": True}},
+        {"logprobs": 0},
+        {"logprobs": True},
+        {"prompt_logprobs": 0},
+        {"echo": True},
+        {"use_beam_search": True},
+        {"response_format": {"type": "json_object"}},
+        {"tools": [{"type": "function"}]},
+        {"tool_choice": "required"},
+        {"cache_salt": "tenant"},
+        {"messages": []},
+        {"messages": ["Hello"]},
+        {"messages": [{"content": "Hello"}]},
+        {"messages": [{"role": "user"}]},
+        {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+        {"messages": HELLO * 101},
+        {"max_completion_tokens": 0, "messages": HELLO},
+        {"chat_template_kwargs": {"chat_template": "{{ 7 }}"}, "messages": HELLO},
+        {"continue_final_message": True, "add_generation_prompt": True, "messages": HELLO},
+    ],
+    ids=lambda fields: f"{fields!s:.60}",
+)
+def test_a_bad_field_is_a_400_that_names_it(job_for, fields):
+    with pytest.raises(ApiError) as refusal:
+        job_for(**fields)
+    error, field = refusal.value.body["error"], next(iter(fields))
+    assert (error["code"], error["param"]) == (400, field)
+    assert field in error["message"]
+
+
+def test_the_context_error_gives_all_three_sizes(job_for):
+    with pytest.raises(ApiError) as refusal:
+        job_for(prompt=[5] * 90, max_tokens=11)
+    assert str(refusal.value).startswith(
+        "This model's maximum context length is 100 tokens. "
+        "The prompt has 90 tokens, and the output needs 11."
+    )
+
+
+def test_nulls_unknown_fields_and_neutral_values_change_nothing(job_for):
+    extras = dict.fromkeys([*CompletionRequest.model_fields.keys() - {"prompt", "seed"}, "tools"])
+    extras |= {"best_of": 3, "user": "u", "logprobs": False, "echo": False, "tool_choice": "none"}
+    plain, padded = job_for(seed=1), job_for(seed=1, **extras)
+    assert (padded.prompts[0].sampling, padded.text) == (plain.prompts[0].sampling, plain.text)
+
+
+def test_the_request_wins_over_the_models_defaults_which_win_over_ours(job_for):
+    defaults = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "max_new_tokens": 30}
+    sampling = job_for(defaults, top_k=-1, top_p=None).prompts[0].sampling
+    assert (sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p) == (
+        0.6,
+        0.9,
+        0,
+        0,
+    )
+    assert sampling.max_tokens == 16
+    assert job_for(defaults, messages=HELLO).prompts[0].sampling.max_tokens == 30
+
+
+def test_chat_limits(job_for):
+    [prompt] = job_for(messages=HELLO).prompts
+    assert len(prompt.token_ids) + prompt.sampling.max_tokens == 100
+    [prompt] = job_for(messages=HELLO, max_tokens=9, max_completion_tokens=4).prompts
+    assert prompt.sampling.max_tokens == 4
+
+
+def test_values_are_clamped(job_for):
+    sampling = job_for(temperature=1e-9, logit_bias={"5": 1e9, "6": -101}).prompts[0].sampling
+    assert (sampling.temperature, sampling.logit_bias) == (0.01, {5: 100, 6: -100})
+
+
+@pytest.mark.parametrize(
+    "options", [{"add_generation_prompt": False}, {"continue_final_message": True}]
+)
+def test_chats_render_as_in_transformers(job_for, model, options):
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "two"}]
+    answer = {"role": "assistant", "content": "Three"}
+    [prompt] = job_for(messages=[{"role": "user", "content": parts}, answer], **options).prompts
+    plain = [{"role": "user", "content": "One\ntwo"}, answer]
+    assert prompt.token_ids.tolist() == model[2].apply_chat_template(plain, **options).input_ids
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text('[]{}"\\a1'),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(["role", "content", "type", "1", '\\"[']), inner, max_size=3
+        )
+    ),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=1000)
+@given(
+    route=st.sampled_from([{}, {"messages": HELLO}]),
+    field=st.sampled_from(sorted(ChatRequest.model_fields | CompletionRequest.model_fields)),
+    value=json_values,
+)
+def test_any_value_of_any_field_gives_a_job_that_fits_or_a_4xx(job_for, route, field, value):
+    try:
+        job = job_for(**route | {field: value})
+    except ApiError as error:
+        status, reply = error.status, error.response().body
+    else:
+        assert all(len(one.token_ids) + one.sampling.max_tokens <= 100 for one in job.prompts)
+        return
+    assert json.loads(reply)["error"]["code"] == status in (400, 404)
+
+
+def depth(value):
+    inner = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(depth, inner), default=0) if isinstance(value, dict | list) else 0
+
+
+@settings(max_examples=300)
+@given(
+    json_values.filter(lambda value: not any(word in json.dumps(value) for word in ("NaN", "Inf")))
+)
+def test_depth_is_counted_outside_strings(value):
+    body, levels = json.dumps({"a": value}).encode(), depth(value) + 1
+    assert parse_object(body, levels).keys() == {"a"}
+    with pytest.raises(ApiError, match=f"limit of {levels - 1} levels"):
+        parse_object(body, levels - 1)
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b'{"a": NaN}', b'{"a": "\\ud800"}', b'{"a": "\xff"}'])
+def test_a_body_that_is_not_a_json_object_is_a_400(body):
+    with pytest.raises(ApiError, match="JSON"):
+        parse_object(body, 64)

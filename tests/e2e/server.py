@@ -1,0 +1,177 @@
+"""Starts real servers for tests and benchmarks, each on a Ray of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+import psutil
+import yaml
+
+from deployments.local_ray import isolated_environment
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.1)
+    return result
+
+
+class Server:
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=180
+        )
+        # Not under pytest's folder, whose path is too long for Ray's Unix sockets.
+        self._folder = tempfile.TemporaryDirectory(prefix="rl")
+        self.home = Path(self._folder.name)
+        self.environment = os.environ | isolated_environment(self.home)
+        self.environment |= {"RAY_TMPDIR": str(self.home), "TRITON_INTERPRET": "0"}
+        self.process = self._probe = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self._probe is not None:
+            self._probe.kill()
+            self._probe.communicate()
+        if self.process is not None:
+            self.stop(signal.SIGINT, patience=20)
+            print(self.log[-6000:])
+        self._folder.cleanup()
+
+    def launch(self, *command, cwd=ROOT):
+        with (self.home / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=self.environment,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                # A shell that runs the tests in the background has them ignore SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+
+    def serve_run(self, fast_path=True, **args):
+        """`serve run` on the project's serve.yaml, with another port and these `args`."""
+        self.config = yaml.safe_load((ROOT / "serve.yaml").read_text())
+        self.config["http_options"]["port"] = self.port
+        self.config["applications"][0]["args"] |= {"device": "cpu", **args}
+        if not fast_path:
+            del self.config["controller_options"]
+        self.launch(BIN / "serve", "run", self._write_config())
+        self.wait_until_healthy()
+
+    def scale(self, deployment, replicas):
+        override = {"name": deployment, "num_replicas": replicas}
+        self.config["applications"][0]["deployments"] = [override]
+        command = [BIN / "serve", "run", self._write_config(), "--address=auto", "--non-blocking"]
+        subprocess.run(command, cwd=ROOT, env=self.environment, check=True, capture_output=True)
+
+    def wait_until_healthy(self):
+        def healthy():
+            assert self.process.poll() is None, self.log
+            with contextlib.suppress(OSError):
+                return self.send("/health")[0] == 200
+
+        wait_until(healthy, seconds=300)
+
+    def stop(self, signal_number, patience):
+        """Signal the server, and return the processes that had to be killed after all."""
+        if self.process.poll() is not None:
+            return []
+        family = [psutil.Process(self.process.pid), *self.descendants()]
+        self.process.send_signal(signal_number)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience)
+        survivors = []
+        for process in psutil.wait_procs(family, timeout=5)[1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    survivors.append(process.cmdline())
+                    process.kill()
+        return survivors
+
+    def descendants(self, title=""):
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if title in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    @property
+    def log(self):
+        return (self.home / "log").read_text(errors="replace")
+
+    def send(self, path, body=None):
+        """Status, headers and body. A request body that is not bytes is sent as JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            reply = urllib.request.urlopen(self.url + path, data, timeout=180)
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            return reply.status, reply.headers, reply.read()
+
+    def complete(self, prompt, max_tokens, **fields):
+        """Greedy and through EOS unless the fields say otherwise, with token ids."""
+        fields = {"temperature": 0, "ignore_eos": True, "return_token_ids": True} | fields
+        stream = fields.pop("stream", False)
+        return self.client.completions.create(
+            model="", prompt=prompt, max_tokens=max_tokens, stream=stream, extra_body=fields
+        )
+
+    def ask_probe(self, question):
+        if self._probe is None:
+            self._probe = subprocess.Popen(
+                [sys.executable, "-m", "tests.e2e.probe"],
+                cwd=ROOT,
+                env=self.environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+        print(question, file=self._probe.stdin, flush=True)
+        answers = (line for line in self._probe.stdout if line.startswith("answer "))
+        return json.loads(next(answers).removeprefix("answer "))
+
+    def engines(self):
+        return [stats for stats in self.ask_probe("actors") if "kv_blocks" in stats]
+
+    def pool(self):
+        return [stats for stats in self.ask_probe("actors") if "streams" in stats]
+
+    def total(self, counter):
+        return sum(stats.get(counter, 0) for stats in self.ask_probe("actors"))
+
+    def wait_until_idle(self, seconds=20):
+        state = ("running", "waiting", "kv_blocks_used", "streams")
+        wait_until(lambda: not any(self.total(name) for name in state), seconds)
+
+    def _write_config(self):
+        file = self.home / "serve.yaml"
+        file.write_text(yaml.safe_dump(self.config))
+        return file

@@ -1,0 +1,72 @@
+"""`rayloom serve` as a user gets it: from a wheel, away from the checkout."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.e2e.server import ROOT, Server
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    leftovers = shutil.ignore_patterns(".*", "build", "*.egg-info")
+    shutil.copytree(ROOT, source, ignore=leftovers, dirs_exist_ok=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+    subprocess.run([*pip, "--target", site, source], check=True)
+    return site
+
+
+def launch(server, installed, *arguments, cwd):
+    server.environment["PYTHONPATH"] = str(installed)
+    command = [installed / "bin" / "rayloom", "serve", *arguments, "--port", str(server.port)]
+    server.launch(*command, cwd=cwd)
+
+
+def test_the_wheel_has_every_module(installed):
+    packages = ["deployments", "engine", "postprocess", "preprocess"]
+    for package in packages:
+        for module in (ROOT / package).rglob("*.py"):
+            assert (installed / module.relative_to(ROOT)).is_file()
+    assert not (installed / "tests").exists()
+
+
+def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
+    installed, small_model, tmp_path
+):
+    (tmp_path / "engine.py").write_text("raise SystemExit('the wrong engine was imported')")
+    os.symlink(small_model.name, tmp_path / "my model")
+    with Server() as server:
+        launch(server, installed, "my model", "--max-model-len=500", "--device=cpu", cwd=tmp_path)
+        server.wait_until_healthy()
+        [model] = server.client.models.list().data
+        assert (model.id, model.max_model_len) == ("my model", 500)
+        assert server.complete([5, 6], 9).choices[0].token_ids == small_model.greedy([5, 6], 9)
+        assert server.descendants("bin/haproxy")
+        [raylet] = server.descendants("raylet/raylet")
+        assert os.path.exists(f"{raylet.environ()['HOME']}/ray_bootstrap_config.yaml")
+
+        assert server.stop(signal.SIGTERM, patience=60) == []
+        assert server.process.returncode == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--max-num-seqs=0"], "rayloom: max_num_seqs: Input should be greater than"),
+        (["--max-model-len=99999"], "rayloom: max_model_len is 99999, over the model's 16384"),
+        (["--kv-cache-memory-bytes=100000"], "rayloom: too little memory: the KV cache holds"),
+    ],
+    ids=["bad value", "bad for the model", "too little memory"],
+)
+def test_a_failed_start_exits_with_one_line(installed, small_model, tmp_path, arguments, message):
+    with Server() as server:
+        launch(server, installed, small_model.name, "--device=cpu", *arguments, cwd=tmp_path)
+        assert server.process.wait(240) == 1
+        assert server.log.splitlines()[-1].startswith(message)
+        assert "Traceback" not in server.log
