@@ -14,7 +14,7 @@ controller_options:
       # HAProxy does not start unless `ulimit -Hn` is over 2.5 times this.
       RAY_SERVE_HAPROXY_MAXCONN: "6400"
       # When replicas change, HAProxy ends the streams that are still open after this long.
-      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
       # One machine has no load balancer in front that needs time to notice a shutdown.
       RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S: "1"
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"

@@ -1,6 +1,7 @@
 """Builds the Serve application. `deployments.app:build` is a public import path."""
 
 import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,46 +12,65 @@ from deployments.engine import Engine
 from deployments.ingress import Ingress
 from deployments.model_card import read_model
 from deployments.postprocess import Postprocess
+from deployments.scaling import by_load
+from deployments.transport.endpoint import PEER_TIMEOUT_S
 
 # How long a replica that is being removed may take to finish its streams.
-_DRAIN_S = 3600
+_LONGEST_DRAIN_S = 24 * 3600
+# Serve gathers the replicas' loads every 10 s, and this must be longer.
+_LOAD_WINDOW_S = 12
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    config = Config.parse(args)
+    return assemble(Config.parse(args))
+
+
+def assemble(config: Config, failure_note: Path | None = None) -> serve.Application:
+    """With a `failure_note`, an engine that cannot start writes why there, and is not retried."""
     card, tokenizer = read_model(config)
     if config.device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
         config = config.model_copy(update={"device": device})
 
-    engines = _deployment(
-        Engine,
-        config.engine_replicas,
-        num_cpus=config.engine_cpus,
-        num_gpus=config.engine_gpus if config.device == "cuda" else 0,
-    ).bind(config)
+    engine = _deployment(Engine, config, config.engine_gpus if config.device == "cuda" else 0)
+    if failure_note is not None:
+        engine = engine.options(max_constructor_retry_count=1)
+    engines = engine.bind(config, card.model_id, failure_note)
     # Serialized here, because loading it by name would bring transformers, and so torch, into
     # the pool. Compressed, because Serve keeps the arguments in each of its checkpoints.
-    pool = _deployment(
-        Postprocess, config.postprocess_replicas, num_cpus=config.postprocess_cpus
-    ).bind(zlib.compress(tokenizer.backend_tokenizer.to_str().encode(), level=1))
+    serialized = zlib.compress(tokenizer.backend_tokenizer.to_str().encode(), level=1)
+    pool = _deployment(Postprocess, config).bind(config, card.model_id, serialized)
     return (
-        _deployment(Ingress, config.ingress_replicas, num_cpus=config.ingress_cpus)
+        _deployment(Ingress, config)
         # Past our own limit, so that an excess request gets a 429 rather than a wait in Serve.
         .options(max_ongoing_requests=2 * config.max_open_choices + 1024)
         .bind(config, card, engines, pool)
     )
 
 
-def _deployment(replica_class: type, replicas: int, **resources: float) -> serve.Deployment:
+def _deployment(replica_class: type, config: Config, gpus: float = 0) -> serve.Deployment:
+    name = replica_class.__name__
+    fewest, most, cpus = config.sizing(name)
+    count: dict[str, Any] = {"num_replicas": fewest}
+    if most > fewest:
+        autoscaling = {
+            "min_replicas": fewest,
+            "max_replicas": most,
+            "policy": {"policy_function": by_load},
+            "look_back_period_s": _LOAD_WINDOW_S,
+            "upscale_delay_s": config.upscale_delay_s,
+            "downscale_delay_s": config.downscale_delay_s,
+        }
+        count = {"autoscaling_config": autoscaling}
     return serve.deployment(
         replica_class,
-        name=replica_class.__name__,
-        num_replicas=replicas,
-        ray_actor_options=resources,
+        name=name,
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
         max_ongoing_requests=1024,
         health_check_period_s=2,
+        health_check_timeout_s=PEER_TIMEOUT_S + 5,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=_DRAIN_S,
+        graceful_shutdown_timeout_s=_LONGEST_DRAIN_S,
         logging_config={"enable_access_log": False},
+        **count,
     )

@@ -58,7 +58,7 @@ def main() -> None:
 
             from deployments.standalone import serve_forever
 
-            serve_forever(config, host, port)
+            serve_forever(config, host, port, Path(home))
     except StartupError as error:
         sys.exit(f"rayloom: {error}")
     except KeyboardInterrupt:

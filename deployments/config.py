@@ -2,11 +2,17 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from engine.config import EngineConfig, StartupError
+
+
+class Sizing(NamedTuple):
+    fewest: int
+    most: int
+    cpus: float
 
 
 class Config(EngineConfig):
@@ -18,9 +24,17 @@ class Config(EngineConfig):
         "auto", description="vllm drops the sampling defaults of generation_config.json."
     )
 
-    ingress_replicas: int = Field(1, ge=1, description="Replicas of Ingress.")
+    ingress_replicas: int = Field(1, ge=1, description="Replicas of Ingress, or the fewest.")
+    ingress_max_replicas: int | None = Field(None, description="Autoscale Ingress up to this.")
+    ingress_target_requests: float = Field(
+        512, gt=0, description="The open requests per replica that autoscaling aims for."
+    )
     ingress_cpus: float = Field(0.25, ge=0, description="CPUs that Ray reserves for each.")
-    engine_replicas: int = Field(1, ge=1, description="Replicas of Engine.")
+    engine_replicas: int = Field(1, ge=1, description="Replicas of Engine, or the fewest.")
+    engine_max_replicas: int | None = Field(None, description="Autoscale Engine up to this.")
+    engine_target_load: float = Field(
+        0.8, gt=0, description="The share of an engine's seats or KV that autoscaling aims to fill."
+    )
     engine_cpus: float = Field(1, ge=0, description="CPUs that Ray reserves for each.")
     engine_gpus: float = Field(1, gt=0, le=1, description="The share of a GPU reserved for each.")
     engine_threads: int | None = Field(
@@ -29,22 +43,64 @@ class Config(EngineConfig):
     engine_step_timeout_s: float = Field(
         300, gt=0, description="An engine whose step takes longer is replaced."
     )
-    postprocess_replicas: int = Field(1, ge=1, description="Replicas of Postprocess.")
+    postprocess_replicas: int = Field(
+        1, ge=1, description="Replicas of Postprocess, or the fewest."
+    )
+    postprocess_max_replicas: int | None = Field(
+        None, description="Autoscale Postprocess up to this."
+    )
+    postprocess_target_busy: float = Field(
+        0.3, gt=0, lt=1, description="The share of its time on text that autoscaling aims for."
+    )
     postprocess_cpus: float = Field(0.25, ge=0, description="CPUs that Ray reserves for each.")
     inline_batch_bytes: int = Field(
         1024, ge=0, description="Smaller token batches skip the object store. 0: none do."
+    )
+
+    upscale_delay_s: float = Field(
+        10, ge=0, description="How long load must stay high before replicas are added."
+    )
+    downscale_delay_s: float = Field(
+        300, ge=0, description="How long load must stay low before replicas are removed."
+    )
+    drain_s: float = Field(
+        30, ge=0, description="After this, requests leave an engine or pool replica that is ending."
+    )
+    max_retries: int = Field(
+        5, ge=0, description="How often a request may lose an actor and go on elsewhere."
+    )
+    recovery_timeout_s: float = Field(
+        300, ge=0, description="How long a request waits when no engine or pool replica is ready."
     )
 
     max_body_bytes: int = Field(32 * 2**20, ge=1, description="The largest request body.")
     max_json_depth: int = Field(64, ge=4, description="The deepest nesting in a request body.")
     max_prompts: int = Field(1024, ge=1, description="Prompts in one request.")
     max_choices: int = Field(16384, ge=1, description="Prompts times n in one request.")
+    max_queue_length: int = Field(
+        2048, ge=0, description="With this many choices waiting at every engine, requests get 429."
+    )
     max_open_choices: int = Field(
         4096, ge=1, description="With this many queued or running, an ingress replica answers 429."
     )
     max_stream_buffer_bytes: int = Field(
         8 * 2**20, ge=1, description="A stream whose client falls this far behind is ended."
     )
+
+    @field_validator("ingress_max_replicas", "engine_max_replicas", "postprocess_max_replicas")
+    @classmethod
+    def _not_under_the_fewest(cls, most: int | None, info: ValidationInfo) -> int | None:
+        fewest_key = str(info.field_name).replace("_max", "")
+        if most is not None and most < info.data.get(fewest_key, 1):
+            raise ValueError(f"must be at least {fewest_key}")
+        return most
+
+    def sizing(self, deployment: str) -> Sizing:
+        fewest, most, cpus = (
+            getattr(self, f"{deployment.lower()}_{key}")
+            for key in ("replicas", "max_replicas", "cpus")
+        )
+        return Sizing(fewest, most or fewest, cpus)
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> Self:

@@ -6,17 +6,22 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import ray
 
 from deployments.config import Config
-from deployments.transport.endpoint import Endpoint
+from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
+from deployments.transport.routing import MARKS_REMEMBERED, Remember
+from engine.config import StartupError
 from engine.messages import Abort, Generate, TokenBatch
 
 if TYPE_CHECKING:
@@ -26,15 +31,38 @@ _log = logging.getLogger("rayloom")
 
 _Command = Callable[[], dict[int, TokenBatch]]
 
+_METRIC_OF_STAT = {
+    "running": "vllm:num_requests_running",
+    "waiting": "vllm:num_requests_waiting",
+    "preemptions": "vllm:num_preemptions",
+    "prefix_cache_queries": "vllm:prefix_cache_queries",
+    "prefix_cache_hits": "vllm:prefix_cache_hits",
+    "kv_blocks": "rayloom:kv_blocks",
+    "kv_blocks_used": "rayloom:kv_blocks_used",
+}
+
 
 class Engine(ActorHost):
-    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
-        await self._launch(EngineActor, config, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    async def __init__(  # type: ignore[misc]
+        self, config: Config, model_id: str, failure_note: Path | None
+    ) -> None:
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+        try:
+            await self._launch(model_id, EngineActor, config, gpus)
+        except StartupError as error:
+            # Serve shows a replica's failure only in its status and its log files.
+            cause = str(getattr(error, "cause", error))
+            if failure_note is None:
+                _log.error("The engine cannot start: %s", cause)
+            else:
+                await asyncio.to_thread(failure_note.write_text, cause)
+            raise
 
 
-class EngineActor(Endpoint[TokenBatch]):
+class EngineActor(Endpoint[tuple[float, TokenBatch]]):
     """The engine lives on a thread of its own, so calls are answered during a step."""
 
+    deployment = "Engine"
     _engine: "core.Engine"
 
     def __init__(self, address: int, config: Config, replica_gpus: str | None) -> None:
@@ -44,6 +72,9 @@ class EngineActor(Endpoint[TokenBatch]):
         self._failure: BaseException | None = None
         self._step_began: float | None = None
         self._stored_batches = self._inline_batches = 0
+        self._marks: deque[int] = deque(maxlen=MARKS_REMEMBERED)
+        self._marks_told = 0
+        self._judge: int | None = None
         if replica_gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = replica_gpus
 
@@ -62,18 +93,29 @@ class EngineActor(Endpoint[TokenBatch]):
         if began is not None and time.monotonic() - began > limit:
             raise TimeoutError(f"a step has run for more than {limit} s")
 
-    async def deliver(self, messages: list[Generate | Abort]) -> None:
-        self._commands.put([partial(self._engine.receive, message) for message in messages])
+    async def deliver(self, messages: list[Generate | Abort | Remember]) -> None:
+        commands: list[_Command] = []
+        for message in messages:
+            if isinstance(message, Remember):
+                self._marks += message.marks
+                self._marks_told += len(message.marks)
+            else:
+                commands.append(partial(self._engine.receive, message))
+        self._commands.put(commands)
 
     async def fetch(self, receiver: int) -> "TokenBatch | ray.ObjectRef | None":
-        if not (batches := await self._take(receiver)):
+        if not (posted := await self._take(receiver)):
             return None
-        batch = TokenBatch.concatenate(batches)
+        self._tally.observe("rayloom:pool_lag_seconds", time.monotonic() - posted[0][0])
+        batch = TokenBatch.concatenate([batch for _, batch in posted])
         if batch.nbytes < self._config.inline_batch_bytes:
             self._inline_batches += 1
             return batch
         self._stored_batches += 1
         return ray.put(batch)
+
+    async def load(self) -> float:
+        return self._engine.demand() / self._config.engine_target_load
 
     async def stats(self) -> dict[str, Any]:
         if not hasattr(self, "_engine"):
@@ -81,12 +123,43 @@ class EngineActor(Endpoint[TokenBatch]):
         batches = {"stored_batches": self._stored_batches, "inline_batches": self._inline_batches}
         return await super().stats() | self._engine.stats() | batches
 
+    def _has_news(self, claim: Claim) -> bool:
+        return (
+            claim.has_suspects or claim.marks_heard < self._marks_told or super()._has_news(claim)
+        )
+
+    def _report(self, claim: Claim) -> Report:
+        self._update_tally()
+        # One ingress at a time tries its suspects here, so that a death points to one request.
+        asking = [key for key, hold in self._holds.items() if hold.claim.has_suspects]
+        if self._judge not in asking:
+            self._judge = next(iter(asking), None)
+        unheard = islice(reversed(self._marks), self._marks_told - claim.marks_heard)
+        report = super()._report(claim)
+        return report._replace(
+            seats=self._engine.scheduler.limits.max_sequences,
+            may_try_suspects=claim.holder == self._judge,
+            marks=tuple(unheard)[::-1],
+            marks_told=self._marks_told,
+        )
+
+    def _update_tally(self) -> None:
+        stats, timings, tally = self._engine.stats(), self._engine.scheduler.timings, self._tally
+        for stat, name in _METRIC_OF_STAT.items():
+            tally.set(name, stats[stat])
+        while timings:
+            queue, prefill, decode = timings.popleft()
+            tally.observe("vllm:request_queue_time_seconds", queue)
+            tally.observe("vllm:request_prefill_time_seconds", prefill)
+            tally.observe("vllm:request_decode_time_seconds", decode)
+            tally.observe("vllm:request_inference_time_seconds", prefill + decode)
+
     def _forget(self, receiver: int) -> None:
         self._commands.put([partial(self._engine.abort_destination, receiver)])
 
     def _post(self, batches: dict[int, TokenBatch]) -> None:
         for destination, batch in batches.items():
-            self._mailboxes[destination].put(batch)
+            self._mailboxes[destination].put((time.monotonic(), batch))
 
     def _run(self, loop: asyncio.AbstractEventLoop, warm: Future[None]) -> None:
         try:
@@ -125,4 +198,4 @@ def _cpu_threads(config: Config) -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     # Every thread waits for the slowest, so a larger machine leaves room for the text work.
     usable = cores - 2 if cores > 4 else cores
-    return config.engine_threads or max(usable // config.engine_replicas, 1)
+    return config.engine_threads or max(usable // config.sizing("Engine").most, 1)

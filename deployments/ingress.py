@@ -1,6 +1,6 @@
 """The `Ingress` deployment."""
 
-import asyncio
+import contextlib
 import logging
 import os
 import sys
@@ -10,10 +10,13 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api.jobs import JobBuilder
-from deployments.api.routes import create_app
+from deployments.api.routes import Routes
 from deployments.config import Config
+from deployments.metrics.reporter import Reporter
 from deployments.model_card import ModelCard, load_tokenizer
+from deployments.scaling import LOAD
 from deployments.transport.dispatcher import Dispatcher
+from deployments.transport.generation import Unavailable
 from preprocess.prompts import PromptEncoder
 
 _log = logging.getLogger("rayloom")
@@ -34,17 +37,23 @@ class Ingress:
                 *_FAST_PATH,
             )
         encoder = PromptEncoder(load_tokenizer(config), card.vocab_size, card.max_model_len)
-        self._dispatcher = Dispatcher(config, engines, pool)
-        self._app = create_app(config, card, JobBuilder(config, card, encoder), self._dispatcher)
-        # A replica that joins a running app must not get requests before it has found the
-        # actors. One that starts before them goes on after this, and answers 503 meanwhile.
-        for _ in range(50):
-            if not self._dispatcher.ready:
-                await asyncio.sleep(_CONNECT_S / 50)
+        self._config = config
+        self._reporter = Reporter(engines.app_name)
+        self._dispatcher = Dispatcher(config, card.model_id, engines, pool, self._reporter)
+        jobs = JobBuilder(config, card, encoder)
+        self._routes = Routes(config, card, jobs, self._dispatcher, self._reporter)
+        # A replica that joins a running app should not get requests before it has found the
+        # actors. One that starts before them goes on after this, and its requests wait.
+        with contextlib.suppress(Unavailable):
+            await self._dispatcher.wait_until_ready(_CONNECT_S)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._app
+        return self._routes.app
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {LOAD: self._routes.open_requests / self._config.ingress_target_requests}
 
     async def __del__(self) -> None:
         if hasattr(self, "_dispatcher"):
             await self._dispatcher.close()
+            await self._reporter.close()

@@ -22,7 +22,7 @@ def serve_settings() -> dict[str, str]:
         settings |= {
             "RAY_SERVE_ENABLE_HA_PROXY": "1",
             "RAY_SERVE_HAPROXY_MAXCONN": str(connections),
-            "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+            "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",
         }
     return settings
 

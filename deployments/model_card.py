@@ -15,6 +15,8 @@ from engine.models.spec import read_spec
 @dataclass(frozen=True)
 class ModelCard:
     name: str
+    # Replicas work together only if this is the same, which it is for the same model and context.
+    model_id: str
     vocab_size: int
     max_model_len: int
     eos_token_ids: tuple[int, ...]
@@ -60,4 +62,7 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     candidates = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     eos = sorted({token for token in candidates if token in range(spec.vocab_size)})
     name = config.served_model_name or config.model
-    return ModelCard(name, spec.vocab_size, spec.max_model_len, tuple(eos), defaults), tokenizer
+    sources = config.model, config.revision, config.tokenizer, config.load_format == "dummy"
+    model_id = repr((*sources, spec.max_model_len))
+    card = ModelCard(name, model_id, spec.vocab_size, spec.max_model_len, tuple(eos), defaults)
+    return card, tokenizer

@@ -6,7 +6,8 @@ import zlib
 from functools import partial
 from typing import Any
 
-from deployments.transport.endpoint import Endpoint
+from deployments.config import Config
+from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
 from deployments.transport.link import Link
 from engine.messages import Abort, TokenBatch
@@ -16,20 +17,28 @@ from postprocess.vocabulary import Vocabulary
 
 
 class Postprocess(ActorHost):
-    async def __init__(self, compressed_tokenizer: bytes) -> None:  # type: ignore[misc]
-        await self._launch(PostprocessActor, compressed_tokenizer)
+    async def __init__(  # type: ignore[misc]
+        self, config: Config, model_id: str, compressed_tokenizer: bytes
+    ) -> None:
+        await self._launch(model_id, PostprocessActor, config, compressed_tokenizer)
 
 
 class PostprocessActor(Endpoint[Delta]):
-    def __init__(self, address: int, compressed_tokenizer: bytes) -> None:
+    deployment = "Postprocess"
+
+    def __init__(self, address: int, config: Config, compressed_tokenizer: bytes) -> None:
         super().__init__()
         self._address = address
+        self._config = config
+        self._busy_s = 0.0
+        self._last_reading = time.monotonic(), self._busy_s
         self._table = StreamTable(Vocabulary(zlib.decompress(compressed_tokenizer).decode()))
         self._engines: dict[int, Link] = {}
         self._followers: dict[int, asyncio.Task[None]] = {}
         self._opened = 0
 
     async def deliver(self, messages: list[Open | Close]) -> None:
+        began = time.monotonic()
         for message in messages:
             if isinstance(message, Close):
                 self._table.close(message)
@@ -40,9 +49,16 @@ class PostprocessActor(Endpoint[Delta]):
             self._table.open(message)
             self._opened += message.n
         self._send_outgoing()
+        self._busy_s += time.monotonic() - began
 
     async def fetch(self, receiver: int) -> list[Delta]:
         return await self._take(receiver)
+
+    async def load(self) -> float:
+        # Time in Ray's calls is left out: each new replica would add as much of it again.
+        then, busy_then = self._last_reading
+        now, busy = self._last_reading = time.monotonic(), self._busy_s
+        return (busy - busy_then) / (now - then) / self._config.postprocess_target_busy
 
     async def stats(self) -> dict[str, Any]:
         return await super().stats() | {
@@ -55,8 +71,10 @@ class PostprocessActor(Endpoint[Delta]):
         """Fetch an engine's tokens for as long as it lives. Serve kills one that hangs."""
 
         def consume(batch: TokenBatch) -> None:
-            self._table.process(batch, engine.address, time.monotonic())
+            began = time.monotonic()
+            self._table.process(batch, engine.address, began)
             self._send_outgoing()
+            self._busy_s += time.monotonic() - began
 
         try:
             await engine.run(partial(engine.fetch_forever, self._address, consume))
@@ -64,7 +82,7 @@ class PostprocessActor(Endpoint[Delta]):
             del self._engines[engine.address], self._followers[engine.address]
             self._table.fail_where(
                 lambda request: request.engine == engine.address,
-                f"The engine that ran this request was lost ({type(error).__name__}).",
+                f"Its engine was lost ({type(error).__name__}).",
             )
             self._send_outgoing()
 
@@ -75,6 +93,11 @@ class PostprocessActor(Endpoint[Delta]):
         for engine, sequence_ids in outgoing.aborts_by_engine.items():
             if link := self._engines.get(engine):
                 link.send(Abort(sequence_ids))
+
+    def _report(self, claim: Claim) -> Report:
+        self._tally.set("rayloom:pool_busy_seconds", self._busy_s)
+        self._tally.set("rayloom:dropped_tokens", self._table.dropped_tokens)
+        return super()._report(claim)
 
     def _forget(self, receiver: int) -> None:
         self._table.fail_where(lambda request: request.reply_to == receiver, "Nobody fetched it.")

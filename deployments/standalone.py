@@ -2,15 +2,15 @@
 
 import logging
 import math
-import re
 import signal
 import threading
+from pathlib import Path
 
 import ray
 import torch
 from ray import serve
 
-from deployments.app import build
+from deployments.app import assemble
 from deployments.config import Config
 from engine.config import StartupError
 from engine.execution.startup import choose_device
@@ -18,16 +18,14 @@ from engine.execution.startup import choose_device
 _SHUTDOWN_S = 10
 
 
-def serve_forever(config: Config, host: str, port: int) -> None:
-    gpus = config.engine_replicas * config.engine_gpus
+def serve_forever(config: Config, host: str, port: int, home: Path) -> None:
+    gpus = config.sizing("Engine").most * config.engine_gpus
     if choose_device(config).type == "cuda" and gpus > torch.cuda.device_count():
         raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")
-    app = build(config.model_dump())
-    cpus = (
-        config.ingress_replicas * config.ingress_cpus
-        + config.engine_replicas * config.engine_cpus
-        + config.postprocess_replicas * config.postprocess_cpus
-    )
+    failure_note = home / "failure"
+    app = assemble(config, failure_note)
+    sizings = map(config.sizing, ("Ingress", "Engine", "Postprocess"))
+    cpus = sum(sizing.most * sizing.cpus for sizing in sizings)
     try:
         # Exactly the CPUs that the replicas reserve, so none waits for ever to be placed.
         ray.init(
@@ -38,20 +36,19 @@ def serve_forever(config: Config, host: str, port: int) -> None:
         )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own.
         serve.start(http_options={"host": host, "port": port})
-        _deploy(app)
+        _deploy(app, failure_note)
         print(f"Serving {config.served_model_name} at http://{host}:{port}/v1", flush=True)
         threading.Event().wait()
     finally:
         _shut_down()
 
 
-def _deploy(app: serve.Application) -> None:
+def _deploy(app: serve.Application, failure_note: Path) -> None:
     try:
         serve.run(app, name="rayloom")
     except RuntimeError as error:
-        # Serve reports a replica's failure as the text of its traceback.
-        causes = re.findall(r"(?:StartupError|MissingFile): (.+)", str(error))
-        raise StartupError(causes[-1] if causes else str(error)) from None
+        cause = failure_note.read_text() if failure_note.exists() else str(error)
+        raise StartupError(cause) from None
 
 
 def _shut_down() -> None:

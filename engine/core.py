@@ -15,7 +15,7 @@ from engine.scheduling.scheduler import BatchesByDestination, Scheduler
 
 
 class Engine:
-    """Not thread-safe: one thread makes it and calls it, save for `stats`."""
+    """Not thread-safe: one thread makes it and calls it, save for `demand` and `stats`."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler = scheduler
@@ -61,11 +61,21 @@ class Engine:
         plan, tokens = in_flight.popleft()
         return self.scheduler.commit(plan, tokens.wait())
 
+    def demand(self) -> float:
+        """How many engines the running and queued work would fill, by seats or by KV blocks."""
+        scheduler, limits = self.scheduler, self.scheduler.limits
+        # Copied in one step, since another thread may change it. Forks share one array.
+        queued = {id(one.tokens): len(one.tokens) for one in list(scheduler.waiting.values())}
+        blocks = scheduler.pool.used + limits.blocks_for(sum(queued.values()))
+        return max(
+            len(scheduler.sequences) / limits.max_sequences, blocks / scheduler.pool.capacity
+        )
+
     def stats(self) -> dict[str, int]:
         scheduler = self.scheduler
         return asdict(scheduler.counters) | {
             "running": len(scheduler.running.sequences),
             "waiting": len(scheduler.waiting),
             "kv_blocks": scheduler.pool.capacity,
-            "kv_blocks_used": scheduler.pool.capacity - scheduler.pool.available,
+            "kv_blocks_used": scheduler.pool.used,
         }

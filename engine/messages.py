@@ -1,6 +1,6 @@
 """What crosses process boundaries into and out of an engine. Needs only NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
@@ -41,6 +41,8 @@ class Generate:
     sampling: SamplingParams
     # The address of the postprocess actor that fetches the tokens.
     destination: int
+    # Set for a request that began elsewhere: its unfinished samples, and the output of each.
+    outputs: Mapping[int, Sequence[int]] | None = None
 
 
 @dataclass(frozen=True, slots=True)

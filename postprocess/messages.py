@@ -1,6 +1,6 @@
 """What crosses process boundaries between the ingress and the pool."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,6 @@ class TextParams:
     min_tokens: int = 0
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
-    return_token_ids: bool = False
     # Stop tokens that end a choice with no `stop_reason`.
     eos_token_ids: tuple[int, ...] = ()
 
@@ -28,6 +27,8 @@ class Open:
     text: TextParams
     engine: int
     reply_to: int
+    # As in `Generate`. The text of these tokens has been delivered already.
+    outputs: Mapping[int, Sequence[int]] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +41,7 @@ class Delta(NamedTuple):
 
     sequence_id: int
     text: str
-    # None unless they were asked for.
-    token_ids: list[int] | None
+    token_ids: list[int]
     total_tokens: int
     finish_reason: Literal["stop", "length", "error"] | None
     # The stop string or token that matched. After an error, what went wrong.

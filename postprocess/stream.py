@@ -36,19 +36,15 @@ class TextStream:
         self._ready = ""
         # The end of the text so far, where it could be the start of a stop string.
         self._held = ""
-        self._token_ids: list[int] | None = [] if request.text.return_token_ids else None
+        self._token_ids: list[int] = []
         self._total_tokens = 0
 
     def push(self, token_id: int, finish: int) -> None:
-        """Take the next token. Those that come after the end are dropped."""
-        if self.finish_reason:
-            return
         if finish == _ABORTED:
             self.fail("The engine dropped the request.")
             return
         self._total_tokens += 1
-        if self._token_ids is not None:
-            self._token_ids.append(token_id)
+        self._token_ids.append(token_id)
         shown = finish != _STOP_TOKEN or self._params.include_stop_str_in_output
         text = self._detokenizer.step(token_id) if shown else ""
         if finish:
@@ -68,13 +64,9 @@ class TextStream:
     def fail(self, cause: str) -> None:
         self.finish_reason, self._stop_reason = "error", cause
 
-    def take_delta(self, sequence_id: int) -> Delta | None:
+    def take_delta(self, sequence_id: int) -> Delta:
         text, token_ids = self._ready, self._token_ids
-        if not (text or token_ids or self.finish_reason):
-            return None
-        self._ready = ""
-        if token_ids is not None:
-            self._token_ids = []
+        self._ready, self._token_ids = "", []
         return Delta(
             sequence_id, text, token_ids, self._total_tokens, self.finish_reason, self._stop_reason
         )

@@ -40,12 +40,20 @@ class StreamTable:
         self._vocabulary = vocabulary
         self.streams: dict[int, TextStream] = {}
         self.unclaimed: dict[int, _Unclaimed] = {}
+        self.dropped_tokens = 0
         self._outgoing = Outgoing()
 
     def open(self, request: Open) -> None:
         stops = StopStrings(request.text.stop)
-        for sequence_id in range(request.first_id, request.first_id + request.n):
-            self.streams[sequence_id] = TextStream(self._vocabulary, request, stops)
+        outputs = request.outputs or dict.fromkeys(range(request.n), ())
+        for sample, delivered in outputs.items():
+            sequence_id = request.first_id + sample
+            stream = self.streams[sequence_id] = TextStream(self._vocabulary, request, stops)
+            if delivered:
+                # This rebuilds the pending bytes and the held text, exactly as they were.
+                for token_id in delivered:
+                    stream.push(token_id, 0)
+                stream.take_delta(sequence_id)
             if early := self.unclaimed.pop(sequence_id, None):
                 self._advance(early.rows, early.engine, early.since)
 
@@ -66,8 +74,9 @@ class StreamTable:
 
     def expire(self, before: float) -> None:
         for sequence_id in [key for key, one in self.unclaimed.items() if one.since < before]:
-            engine = self.unclaimed.pop(sequence_id).engine
+            engine = self.unclaimed[sequence_id].engine
             self._outgoing.aborts_by_engine[engine].append(sequence_id)
+            self._drop_unclaimed(sequence_id)
 
     def take_outgoing(self) -> Outgoing:
         outgoing, self._outgoing = self._outgoing, Outgoing()
@@ -84,6 +93,9 @@ class StreamTable:
             touched[sequence_id] = stream
             if finish:
                 ended_in_engine.add(sequence_id)
+            if stream.finish_reason:
+                self.dropped_tokens += finish != Finish.ABORTED
+                continue
             try:
                 stream.push(token_id, finish)
             except Exception:  # tokenizers raises plain Exceptions; one must not end all streams
@@ -94,15 +106,19 @@ class StreamTable:
     def _set_aside(self, row: Row, engine: int, now: float) -> None:
         sequence_id, _, finish = row
         if finish == Finish.ABORTED:
-            self.unclaimed.pop(sequence_id, None)
+            self._drop_unclaimed(sequence_id)
         else:
             self.unclaimed.setdefault(sequence_id, _Unclaimed(engine, now)).rows.append(row)
+
+    def _drop_unclaimed(self, sequence_id: int) -> None:
+        if unclaimed := self.unclaimed.pop(sequence_id, None):
+            self.dropped_tokens += len(unclaimed.rows)
 
     def _report(self, streams: dict[int, TextStream], ended_in_engine: set[int]) -> None:
         outgoing = self._outgoing
         for sequence_id, stream in streams.items():
-            if delta := stream.take_delta(sequence_id):
-                outgoing.deltas_by_ingress[stream.request.reply_to].append(delta)
+            delta = stream.take_delta(sequence_id)
+            outgoing.deltas_by_ingress[stream.request.reply_to].append(delta)
             if stream.finish_reason:
                 del self.streams[sequence_id]
                 if sequence_id not in ended_in_engine:

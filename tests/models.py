@@ -1,11 +1,13 @@
 """Models for the tests, and transformers' answers for them."""
 
+import json
 from functools import cached_property
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVABLE_VOCABULARY = 4096
 TINY = {
     "vocab_size": 211,
     "hidden_size": 96,
@@ -59,3 +61,16 @@ def save_tiny(folder, family, **changes):
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="200KB")
     return Reference(folder)
+
+
+def save_servable(folder):
+    """Random weights behind the start of a real tokenizer, so that two cores can run several."""
+    size = SERVABLE_VOCABULARY
+    reference = save_tiny(folder, "llama", vocab_size=size, max_position_embeddings=16384)
+    AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    bpe = tokenizer["model"]
+    kept = bpe["vocab"] = {text: token for text, token in bpe["vocab"].items() if token < size}
+    bpe["merges"] = [pair for pair in bpe["merges"] if {*pair, "".join(pair)} <= kept.keys()]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return reference

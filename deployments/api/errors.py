@@ -19,12 +19,12 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
+        self.headers = {"Retry-After": "1"} if status in (429, 503) else {}
         kind = kind or _TYPES.get(status, "BadRequestError")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
     def response(self) -> Response:
-        headers = {"Retry-After": "1"} if self.status in (429, 503) else None
-        return json_response(self.body, self.status, headers)
+        return json_response(self.body, self.status, self.headers)
 
 
 def invalid(param: str, problem: str) -> ApiError:

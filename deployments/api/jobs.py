@@ -13,7 +13,7 @@ from deployments.api.errors import ApiError, invalid
 from deployments.api.schema import ChatRequest, CompletionRequest, GenerationRequest
 from deployments.config import Config
 from deployments.model_card import ModelCard
-from deployments.transport.dispatcher import Job, Prompt
+from deployments.transport.generation import Job, Prompt
 from engine.messages import SamplingParams, TokenIds
 from postprocess.messages import TextParams
 from preprocess.prompts import (
@@ -104,7 +104,6 @@ class JobBuilder:
             min_tokens=request.min_tokens,
             skip_special_tokens=request.skip_special_tokens,
             spaces_between_special_tokens=request.spaces_between_special_tokens,
-            return_token_ids=request.return_token_ids,
             eos_token_ids=() if request.ignore_eos else self._card.eos_token_ids,
         )
         return Job(prompts, request.n, text)

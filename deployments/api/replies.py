@@ -1,13 +1,12 @@
 """Deltas as OpenAI's reply bodies and stream events."""
 
-import secrets
 import time
 from typing import Any
 
 import orjson
 
 from deployments.api.schema import GenerationRequest, StreamOptions
-from deployments.transport.dispatcher import Job
+from deployments.transport.generation import Job, Update
 from postprocess.messages import Delta
 
 DONE = b"data: [DONE]\n\n"
@@ -22,35 +21,36 @@ class CompletionReply:
 
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, request: GenerationRequest, job: Job, first_id: int) -> None:
+    def __init__(self, model: str, request: GenerationRequest, job: Job, request_id: str) -> None:
         self._job = job
-        self._first_id = first_id
+        self._with_ids = request.return_token_ids
         self._options = request.stream_options or StreamOptions()
         self._envelope = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "id": request_id,
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
         }
         self._tokens_by_choice: dict[int, int] = {}
 
-    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+    def whole(self, updates: list[Update]) -> dict[str, Any]:
         by_choice: list[list[Delta]] = [[] for _ in range(self._job.choices)]
-        for delta in deltas:
-            by_choice[delta.sequence_id - self._first_id].append(delta)
+        for index, delta in updates:
+            by_choice[index].append(delta)
         body: dict[str, Any] = self._envelope | {"choices": []}
         for index, parts in enumerate(by_choice):
-            token_ids = [token for part in parts for token in part.token_ids or ()]
+            token_ids = [token for part in parts for token in part.token_ids]
             payload = self._whole_payload("".join(part.text for part in parts))
             body["choices"].append(self._choice(index, payload, parts[-1], token_ids))
             self._add_prompt_ids(body, index)
             self._tokens_by_choice[index] = parts[-1].total_tokens
         return body | {"usage": self._total_usage()}
 
-    def events(self, deltas: list[Delta]) -> bytes:
+    def events(self, updates: list[Update]) -> bytes:
         chunks = []
-        for delta in deltas:
-            index = delta.sequence_id - self._first_id
+        for index, delta in updates:
+            if not (delta.text or delta.finish_reason or self._with_ids):
+                continue
             payload = self._chunk_payload(delta.text)
             new = [self._chunk(index, payload, delta)]
             if index not in self._tokens_by_choice:
@@ -78,12 +78,12 @@ class CompletionReply:
         return body["choices"][-1]
 
     def _add_prompt_ids(self, body: dict[str, Any], index: int) -> None:
-        if self._job.text.return_token_ids:
+        if self._with_ids:
             prompt = self._job.prompts[index // self._job.n]
             self._holder_of_prompt_ids(body)["prompt_token_ids"] = prompt.token_ids.tolist()
 
     def _choice(
-        self, index: int, payload: dict[str, Any], last: Delta, token_ids: list[int] | None
+        self, index: int, payload: dict[str, Any], last: Delta, token_ids: list[int]
     ) -> dict[str, Any]:
         choice = {
             "index": index,
@@ -92,7 +92,7 @@ class CompletionReply:
             "finish_reason": last.finish_reason,
             "stop_reason": last.stop_reason,
         }
-        if self._job.text.return_token_ids:
+        if self._with_ids:
             choice["token_ids"] = token_ids
         return choice
 
@@ -119,7 +119,7 @@ class ChatReply(CompletionReply):
         return {"delta": {"content": text}}
 
     def _opening_chunks(self, index: int) -> list[dict[str, Any]]:
-        nothing_yet = Delta(self._first_id + index, "", [], 0, None, None)
+        nothing_yet = Delta(0, "", [], 0, None, None)
         return [self._chunk(index, {"delta": {"role": "assistant", "content": ""}}, nothing_yet)]
 
     def _holder_of_prompt_ids(self, body: dict[str, Any]) -> dict[str, Any]:

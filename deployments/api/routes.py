@@ -1,13 +1,17 @@
 """The HTTP routes."""
 
 import asyncio
+import logging
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api.body import read_body
@@ -16,15 +20,15 @@ from deployments.api.jobs import JobBuilder
 from deployments.api.replies import DONE, ChatReply, CompletionReply, event
 from deployments.api.schema import GenerationRequest
 from deployments.config import Config
+from deployments.metrics.exposition import render
+from deployments.metrics.reporter import Reporter
 from deployments.model_card import ModelCard
-from deployments.transport.dispatcher import (
-    Dispatcher,
-    Generation,
-    GenerationFailed,
-    Job,
-    QueueFull,
-    Unavailable,
-)
+from deployments.transport.dispatcher import Dispatcher, QueueFull, RetriesExhausted
+from deployments.transport.generation import Generation, GenerationFailed, Job, Unavailable
+
+_log = logging.getLogger("rayloom")
+
+_BuildJob = Callable[[bytes], tuple[GenerationRequest, Job]]
 
 # Up to here, tokenizing takes about a millisecond, and a thread would cost more than it saves.
 _INLINE_BODY_BYTES = 4096
@@ -47,89 +51,130 @@ class _Deferred(Response):
         await self._respond(scope, receive, send)
 
 
-def create_app(
-    config: Config, card: ModelCard, jobs: JobBuilder, dispatcher: Dispatcher
-) -> FastAPI:
-    app = FastAPI(title="Rayloom", openapi_url=None)
-    long_bodies, huge_bodies = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
-    started = int(time.time())
+class Routes:
+    def __init__(
+        self,
+        config: Config,
+        card: ModelCard,
+        jobs: JobBuilder,
+        dispatcher: Dispatcher,
+        reporter: Reporter,
+    ) -> None:
+        self._config = config
+        self._card = card
+        self._dispatcher = dispatcher
+        self._reporter = reporter
+        self._long_bodies, self._huge_bodies = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self._started = int(time.time())
+        self.open_requests = 0
 
-    async def generate(
-        build_job: Callable[[bytes], tuple[GenerationRequest, Job]],
-        reply_class: type[CompletionReply],
-        http: Request,
+        self.app = app = FastAPI(title="Rayloom", openapi_url=None)
+        for path, build_job, reply_class in (
+            ("/v1/completions", jobs.completion, CompletionReply),
+            ("/v1/chat/completions", jobs.chat, ChatReply),
+        ):
+            app.add_route(path, partial(self._generate, build_job, reply_class), ["POST"])
+        app.add_route("/v1/models", self._models, ["GET"])
+        app.add_route("/health", self._health, ["GET"])
+        app.add_route("/metrics", self._metrics, ["GET"])
+        app.add_exception_handler(HTTPException, _answer_unrouted)
+
+    async def _generate(
+        self, build_job: _BuildJob, reply_class: type[CompletionReply], http: Request
     ) -> Response:
-        dispatcher.check_capacity()
-        body = await read_body(http, config.max_body_bytes)
-        if len(body) <= _INLINE_BODY_BYTES:
-            request, job = build_job(body)
-        else:
-            threads = huge_bodies if len(body) > _HUGE_BODY_BYTES else long_bodies
-            request, job = await asyncio.wrap_future(threads.submit(build_job, body))
+        request_id, arrived_at = (
+            f"{reply_class.id_prefix}-{secrets.token_hex(16)}",
+            time.monotonic(),
+        )
 
         # Serve cancels this task when the client disconnects, which aborts the job.
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            with dispatcher.run(job) as generation:
-                reply = reply_class(card.name, request, job, generation.first_id)
-                if request.stream:
-                    await _stream(generation, reply, send)
-                else:
-                    deltas = [delta async for batch in generation for delta in batch]
-                    await json_response(reply.whole(deltas))(scope, receive, send)
+            self._count_open(1)
+            try:
+                request, job = await self._read(build_job, http)
+                reply = reply_class(self._card.name, request, job, request_id)
+                async with self._dispatcher.run(request_id, job, arrived_at) as generation:
+                    if request.stream:
+                        await self._stream(generation, reply, send)
+                    else:
+                        updates = [update async for batch in generation for update in batch]
+                        await json_response(reply.whole(updates))(scope, receive, send)
+            except ClientDisconnect:
+                pass
+            except Exception as error:
+                await self._record(request_id, error).response()(scope, receive, send)
+            finally:
+                self._count_open(-1)
 
         return _Deferred(respond)
 
-    async def models(_: Request) -> Response:
+    async def _read(self, build_job: _BuildJob, http: Request) -> tuple[GenerationRequest, Job]:
+        # This bounds the requests that are still being read, or that wait for an engine.
+        if self.open_requests > self._config.max_open_choices:
+            raise QueueFull
+        self._dispatcher.check_capacity()
+        body = await read_body(http, self._config.max_body_bytes)
+        if len(body) <= _INLINE_BODY_BYTES:
+            return build_job(body)
+        threads = self._huge_bodies if len(body) > _HUGE_BODY_BYTES else self._long_bodies
+        return await asyncio.wrap_future(threads.submit(build_job, body))
+
+    async def _stream(self, generation: Generation, reply: CompletionReply, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            async for updates in generation:
+                if body := reply.events(updates):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            ending = reply.closing()
+        except Exception as error:
+            ending = event(self._record(generation.request_id, error).body) + DONE
+        await send({"type": "http.response.body", "body": ending})
+
+    def _count_open(self, change: int) -> None:
+        self.open_requests += change
+        self._reporter.tally.set("rayloom:open_requests", self.open_requests)
+
+    def _record(self, request_id: str, error: Exception) -> ApiError:
+        """Count an error and word it. A client's mistake may quote its text, so is not logged."""
+        if isinstance(error, ApiError):
+            answer = error
+        elif isinstance(error, QueueFull):
+            answer = ApiError("The server's queue is full. Try again shortly.", status=429)
+        elif isinstance(error, GenerationFailed):
+            _log.error("Request %s failed. %s", request_id, error)
+            status = 503 if isinstance(error, Unavailable) else 500
+            answer = ApiError(f"{error} (request {request_id})", status=status)
+            if isinstance(error, RetriesExhausted):
+                answer.headers["x-should-retry"] = "false"  # OpenAI's clients obey this
+        else:
+            _log.error("Request %s failed.", request_id, exc_info=error)
+            message = f"The server failed; its log has the cause. (request {request_id})"
+            answer = ApiError(message, status=500)
+        self._reporter.tally.add("rayloom:request_errors", label=str(answer.status))
+        return answer
+
+    async def _models(self, _: Request) -> Response:
         model = {
-            "id": card.name,
+            "id": self._card.name,
             "object": "model",
-            "created": started,
+            "created": self._started,
             "owned_by": "rayloom",
-            "root": config.model,
+            "root": self._config.model,
             "parent": None,
-            "max_model_len": card.max_model_len,
+            "max_model_len": self._card.max_model_len,
             "permission": [],
         }
         return json_response({"object": "list", "data": [model]})
 
-    async def health(_: Request) -> Response:
-        return Response(status_code=200 if dispatcher.ready else 503)
+    async def _health(self, _: Request) -> Response:
+        return Response(status_code=200 if self._dispatcher.ready else 503)
 
-    app.add_route("/v1/completions", partial(generate, jobs.completion, CompletionReply), ["POST"])
-    app.add_route("/v1/chat/completions", partial(generate, jobs.chat, ChatReply), ["POST"])
-    app.add_route("/v1/models", models, ["GET"])
-    app.add_route("/health", health, ["GET"])
-    for kind in (ApiError, HTTPException, QueueFull, Unavailable, GenerationFailed, Exception):
-        app.add_exception_handler(kind, _answer_error)
-    return app
+    async def _metrics(self, _: Request) -> Response:
+        if (totals := await self._reporter.report(read=True)) is None:
+            return ApiError("The metrics are not ready. Try again shortly.", status=503).response()
+        return Response(render(totals, self._card.name), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _stream(generation: Generation, reply: CompletionReply, send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    try:
-        async for deltas in generation:
-            body = reply.events(deltas)
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-        ending = reply.closing()
-    except GenerationFailed as error:
-        ending = event(_as_api_error(error).body) + DONE
-    await send({"type": "http.response.body", "body": ending})
-
-
-async def _answer_error(_: Request, error: Exception) -> Response:
-    return _as_api_error(error).response()
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    match error:
-        case ApiError():
-            return error
-        case HTTPException():
-            return ApiError(error.detail, status=error.status_code)
-        case QueueFull():
-            return ApiError("The server's queue is full. Try again shortly.", status=429)
-        case Unavailable():
-            return ApiError("The model is not ready. Try again shortly.", status=503)
-        case GenerationFailed():
-            return ApiError(str(error), status=500)
-    return ApiError("The server failed on this request; its log has the cause.", status=500)
+async def _answer_unrouted(_: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return ApiError(error.detail, status=error.status_code).response()

@@ -1,152 +1,208 @@
-"""The ingress's requests in flight: each is given an engine and a pool actor, and awaited."""
+"""Gives each request an engine and a pool actor, and others when it loses one of them.
+
+A request that has lost two engines may be what kills them. Such suspects go on trial one at a
+time, each until its next token, and one whose engine dies during its trial gets an error.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Literal
 
 from ray.serve.handle import DeploymentHandle
 
 from deployments.config import Config
-from deployments.transport.endpoint import Mailbox, new_address
+from deployments.metrics.reporter import Reporter
+from deployments.transport.endpoint import Report, new_address
 from deployments.transport.fleet import Fleet, Member
-from engine.messages import Abort, Generate, SamplingParams, TokenIds
-from postprocess.messages import Close, Delta, Open, TextParams
+from deployments.transport.generation import (
+    Generation,
+    GenerationFailed,
+    Job,
+    Placement,
+    Unavailable,
+)
+from postprocess.messages import Delta
 
-# About what a buffered delta takes in memory besides its text.
-_DELTA_BYTES = 200
-
-
-class Unavailable(Exception):
-    """No engine or no pool actor can take the request."""
+_log = logging.getLogger("rayloom")
 
 
 class QueueFull(Exception):
     pass
 
 
-class GenerationFailed(Exception):
-    """The request was accepted and cannot go on. The message is for the client."""
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    token_ids: TokenIds
-    tail: list[int]
-    sampling: SamplingParams
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    """A validated request. Choice `i` is sample `i % n` of prompt `i // n`."""
-
-    prompts: list[Prompt]
-    n: int
-    text: TextParams
-
-    @property
-    def choices(self) -> int:
-        return len(self.prompts) * self.n
-
-
-class Generation:
-    """A job in flight. Choice `i` is the sequence `first_id + i`."""
-
-    def __init__(self, first_id: int, choices: int, engine: Member, pool: Member) -> None:
-        self.first_id = first_id
-        self.engine = engine
-        self.pool = pool
-        self.unfinished = set(range(first_id, first_id + choices))
-        self.buffered_bytes = 0
-        self.inbox: Mailbox[Delta | GenerationFailed] = Mailbox()
-
-    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        while self.unfinished or self.inbox.items:
-            items = await self.inbox.take()
-            self.buffered_bytes = 0
-            if deltas := [item for item in items if isinstance(item, Delta)]:
-                yield deltas
-            if isinstance(items[-1], GenerationFailed):
-                raise items[-1]
+class RetriesExhausted(GenerationFailed):
+    """Sending the request again is likely to do more harm."""
 
 
 class Dispatcher:
-    def __init__(self, config: Config, engines: DeploymentHandle, pool: DeploymentHandle) -> None:
+    def __init__(
+        self,
+        config: Config,
+        model_id: str,
+        engines: DeploymentHandle,
+        pool: DeploymentHandle,
+        reporter: Reporter,
+    ) -> None:
         self._config = config
-        self._engines = Fleet(engines, self._fail_all_on)
-        self._pool = Fleet(pool, self._fail_all_on, self._route)
+        self._reporter = reporter
+        self._engines = Fleet(engines, model_id, self)
+        self._pool = Fleet(pool, model_id, self, self._route)
         self._generation_of: dict[int, Generation] = {}
+        # Those without actors, and since when.
+        self._stranded: dict[Generation, float] = {}
+        self._on_trial: Generation | None = None
+        self._became_ready = asyncio.Event()
+        self._last_ready_at = time.monotonic()
         # A random start keeps the ids of different ingress replicas apart.
         self._next_id = new_address()
+        self._timekeeper = asyncio.create_task(self._expire_forever())
 
     @property
     def ready(self) -> bool:
-        return self._engines.ready and self._pool.ready
+        return bool(self._engines.accepting() and self._pool.accepting())
+
+    @property
+    def has_suspects(self) -> bool:
+        return self._on_trial is not None or any(map(_is_suspect, self._stranded))
+
+    async def wait_until_ready(self, patience_s: float) -> None:
+        try:
+            async with asyncio.timeout(patience_s):
+                while not self.ready:
+                    self._became_ready.clear()
+                    await self._became_ready.wait()
+        except TimeoutError:
+            raise Unavailable from None
 
     def check_capacity(self) -> None:
-        if not self.ready:
-            raise Unavailable
-        if len(self._generation_of) >= self._config.max_open_choices:
+        engines = self._engines.accepting()
+        if len(self._generation_of) >= self._config.max_open_choices or (
+            engines and not self._with_room(engines)
+        ):
             raise QueueFull
 
-    @contextmanager
-    def run(self, job: Job) -> Iterator[Generation]:
+    @asynccontextmanager
+    async def run(self, request_id: str, job: Job, arrived_at: float) -> AsyncIterator[Generation]:
         """Start a job. However the block is left, whatever remains of it is aborted."""
+        if not self.ready:
+            await self.wait_until_ready(self._config.recovery_timeout_s)
         self.check_capacity()
-        engine, pool = self._engines.pick(), self._pool.pick()
-        generation = Generation(self._next_id, job.choices, engine, pool)
-        self._generation_of |= dict.fromkeys(generation.unfinished, generation)
-        engine.open_sequences += job.choices
-        pool.open_sequences += job.choices
-        for prompt in job.prompts:
-            first = self._next_id
-            self._next_id += job.n
-            engine.send(Generate(first, job.n, prompt.token_ids, prompt.sampling, pool.address))
-            pool.send(Open(first, job.n, prompt.tail, job.text, engine.address, pool.local_address))
+        generation = Generation(request_id, job, arrived_at, self._reporter.tally)
+        self._place(generation, self._engines.accepting(), self._pool.accepting())
         try:
             yield generation
         finally:
-            self._abort(generation)
+            self._withdraw(generation)
+
+    def on_lost(self, member: Member) -> None:
+        for generation in self._placed_on(member):
+            if generation.placement and member is generation.placement.engine:
+                self._strand(generation, "engine", "Its engine was lost.")
+            else:
+                self._strand(generation, "postprocess", "Its postprocess actor was lost.")
+
+    def on_report(self, member: Member, report: Report) -> None:
+        self._reporter.relay(member.address, report.snapshot)
+        if not self.ready:
+            return
+        self._last_ready_at = time.monotonic()
+        self._became_ready.set()
+        if report.draining and self._last_ready_at - member.open_until > self._config.drain_s:
+            for generation in self._placed_on(member):
+                self._strand(generation, "drain", "Its replica is being removed.")
+        self._place_stranded()
 
     async def close(self) -> None:
+        self._timekeeper.cancel()
         await asyncio.gather(self._engines.close(), self._pool.close())
 
+    def _with_room(self, engines: list[Member]) -> list[Member]:
+        return [one for one in engines if one.load < one.seats + self._config.max_queue_length]
+
+    def _place(self, generation: Generation, engines: list[Member], pool: list[Member]) -> None:
+        prompt = generation.job.prompts[0].token_ids
+        engine = self._engines.pick(self._with_room(engines) or engines, prompt)
+        placement = Placement(self._next_id, engine, self._pool.pick(pool))
+        self._next_id += generation.job.choices
+        self._generation_of |= dict.fromkeys(generation.start(placement), generation)
+
+    def _withdraw(self, generation: Generation) -> None:
+        for sequence_id in generation.withdraw():
+            del self._generation_of[sequence_id]
+        self._stranded.pop(generation, None)
+        if generation is self._on_trial:
+            self._on_trial = None
+
+    def _fail(self, generation: Generation, error: GenerationFailed) -> None:
+        self._withdraw(generation)
+        generation.fail(error)
+
     def _route(self, deltas: list[Delta]) -> None:
-        buffer_limit = self._config.max_stream_buffer_bytes
+        now, buffer_limit = time.monotonic(), self._config.max_stream_buffer_bytes
         for delta in deltas:
             if (generation := self._generation_of.get(delta.sequence_id)) is None:
                 continue
             if delta.finish_reason == "error":
-                self._fail(generation, str(delta.stop_reason))
+                self._strand(generation, "engine", str(delta.stop_reason))
                 continue
-            generation.inbox.put(delta)
-            generation.buffered_bytes += len(delta.text) + _DELTA_BYTES
+            generation.receive(delta, now)
             if delta.finish_reason:
-                self._retire(generation, delta.sequence_id)
+                del self._generation_of[delta.sequence_id]
             elif generation.buffered_bytes > buffer_limit:
-                self._fail(generation, "The client read the stream too slowly.")
+                self._fail(generation, GenerationFailed("The client read the stream too slowly."))
+            if generation is self._on_trial:
+                self._on_trial = None
+                self._place_stranded()
 
-    def _fail_all_on(self, member: Member) -> None:
-        for generation in set(self._generation_of.values()):
-            if member is generation.engine:
-                self._fail(generation, "The engine that ran this request was lost.")
-            elif member is generation.pool:
-                self._fail(generation, "The postprocess actor of this request was lost.")
+    def _placed_on(self, member: Member) -> list[Generation]:
+        return [
+            generation
+            for generation in set(self._generation_of.values())
+            if (at := generation.placement) and member in (at.engine, at.pool)
+        ]
 
-    def _fail(self, generation: Generation, cause: str) -> None:
-        self._abort(generation)
-        generation.inbox.put(GenerationFailed(cause))
+    def _strand(
+        self, generation: Generation, cause: Literal["engine", "postprocess", "drain"], detail: str
+    ) -> None:
+        convicted = cause == "engine" and generation is self._on_trial
+        generation.losses += cause != "drain"
+        generation.engine_losses += cause == "engine"
+        if convicted or generation.losses > self._config.max_retries:
+            message = f"The request was given up after {generation.losses} attempts. {detail}"
+            self._fail(generation, RetriesExhausted(message))
+            return
+        self._withdraw(generation)
+        self._stranded[generation] = time.monotonic()
+        self._reporter.tally.add("rayloom:recoveries", label=cause)
+        _log.warning("Request %s will go on elsewhere. %s", generation.request_id, detail)
 
-    def _abort(self, generation: Generation) -> None:
-        if sequence_ids := list(generation.unfinished):
-            # Each follows its request down the same link, so it cannot arrive first.
-            generation.engine.send(Abort(sequence_ids))
-            generation.pool.send(Close(sequence_ids))
-            for sequence_id in sequence_ids:
-                self._retire(generation, sequence_id)
+    def _place_stranded(self) -> None:
+        # Youngest first, because an engine puts each at the head of its queue.
+        for generation in sorted(self._stranded, key=lambda one: -one.arrived_at):
+            suspect = _is_suspect(generation)
+            if suspect and self._on_trial is not None:
+                continue
+            # A node takes several actors with it. One that has answered since is not among them.
+            since = self._stranded[generation]
+            engines, pool = self._engines.accepting(since), self._pool.accepting(since)
+            engines = [one for one in engines if one.may_try_suspects or not suspect]
+            if engines and pool:
+                del self._stranded[generation]
+                self._place(generation, engines, pool)
+                if suspect:
+                    self._on_trial = generation
 
-    def _retire(self, generation: Generation, sequence_id: int) -> None:
-        del self._generation_of[sequence_id]
-        generation.unfinished.remove(sequence_id)
-        generation.engine.open_sequences -= 1
-        generation.pool.open_sequences -= 1
+    async def _expire_forever(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            deadline = time.monotonic() - self._config.recovery_timeout_s
+            for generation, since in list(self._stranded.items()):
+                if max(since, self._last_ready_at) < deadline:
+                    self._fail(generation, Unavailable())
+
+
+def _is_suspect(generation: Generation) -> bool:
+    return generation.engine_losses >= 2

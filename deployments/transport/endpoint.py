@@ -6,7 +6,9 @@ import secrets
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from deployments.metrics.tally import Snapshot, Tally
 
 Item = TypeVar("Item")
 
@@ -15,6 +17,10 @@ NAMESPACE = "rayloom"
 _POLL_S = 2.0
 # A peer that has not called for this long is taken for dead.
 PEER_TIMEOUT_S = 30.0
+# A caller gives up on a silent actor before the actor can give up on the caller.
+CALL_TIMEOUT_S = PEER_TIMEOUT_S / 2
+# A hold is answered after one tick if there is news, and else after this many.
+_TICK_S, _QUIET_TICKS = 0.25, 4
 
 
 def new_address() -> int:
@@ -49,17 +55,49 @@ class Mailbox(Generic[Item]):
         return items
 
 
+class Claim(NamedTuple):
+    """What an ingress replica tells each actor that it holds."""
+
+    holder: int
+    renewal: bool = False
+    sequences: int = 0
+    marks_heard: int = 0
+    has_suspects: bool = False
+
+
+class Report(NamedTuple):
+    """What an actor tells each ingress replica that holds it."""
+
+    draining: bool
+    sequences_of_others: int
+    snapshot: Snapshot
+    # The rest is an engine's alone.
+    seats: int = 0
+    may_try_suspects: bool = False
+    # The prefix marks that the holder has not heard, and the count of all so far.
+    marks: tuple[int, ...] = ()
+    marks_told: int = 0
+
+
+class _Hold(NamedTuple):
+    renewed_at: float
+    claim: Claim
+
+
 class Endpoint(Generic[Item]):
     """An actor that takes messages in batches and keeps a mailbox for each peer to fetch from.
 
-    An ingress holds an actor for as long as it might send it work, and `drain` waits for all
-    holds to end. A hold that comes after the drain began is told so, and sends nothing.
+    An ingress holds an actor for as long as it might send it work, and a drain lasts until all
+    holds have ended. A hold that comes after the drain began is told so, and sends nothing.
     """
+
+    deployment: str
 
     def __init__(self) -> None:
         self._mailboxes: dict[int, Mailbox[Item]] = defaultdict(Mailbox)
-        self._holds: dict[int, float] = {}
+        self._holds: dict[int, _Hold] = {}
         self._draining = False
+        self._tally = Tally()
 
     async def start(self) -> None:
         self._sweeper = asyncio.create_task(self._sweep_forever())
@@ -68,24 +106,42 @@ class Endpoint(Generic[Item]):
         if self._sweeper.done():
             self._sweeper.result()
 
-    async def hold(self, holder: int, renewal: bool) -> bool:
-        """Take or renew a hold. Returns whether the actor is draining."""
+    async def hold(self, claim: Claim) -> Report:
+        """Take or renew a hold. A renewal lingers, so that the holder sees a death at once."""
         await self.check_health()
-        if renewal and holder not in self._holds:
+        if claim.renewal and claim.holder not in self._holds:
             raise TimeoutError("the hold has expired, and its requests were dropped")
-        self._holds[holder] = time.monotonic()
-        return self._draining
+        self._holds[claim.holder] = _Hold(time.monotonic(), claim)
+        for _ in range(_QUIET_TICKS if claim.renewal else 0):
+            await asyncio.sleep(_TICK_S)
+            if self._draining or self._has_news(claim):
+                break
+        return self._report(claim)
 
     async def release(self, holder: int) -> None:
         self._holds.pop(holder, None)
 
-    async def drain(self) -> None:
+    async def drain(self) -> bool:
+        """Take no new work. Returns whether every hold has ended."""
         self._draining = True
-        while self._holds:  # noqa: ASYNC110 (holds also end by expiring)
-            await asyncio.sleep(0.1)
+        return not self._holds
+
+    async def load(self) -> float:
+        """The autoscaler's signal, as a multiple of its target."""
+        raise NotImplementedError
 
     async def stats(self) -> dict[str, Any]:
         return {"pid": os.getpid(), "holds": len(self._holds), "draining": self._draining}
+
+    def _has_news(self, claim: Claim) -> bool:
+        return bool(self._sequences_of_others(claim) or (claim.sequences and len(self._holds) > 1))
+
+    def _report(self, claim: Claim) -> Report:
+        self._tally.set("rayloom:replicas", int(not self._draining), self.deployment)
+        return Report(self._draining, self._sequences_of_others(claim), self._tally.snapshot())
+
+    def _sequences_of_others(self, claim: Claim) -> int:
+        return sum(hold.claim.sequences for key, hold in self._holds.items() if key != claim.holder)
 
     async def _take(self, receiver: int) -> list[Item]:
         return await self._mailboxes[receiver].take(_POLL_S)
@@ -95,7 +151,7 @@ class Endpoint(Generic[Item]):
         raise NotImplementedError
 
     def _sweep(self, before: float) -> None:
-        self._holds = {holder: seen for holder, seen in self._holds.items() if seen >= before}
+        self._holds = {key: hold for key, hold in self._holds.items() if hold.renewed_at >= before}
         for receiver in [key for key, box in self._mailboxes.items() if box.last_seen < before]:
             self._forget(receiver)
             del self._mailboxes[receiver]

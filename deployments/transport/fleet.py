@@ -3,61 +3,103 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from ray.serve.handle import DeploymentHandle
 
-from deployments.transport.endpoint import PEER_TIMEOUT_S, new_address
+from deployments.transport.endpoint import CALL_TIMEOUT_S, Claim, Report, new_address
 from deployments.transport.link import Link, Loop
+from deployments.transport.routing import (
+    KnownPrefixes,
+    Remember,
+    choose,
+    prefix_marks,
+    worth_remembering,
+)
+from engine.messages import TokenIds
 
 _log = logging.getLogger("rayloom")
 
 _REFRESH_S = 1.0
-# The ingress gives up on a silent actor before the actor can give up on the ingress.
-_CALL_TIMEOUT_S = PEER_TIMEOUT_S / 2
 
 
 class Member(Link):
     def __init__(self, address: int) -> None:
         super().__init__(address)
         # New for each link, so that a call left over from an earlier one takes nothing from it.
-        self.local_address = new_address()
+        self.reply_to = new_address()
         self.accepting = False
+        # When it last said that it takes work.
+        self.open_until = 0.0
+        self.seats = 0
+        self.may_try_suspects = False
         self.open_sequences = 0
+        self.prefixes = KnownPrefixes()
+        self._sequences_of_others = 0
 
-    async def hold_until_drained(self) -> None:
-        renewal = False
+    @property
+    def load(self) -> int:
+        return self.open_sequences + self._sequences_of_others
+
+    async def hold_until_drained(self, owner: "Owner") -> None:
+        renewal, marks_heard = False, 0
         while self.accepting or self.open_sequences or not renewal:
-            async with asyncio.timeout(_CALL_TIMEOUT_S):
-                self.accepting = not await self.actor.hold.remote(self.local_address, renewal)
-            renewal = True
-            await asyncio.sleep(_REFRESH_S)
+            suspects = owner.has_suspects
+            self.may_try_suspects &= suspects
+            claim = Claim(self.reply_to, renewal, self.open_sequences, marks_heard, suspects)
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                report: Report = await self.actor.hold.remote(claim)
+            renewal, marks_heard = True, report.marks_told
+            self.accepting, self.seats = not report.draining, report.seats
+            self.may_try_suspects = report.may_try_suspects
+            self._sequences_of_others = report.sequences_of_others
+            self.prefixes.add(report.marks)
+            if self.accepting:
+                self.open_until = time.monotonic()
+            owner.on_report(self, report)
+
+
+class Owner(Protocol):
+    @property
+    def has_suspects(self) -> bool: ...
+
+    def on_report(self, member: Member, report: Report) -> None: ...
+
+    def on_lost(self, member: Member) -> None: ...
 
 
 class Fleet:
     def __init__(
         self,
         handle: DeploymentHandle,
-        on_lost: Callable[[Member], None],
+        model_id: str,
+        owner: Owner,
         on_fetched: Callable[[Any], None] | None = None,
     ) -> None:
         self._handle = handle
-        self._on_lost = on_lost
+        self._model_id = model_id
+        self._owner = owner
         self._on_fetched = on_fetched
         self._members: dict[int, Member] = {}
         self._tasks = {asyncio.create_task(self._discover_forever())}
 
-    @property
-    def ready(self) -> bool:
-        return any(member.accepting for member in self._members.values())
+    def accepting(self, heard_since: float = 0.0) -> list[Member]:
+        members = self._members.values()
+        return [one for one in members if one.accepting and one.open_until > heard_since]
 
-    def pick(self) -> Member:
-        """The accepting actor with the least of this replica's work. Ties go in turn."""
-        accepting = (member for member in self._members.values() if member.accepting)
-        chosen = min(accepting, key=lambda member: member.open_sequences)
+    def pick(self, candidates: list[Member], prompt: TokenIds | None = None) -> Member:
+        """By load, and by the prompt's prefix if one is given. Ties go in turn."""
+        if len(self._members) == 1:
+            return candidates[0]
+        marks = [] if prompt is None else prefix_marks(prompt)
+        chosen = choose(candidates, marks)
         self._members[chosen.address] = self._members.pop(chosen.address)
+        if kept := worth_remembering(marks):
+            chosen.prefixes.add(kept)
+            chosen.send(Remember(kept))
         return chosen
 
     async def close(self) -> None:
@@ -74,19 +116,20 @@ class Fleet:
             await asyncio.sleep(_REFRESH_S)
 
     async def _locate(self) -> None:
-        async with asyncio.timeout(_CALL_TIMEOUT_S):
+        async with asyncio.timeout(CALL_TIMEOUT_S):
             call: Any = self._handle.locate.remote()
-            address = await call
-        if address not in self._members:
+            address, model_id = await call
+        # During a redeploy, some replicas may serve another model.
+        if model_id == self._model_id and address not in self._members:
             member = self._members[address] = Member(address)
             task = asyncio.create_task(self._keep(member))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     async def _keep(self, member: Member) -> None:
-        loops: list[Loop] = [member.hold_until_drained]
+        loops: list[Loop] = [partial(member.hold_until_drained, self._owner)]
         if self._on_fetched is not None:
-            loops.append(partial(member.fetch_forever, member.local_address, self._on_fetched))
+            loops.append(partial(member.fetch_forever, member.reply_to, self._on_fetched))
         try:
             await member.run(*loops)
         except Exception as error:
@@ -94,7 +137,7 @@ class Fleet:
                 _log.warning("Lost an actor of %s: %r", self._handle.deployment_name, error)
         finally:
             del self._members[member.address]
-            self._on_lost(member)
+            self._owner.on_lost(member)
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_REFRESH_S):
-                    await member.actor.release.remote(member.local_address)
+                    await member.actor.release.remote(member.reply_to)

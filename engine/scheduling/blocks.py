@@ -38,6 +38,10 @@ class BlockPool:
     def available(self) -> int:
         return len(self._blank) + len(self._evictable)
 
+    @property
+    def used(self) -> int:
+        return self.capacity - self.available
+
     def allocate(self, count: int) -> list[int]:
         blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
         self.references[blocks] = 1

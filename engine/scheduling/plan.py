@@ -1,5 +1,6 @@
 """One step's work, as the scheduler hands it to the device."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -21,6 +22,9 @@ class Sequence:
     tokens: TokenIds
     block_hashes: list[bytes] = field(default_factory=list)
     slot: int | None = None
+    arrived_at: float = field(default_factory=time.monotonic)
+    seated_at: float = 0.0
+    first_token_at: float = 0.0
 
     @property
     def has_output(self) -> bool:

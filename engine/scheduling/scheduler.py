@@ -6,7 +6,8 @@ own up and waits at the head of the queue to be computed again.
 `schedule` needs no token values, so it can plan a step while the one before is still running.
 """
 
-from collections import OrderedDict, defaultdict
+import time
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -37,19 +38,32 @@ class Scheduler:
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.sequences: dict[int, Sequence] = {}
         self.counters = Counters()
+        # Seconds queued, in prefill and decoding, for each sequence that has ended.
+        self.timings: deque[tuple[float, float, float]] = deque(maxlen=2**16)
         # Only the last chunk of a step can be cut short, so at most one prefill is unfinished.
         self._prefilling: int | None = None
 
     def add(self, request: Generate) -> None:
-        for sequence_id in range(request.first_id, request.first_id + request.n):
-            sequence = Sequence(sequence_id, request, request.prompt)
-            self.sequences[sequence_id] = self.waiting[sequence_id] = sequence
+        if request.outputs is None:
+            for sequence_id in range(request.first_id, request.first_id + request.n):
+                sequence = Sequence(sequence_id, request, request.prompt)
+                self.sequences[sequence_id] = self.waiting[sequence_id] = sequence
+            return
+        # It has waited its turn elsewhere, and its client may be in the middle of a stream.
+        for sample, output in sorted(request.outputs.items(), reverse=True):
+            tokens = (
+                np.append(request.prompt, np.array(output, np.int32)) if output else request.prompt
+            )
+            sequence = Sequence(request.first_id + sample, request, tokens)
+            self.sequences[sequence.id] = sequence
+            self._put_first(sequence)
 
     def abort(self, sequence_ids: Iterable[int]) -> BatchesByDestination:
         aborted = defaultdict(list)
         for sequence_id in sequence_ids:
-            if (sequence := self.sequences.pop(sequence_id, None)) is None:
+            if (sequence := self.sequences.get(sequence_id)) is None:
                 continue
+            self._forget(sequence)
             if sequence.slot is None:
                 del self.waiting[sequence_id]
             else:
@@ -111,11 +125,14 @@ class Scheduler:
         running.known[slots] += 1
         self.counters.generated_tokens += len(slots)
 
+        for sequence in plan.starting:
+            sequence.first_token_at = sequence.first_token_at or time.monotonic()
+
         finishes = np.zeros(len(slots), np.uint8)
         finishes[running.known[slots] == running.max_length[slots]] = Finish.LENGTH
         finishes[(running.stop_tokens[slots] == tokens[:, None]).any(axis=1)] = Finish.STOP_TOKEN
         for slot in slots[finishes != Finish.RUNNING].tolist():
-            del self.sequences[self._vacate(slot).id]
+            self._forget(self._vacate(slot))
 
         ids, destinations = running.sequence_id[slots], running.destination[slots]
         batches = {}
@@ -132,9 +149,7 @@ class Scheduler:
             growing, sharing = running.needing_blocks(slots)
             if len(growing) + len(sharing) <= self.pool.available:
                 break
-            victim = self._vacate(int(running.ticket.argmax()))
-            self.waiting[victim.id] = victim
-            self.waiting.move_to_end(victim.id, last=False)
+            self._put_first(self._vacate(int(running.ticket.argmax())))
             self.counters.preemptions += 1
         running.append_blocks(growing)
         for slot in sharing.tolist():
@@ -183,6 +198,16 @@ class Scheduler:
     def _can_spare(self, blocks: int) -> bool:
         # One block stays free per running sequence, or a newcomer would be preempted at once.
         return blocks + len(self.running.sequences) <= self.pool.available
+
+    def _put_first(self, sequence: Sequence) -> None:
+        self.waiting[sequence.id] = sequence
+        self.waiting.move_to_end(sequence.id, last=False)
+
+    def _forget(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.id]
+        if first := sequence.first_token_at:
+            queued = sequence.seated_at - sequence.arrived_at
+            self.timings.append((queued, first - sequence.seated_at, time.monotonic() - first))
 
     def _vacate(self, slot: int) -> Sequence:
         if slot == self._prefilling:

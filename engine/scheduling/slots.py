@@ -1,5 +1,6 @@
 """The running sequences, one row of preallocated arrays each, and the KV blocks they hold."""
 
+import time
 from dataclasses import dataclass
 from itertools import count
 
@@ -74,6 +75,7 @@ class SlotTable:
         slot = sequence.slot = self._vacant.pop()
         request, length = sequence.request, len(sequence.tokens)
         self.sequences[slot] = sequence
+        sequence.seated_at = sequence.seated_at or time.monotonic()
         self.ticket[slot] = next(self._tickets)
         self.sequence_id[slot] = sequence.id
         self.destination[slot] = request.destination

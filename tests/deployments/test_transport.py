@@ -2,26 +2,16 @@
 
 import asyncio
 import time
-from functools import wraps
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 from deployments.config import Config
 from deployments.engine import EngineActor
-from deployments.transport.dispatcher import Dispatcher, GenerationFailed, Job, Prompt
-from deployments.transport.fleet import Member
-from engine.messages import Abort, SamplingParams
-from postprocess.messages import Close, Delta, TextParams
+from deployments.transport.endpoint import Claim
+from deployments.transport.routing import Remember
+from tests.deployments.loops import in_event_loop
 from tests.engine.driving import request
-
-JOB = Job([Prompt(np.array([5], np.int32), [5], SamplingParams(9))], 1, TextParams())
-
-
-def in_event_loop(test):
-    return wraps(test)(lambda *args, **kwargs: asyncio.run(test(*args, **kwargs)))
 
 
 async def started_actor(model, **settings):
@@ -35,31 +25,6 @@ async def until(condition):
     async with asyncio.timeout(30):
         while not await condition():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-
-
-@in_event_loop
-async def test_a_client_that_stops_reading_is_cut_off_and_others_go_on(monkeypatch):
-    member = Member(1)
-    fleet = SimpleNamespace(ready=True, pick=lambda: member)
-    monkeypatch.setattr("deployments.transport.dispatcher.Fleet", lambda *_: fleet)
-    dispatcher = Dispatcher(Config(model="m", max_stream_buffer_bytes=5000), None, None)
-    with dispatcher.run(JOB) as stalled, dispatcher.run(JOB) as reading:
-        await member._unsent.take()
-        reader = aiter(reading)
-        for count in range(50):
-            deltas = [
-                Delta(one.first_id, "x" * 999, None, count, None, None)
-                for one in (stalled, reading)
-            ]
-            dispatcher._route(deltas)
-            assert await anext(reader) == deltas[1:]
-        assert await member._unsent.take() == [Abort([stalled.first_id]), Close([stalled.first_id])]
-        late_reader = aiter(stalled)
-        assert len(await anext(late_reader)) == 5
-        with pytest.raises(GenerationFailed, match="too slowly"):
-            await anext(late_reader)
-    assert member.open_sequences == 0
-    assert not dispatcher._generation_of
 
 
 @in_event_loop
@@ -92,16 +57,34 @@ async def test_an_engine_drops_the_work_of_a_pool_that_has_gone_silent(tiny_llam
 @in_event_loop
 async def test_a_drain_waits_for_holds_and_an_expired_hold_cannot_be_renewed(tiny_llama):
     actor = await started_actor(tiny_llama)
-    assert not await actor.hold(1, renewal=False)
-    drain = asyncio.create_task(actor.drain())
-    await asyncio.sleep(0)
-    assert await actor.hold(2, renewal=False)
+    assert not (await actor.hold(Claim(1))).draining
+    assert not await actor.drain()
+    assert (await actor.hold(Claim(2))).draining
     await actor.release(2)
-    assert not (await asyncio.wait([drain], timeout=0.3))[0]
+    assert not await actor.drain()
     actor._sweep(before=time.monotonic())
-    await drain
+    assert await actor.drain()
     with pytest.raises(TimeoutError, match="expired"):
-        await actor.hold(1, renewal=True)
+        await actor.hold(Claim(1, renewal=True))
+
+
+@in_event_loop
+async def test_a_holder_hears_of_the_others_load_and_of_each_prefix_once(tiny_llama):
+    actor = await started_actor(tiny_llama, max_num_seqs=9)
+    await actor.hold(Claim(1, sequences=30))
+    await actor.deliver([Remember([11, 12])])
+    report = await actor.hold(Claim(2, sequences=5))
+    assert (report.sequences_of_others, report.seats, report.marks) == (30, 9, (11, 12))
+    await actor.deliver([Remember([13])])
+    assert (await actor.hold(Claim(2, marks_heard=report.marks_told))).marks == (13,)
+
+
+@in_event_loop
+async def test_one_ingress_at_a_time_may_try_suspects(tiny_llama):
+    actor = await started_actor(tiny_llama)
+    turns = [(2, False), (1, True), (2, True), (1, True), (1, False), (2, True), (1, True)]
+    reports = [await actor.hold(Claim(holder, has_suspects=has)) for holder, has in turns]
+    assert [report.may_try_suspects for report in reports] == [0, 1, 0, 1, 0, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -122,4 +105,4 @@ async def test_a_broken_engine_fails_its_health_check(tiny_llama, launch, report
 
     await until(failing)
     with pytest.raises((RuntimeError, TimeoutError)):
-        await actor.hold(1, renewal=False)
+        await actor.hold(Claim(1))

@@ -20,7 +20,7 @@ def live_actors():
     for name in list_named_actors():
         with contextlib.suppress(RayError, ValueError):
             actor = ray.get_actor(name)
-            yield actor, ray.get(actor.stats.remote(), timeout=10)
+            yield actor, ray.get(actor.stats.remote(), timeout=5)
 
 
 def actors():

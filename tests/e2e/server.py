@@ -11,11 +11,13 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
 import openai
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.local_ray import isolated_environment
 
@@ -37,7 +39,8 @@ def wait_until(condition, seconds=90):
 
 
 class Server:
-    def __init__(self):
+    def __init__(self, show_log=True):
+        self._show_log = show_log
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(
@@ -53,28 +56,30 @@ class Server:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
         if self._probe is not None:
             self._probe.kill()
             self._probe.communicate()
         if self.process is not None:
             self.stop(signal.SIGINT, patience=20)
-            print(self.log[-6000:])
+            if failure or self._show_log:
+                print(self.log[-6000:])
         self._folder.cleanup()
 
-    def launch(self, *command, cwd=ROOT):
+    def launch(self, *command, cwd=ROOT, stdin=None):
         with (self.home / "log").open("w") as log:
             self.process = subprocess.Popen(
                 command,
                 cwd=cwd,
                 env=self.environment,
+                stdin=stdin,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 # A shell that runs the tests in the background has them ignore SIGINT.
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
-    def serve_run(self, fast_path=True, **args):
+    def serve_run(self, fast_path=True, wait=True, **args):
         """`serve run` on the project's serve.yaml, with another port and these `args`."""
         self.config = yaml.safe_load((ROOT / "serve.yaml").read_text())
         self.config["http_options"]["port"] = self.port
@@ -82,21 +87,26 @@ class Server:
         if not fast_path:
             del self.config["controller_options"]
         self.launch(BIN / "serve", "run", self._write_config())
-        self.wait_until_healthy()
+        if wait:
+            self.wait_until_healthy()
 
     def scale(self, deployment, replicas):
         override = {"name": deployment, "num_replicas": replicas}
         self.config["applications"][0]["deployments"] = [override]
+        self.redeploy()
+
+    def redeploy(self, **args):
+        self.config["applications"][0]["args"] |= args
         command = [BIN / "serve", "run", self._write_config(), "--address=auto", "--non-blocking"]
         subprocess.run(command, cwd=ROOT, env=self.environment, check=True, capture_output=True)
 
-    def wait_until_healthy(self):
-        def healthy():
-            assert self.process.poll() is None, self.log
-            with contextlib.suppress(OSError):
-                return self.send("/health")[0] == 200
+    def is_healthy(self):
+        assert self.process.poll() is None, self.log
+        with contextlib.suppress(OSError):
+            return self.send("/health")[0] == 200
 
-        wait_until(healthy, seconds=300)
+    def wait_until_healthy(self):
+        wait_until(self.is_healthy, seconds=300)
 
     def stop(self, signal_number, patience):
         """Signal the server, and return the processes that had to be killed after all."""
@@ -164,8 +174,25 @@ class Server:
     def pool(self):
         return [stats for stats in self.ask_probe("actors") if "streams" in stats]
 
+    def each(self, counter):
+        return [stats[counter] for stats in self.ask_probe("actors") if counter in stats]
+
     def total(self, counter):
-        return sum(stats.get(counter, 0) for stats in self.ask_probe("actors"))
+        return sum(self.each(counter))
+
+    def samples(self):
+        status, _, text = self.send("/metrics")
+        assert status == 200, text
+        families = text_string_to_metric_families(text.decode())
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        named = (sample for sample in self.samples() if sample.name == name)
+        return sum(one.value for one in named if one.labels.items() >= labels.items())
+
+    def replicas(self):
+        named = (sample for sample in self.samples() if sample.name == "rayloom:replicas")
+        return Counter({sample.labels["deployment"]: int(sample.value) for sample in named})
 
     def wait_until_idle(self, seconds=20):
         state = ("running", "waiting", "kv_blocks_used", "streams")

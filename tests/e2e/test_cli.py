@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.e2e.server import ROOT, Server
+from tests.e2e.server import ROOT, Server, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +53,12 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         assert server.stop(signal.SIGTERM, patience=60) == []
         assert server.process.returncode == 0
         assert "Traceback" not in server.log
+
+
+def test_serve_run_names_the_cause_of_an_engines_failed_start(small_model):
+    with Server() as server:
+        server.serve_run(wait=False, model=small_model.name, kv_cache_memory_bytes=100000)
+        wait_until(lambda: "The engine cannot start: too little memory" in server.log, 240)
 
 
 @pytest.mark.parametrize(

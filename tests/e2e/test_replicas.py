@@ -1,18 +1,20 @@
 """Several replicas of each deployment, coming and going under load."""
 
 import contextlib
+import http.client
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
-import psutil
 import pytest
 
+from tests.e2e.load import completion, run_users
 from tests.e2e.server import Server, wait_until
 from tests.engine.driving import random_prompts
+from tests.models import SERVABLE_VOCABULARY
 
-PROMPTS = random_prompts([3, 9, 20, 40, 5, 17], vocabulary=49152)
+PROMPTS = random_prompts([3, 9, 20, 40, 5, 17], vocabulary=SERVABLE_VOCABULARY)
 ENDLESS = 16000
 
 
@@ -20,7 +22,16 @@ ENDLESS = 16000
 def server(small_model):
     with Server() as server:
         server.serve_run(
-            model=small_model.name, ingress_replicas=2, engine_replicas=2, engine_cpus=0.25
+            model=small_model.name,
+            ingress_replicas=2,
+            engine_replicas=2,
+            engine_cpus=0.25,
+            max_num_seqs=16,
+            max_queue_length=8,
+            max_stream_buffer_bytes=200_000,
+            drain_s=15,
+            # It is in every chunk, so a stream that nobody reads soon fills the sockets.
+            served_model_name="m" * 2000,
         )
         wait_until(lambda: [engine["holds"] for engine in server.engines()] == [2, 2], 180)
         yield server
@@ -57,6 +68,90 @@ def test_every_engine_gets_work_and_answers_rightly(server, small_model):
     server.wait_until_idle()
 
 
+def test_metrics_are_the_whole_apps_whichever_ingress_answers(server):
+    def totals():
+        return {one.name: one.value for one in server.samples() if len(one.labels) == 2}
+
+    time.sleep(3)  # for the last reports of earlier requests
+    before, stopped = totals(), server.metric("vllm:request_success_total", finished_reason="stop")
+    bodies = [completion([7, 8, 9], 10), completion([7, 8, 9], 900, stop=list("aeiou"))] * 10
+    outcomes = run_users(server.url, bodies, users=6)
+    expected = {
+        "vllm:prompt_tokens_total": 60,
+        "vllm:prefix_cache_queries_total": 60,
+        "vllm:generation_tokens_total": sum(one.tokens for one in outcomes),
+        "vllm:request_generation_tokens_sum": sum(one.tokens for one in outcomes),
+        "vllm:time_to_first_token_seconds_count": 20,
+        "vllm:e2e_request_latency_seconds_count": 20,
+        "vllm:request_queue_time_seconds_count": 20,
+        "vllm:num_requests_running": 0,
+        "vllm:kv_cache_usage_perc": 0,
+    }
+
+    def gains():
+        now = totals()
+        return {name: now[name] - before[name] for name in expected}
+
+    wait_until(lambda: gains() == expected, 20)
+    assert all(gains() == expected for _ in range(10))
+    assert server.metric("vllm:request_success_total", finished_reason="stop") == stopped + 10
+    assert totals()["rayloom:dropped_tokens_total"] > before["rayloom:dropped_tokens_total"]
+    assert totals()["rayloom:pool_lag_seconds_count"] > before["rayloom:pool_lag_seconds_count"]
+    assert server.replicas() == {"Ingress": 2, "Engine": 2, "Postprocess": 1}
+
+
+def test_at_ten_times_capacity_each_request_gets_its_answer_or_a_429(server, small_model):
+    body = completion(PROMPTS[0], 60, return_token_ids=True)
+    outcomes = run_users(server.url, [body] * 1500, users=10 * 2 * (16 + 8))
+    assert {one.status for one in outcomes} == {200, 429}
+    answers = {(one.error, *one.token_ids[0]) for one in outcomes if one.status == 200}
+    assert answers == {(None, *small_model.greedy(PROMPTS[0], 60))}
+    server.wait_until_idle()
+
+
+def test_a_client_that_stops_reading_is_cut_off_while_others_go_on(server, small_model):
+    stalled = http.client.HTTPConnection("127.0.0.1", server.port)
+    body = completion([5], ENDLESS, n=8, temperature=1)
+    stalled.request("POST", "/v1/completions", json.dumps(body))
+    with steady_load(server, small_model):
+        before = server.total("generated_tokens")
+        wait_until(lambda: server.total("generated_tokens") > before + 2000)
+    server.wait_until_idle(seconds=180)
+    *chunks, error, done = stalled.getresponse().read().strip().split(b"\n\n")
+    assert (b"too slowly" in error, done) == (True, b"data: [DONE]")
+    assert len(chunks) < ENDLESS
+    stalled.close()
+
+
+def hit_rate_over_conversations(server, seed):
+    [system] = random_prompts([48], vocabulary=SERVABLE_VOCABULARY, seed=seed)
+
+    def converse(number):
+        history = system
+        for turn in random_prompts([60] * 6, vocabulary=SERVABLE_VOCABULARY, seed=[seed, number]):
+            history = history + turn + server.complete(history + turn, 24).choices[0].token_ids
+            time.sleep(0.5)
+
+    counters = ("prefix_cache_hits", "prefix_cache_queries")
+    before = list(map(server.total, counters))
+    with ThreadPoolExecutor(12) as users:
+        list(users.map(converse, range(24)))
+    hits, queries = (server.total(name) - old for name, old in zip(counters, before, strict=True))
+    return hits / queries
+
+
+def test_two_engines_hit_their_caches_about_as_often_as_one(server):
+    before = {engine["pid"]: engine["prefix_cache_hits"] for engine in server.engines()}
+    with_two = hit_rate_over_conversations(server, seed=1)
+    assert all(one["prefix_cache_hits"] > before[one["pid"]] + 1000 for one in server.engines())
+    server.scale("Engine", 1)
+    wait_until(lambda: len(server.engines()) == 1)
+    with_one = hit_rate_over_conversations(server, seed=2)
+    print(f"hit rates: {with_two:.3f} with two engines, {with_one:.3f} with one")
+    assert with_one > 0.7
+    assert with_two >= with_one - 0.1
+
+
 @pytest.mark.parametrize(
     ("deployment", "actors", "work"),
     [("Postprocess", Server.pool, "opened"), ("Engine", Server.engines, "prefilled_tokens")],
@@ -90,36 +185,26 @@ def test_going_to_two_replicas_and_back_breaks_no_stream(
     server.wait_until_idle()
 
 
-def read_until(server, finish):
+def read_until(server, finish, **fields):
     """Whether one stream kept flowing until it was told to stop."""
-    with server.complete([5], ENDLESS, stream=True) as stream:
+    with server.complete([5], ENDLESS, stream=True, **fields) as stream:
         return any(finish.is_set() for _ in stream)
 
 
-@pytest.mark.parametrize("actors", [Server.pool, Server.engines], ids=["pool", "engine"])
-def test_a_dead_actor_ends_its_requests_with_an_error_and_is_replaced(server, small_model, actors):
-    stream = server.complete([5], ENDLESS, stream=True)
-    next(stream)
-    with ThreadPoolExecutor(1) as thread:
-        whole = thread.submit(server.complete, [6], ENDLESS)
-        wait_until(lambda: server.total("running") == server.total("streams") == 2)
-        for actor in actors(server):
-            psutil.Process(actor["pid"]).kill()
-        with pytest.raises(openai.APIError, match="was lost"):
-            list(stream)
-        with pytest.raises(openai.InternalServerError, match="was lost"):
-            whole.result()
-    assert server.send("/health")[0] == 503
-    server.wait_until_idle()
-    wait_until(lambda: actors(server) and all(one["holds"] == 2 for one in actors(server)), 180)
-    assert server.complete(PROMPTS[0], 60).choices[0].token_ids == small_model.greedy(
-        PROMPTS[0], 60
-    )
+def test_a_redeploy_replaces_every_process_and_cuts_no_stream(server, small_model):
+    def pids():
+        return set(server.each("pid"))
 
-
-def test_a_dead_ingress_leaves_nothing_running(server):
-    with server.complete([5], ENDLESS, stream=True, n=64, temperature=1) as stream:
-        next(stream)
-        for replica in server.descendants("rayloom:Ingress"):
-            replica.kill()
-        server.wait_until_idle(seconds=60)
+    old_actors, old_ingresses = pids(), set(server.descendants("rayloom:Ingress"))
+    finish = threading.Event()
+    with steady_load(server, small_model), ThreadPoolExecutor(1) as thread:
+        reader = thread.submit(read_until, server, finish, n=4, temperature=1)
+        try:
+            server.redeploy(max_prompts=7)
+            wait_until(lambda: pids().isdisjoint(old_actors), 240)
+            wait_until(lambda: server.metric("rayloom:recoveries_total", cause="drain"), 10)
+        finally:
+            finish.set()
+        assert reader.result()
+        wait_until(lambda: not any(process.is_running() for process in old_ingresses), 120)
+    assert server.send("/v1/completions", {"prompt": ["a"] * 8})[0] == 400

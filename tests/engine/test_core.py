@@ -48,6 +48,14 @@ def test_greedy_survives_preemption(engine_of, tiny_llama):
     assert engine.stats()["preemptions"] > 0
 
 
+def test_a_seeded_request_goes_on_in_another_engine_with_the_same_tokens(engine_of):
+    job = {"prompt": PROMPTS[5], "max_tokens": 30, "n": 3, "temperature": 1, "seed": 4}
+    job |= {"frequency_penalty": 1.5, "min_tokens": 9, "stop_token_ids": tuple(range(15))}
+    whole = generate(engine_of(), [job])
+    rest = generate(engine_of(), [job | {"outputs": {1: whole[1][:6], 2: []}}])
+    assert rest == [[], whole[1][6:], whole[2]]
+
+
 def test_a_second_turn_reuses_the_first_prompt_and_its_output(engine_of, tiny_llama):
     engine, prompt = engine_of(), PROMPTS[5]
     [output] = generate(engine, [{"prompt": prompt, "max_tokens": 30}])

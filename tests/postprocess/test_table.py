@@ -1,4 +1,5 @@
 import codecs
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +18,7 @@ ENGINE, INGRESS = 7, 8
 
 def opened(kind="byte-level", n=1, **params):
     table = StreamTable(vocabulary_of(kind))
-    text = TextParams(return_token_ids=True, **params)
+    text = TextParams(**params)
     table.open(Open(0, n, encode(kind, "ab")[-2:], text, ENGINE, INGRESS))
     return table
 
@@ -127,6 +128,7 @@ def test_a_stop_string_aborts_the_engine_and_late_tokens_are_dropped():
     assert aborts == [0]
     table.process(TokenBatch.aborted([0]), ENGINE, now=0)
     assert not table.take_outgoing().deltas_by_ingress
+    assert table.dropped_tokens == 2
     assert not table.streams
     assert not table.unclaimed
 
@@ -161,3 +163,29 @@ def test_every_other_way_out_frees_the_stream():
     assert endings == [(1, "error"), (2, "error"), (3, "error")]
     assert outgoing.aborts_by_engine == {ENGINE: [0, 2, 3]}
     assert not table.streams
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=300)
+@given(data=st.data(), include=st.booleans(), min_tokens=st.integers(0, 4))
+def test_a_stream_that_moves_to_another_table_loses_and_repeats_nothing(
+    kind, data, include, min_tokens
+):
+    tokens = data.draw(any_ids(kind).filter(lambda ids: len(ids) > 1))
+    cut = data.draw(st.integers(1, len(tokens) - 1))
+    text = after_any_text(kind, tokens)
+    start = data.draw(st.integers(0, len(text)))
+    stops = (text[start:][:6] + data.draw(st.sampled_from(["", "~"])) or "~",)
+    params = {"stop": stops, "include_stop_str_in_output": include, "min_tokens": min_tokens}
+    [whole], _ = feed(opened(kind, **params), tokens)
+
+    first = opened(kind, **params)
+    request = first.streams[0].request
+    deltas, _ = feed(first, tokens[:cut], last=Finish.RUNNING)
+    if not deltas[0].finish_reason:
+        second = StreamTable(vocabulary_of(kind))
+        second.open(replace(request, outputs={0: deltas[0].token_ids}))
+        deltas += feed(second, tokens[cut:])[0]
+    assert "".join(delta.text for delta in deltas) == whole.text
+    assert [token for delta in deltas for token in delta.token_ids] == whole.token_ids
+    assert deltas[-1][3:] == whole[3:]

@@ -1,0 +1,118 @@
+"""Kills the processes of a cluster under mixed load: python -m benchmarks.soak
+
+It fails if an answer differs from an undisturbed run's, or if anything is left afterwards.
+"""
+
+import random
+import tempfile
+import time
+from collections import Counter
+from itertools import cycle, islice
+from pathlib import Path
+
+import psutil
+
+from tests.e2e.cluster import Cluster
+from tests.e2e.load import completion, in_background, run_users
+from tests.e2e.server import wait_until
+from tests.models import SERVABLE_VOCABULARY, save_servable
+
+KILLS, REQUESTS, USERS = 21, 10_000, 12
+VICTIMS = [
+    "engine actor",
+    "pool actor",
+    "ingress",
+    "engine replica",
+    "pool replica",
+    "node",
+    "proxy",
+]
+WATCHED = ["engine actor", "pool actor", "ingress", "ledger"]
+MOST_GROWTH = 1.05
+
+
+def mixed_bodies(rng: random.Random) -> list[dict]:
+    bodies = []
+    for number in range(250):
+        prompt = rng.choices(range(20, SERVABLE_VOCABULARY), k=rng.randint(1, 80))
+        fields = {"stream": rng.random() < 0.8, "user": str(number)}
+        if rng.random() < 0.5:
+            fields |= {"temperature": 1, "seed": number, "n": rng.choice([1, 1, 2, 4])}
+        if rng.random() < 0.4:
+            fields["stop"] = rng.sample(["ing ", "e t", "tion", "s a", "er", "\n"], 2)
+        bodies.append(completion(prompt, rng.randint(1, 48), **fields))
+    return bodies
+
+
+def kill(cluster: Cluster, kind: str) -> None:
+    """Always the youngest, so that the eldest lives through the run and shows any growth."""
+    processes = cluster.processes("engine actor" if kind == "node" else kind)
+    # An actor is as old as its replica, so both kinds spare the same pair.
+    youngest = max(processes, key=psutil.Process.create_time)
+    if kind == "node":
+        cluster.kill_node_of(youngest.pid)
+        cluster.add_node("engine_worker")
+    else:
+        youngest.kill()
+    time.sleep(2)
+    cluster.wait_until_whole(2)
+
+
+def main() -> None:
+    rng = random.Random(0)
+    bodies = mixed_bodies(rng)
+    with tempfile.TemporaryDirectory() as folder, Cluster(show_log=False) as cluster:
+        replicas = {f"{name}_replicas": 2 for name in ("ingress", "engine", "postprocess")}
+        cluster.start(engine_nodes=2, model=save_servable(Path(folder)).name, **replicas)
+        cluster.wait_until_whole(2)
+        expected = {one.body["user"]: one.answer for one in run_users(cluster.url, bodies, 1)}
+        run_users(cluster.url, bodies * 4, USERS)
+        time.sleep(3)
+        objects = cluster.ask_probe("stored_objects")
+        memory = {
+            (kind, process): process.memory_info().rss
+            for kind in WATCHED
+            for process in cluster.processes(kind)
+        }
+
+        leaving = ({"hang_up_after": 2} if rng.random() < 0.1 else {} for _ in cycle([0]))
+        traffic = map(dict.__or__, cycle(bodies), leaving)
+        excused = []
+        with in_background(cluster.url, traffic, USERS, pause_s=0.2) as outcomes:
+            for kind in islice(cycle(VICTIMS), KILLS):
+                began = time.monotonic()
+                kill(cluster, kind)
+                if kind in ("ingress", "proxy"):
+                    # Until a proxy is back nothing can connect. Another ingress takes over at once.
+                    excused.append((began, time.monotonic() if kind == "proxy" else began + 1))
+                print(f"killed: {kind}; {len(outcomes)} requests so far", flush=True)
+            wait_until(lambda: len(outcomes) >= REQUESTS, 900)
+
+        def verdict(one) -> str:
+            if one.broken and any(one.began < end and one.ended > start for start, end in excused):
+                return "lost with an ingress or proxy"
+            if one.error:
+                return f"FAILED: {one.error:.100}"
+            if one.hung_up:
+                return "hung up"
+            return "right" if one.answer == expected[one.body["user"]] else "FAILED: wrong"
+
+        verdicts = Counter(map(verdict, outcomes))
+        print(dict(verdicts), "recoveries:", cluster.metric("rayloom:recoveries_total"))
+        cluster.wait_until_idle(60)
+        wait_until(lambda: not cluster.total("unclaimed") + cluster.metric("rayloom:open_requests"))
+        growth = {
+            kind: process.memory_info().rss / before
+            for (kind, process), before in memory.items()
+            if process.is_running()
+        }
+        print("memory of the survivors, after over before:", growth)
+        print("stored objects before and after:", objects, cluster.ask_probe("stored_objects"))
+        wait_until(lambda: cluster.ask_probe("stored_objects") <= objects, 30)
+        assert not any(name.startswith("FAILED") for name in verdicts)
+        assert growth.keys() == set(WATCHED)
+        assert max(growth.values()) < MOST_GROWTH
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+# A Ray cluster for Rayloom on AWS. From the checkout: ray up cluster.yaml
+# It passes Ray's validation, and has never been launched. See docs/deployment.md.
+
+cluster_name: rayloom
+max_workers: 16
+upscaling_speed: 1.0
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+# The launcher picks a Deep Learning AMI, which has the NVIDIA driver and Docker.
+auth:
+  ssh_user: ubuntu
+
+docker:
+  container_name: rayloom
+  # One image everywhere, because every node must run the same Ray and Python.
+  image: rayproject/ray:2.61.0-py312-gpu
+  run_options:
+    - --ulimit nofile=65536:65536
+    # Ray Serve reads these when it starts. With `serve deploy` they must be set here.
+    - --env RAY_SERVE_ENABLE_HA_PROXY=1
+    - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1
+    - --env RAY_SERVE_HAPROXY_MAXCONN=24000
+    - --env RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=86400
+    - --env RAY_AUTH_MODE=token
+    - --env RAY_AUTH_TOKEN_PATH=/home/ray/auth_token
+    - --env RAY_USAGE_STATS_ENABLED=0
+
+head_node_type: head
+available_node_types:
+  head:
+    # Offers no CPUs to replicas: it runs Ray's control plane, HAProxy and the metrics ledger.
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.2xlarge
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 250, VolumeType: gp3}
+  gpu_worker:
+    min_workers: 1
+    # Two over engine_max_replicas, for the surge of a redeploy.
+    max_workers: 10
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g6e.2xlarge  # one L40S, 48 GB
+      BlockDeviceMappings: *disk
+  cpu_worker:
+    min_workers: 2
+    max_workers: 6
+    resources: {CPU: 8, cpu_worker: 8}
+    node_config:
+      InstanceType: m7i.2xlarge
+      BlockDeviceMappings: *disk
+
+file_mounts:
+  /home/ray/rayloom: .
+  # Make it with: ray get-auth-token --generate
+  /home/ray/auth_token: ~/.ray/auth_token
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+
+setup_commands:
+  # From a copy, because the mount may be read-only and pip builds in place.
+  - cp -r /home/ray/rayloom /tmp/rayloom-build && pip install /tmp/rayloom-build; status=$?; rm -rf /tmp/rayloom-build; test $status = 0
+
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --object-manager-port=8076 --autoscaling-config=~/ray_bootstrap_config.yaml
+
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076

@@ -1,0 +1,1 @@
+"""Counts kept in each process, summed for the whole app and shown at /metrics."""

@@ -1,0 +1,54 @@
+"""Every metric. The names are public, and those under `vllm:` mean what they do in vLLM."""
+
+from typing import Literal, NamedTuple
+
+
+class Metric(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    meaning: str
+    label: str | None = None
+    bounds: tuple[float, ...] = ()
+
+
+def _bounds(steps: tuple[float, ...], decades: range) -> tuple[float, ...]:
+    return tuple(float(f"{step}e{decade}") for decade in decades for step in steps)
+
+
+def _seconds(meaning: str) -> Metric:
+    return Metric("histogram", meaning, bounds=_bounds((1, 1.5, 2.5, 5, 7.5), range(-3, 4)))
+
+
+def _tokens(meaning: str) -> Metric:
+    return Metric("histogram", meaning, bounds=_bounds((1, 2, 5), range(6)))
+
+
+METRICS = {
+    "vllm:num_requests_running": Metric("gauge", "Choices in the engines' batches."),
+    "vllm:num_requests_waiting": Metric("gauge", "Choices queued in the engines."),
+    "vllm:kv_cache_usage_perc": Metric("gauge", "The share of KV blocks in use, from 0 to 1."),
+    "vllm:prompt_tokens": Metric("counter", "Prompt tokens of the requests admitted."),
+    "vllm:generation_tokens": Metric("counter", "Tokens delivered."),
+    "vllm:request_success": Metric("counter", "Choices finished.", "finished_reason"),
+    "vllm:num_preemptions": Metric("counter", "Choices that gave up their KV blocks."),
+    "vllm:prefix_cache_queries": Metric("counter", "Tokens looked up in the prefix cache."),
+    "vllm:prefix_cache_hits": Metric("counter", "Tokens found in the prefix cache."),
+    "vllm:time_to_first_token_seconds": _seconds("From arrival to a choice's first token."),
+    "vllm:inter_token_latency_seconds": _seconds("Between a choice's deliveries."),
+    "vllm:request_time_per_output_token_seconds": _seconds("A choice's mean, past its first."),
+    "vllm:e2e_request_latency_seconds": _seconds("From arrival to a choice's end."),
+    "vllm:request_queue_time_seconds": _seconds("In an engine's queue."),
+    "vllm:request_prefill_time_seconds": _seconds("From the queue to the first token."),
+    "vllm:request_decode_time_seconds": _seconds("From the first token to the last."),
+    "vllm:request_inference_time_seconds": _seconds("From the queue to the last token."),
+    "vllm:request_prompt_tokens": _tokens("The prompt of a finished choice."),
+    "vllm:request_generation_tokens": _tokens("The output of a finished choice."),
+    "rayloom:replicas": Metric("gauge", "Replicas that take work.", "deployment"),
+    "rayloom:open_requests": Metric("gauge", "HTTP requests being answered."),
+    "rayloom:kv_blocks": Metric("gauge", "KV blocks in all engines."),
+    "rayloom:kv_blocks_used": Metric("gauge", "KV blocks that running choices hold."),
+    "rayloom:pool_lag_seconds": _seconds("How long a token batch waited for the pool."),
+    "rayloom:pool_busy_seconds": Metric("counter", "The pool's time on text."),
+    "rayloom:dropped_tokens": Metric("counter", "Tokens made after a stop string or disconnect."),
+    "rayloom:recoveries": Metric("counter", "Requests that went on elsewhere.", "cause"),
+    "rayloom:request_errors": Metric("counter", "Requests answered with an error.", "status"),
+}

@@ -1,0 +1,155 @@
+"""A request in flight, with all that it takes to go on with it on other actors."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from deployments.metrics.tally import Tally
+from deployments.transport.endpoint import Mailbox
+from deployments.transport.fleet import Member
+from engine.messages import Abort, Generate, SamplingParams, TokenIds
+from postprocess.messages import Close, Delta, Open, TextParams
+
+# About what a buffered delta takes in memory besides its text.
+_DELTA_BYTES = 200
+
+# A choice's index, and what it has gained.
+Update = tuple[int, Delta]
+
+
+class GenerationFailed(Exception):
+    """The request was accepted and cannot go on. The message is for the client."""
+
+
+class Unavailable(GenerationFailed):
+    def __init__(self) -> None:
+        super().__init__("No engine or postprocess replica became ready. Try again shortly.")
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    token_ids: TokenIds
+    tail: list[int]
+    sampling: SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A validated request. Choice `i` is sample `i % n` of prompt `i // n`."""
+
+    prompts: list[Prompt]
+    n: int
+    text: TextParams
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """One attempt. Choice `i` is the sequence `first_id + i`, an id that no other attempt has."""
+
+    first_id: int
+    engine: Member
+    pool: Member
+
+
+@dataclass(slots=True)
+class _Choice:
+    delivered: list[int] = field(default_factory=list)
+    first_at: float = 0.0
+    last_at: float = 0.0
+
+
+class Generation:
+    def __init__(self, request_id: str, job: Job, arrived_at: float, tally: Tally) -> None:
+        self.request_id = request_id
+        self.job = job
+        self.arrived_at = arrived_at
+        self.placement: Placement | None = None
+        self.unfinished = {index: _Choice() for index in range(job.choices)}
+        self.losses = self.engine_losses = 0
+        self.buffered_bytes = 0
+        self._begun = False
+        self._tally = tally
+        self._inbox: Mailbox[Update | GenerationFailed] = Mailbox()
+        tally.add("vllm:prompt_tokens", sum(len(prompt.token_ids) for prompt in job.prompts))
+
+    async def __aiter__(self) -> AsyncIterator[list[Update]]:
+        while self.unfinished or self._inbox.items:
+            items = await self._inbox.take()
+            self.buffered_bytes = 0
+            if updates := [item for item in items if isinstance(item, tuple)]:
+                yield updates
+            if isinstance(items[-1], GenerationFailed):
+                raise items[-1]
+
+    def start(self, placement: Placement) -> list[int]:
+        """Ask for the unfinished choices, each from its last delivered token. Returns their ids."""
+        self.placement = placement
+        job, engine, pool = self.job, placement.engine, placement.pool
+        for number, prompt in enumerate(job.prompts):
+            first_choice = number * job.n
+            outputs = self._outputs(first_choice) if self._begun else None
+            if outputs == {}:
+                continue
+            first, sampling = placement.first_id + first_choice, prompt.sampling
+            engine.send(Generate(first, job.n, prompt.token_ids, sampling, pool.address, outputs))
+            pool.send(
+                Open(first, job.n, prompt.tail, job.text, engine.address, pool.reply_to, outputs)
+            )
+        self._begun = True
+        self._book(placement, len(self.unfinished))
+        return [placement.first_id + index for index in self.unfinished]
+
+    def withdraw(self) -> list[int]:
+        """Abort the attempt, if there is one. Returns the ids that it still had."""
+        placement, self.placement = self.placement, None
+        if placement is None or not self.unfinished:
+            return []
+        sequence_ids = [placement.first_id + index for index in self.unfinished]
+        # Each follows its request down the same link, so it cannot arrive first.
+        placement.engine.send(Abort(sequence_ids))
+        placement.pool.send(Close(sequence_ids))
+        self._book(placement, -len(sequence_ids))
+        return sequence_ids
+
+    def receive(self, delta: Delta, now: float) -> None:
+        assert self.placement is not None
+        index = delta.sequence_id - self.placement.first_id
+        choice = self.unfinished[index]
+        if choice.delivered:
+            self._tally.observe("vllm:inter_token_latency_seconds", now - choice.last_at)
+        else:
+            self._tally.observe("vllm:time_to_first_token_seconds", now - self.arrived_at)
+            choice.first_at = now
+        choice.last_at = now
+        choice.delivered += delta.token_ids
+        self._tally.add("vllm:generation_tokens", len(delta.token_ids))
+        self._inbox.put((index, delta))
+        self.buffered_bytes += len(delta.text) + _DELTA_BYTES
+        if delta.finish_reason:
+            self._book(self.placement, -1)
+            self._count_finish(index, delta.finish_reason)
+
+    def fail(self, error: GenerationFailed) -> None:
+        self._inbox.put(error)
+
+    def _outputs(self, first_choice: int) -> dict[int, list[int]]:
+        choices = (self.unfinished.get(first_choice + sample) for sample in range(self.job.n))
+        return {sample: one.delivered.copy() for sample, one in enumerate(choices) if one}
+
+    def _book(self, placement: Placement, sequences: int) -> None:
+        placement.engine.open_sequences += sequences
+        placement.pool.open_sequences += sequences
+
+    def _count_finish(self, index: int, reason: str) -> None:
+        choice, tally = self.unfinished.pop(index), self._tally
+        prompt, tokens = self.job.prompts[index // self.job.n], len(choice.delivered)
+        tally.add("vllm:request_success", label=reason)
+        tally.observe("vllm:e2e_request_latency_seconds", choice.last_at - self.arrived_at)
+        tally.observe("vllm:request_prompt_tokens", len(prompt.token_ids))
+        tally.observe("vllm:request_generation_tokens", tokens)
+        if tokens > 1:
+            pace = (choice.last_at - choice.first_at) / (tokens - 1)
+            tally.observe("vllm:request_time_per_output_token_seconds", pace)

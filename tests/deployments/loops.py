@@ -1,0 +1,6 @@
+import asyncio
+from functools import wraps
+
+
+def in_event_loop(test):
+    return wraps(test)(lambda *args, **kwargs: asyncio.run(test(*args, **kwargs)))

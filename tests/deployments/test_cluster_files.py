@@ -1,0 +1,78 @@
+"""The files that operators copy, checked offline. None of this has met a cloud."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.serve.schema import ServeDeploySchema
+
+from deployments.config import Config
+from deployments.scaling import by_load
+from engine.config import StartupError
+
+ROOT = Path(__file__).parents[2]
+
+
+def load(name):
+    return yaml.safe_load((ROOT / name).read_text())
+
+
+def ray_service():
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    return next(yaml.safe_load(block) for block in blocks if "kind: RayService" in block)["spec"]
+
+
+def test_cluster_yaml_passes_the_launchers_validation():
+    config = prepare_config(load("cluster.yaml"))
+    validate_config(config)
+    assert "GPU" not in config["available_node_types"][config["head_node_type"]]["resources"]
+
+
+@pytest.mark.parametrize("name", ["serve.yaml", "serve.production.yaml"])
+def test_serve_configs_are_valid(name):
+    [app] = ServeDeploySchema.model_validate(load(name)).applications
+    assert Config.parse(app.args).model
+
+
+def test_the_cluster_has_room_for_every_replica_and_a_surge():
+    [app] = load("serve.production.yaml")["applications"]
+    config, nodes = Config.parse(app["args"]), load("cluster.yaml")["available_node_types"]
+    for resource, node, names in (
+        ("GPU", nodes["gpu_worker"], ["Engine"]),
+        ("cpu_worker", nodes["cpu_worker"], ["Ingress", "Postprocess"]),
+    ):
+        wanted = 1.25 * sum(config.sizing(name).most for name in names)
+        assert wanted <= node["max_workers"] * node["resources"][resource]
+
+
+def test_the_launcher_and_kuberay_set_what_the_serve_config_does():
+    production, spec = load("serve.production.yaml"), ray_service()
+    settings = production["controller_options"]["runtime_env"]["env_vars"]
+    options = load("cluster.yaml")["docker"]["run_options"]
+    assert {f"--env {key}={value}" for key, value in settings.items()} <= set(options)
+    assert yaml.safe_load(spec["serveConfigV2"])["applications"] == production["applications"]
+    cluster = spec["rayClusterConfig"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        [container] = group["template"]["spec"]["containers"]
+        assert {one["name"]: one["value"] for one in container["env"]} == settings
+
+
+@pytest.mark.parametrize(
+    ("loads", "running", "needed"),
+    [([0.2, 0.3], 2, 0.5), ([2, 1.5], 2, 3.5), ([], 2, 2), ([0.1], 2, 2), ([5], 2, 5)],
+)
+def test_replicas_follow_the_summed_load_but_never_fall_on_a_partial_sum(loads, running, needed):
+    context = SimpleNamespace(
+        aggregated_metrics={"load": dict(enumerate(loads))},
+        current_num_replicas=running,
+        target_num_replicas=running,
+    )
+    assert by_load(context) == (needed, {})
+
+
+def test_a_maximum_under_the_minimum_is_refused_by_name():
+    with pytest.raises(StartupError, match=r"engine_max_replicas: .* at least engine_replicas"):
+        Config.parse({"model": "m", "engine_replicas": 3, "engine_max_replicas": 2})

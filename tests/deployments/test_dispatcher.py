@@ -1,0 +1,193 @@
+"""The dispatcher's decisions, with the test playing the actors."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from deployments.config import Config
+from deployments.metrics.tally import Tally
+from deployments.transport.dispatcher import Dispatcher, QueueFull, RetriesExhausted
+from deployments.transport.endpoint import Report
+from deployments.transport.fleet import Member
+from deployments.transport.generation import GenerationFailed, Job, Prompt, Unavailable
+from engine.messages import Abort, Generate, SamplingParams
+from postprocess.messages import Close, Delta, TextParams
+from tests.deployments.loops import in_event_loop
+
+
+class Stage(AsyncExitStack):
+    def __init__(self, **settings):
+        super().__init__()
+        silent = SimpleNamespace(locate=SimpleNamespace(remote=asyncio.Future))
+        reporter = SimpleNamespace(tally=Tally(), relay=lambda *_: None)
+        self.dispatcher = Dispatcher(Config(model="m", **settings), "m", silent, silent, reporter)
+        self._addresses = count(1)
+        self.pool = self._join(self.dispatcher._pool)
+
+    def _join(self, fleet):
+        member = Member(next(self._addresses))
+        fleet._members[member.address] = member
+        member.seats, member.may_try_suspects = 2, True
+        self.hear(member)
+        return member
+
+    def engine(self):
+        engine = self._join(self.dispatcher._engines)
+        self.hear(self.pool)
+        return engine
+
+    def hear(self, member, draining=False):
+        member.accepting = not draining
+        if not draining:
+            member.open_until = time.monotonic()
+        self.dispatcher.on_report(member, Report(draining, 0, None))
+
+    def kill(self, engine):
+        del self.dispatcher._engines._members[engine.address]
+        self.dispatcher.on_lost(engine)
+
+    async def start(self, prompts=1, n=1):
+        job = Job(
+            [Prompt(np.array([5], np.int32), [5], SamplingParams(9))] * prompts, n, TextParams()
+        )
+        return await self.enter_async_context(self.dispatcher.run("id", job, time.monotonic()))
+
+    def emit(self, generation, choice=0, token=7, text="x", finish=None):
+        delta = Delta(generation.placement.first_id + choice, text, [token], 1, finish, None)
+        self.dispatcher._route([delta])
+        return delta
+
+
+def sent(member):
+    messages, member._unsent.items = member._unsent.items, []
+    return messages
+
+
+async def read_all(generation):
+    return [update async for batch in generation for update in batch]
+
+
+@in_event_loop
+async def test_a_client_that_stops_reading_is_cut_off_and_others_go_on():
+    async with Stage(max_stream_buffer_bytes=5000) as stage:
+        engine = stage.engine()
+        stalled, reading = await stage.start(), await stage.start()
+        stalled_ids, reader = [stalled.placement.first_id], aiter(reading)
+        for _ in range(50):
+            if stalled.placement:
+                stage.emit(stalled, text="x" * 999)
+            delta = stage.emit(reading, text="x" * 999)
+            assert await anext(reader) == [(0, delta)]
+        assert (sent(engine)[-1], sent(stage.pool)[-1]) == (Abort(stalled_ids), Close(stalled_ids))
+        late_reader = aiter(stalled)
+        assert len(await anext(late_reader)) == 5
+        with pytest.raises(GenerationFailed, match="too slowly"):
+            await anext(late_reader)
+    assert engine.open_sequences == stage.pool.open_sequences == 0
+    assert not stage.dispatcher._generation_of
+
+
+@in_event_loop
+async def test_only_unfinished_choices_go_on_each_from_its_last_token():
+    async with Stage() as stage:
+        first = stage.engine()
+        generation = await stage.start(prompts=2, n=3)
+        for choice in (0, 1, 2, 3):
+            stage.emit(generation, choice, finish="stop")
+        late = stage.emit(generation, 4, token=11)
+        stage.kill(first)
+        [request] = sent(stage.engine())
+        assert (request.n, request.outputs) == (3, {1: [11], 2: []})
+        assert sent(stage.pool)[-1].outputs == request.outputs
+        stage.dispatcher._route([late])
+        stage.emit(generation, 4, finish="stop")
+        stage.emit(generation, 5, finish="stop")
+        assert [index for index, _ in await read_all(generation)] == [0, 1, 2, 3, 4, 4, 5]
+    assert not stage.dispatcher._generation_of
+
+
+@in_event_loop
+async def test_the_engines_of_one_dead_node_cost_a_request_one_retry():
+    async with Stage(max_retries=1) as stage:
+        doomed = [stage.engine() for _ in range(8)]
+        generation = await stage.start()
+        for engine in doomed:
+            stage.kill(engine)
+            stage.hear(stage.pool)
+        assert stage.engine() is generation.placement.engine
+
+
+@in_event_loop
+async def test_suspects_are_tried_one_at_a_time_and_only_the_killer_fails():
+    async with Stage() as stage:
+        engine = stage.engine()
+        older, killer, younger = [await stage.start() for _ in range(3)]
+        for _ in range(2):
+            stage.kill(engine)
+            engine = stage.engine()
+        assert [bool(one.placement) for one in (older, killer, younger)] == [False, False, True]
+        stage.emit(younger)
+        stage.kill(engine)
+        with pytest.raises(RetriesExhausted, match="after 3 attempts"):
+            await read_all(killer)
+        stage.engine()
+        for innocent in (older, younger):
+            stage.emit(innocent, finish="length")
+            assert await read_all(innocent)
+
+
+@in_event_loop
+async def test_a_request_that_keeps_killing_engines_between_tokens_is_given_up():
+    async with Stage(max_retries=4) as stage:
+        engine = stage.engine()
+        generation = await stage.start()
+        for _ in range(5):
+            stage.emit(generation)
+            stage.kill(engine)
+            engine = stage.engine()
+        assert not sent(engine)
+        with pytest.raises(RetriesExhausted, match="after 5 attempts"):
+            await read_all(generation)
+
+
+@in_event_loop
+async def test_waiting_for_an_engine_ends():
+    async with Stage(recovery_timeout_s=0.1) as stage:
+        engine = stage.engine()
+        generation = await stage.start()
+        stage.kill(engine)
+        with pytest.raises(Unavailable):
+            await stage.start()
+        with pytest.raises(Unavailable):
+            await read_all(generation)
+    assert not stage.dispatcher._stranded
+
+
+@in_event_loop
+async def test_a_draining_engine_keeps_its_work_until_there_is_another():
+    async with Stage(drain_s=0, max_retries=0) as stage:
+        old = stage.engine()
+        generation = await stage.start()
+        stage.hear(old, draining=True)
+        assert generation.placement.engine is old
+        new = stage.engine()
+        stage.hear(old, draining=True)
+        stage.hear(new)
+        stage.hear(stage.pool)
+        assert [type(message) for message in sent(old) + sent(new)] == [Generate, Abort, Generate]
+
+
+@in_event_loop
+async def test_the_queue_limit_grows_with_the_engines():
+    async with Stage(max_queue_length=3) as stage:
+        for _ in range(2):
+            engine = stage.engine()
+            for _ in range(engine.seats + 3):
+                await stage.start()
+            with pytest.raises(QueueFull):
+                await stage.start()

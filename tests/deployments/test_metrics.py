@@ -1,0 +1,64 @@
+import re
+import time
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Histogram
+from prometheus_client.parser import text_string_to_metric_families
+
+from deployments.metrics.catalogue import METRICS
+from deployments.metrics.exposition import render
+from deployments.metrics.ledger import Ledger
+from deployments.metrics.tally import Tally
+from tests.deployments.loops import in_event_loop
+
+TOKENS, RUNNING = "vllm:generation_tokens", "vllm:num_requests_running"
+
+
+def samples(totals, model="m"):
+    families = text_string_to_metric_families(render(totals, model).decode())
+    return [sample for family in families for sample in family.samples]
+
+
+def snapshot(tokens, running):
+    tally = Tally()
+    tally.add(TOKENS, tokens)
+    tally.set(RUNNING, running)
+    return tally.snapshot()
+
+
+def test_a_histogram_equals_prometheus_clients_own():
+    name, tally, registry = "vllm:time_to_first_token_seconds", Tally(), CollectorRegistry()
+    theirs = Histogram(name, "", buckets=METRICS[name].bounds, registry=registry)
+    for value in (0, 0.001, 0.0011, 0.25, 3, 1e9):
+        tally.observe(name, value)
+        theirs.observe(value)
+    ours = [one for one in samples(tally.snapshot().counts) if one.name.startswith(name)]
+    expected = [one for one in next(registry.collect()).samples if "created" not in one.name]
+    assert [(one.name, one.labels.get("le"), one.value) for one in ours] == [
+        (one.name, one.labels.get("le"), one.value) for one in expected
+    ]
+
+
+def test_a_models_name_stays_text():
+    model = 'a"} 1\nforged{x="\\'
+    assert {sample.labels["model_name"] for sample in samples({}, model)} == {model}
+
+
+@in_event_loop
+async def test_a_silent_source_leaves_the_gauges_and_stays_in_the_counters(monkeypatch):
+    ledger, older, newer = Ledger(), snapshot(5, 9), snapshot(7, 2)
+    await ledger.record({1: newer}, read=False)
+    totals = await ledger.record({1: older, 2: snapshot(10, 1)}, read=True)
+    assert totals == {(TOKENS, ""): 17, (RUNNING, ""): 3}
+    now = time.monotonic()
+    for later in (now + 10, now + 10_000):
+        monkeypatch.setattr(time, "monotonic", lambda later=later: later)
+        totals = await ledger.record({2: snapshot(10, 1)}, read=True)
+        assert totals == {(TOKENS, ""): 17, (RUNNING, ""): 1}
+    assert list(ledger._latest) == [2]
+
+
+def test_the_manual_lists_every_metric():
+    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    listed = {name.removesuffix("_total") for name in re.findall(r"`(\w+:\w+)`", manual)}
+    assert listed == set(METRICS)
