@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tests.e2e.cluster import Cluster
-from tests.e2e.load import completion, in_background, run_users
+from tests.e2e.load import Outcome, completion, in_background, run_users
 from tests.e2e.server import wait_until
 from tests.models import SERVABLE_VOCABULARY, save_servable
 
@@ -36,7 +36,9 @@ def mixed_bodies(rng: random.Random) -> list[dict]:
     for number in range(250):
         prompt = rng.choices(range(20, SERVABLE_VOCABULARY), k=rng.randint(1, 80))
         fields = {"stream": rng.random() < 0.8, "user": str(number)}
-        if rng.random() < 0.5:
+        if rng.random() < 0.2:
+            fields |= {"use_beam_search": True, "n": rng.choice([2, 4, 8]), "ignore_eos": False}
+        elif rng.random() < 0.6:
             fields |= {"temperature": 1, "seed": number, "n": rng.choice([1, 1, 2, 4])}
         if rng.random() < 0.4:
             fields["stop"] = rng.sample(["ing ", "e t", "tion", "s a", "er", "\n"], 2)
@@ -56,6 +58,10 @@ def kill(cluster: Cluster, kind: str) -> None:
         youngest.kill()
     time.sleep(2)
     cluster.wait_until_whole(2)
+
+
+def accepted(outcomes: list[Outcome]) -> int:
+    return sum(one.status == 200 for one in outcomes)
 
 
 def main() -> None:
@@ -85,12 +91,12 @@ def main() -> None:
                 if kind in ("ingress", "proxy"):
                     # Until a proxy is back nothing can connect. Another ingress takes over at once.
                     excused.append((began, time.monotonic() if kind == "proxy" else began + 1))
-                print(f"killed: {kind}; {len(outcomes)} requests so far", flush=True)
-            wait_until(lambda: len(outcomes) >= REQUESTS, 900)
+                print(f"killed: {kind}; {accepted(outcomes)} requests so far", flush=True)
+            wait_until(lambda: accepted(outcomes) >= REQUESTS, 900)
 
         def verdict(one) -> str:
             if one.broken and any(one.began < end and one.ended > start for start, end in excused):
-                return "lost with an ingress or proxy"
+                return "lost with an ingress or proxy" if one.status else "found no proxy"
             if one.error:
                 return f"FAILED: {one.error:.100}"
             if one.hung_up:

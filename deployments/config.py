@@ -77,6 +77,9 @@ class Config(EngineConfig):
     max_json_depth: int = Field(64, ge=4, description="The deepest nesting in a request body.")
     max_prompts: int = Field(1024, ge=1, description="Prompts in one request.")
     max_choices: int = Field(16384, ge=1, description="Prompts times n in one request.")
+    max_search_tokens: int = Field(
+        2**18, ge=1, description="A beam search's width times max_tokens times (1 + logprobs)."
+    )
     max_queue_length: int = Field(
         2048, ge=0, description="With this many choices waiting at every engine, requests get 429."
     )

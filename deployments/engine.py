@@ -22,7 +22,7 @@ from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
 from deployments.transport.routing import MARKS_REMEMBERED, Remember
 from engine.config import StartupError
-from engine.messages import Abort, Generate, TokenBatch
+from engine.messages import Abort, Generate, Survivors, TokenBatch
 
 if TYPE_CHECKING:
     from engine import core
@@ -93,7 +93,7 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         if began is not None and time.monotonic() - began > limit:
             raise TimeoutError(f"a step has run for more than {limit} s")
 
-    async def deliver(self, messages: list[Generate | Abort | Remember]) -> None:
+    async def deliver(self, messages: list[Generate | Abort | Survivors | Remember]) -> None:
         commands: list[_Command] = []
         for message in messages:
             if isinstance(message, Remember):
@@ -138,6 +138,7 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         report = super()._report(claim)
         return report._replace(
             seats=self._engine.scheduler.limits.max_sequences,
+            kv_blocks=self._engine.scheduler.pool.capacity,
             may_try_suspects=claim.holder == self._judge,
             marks=tuple(unheard)[::-1],
             marks_told=self._marks_told,

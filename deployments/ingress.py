@@ -40,7 +40,7 @@ class Ingress:
         self._config = config
         self._reporter = Reporter(engines.app_name)
         self._dispatcher = Dispatcher(config, card.model_id, engines, pool, self._reporter)
-        jobs = JobBuilder(config, card, encoder)
+        jobs = JobBuilder(config, card, encoder, lambda: self._dispatcher.kv_blocks)
         self._routes = Routes(config, card, jobs, self._dispatcher, self._reporter)
         # A replica that joins a running app should not get requests before it has found the
         # actors. One that starts before them goes on after this, and its requests wait.

@@ -93,6 +93,9 @@ class PostprocessActor(Endpoint[Delta]):
         for engine, sequence_ids in outgoing.aborts_by_engine.items():
             if link := self._engines.get(engine):
                 link.send(Abort(sequence_ids))
+        for engine, survivors in outgoing.survivors_by_engine.items():
+            if link := self._engines.get(engine):
+                link.send(*survivors)
 
     def _report(self, claim: Claim) -> Report:
         self._tally.set("rayloom:pool_busy_seconds", self._busy_s)

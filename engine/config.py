@@ -35,6 +35,9 @@ class EngineConfig(BaseModel):
         description="Tokens per step; longer prompts are prefilled in chunks. "
         "Default: 8192 on a GPU, 512 on the CPU.",
     )
+    max_num_beams: int = Field(
+        1024, ge=1, description="Beams per step, beside the sequences. No search may be wider."
+    )
     block_size: Literal[8, 16, 32, 64, 128] = Field(16, description="Tokens per KV block.")
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of known prefixes.")
     gpu_memory_utilization: float = Field(

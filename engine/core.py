@@ -9,7 +9,7 @@ import torch
 from engine.config import EngineConfig
 from engine.execution.runner import PendingTokens, Runner
 from engine.execution.startup import start_runner
-from engine.messages import Abort, Generate
+from engine.messages import Abort, Generate, Survivors
 from engine.scheduling.plan import StepPlan
 from engine.scheduling.scheduler import BatchesByDestination, Scheduler
 
@@ -21,6 +21,7 @@ class Engine:
         self.scheduler = scheduler
         self.runner = runner
         self._in_flight: deque[tuple[StepPlan, PendingTokens]] = deque()
+        self._stalled = False
 
     @classmethod
     @torch.inference_mode()
@@ -30,18 +31,22 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self.scheduler.sequences or self._in_flight)
+        """Whether a step would do nothing before the next message. Searches may await one."""
+        return self._stalled or not (self.scheduler.sequences or self._in_flight)
 
-    def receive(self, message: Generate | Abort) -> BatchesByDestination:
+    def receive(self, message: Generate | Abort | Survivors) -> BatchesByDestination:
+        self._stalled = False
         if isinstance(message, Abort):
             return self.scheduler.abort(message.sequence_ids)
-        self.scheduler.add(message)
-        return {}
+        if isinstance(message, Survivors):
+            self.scheduler.searches.keep(message)
+            return {}
+        return self.scheduler.add(message)
 
     def abort_destination(self, destination: int) -> BatchesByDestination:
         sequences = self.scheduler.sequences.values()
         orphans = [one.id for one in sequences if one.request.destination == destination]
-        return self.scheduler.abort(orphans)
+        return self.receive(Abort(orphans))
 
     @torch.inference_mode()
     def step(self) -> BatchesByDestination:
@@ -57,25 +62,30 @@ class Engine:
             if len(in_flight) == 1:
                 return {}
         if not in_flight:
+            self._stalled = True
             return {}
-        plan, tokens = in_flight.popleft()
-        return self.scheduler.commit(plan, tokens.wait())
+        plan, pending = in_flight.popleft()
+        tokens = pending.wait()
+        return self.scheduler.commit(plan, tokens, self.runner.selector.rank(pending.shortlists))
 
     def demand(self) -> float:
-        """How many engines the running and queued work would fill, by seats or by KV blocks."""
+        """How many engines the running and queued work would fill, by seats, beams or blocks."""
         scheduler, limits = self.scheduler, self.scheduler.limits
         # Copied in one step, since another thread may change it. Forks share one array.
         queued = {id(one.tokens): len(one.tokens) for one in list(scheduler.waiting.values())}
         blocks = scheduler.pool.used + limits.blocks_for(sum(queued.values()))
+        beams = sum(one.request.width for one in list(scheduler.sequences.values()))
         return max(
-            len(scheduler.sequences) / limits.max_sequences, blocks / scheduler.pool.capacity
+            len(scheduler.sequences) / limits.max_sequences,
+            beams / limits.max_beams,
+            blocks / scheduler.pool.capacity,
         )
 
     def stats(self) -> dict[str, int]:
         scheduler = self.scheduler
         return asdict(scheduler.counters) | {
-            "running": len(scheduler.running.sequences),
-            "waiting": len(scheduler.waiting),
+            "running": len(scheduler.running.sequences) + len(scheduler.searches.running),
+            "waiting": len(scheduler.waiting) + len(scheduler.searches.queued),
             "kv_blocks": scheduler.pool.capacity,
             "kv_blocks_used": scheduler.pool.used,
         }

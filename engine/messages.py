@@ -1,9 +1,9 @@
 """What crosses process boundaries into and out of an engine. Needs only NumPy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,27 @@ class SamplingParams:
     # Every id that ends the sequence, EOS included.
     stop_token_ids: tuple[int, ...] = ()
 
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def adjusted(self) -> bool:
+        """Whether anything changes the model's scores before a token is chosen."""
+        masked = self.allowed_token_ids is not None
+        return bool(self.penalised or self.min_tokens or self.logit_bias or masked)
+
+
+@dataclass(frozen=True, slots=True)
+class SearchParams:
+    """Makes a request a beam search, in which temperature, its filters and seed play no part."""
+
+    width: int
+    # How many of each beam's likeliest next tokens to report.
+    alternatives: int = 0
+    # Whether each step waits for `Survivors`. Only the pool can see a stop string.
+    pool_chooses: bool = False
+
 
 @dataclass(frozen=True, slots=True)
 class Generate:
@@ -43,6 +64,12 @@ class Generate:
     destination: int
     # Set for a request that began elsewhere: its unfinished samples, and the output of each.
     outputs: Mapping[int, Sequence[int]] | None = None
+    # A search is one sequence, however wide it is.
+    search: SearchParams | None = None
+
+    @property
+    def width(self) -> int:
+        return self.search.width if self.search else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +77,15 @@ class Abort:
     """Ends sequences wherever they are. Ids that have ended already are ignored."""
 
     sequence_ids: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Survivors:
+    """Answers a `BeamStep` with the ranks of the candidates that go on."""
+
+    sequence_id: int
+    attempt: int
+    ranks: NDArray[np.int64]
 
 
 class Finish(IntEnum):
@@ -60,6 +96,58 @@ class Finish(IntEnum):
     ABORTED = 3
 
 
+# A beam and one more token. `parent` is the beam's place among the last step's survivors, `score`
+# the adjusted sum over all its tokens, and `logprob` the model's own for this one.
+CANDIDATE = np.dtype(
+    [("parent", "i4"), ("token", "i4"), ("score", "f4"), ("logprob", "f4"), ("finish", "i4")]
+)
+ALTERNATIVE = np.dtype([("token", "i4"), ("logprob", "f4")])
+Candidates = NDArray[np.void]
+
+
+class BeamStep(NamedTuple):
+    """One step of one search. A preempted search starts again, at length 1 of a new attempt."""
+
+    sequence_id: int
+    attempt: int
+    length: int
+    # Best first. Unless the pool chooses, the first `width` that do not finish go on.
+    candidates: Candidates
+    alternatives: NDArray[np.void]  # [beams, alternatives]
+
+
+@dataclass(frozen=True, slots=True)
+class BeamSteps:
+    """Many `BeamStep`s as three flat arrays."""
+
+    # For each: its three numbers, its count of candidates, and the shape of its alternatives.
+    headers: NDArray[np.int64]
+    candidates: Candidates
+    alternatives: NDArray[np.void]
+
+    @classmethod
+    def pack(cls, steps: Sequence[BeamStep]) -> Self | None:
+        if not steps:
+            return None
+        return cls(
+            np.array([(*one[:3], len(one.candidates), *one.alternatives.shape) for one in steps]),
+            # As bytes, because NumPy joins structured arrays through Python, field by field.
+            np.frombuffer(b"".join(one.candidates.tobytes() for one in steps), CANDIDATE),
+            np.frombuffer(b"".join(one.alternatives.tobytes() for one in steps), ALTERNATIVE),
+        )
+
+    def __iter__(self) -> Iterator[BeamStep]:
+        candidates, alternatives = self.candidates, self.alternatives
+        for sequence_id, attempt, length, count, beams, each in self.headers.tolist():
+            table = alternatives[: beams * each].reshape(beams, each)
+            yield BeamStep(sequence_id, attempt, length, candidates[:count], table)
+            candidates, alternatives = candidates[count:], alternatives[beams * each :]
+
+    @property
+    def nbytes(self) -> int:
+        return self.headers.nbytes + self.candidates.nbytes + self.alternatives.nbytes
+
+
 @dataclass(frozen=True, slots=True)
 class TokenBatch:
     """One row per generated token, in order within each sequence."""
@@ -67,6 +155,8 @@ class TokenBatch:
     sequence_ids: NDArray[np.int64]
     token_ids: TokenIds
     finishes: NDArray[np.uint8]
+    # A search has no rows but the one that confirms its abort, which follows its steps.
+    beams: BeamSteps | None = None
 
     @classmethod
     def concatenate(cls, batches: Sequence[Self]) -> Self:
@@ -74,6 +164,7 @@ class TokenBatch:
             np.concatenate([batch.sequence_ids for batch in batches]),
             np.concatenate([batch.token_ids for batch in batches]),
             np.concatenate([batch.finishes for batch in batches]),
+            BeamSteps.pack([step for batch in batches for step in batch.beams or ()]),
         )
 
     @classmethod
@@ -87,4 +178,5 @@ class TokenBatch:
 
     @property
     def nbytes(self) -> int:
-        return self.sequence_ids.nbytes + self.token_ids.nbytes + self.finishes.nbytes
+        parts = self.sequence_ids, self.token_ids, self.finishes, self.beams
+        return sum(part.nbytes for part in parts if part is not None)

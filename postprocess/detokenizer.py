@@ -2,6 +2,8 @@
 
 import codecs
 from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 from tokenizers.decoders import DecodeStream
 
@@ -30,6 +32,11 @@ class Detokenizer:
         self._stream = DecodeStream(primer, skip_special_tokens=False)
         self._has_context = bool(primer)
         self._after_special = bool(shown) and vocabulary[shown[-1]].special
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin._stream = copy(self._stream)
+        return twin
 
     def step(self, token_id: int) -> str:
         raw, whole, special = self._vocabulary[token_id]

@@ -17,6 +17,17 @@ class TextParams:
 
 
 @dataclass(frozen=True, slots=True)
+class RankingParams:
+    """How a beam search's finished beams are scored, and when it has enough of them."""
+
+    width: int
+    max_tokens: int
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    logprobs: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Open:
     """Announces the sequences that an engine has been asked to generate for one prompt."""
 
@@ -29,11 +40,21 @@ class Open:
     reply_to: int
     # As in `Generate`. The text of these tokens has been delivered already.
     outputs: Mapping[int, Sequence[int]] | None = None
+    ranking: RankingParams | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Close:
     sequence_ids: Sequence[int]
+
+
+class TokenLogprob(NamedTuple):
+    raw: bytes
+    logprob: float
+    # Where its text starts in the choice's, in characters.
+    offset: int
+    # The likeliest tokens in its place, best first.
+    top: list[tuple[bytes, float]]
 
 
 class Delta(NamedTuple):
@@ -46,3 +67,7 @@ class Delta(NamedTuple):
     finish_reason: Literal["stop", "length", "error"] | None
     # The stop string or token that matched. After an error, what went wrong.
     stop_reason: str | int | None
+    # A search has one delta, which holds one for each of its beams, best first.
+    beams: "list[Delta] | None" = None
+    score: float | None = None
+    logprobs: list[TokenLogprob] | None = None

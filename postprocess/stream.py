@@ -1,6 +1,7 @@
 """One sequence's text: what may be sent so far, and where it ends."""
 
-from typing import Literal
+from copy import copy
+from typing import Literal, Self
 
 from engine.messages import Finish
 from postprocess.detokenizer import Detokenizer
@@ -10,6 +11,8 @@ from postprocess.vocabulary import Vocabulary
 
 # Plain ints, since looking up an enum member costs as much as decoding a token.
 _STOP_TOKEN, _LENGTH, _ABORTED = int(Finish.STOP_TOKEN), int(Finish.LENGTH), int(Finish.ABORTED)
+
+DROPPED = "The engine dropped the request."
 
 
 class TextStream:
@@ -39,9 +42,15 @@ class TextStream:
         self._token_ids: list[int] = []
         self._total_tokens = 0
 
+    def fork(self) -> Self:
+        """A stream that goes on from here, without the text that this one has ready."""
+        twin = copy(self)
+        twin._detokenizer, twin._ready, twin._token_ids = self._detokenizer.fork(), "", []
+        return twin
+
     def push(self, token_id: int, finish: int) -> None:
         if finish == _ABORTED:
-            self.fail("The engine dropped the request.")
+            self.fail(DROPPED)
             return
         self._total_tokens += 1
         self._token_ids.append(token_id)

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from engine.messages import Finish, TokenBatch
+from engine.messages import BeamStep, BeamSteps, Finish, Survivors, TokenBatch
 from postprocess.messages import Close, Delta, Open
+from postprocess.search import TextSearch
 from postprocess.stops import StopStrings
 from postprocess.stream import TextStream
 from postprocess.vocabulary import Vocabulary
@@ -14,12 +15,16 @@ from postprocess.vocabulary import Vocabulary
 _log = logging.getLogger("rayloom")
 
 Row = tuple[int, int, int]
+_Stream = TextStream | TextSearch
 
 
 @dataclass
 class Outgoing:
     deltas_by_ingress: dict[int, list[Delta]] = field(default_factory=lambda: defaultdict(list))
     aborts_by_engine: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    survivors_by_engine: dict[int, list[Survivors]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
 
 
 @dataclass
@@ -27,6 +32,7 @@ class _Unclaimed:
     engine: int
     since: float
     rows: list[Row] = field(default_factory=list)
+    steps: list[BeamStep] = field(default_factory=list)
 
 
 class StreamTable:
@@ -38,12 +44,17 @@ class StreamTable:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self.streams: dict[int, TextStream] = {}
+        self.streams: dict[int, _Stream] = {}
         self.unclaimed: dict[int, _Unclaimed] = {}
         self.dropped_tokens = 0
         self._outgoing = Outgoing()
 
     def open(self, request: Open) -> None:
+        if request.ranking:
+            self.streams[request.first_id] = TextSearch(self._vocabulary, request, request.ranking)
+            if early := self.unclaimed.pop(request.first_id, None):
+                self._advance_searches(early.steps, early.engine, early.since)
+            return
         stops = StopStrings(request.text.stop)
         outputs = request.outputs or dict.fromkeys(range(request.n), ())
         for sample, delivered in outputs.items():
@@ -63,6 +74,7 @@ class StreamTable:
                 self._outgoing.aborts_by_engine[stream.request.engine].append(sequence_id)
 
     def process(self, batch: TokenBatch, engine: int, now: float) -> None:
+        self._advance_searches(batch.beams or (), engine, now)
         columns = batch.sequence_ids.tolist(), batch.token_ids.tolist(), batch.finishes.tolist()
         self._advance(zip(*columns, strict=True), engine, now)
 
@@ -83,7 +95,7 @@ class StreamTable:
         return outgoing
 
     def _advance(self, rows: Iterable[Row], engine: int, now: float) -> None:
-        touched: dict[int, TextStream] = {}
+        touched: dict[int, _Stream] = {}
         ended_in_engine = set()
         for row in rows:
             sequence_id, token_id, finish = row
@@ -103,6 +115,23 @@ class StreamTable:
                 stream.fail("The output could not be detokenized.")
         self._report(touched, ended_in_engine)
 
+    def _advance_searches(self, steps: Iterable[BeamStep], engine: int, now: float) -> None:
+        for step in steps:
+            if not isinstance(search := self.streams.get(step.sequence_id), TextSearch):
+                early = self.unclaimed.setdefault(step.sequence_id, _Unclaimed(engine, now))
+                # Packed anew, so that it keeps no batch in the object store.
+                early.steps += BeamSteps.pack([step]) or ()
+                continue
+            try:
+                if survivors := search.advance(step):
+                    self._outgoing.survivors_by_engine[engine].append(survivors)
+            except Exception:
+                _log.exception("Could not rank the beams of sequence %d", step.sequence_id)
+                search.fail("The beams could not be ranked.")
+            if search.finish_reason:
+                over = {step.sequence_id} if step.candidates["finish"].all() else set()
+                self._report({step.sequence_id: search}, ended_in_engine=over)
+
     def _set_aside(self, row: Row, engine: int, now: float) -> None:
         sequence_id, _, finish = row
         if finish == Finish.ABORTED:
@@ -114,7 +143,7 @@ class StreamTable:
         if unclaimed := self.unclaimed.pop(sequence_id, None):
             self.dropped_tokens += len(unclaimed.rows)
 
-    def _report(self, streams: dict[int, TextStream], ended_in_engine: set[int]) -> None:
+    def _report(self, streams: dict[int, _Stream], ended_in_engine: set[int]) -> None:
         outgoing = self._outgoing
         for sequence_id, stream in streams.items():
             delta = stream.take_delta(sequence_id)

@@ -50,6 +50,28 @@ class Reference:
             self._greedy[key] = output[0, len(prompt) :].tolist()
         return self._greedy[key]
 
+    def beams(self, prompt, width, max_tokens, eos=(), **options):
+        """Each beam's tokens and score, best first."""
+        ids = torch.tensor([list(prompt)])
+        output = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            num_beams=width,
+            num_return_sequences=width,
+            max_new_tokens=max_tokens,
+            eos_token_id=list(eos) or None,
+            pad_token_id=0,
+            return_dict_in_generate=True,
+            output_scores=True,
+            **options,
+        )
+        lengths = (output.beam_indices >= 0).sum(dim=1)
+        rows = zip(
+            output.sequences[:, len(prompt) :], lengths, output.sequences_scores, strict=True
+        )
+        return [(tuple(row[:length].tolist()), float(score)) for row, length, score in rows]
+
 
 def save_tiny(folder, family, **changes):
     """A random model in several shards. Its norms and biases are random too, so they matter."""

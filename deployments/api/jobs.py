@@ -1,7 +1,7 @@
 """From a request body to a job: the checks that need the model, and tokenizing."""
 
 import secrets
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import numpy as np
 from deployments.api.body import parse_object
 from deployments.api.errors import ApiError, invalid
 from deployments.api.schema import ChatRequest, CompletionRequest, GenerationRequest
+from deployments.api.searches import as_search
 from deployments.config import Config
 from deployments.model_card import ModelCard
 from deployments.transport.generation import Job, Prompt
@@ -33,7 +34,10 @@ _MAX_BIAS = 100.0
 class JobBuilder:
     """Safe to call from several threads."""
 
-    def __init__(self, config: Config, card: ModelCard, encoder: PromptEncoder) -> None:
+    def __init__(
+        self, config: Config, card: ModelCard, encoder: PromptEncoder, kv_blocks: Callable[[], int]
+    ) -> None:
+        self._kv_blocks = kv_blocks
         self._config = config
         self._card = card
         self._encoder = encoder
@@ -93,18 +97,23 @@ class JobBuilder:
         prompts = []
         for token_ids in encoded:
             room = self._card.max_model_len - len(token_ids)
-            if room < _least_output(request):
+            if room < request.least_output:
                 raise self._too_long(field, str(len(token_ids)), request)
             fitted = sampling if sampling.max_tokens <= room else replace(sampling, max_tokens=room)
             tail = self._encoder.tail(token_ids, request.skip_special_tokens)
-            prompts.append(Prompt(token_ids, tail, fitted))
+            prompt = Prompt(token_ids, tail, fitted)
+            if request.use_beam_search:
+                prompt = as_search(prompt, request, self._config, self._kv_blocks())
+            prompts.append(prompt)
+        # As in vLLM, a beam that ends with EOS names it as its stop_reason.
+        silent_eos = not (request.ignore_eos or request.use_beam_search)
         text = TextParams(
             stop=tuple(request.stop),
             include_stop_str_in_output=request.include_stop_str_in_output,
             min_tokens=request.min_tokens,
             skip_special_tokens=request.skip_special_tokens,
             spaces_between_special_tokens=request.spaces_between_special_tokens,
-            eos_token_ids=() if request.ignore_eos else self._card.eos_token_ids,
+            eos_token_ids=self._card.eos_token_ids if silent_eos else (),
         )
         return Job(prompts, request.n, text)
 
@@ -152,14 +161,9 @@ class JobBuilder:
         return ApiError(
             f"This model's maximum context length is {self._card.max_model_len} tokens. "
             f"The prompt has {prompt_size} tokens, and the output needs "
-            f"{_least_output(request)}. Shorten the {field} or lower max_tokens.",
+            f"{request.least_output}. Shorten the {field} or lower max_tokens.",
             field,
         )
-
-
-def _least_output(request: GenerationRequest) -> int:
-    """A limit that was asked for must fit. A default one shrinks to the room there is."""
-    return request.max_tokens or max(request.min_tokens, 1)
 
 
 def _split_prompts(prompt: Any) -> list[Any]:

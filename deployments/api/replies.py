@@ -1,13 +1,14 @@
 """Deltas as OpenAI's reply bodies and stream events."""
 
 import time
+from collections import defaultdict
 from typing import Any
 
 import orjson
 
 from deployments.api.schema import GenerationRequest, StreamOptions
 from deployments.transport.generation import Job, Update
-from postprocess.messages import Delta
+from postprocess.messages import Delta, TokenLogprob
 
 DONE = b"data: [DONE]\n\n"
 
@@ -34,11 +35,11 @@ class CompletionReply:
         self._tokens_by_choice: dict[int, int] = {}
 
     def whole(self, updates: list[Update]) -> dict[str, Any]:
-        by_choice: list[list[Delta]] = [[] for _ in range(self._job.choices)]
+        by_choice: dict[int, list[Delta]] = defaultdict(list)
         for index, delta in updates:
             by_choice[index].append(delta)
         body: dict[str, Any] = self._envelope | {"choices": []}
-        for index, parts in enumerate(by_choice):
+        for index, parts in sorted(by_choice.items()):
             token_ids = [token for part in parts for token in part.token_ids]
             payload = self._whole_payload("".join(part.text for part in parts))
             body["choices"].append(self._choice(index, payload, parts[-1], token_ids))
@@ -71,6 +72,17 @@ class CompletionReply:
     def _chunk_payload(self, text: str) -> dict[str, Any]:
         return {"text": text}
 
+    def _logprobs(self, entries: list[TokenLogprob]) -> dict[str, Any]:
+        return {
+            "tokens": [_spelling(entry.raw) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "text_offset": [entry.offset for entry in entries],
+            "top_logprobs": [
+                {_spelling(raw): value for raw, value in (*entry.top, entry[:2])}
+                for entry in entries
+            ],
+        }
+
     def _opening_chunks(self, index: int) -> list[dict[str, Any]]:
         return []
 
@@ -88,10 +100,12 @@ class CompletionReply:
         choice = {
             "index": index,
             **payload,
-            "logprobs": None,
+            "logprobs": last.logprobs and self._logprobs(last.logprobs),
             "finish_reason": last.finish_reason,
             "stop_reason": last.stop_reason,
         }
+        if last.score is not None:
+            choice["score"] = last.score
         if self._with_ids:
             choice["token_ids"] = token_ids
         return choice
@@ -118,12 +132,27 @@ class ChatReply(CompletionReply):
     def _chunk_payload(self, text: str) -> dict[str, Any]:
         return {"delta": {"content": text}}
 
+    def _logprobs(self, entries: list[TokenLogprob]) -> dict[str, Any]:
+        def describe(raw: bytes, logprob: float) -> dict[str, Any]:
+            return {"token": _spelling(raw), "logprob": logprob, "bytes": list(raw)}
+
+        content = [
+            describe(raw, logprob) | {"top_logprobs": [describe(*other) for other in top]}
+            for raw, logprob, _, top in entries
+        ]
+        return {"content": content}
+
     def _opening_chunks(self, index: int) -> list[dict[str, Any]]:
         nothing_yet = Delta(0, "", [], 0, None, None)
         return [self._chunk(index, {"delta": {"role": "assistant", "content": ""}}, nothing_yet)]
 
     def _holder_of_prompt_ids(self, body: dict[str, Any]) -> dict[str, Any]:
         return body
+
+
+def _spelling(raw: bytes) -> str:
+    """Escapes, unlike U+FFFD, keep the pieces of different characters apart."""
+    return raw.decode(errors="backslashreplace")
 
 
 def _usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:

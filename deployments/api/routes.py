@@ -114,6 +114,8 @@ class Routes:
             raise QueueFull
         self._dispatcher.check_capacity()
         body = await read_body(http, self._config.max_body_bytes)
+        if not self._dispatcher.kv_blocks:  # A search is checked against it.
+            await self._dispatcher.wait_until_ready(self._config.recovery_timeout_s)
         if len(body) <= _INLINE_BODY_BYTES:
             return build_job(body)
         threads = self._huge_bodies if len(body) > _HUGE_BODY_BYTES else self._long_bodies

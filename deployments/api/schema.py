@@ -1,6 +1,6 @@
 """The fields of a request, with the checks that need nothing but the request itself."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -33,12 +33,15 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
-    "top_logprobs": (0,),
     "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
     "web_search_options": (),
 }
 
+# Fields that only a beam search honours.
+_SEARCH_ONLY = ("length_penalty", "early_stopping", "logprobs")
+MAX_WIDTH = 1024
+
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 _Stops = Annotated[
     list[_Stop],
@@ -99,29 +102,64 @@ class GenerationRequest(_Defaultable):
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
+    use_beam_search: bool = False
+    # Beyond this, a long beam's length to its power would overflow.
+    length_penalty: float = Field(1.0, ge=-32, le=32)
+    early_stopping: bool | Literal["never"] = False
+
+    @property
+    def least_output(self) -> int:
+        """A limit that was asked for must fit. A default one shrinks to the room there is."""
+        return self.max_tokens or max(self.min_tokens, 1)
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many to give with each token's logprob. None if no logprobs are wanted."""
+        raise NotImplementedError
 
     @classmethod
     def parse(cls, fields: dict[str, Any], defaults: dict[str, Any]) -> Self:
         _refuse_unsupported(fields)
-        missing = {name: value for name, value in defaults.items() if fields.get(name) is None}
         try:
-            request = cls.model_validate(fields | missing)
+            request = cls.model_validate(fields)
         except ValidationError as error:
             problem = error.errors(include_input=False)[0]
             path = ".".join(map(str, problem["loc"]))
             message = f"{path:.100}: {problem['msg']}"
             raise ApiError(message, str(problem["loc"][0]), kind="Bad Request") from None
-        if request.stream_options is not None and not request.stream:
-            raise invalid("stream_options", "needs stream to be true")
-        if request.temperature == 0 and request.n > 1:
-            raise invalid("n", "must be 1 when temperature is 0, as all choices would be equal")
+        for name in defaults.keys() - request.model_fields_set:
+            # A search is scored by the model alone, and by what the request itself asks for.
+            if not request.use_beam_search or name == "skip_special_tokens":
+                setattr(request, name, defaults[name])
+        request._check_together()
         return request
+
+    def _check_together(self) -> None:
+        if self.stream_options is not None and not self.stream:
+            raise invalid("stream_options", "needs stream to be true")
+        if self.use_beam_search:
+            if self.n > MAX_WIDTH:
+                raise invalid("n", f"is over the limit of {MAX_WIDTH} beams")
+            return
+        if self.temperature == 0 and self.n > 1:
+            raise invalid("n", "must be 1 when temperature is 0, as all choices would be equal")
+        for name in _SEARCH_ONLY:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise invalid(name, "is supported only with use_beam_search")
 
 
 class CompletionRequest(GenerationRequest):
     # Its four forms are told apart in `jobs`, which checks token ids as one array.
     prompt: Any
     add_special_tokens: bool = True
+    # False asks for nothing, although it equals 0.
+    logprobs: Annotated[
+        _Alternatives | None, BeforeValidator(lambda value: None if value is False else value)
+    ] = None
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
 
 class ChatRequest(GenerationRequest):
@@ -132,12 +170,20 @@ class ChatRequest(GenerationRequest):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def _check_together(self) -> None:
+        super()._check_together()
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs logprobs to be true")
 
 
 def _refuse_unsupported(fields: dict[str, Any]) -> None:
     for name, neutral in _UNSUPPORTED.items():
         if fields.get(name) is not None and fields[name] not in neutral:
             raise invalid(name, "is not supported")
-    # Apart from the others, because 0 asks for logprobs here although it equals false.
-    if fields.get("logprobs") is not None and fields["logprobs"] is not False:
-        raise invalid("logprobs", "is not supported")

@@ -56,6 +56,8 @@ class Dispatcher:
         self._on_trial: Generation | None = None
         self._became_ready = asyncio.Event()
         self._last_ready_at = time.monotonic()
+        # The smallest of the engines' caches, when they were last ready. 0 until then.
+        self.kv_blocks = 0
         # A random start keeps the ids of different ingress replicas apart.
         self._next_id = new_address()
         self._timekeeper = asyncio.create_task(self._expire_forever())
@@ -109,6 +111,7 @@ class Dispatcher:
         if not self.ready:
             return
         self._last_ready_at = time.monotonic()
+        self.kv_blocks = min(engine.kv_blocks for engine in self._engines.accepting())
         self._became_ready.set()
         if report.draining and self._last_ready_at - member.open_until > self._config.drain_s:
             for generation in self._placed_on(member):
@@ -126,7 +129,7 @@ class Dispatcher:
         prompt = generation.job.prompts[0].token_ids
         engine = self._engines.pick(self._with_room(engines) or engines, prompt)
         placement = Placement(self._next_id, engine, self._pool.pick(pool))
-        self._next_id += generation.job.choices
+        self._next_id += generation.job.sequences
         self._generation_of |= dict.fromkeys(generation.start(placement), generation)
 
     def _withdraw(self, generation: Generation) -> None:

@@ -73,6 +73,7 @@ class Report(NamedTuple):
     snapshot: Snapshot
     # The rest is an engine's alone.
     seats: int = 0
+    kv_blocks: int = 0
     may_try_suspects: bool = False
     # The prefix marks that the holder has not heard, and the count of all so far.
     marks: tuple[int, ...] = ()

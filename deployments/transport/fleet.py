@@ -34,7 +34,7 @@ class Member(Link):
         self.accepting = False
         # When it last said that it takes work.
         self.open_until = 0.0
-        self.seats = 0
+        self.seats = self.kv_blocks = 0
         self.may_try_suspects = False
         self.open_sequences = 0
         self.prefixes = KnownPrefixes()
@@ -53,7 +53,8 @@ class Member(Link):
             async with asyncio.timeout(CALL_TIMEOUT_S):
                 report: Report = await self.actor.hold.remote(claim)
             renewal, marks_heard = True, report.marks_told
-            self.accepting, self.seats = not report.draining, report.seats
+            self.accepting = not report.draining
+            self.seats, self.kv_blocks = report.seats, report.kv_blocks
             self.may_try_suspects = report.may_try_suspects
             self._sequences_of_others = report.sequences_of_others
             self.prefixes.add(report.marks)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from deployments.metrics.tally import Tally
 from deployments.transport.endpoint import Mailbox
 from deployments.transport.fleet import Member
-from engine.messages import Abort, Generate, SamplingParams, TokenIds
-from postprocess.messages import Close, Delta, Open, TextParams
+from engine.messages import Abort, Generate, SamplingParams, SearchParams, TokenIds
+from postprocess.messages import Close, Delta, Open, RankingParams, TextParams
 
 # About what a buffered delta takes in memory besides its text.
 _DELTA_BYTES = 200
@@ -30,24 +30,31 @@ class Prompt:
     token_ids: TokenIds
     tail: list[int]
     sampling: SamplingParams
+    # Both are set for a beam search.
+    search: SearchParams | None = None
+    ranking: RankingParams | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A validated request. Choice `i` is sample `i % n` of prompt `i // n`."""
+    """A validated request. Choice `i` is sample or beam `i % n` of prompt `i // n`."""
 
     prompts: list[Prompt]
     n: int
     text: TextParams
 
     @property
-    def choices(self) -> int:
-        return len(self.prompts) * self.n
+    def sequences_per_prompt(self) -> int:
+        return 1 if self.prompts[0].search else self.n
+
+    @property
+    def sequences(self) -> int:
+        return len(self.prompts) * self.sequences_per_prompt
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """One attempt. Choice `i` is the sequence `first_id + i`, an id that no other attempt has."""
+    """One attempt. Its sequences are numbered from `first_id`, with ids that no other has."""
 
     first_id: int
     engine: Member
@@ -55,7 +62,7 @@ class Placement:
 
 
 @dataclass(slots=True)
-class _Choice:
+class _Progress:
     delivered: list[int] = field(default_factory=list)
     first_at: float = 0.0
     last_at: float = 0.0
@@ -67,7 +74,7 @@ class Generation:
         self.job = job
         self.arrived_at = arrived_at
         self.placement: Placement | None = None
-        self.unfinished = {index: _Choice() for index in range(job.choices)}
+        self.unfinished = {index: _Progress() for index in range(job.sequences)}
         self.losses = self.engine_losses = 0
         self.buffered_bytes = 0
         self._begun = False
@@ -85,19 +92,22 @@ class Generation:
                 raise items[-1]
 
     def start(self, placement: Placement) -> list[int]:
-        """Ask for the unfinished choices, each from its last delivered token. Returns their ids."""
+        """Ask for the unfinished sequences, each from its last delivered token. Returns their ids.
+
+        A search has delivered nothing until it is over, so it starts again.
+        """
         self.placement = placement
         job, engine, pool = self.job, placement.engine, placement.pool
+        n, links = job.sequences_per_prompt, (engine.address, pool.reply_to)
         for number, prompt in enumerate(job.prompts):
-            first_choice = number * job.n
-            outputs = self._outputs(first_choice) if self._begun else None
+            outputs = self._outputs(number * n) if self._begun else None
             if outputs == {}:
                 continue
-            first, sampling = placement.first_id + first_choice, prompt.sampling
-            engine.send(Generate(first, job.n, prompt.token_ids, sampling, pool.address, outputs))
-            pool.send(
-                Open(first, job.n, prompt.tail, job.text, engine.address, pool.reply_to, outputs)
+            first, token_ids = placement.first_id + number * n, prompt.token_ids
+            engine.send(
+                Generate(first, n, token_ids, prompt.sampling, pool.address, outputs, prompt.search)
             )
+            pool.send(Open(first, n, prompt.tail, job.text, *links, outputs, prompt.ranking))
         self._begun = True
         self._book(placement, len(self.unfinished))
         return [placement.first_id + index for index in self.unfinished]
@@ -117,7 +127,19 @@ class Generation:
     def receive(self, delta: Delta, now: float) -> None:
         assert self.placement is not None
         index = delta.sequence_id - self.placement.first_id
-        choice = self.unfinished[index]
+        if delta.beams is None:
+            self._deliver(index, self.unfinished[index], delta, now)
+        else:
+            for rank, beam in enumerate(delta.beams):
+                self._deliver(index * self.job.n + rank, _Progress(), beam, now)
+        if delta.finish_reason:
+            self._book(self.placement, -1)
+            del self.unfinished[index]
+
+    def fail(self, error: GenerationFailed) -> None:
+        self._inbox.put(error)
+
+    def _deliver(self, index: int, choice: _Progress, delta: Delta, now: float) -> None:
         if choice.delivered:
             self._tally.observe("vllm:inter_token_latency_seconds", now - choice.last_at)
         else:
@@ -129,27 +151,24 @@ class Generation:
         self._inbox.put((index, delta))
         self.buffered_bytes += len(delta.text) + _DELTA_BYTES
         if delta.finish_reason:
-            self._book(self.placement, -1)
-            self._count_finish(index, delta.finish_reason)
+            self._count_finish(index, choice, delta.finish_reason)
 
-    def fail(self, error: GenerationFailed) -> None:
-        self._inbox.put(error)
-
-    def _outputs(self, first_choice: int) -> dict[int, list[int]]:
-        choices = (self.unfinished.get(first_choice + sample) for sample in range(self.job.n))
-        return {sample: one.delivered.copy() for sample, one in enumerate(choices) if one}
+    def _outputs(self, first: int) -> dict[int, list[int]]:
+        samples = range(self.job.sequences_per_prompt)
+        left = (self.unfinished.get(first + sample) for sample in samples)
+        return {sample: one.delivered.copy() for sample, one in enumerate(left) if one}
 
     def _book(self, placement: Placement, sequences: int) -> None:
         placement.engine.open_sequences += sequences
         placement.pool.open_sequences += sequences
 
-    def _count_finish(self, index: int, reason: str) -> None:
-        choice, tally = self.unfinished.pop(index), self._tally
+    def _count_finish(self, index: int, choice: _Progress, reason: str) -> None:
+        tally = self._tally
         prompt, tokens = self.job.prompts[index // self.job.n], len(choice.delivered)
         tally.add("vllm:request_success", label=reason)
         tally.observe("vllm:e2e_request_latency_seconds", choice.last_at - self.arrived_at)
         tally.observe("vllm:request_prompt_tokens", len(prompt.token_ids))
         tally.observe("vllm:request_generation_tokens", tokens)
-        if tokens > 1:
+        if tokens > 1 and not prompt.search:
             pace = (choice.last_at - choice.first_at) / (tokens - 1)
             tally.observe("vllm:request_time_per_output_token_seconds", pace)

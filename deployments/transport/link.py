@@ -23,8 +23,8 @@ class Link:
         self.address = address
         self._unsent: Mailbox[object] = Mailbox()
 
-    def send(self, message: object) -> None:
-        self._unsent.put(message)
+    def send(self, *messages: object) -> None:
+        self._unsent.put(*messages)
 
     async def run(self, *loops: Loop) -> None:
         """Send messages beside these loops, until one of them returns or a call fails."""

@@ -6,21 +6,23 @@ from torch import Tensor
 
 from engine.execution.graphs import DecodeGraphs
 from engine.execution.sampler import Sampler
-from engine.kernels.interface import BatchLayout, Kernels, upload
-from engine.messages import TokenIds
+from engine.execution.selector import Selector, Shortlist
+from engine.kernels.interface import BatchLayout, Kernels, SharedPrefix, upload
+from engine.messages import Generate, SamplingParams, SearchParams, TokenIds
 from engine.models.decoder import Decoder
 from engine.models.spec import DecoderSpec
 from engine.models.weights import Weights
-from engine.scheduling.plan import Indices, StepPlan
+from engine.scheduling.plan import BeamPlan, Indices, Selection, Sequence, StepPlan, joined
 from engine.scheduling.slots import Limits
 
 _NO_CHUNKS = np.empty(0, np.int64)
 
 
 class PendingTokens:
-    """A step's sampled tokens, on their way to the host."""
+    """A step's sampled tokens and beam candidates, on their way to the host."""
 
-    def __init__(self, tokens: Tensor) -> None:
+    def __init__(self, tokens: Tensor, shortlists: list[Shortlist]) -> None:
+        self.shortlists = shortlists
         self._tokens = tokens.to("cpu", non_blocking=True, copy=True)
         self._copied = None
         if tokens.is_cuda:
@@ -52,12 +54,12 @@ class Runner:
         self._kernels = kernels
         self._dtype = dtype
         self.model = Decoder(spec, weights, kernels, device, dtype)
-        # One slot past the scheduler's takes padding rows. Its table points at the scratch block.
-        self._spare_slot = limits.max_sequences
-        slots = limits.max_sequences + 1
-        self._sampler = Sampler(kernels, slots, spec.vocab_size, device)
+        self._sampler = Sampler(kernels, limits.spare_slot + 1, spec.vocab_size, device)
+        self.selector = Selector(self.model.logits, spec.vocab_size, device)
+        self._last_tokens = torch.zeros(limits.slots, dtype=torch.int64, device=device)
+        # The spare slot's row stays as it is, pointing at the scratch block.
         self._block_table = torch.zeros(
-            slots, limits.blocks_per_sequence, dtype=torch.int32, device=device
+            limits.slots, limits.blocks_per_sequence, dtype=torch.int32, device=device
         )
         self._graphs: DecodeGraphs | None = None
         self.allocate_kv_cache(0)
@@ -81,13 +83,16 @@ class Runner:
         self._kv_cache = memory.view(self._dtype).view(shape)
 
     def capture_graphs(self) -> None:
-        rows = self.limits.max_sequences
-        self._graphs = DecodeGraphs(self._decode, rows, self._spare_slot, self.device)
+        row = self._kv_cache.new_empty(self._spec.hidden_size)
+        self._graphs = DecodeGraphs(self._decode, self._sample, self.limits, row)
 
-    def rehearse(self, decodes: int, prefill_tokens: int, samples: int) -> None:
+    def rehearse(self, decodes: int, prefill_tokens: int, samples: int, beams: int = 0) -> None:
         whole, rest = divmod(prefill_tokens, self.limits.max_model_len)
         chunks = [self.limits.max_model_len] * whole + ([rest] if rest else [])
-        self.launch(StepPlan.rehearsal(self._spare_slot, decodes, chunks, samples)).wait()
+        plan = StepPlan.rehearsal(self.limits.spare_slot, decodes + beams, chunks, samples)
+        if beams:
+            plan.beams.selections.append(_costliest_selection(beams))
+        self.launch(plan).wait()
 
     def launch(self, plan: StepPlan) -> PendingTokens:
         if len(plan.table_cells):
@@ -97,32 +102,64 @@ class Runner:
             self._copy_blocks(*self._upload(plan.copy_sources, plan.copy_targets))
         if plan.starting:
             self._sampler.start(plan.starting)
+        if plan.beams.selections:
+            self._fork_beams(plan.beams)
         if self._graphs is not None and not len(plan.chunk_lengths):
-            return PendingTokens(self._graphs.replay(plan.slots, plan.positions))
+            hidden, tokens = self._graphs.replay(plan.slots, plan.positions, len(plan.sample_rows))
+        else:
+            hidden, tokens = self._run_eagerly(plan)
+        return PendingTokens(tokens, self.selector.select(hidden, plan.beams.selections))
 
+    def _run_eagerly(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
         slots, positions, chunk_tokens, rows, sample_slots = self._upload(
             plan.slots, plan.positions, plan.chunk_token_ids, plan.sample_rows, plan.sample_slots
         )
-        token_ids = torch.cat([self._sampler.last_tokens[slots[: plan.num_decodes]], chunk_tokens])
-        hidden = self._forward(token_ids, slots, positions, plan.chunk_lengths)
+        token_ids = torch.cat([self._last_tokens[slots[: plan.num_decodes]], chunk_tokens])
+        shared = [
+            SharedPrefix(one.first_row, len(one.scores), len(one.sequence.request.prompt))
+            for one in plan.beams.selections
+        ]
+        hidden = self._forward(token_ids, slots, positions, plan.chunk_lengths, shared)
         if not len(rows):
-            return PendingTokens(rows)
-        logits = self.model.logits(hidden[rows])
-        return PendingTokens(self._sampler.sample(logits, sample_slots, positions[rows]))
+            return hidden, rows
+        return hidden, self._sample(hidden[rows], sample_slots, positions[rows])
 
     def _decode(self, slots: Tensor, positions: Tensor) -> Tensor:
-        hidden = self._forward(self._sampler.last_tokens[slots], slots, positions, _NO_CHUNKS)
-        return self._sampler.sample(self.model.logits(hidden), slots, positions)
+        return self._forward(self._last_tokens[slots], slots, positions, _NO_CHUNKS, [])
 
     def _forward(
-        self, token_ids: Tensor, slots: Tensor, positions: Tensor, chunk_lengths: Indices
+        self,
+        token_ids: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        chunk_lengths: Indices,
+        shared: list[SharedPrefix],
     ) -> Tensor:
-        decodes = len(slots) - int(chunk_lengths.sum())
+        decodes, block_size = len(slots) - int(chunk_lengths.sum()), self.limits.block_size
         layout = BatchLayout(
-            slots, positions, decodes, chunk_lengths, self._block_table, self.limits.block_size
+            slots, positions, decodes, chunk_lengths, self._block_table, block_size, shared
         )
         attention = self._kernels.attention(layout, self._spec.num_heads // self._spec.num_kv_heads)
         return self.model.forward(token_ids, positions, attention, self._kv_cache)
+
+    def _sample(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        tokens = self._sampler.sample(self.model.logits(hidden), slots, positions)
+        self._last_tokens.index_copy_(0, slots, tokens)
+        return tokens
+
+    def _fork_beams(self, beams: BeamPlan) -> None:
+        columns = joined(beams.positions) // self.limits.block_size
+        tables = beams.fork_sources, beams.fork_targets
+        copies = beams.copy_sources, beams.copy_targets
+        rows = beams.slots, beams.tokens, beams.blocks
+        columns_at, parents, heirs, sources, targets, slots, tokens, blocks = self._upload(
+            columns, *map(joined, (*tables, *copies, *rows))
+        )
+        self._block_table[heirs] = self._block_table[parents]
+        self._block_table[slots, columns_at] = blocks.int()
+        self._last_tokens[slots] = tokens
+        if len(sources):
+            self._copy_blocks(sources, targets)
 
     def _copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
         pages = self._kv_cache.flatten(0, 2).unflatten(1, (-1, self.limits.block_size))
@@ -139,3 +176,10 @@ class Runner:
             packed[part] = array
         uploaded = upload(packed, self.device)
         return [uploaded[part] for part in parts]
+
+
+def _costliest_selection(beams: int) -> Selection:
+    sampling, prompt = SamplingParams(2, presence_penalty=1), np.zeros(1, np.int32)
+    request = Generate(0, 1, prompt, sampling, 0, search=SearchParams(beams, alternatives=1))
+    scores, outputs = np.zeros(beams, np.float32), np.zeros((beams, 1), np.int64)
+    return Selection(Sequence(0, request, prompt), 0, 1, 0, scores, outputs)

@@ -16,10 +16,27 @@ from engine.kernels.interface import (
     SamplingTables,
     upload,
 )
+from engine.messages import SamplingParams
 from engine.scheduling.plan import Sequence
 
 # Beyond these, float32 scores would overflow. The outcome is already all or nothing here.
 _REPETITION_RANGE = (1e-9, 1e9)
+
+
+def repetition_penalty(sampling: SamplingParams) -> float:
+    return min(max(sampling.repetition_penalty, _REPETITION_RANGE[0]), _REPETITION_RANGE[1])
+
+
+def write_bias(row: Tensor, sampling: SamplingParams) -> None:
+    """What the mask and logit_bias add to each token's score."""
+    if sampling.allowed_token_ids is None:
+        row.zero_()
+    else:
+        allowed = upload(sampling.allowed_token_ids.astype(np.int64), row.device)
+        row.fill_(-torch.inf).index_fill_(0, allowed, 0)
+    if bias := sampling.logit_bias:
+        tokens = upload(np.fromiter(bias, np.int64), row.device)
+        row.index_add_(0, tokens, upload(np.fromiter(bias.values(), np.float32), row.device))
 
 
 class Sampler:
@@ -34,19 +51,18 @@ class Sampler:
             history=torch.empty(slots, vocabulary, dtype=torch.int32, device=device),
         )
         self._units = torch.full((slots,), OUTPUT_UNIT, dtype=torch.int32, device=device)
-        self.last_tokens = torch.zeros(slots, dtype=torch.int64, device=device)
 
     def start(self, sequences: list[Sequence]) -> None:
         settings = np.stack([self._settings(sequence) for sequence in sequences])
         slots = upload(np.array([sequence.slot for sequence in sequences]), self._device)
         self._tables.settings.index_copy_(0, slots, upload(settings, self._device))
         for index in np.flatnonzero(settings[:, column.ADJUSTED]):
-            self._write_bias(sequences[index])
-            self._write_history(sequences[index])
+            sequence = sequences[index]
+            write_bias(self._tables.bias[sequence.slot], sequence.request.sampling)
+            self._write_history(sequence)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         tokens = self._kernels.sample(logits, self._tables, slots, positions)
-        self.last_tokens.index_copy_(0, slots, tokens)
         cells = torch.add(tokens, slots, alpha=self._vocabulary)
         self._tables.history.view(-1).index_add_(0, cells, self._units[: len(slots)])
         return tokens
@@ -62,32 +78,12 @@ class Sampler:
         row[column.SEED_LOW], row[column.SEED_HIGH] = struct.unpack(
             "<II", blake2b(identity, digest_size=8).digest()
         )
-        row[column.REPETITION_PENALTY] = min(
-            max(sampling.repetition_penalty, _REPETITION_RANGE[0]), _REPETITION_RANGE[1]
-        )
+        row[column.REPETITION_PENALTY] = repetition_penalty(sampling)
         row[column.PRESENCE_PENALTY] = sampling.presence_penalty
         row[column.FREQUENCY_PENALTY] = sampling.frequency_penalty
         row[column.MIN_LENGTH] = len(request.prompt) + sampling.min_tokens
-        row[column.ADJUSTED] = bool(
-            sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
-            or sampling.min_tokens
-            or sampling.logit_bias
-            or sampling.allowed_token_ids is not None
-        )
+        row[column.ADJUSTED] = sampling.adjusted
         return row
-
-    def _write_bias(self, sequence: Sequence) -> None:
-        sampling, row = sequence.request.sampling, self._tables.bias[sequence.slot]
-        if sampling.allowed_token_ids is None:
-            row.zero_()
-        else:
-            allowed = upload(sampling.allowed_token_ids.astype(np.int64), self._device)
-            row.fill_(-torch.inf).index_fill_(0, allowed, 0)
-        if bias := sampling.logit_bias:
-            tokens = upload(np.fromiter(bias, np.int64), self._device)
-            row.index_add_(0, tokens, upload(np.fromiter(bias.values(), np.float32), self._device))
 
     def _write_history(self, sequence: Sequence) -> None:
         request = sequence.request

@@ -43,7 +43,7 @@ def start_runner(config: EngineConfig) -> tuple[Runner, int]:
     sequences, tokens = _DEFAULT_STEP[device.type]
     tokens = config.max_num_batched_tokens or max(tokens, config.max_num_seqs or 0)
     sequences = min(config.max_num_seqs or sequences, tokens)
-    limits = Limits(spec.max_model_len, sequences, tokens, config.block_size)
+    limits = Limits(spec.max_model_len, sequences, tokens, config.block_size, config.max_num_beams)
 
     free_at_start = allowance = _free_bytes(device)
     if on_gpu:
@@ -97,7 +97,8 @@ def _free_bytes(device: torch.device) -> int:
 def _activation_bytes(runner: Runner) -> int:
     """What steps need beyond weights and KV, from a rehearsal of the largest."""
     torch.cuda.reset_peak_memory_stats()
-    runner.rehearse(0, runner.limits.max_step_tokens, runner.limits.max_sequences)
+    limits = runner.limits
+    runner.rehearse(0, limits.max_step_tokens, limits.max_sequences, limits.max_beams)
     # Twice, because CUDA graphs keep their activations in a pool of their own.
     return 2 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
 
@@ -122,7 +123,8 @@ def _count_blocks(config: EngineConfig, runner: Runner, budget: int, free: int) 
 
 def _warm_up(runner: Runner) -> None:
     """Run each kind of step once, so that no request waits for a kernel to compile."""
-    runner.rehearse(decodes=1, prefill_tokens=min(runner.limits.max_model_len, 32), samples=1)
+    tokens = min(runner.limits.max_model_len, 32)
+    runner.rehearse(decodes=1, prefill_tokens=tokens, samples=1, beams=1)
     if runner.device.type == "cuda":
         rows = runner.limits.max_sequences
         runner.rehearse(decodes=rows, prefill_tokens=0, samples=rows)

@@ -4,7 +4,7 @@ A layer's KV cache is [2, kv_heads, blocks * block_size, head_dim]: keys, then v
 place along the third axis is its location.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -22,6 +22,14 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
+class SharedPrefix(NamedTuple):
+    """Adjacent decode rows of one position, which share the full blocks of their first tokens."""
+
+    first_row: int
+    rows: int
+    tokens: int
+
+
 @dataclass(frozen=True, slots=True)
 class BatchLayout:
     """Which sequence each row of a step belongs to: decode rows first, then prefill chunks."""
@@ -32,6 +40,8 @@ class BatchLayout:
     chunk_lengths: NDArray[np.int64]
     block_table: Tensor
     block_size: int
+    # A back end may use these to read less.
+    shared_prefixes: Sequence[SharedPrefix] = ()
 
     def locations(self) -> Tensor:
         blocks = self.block_table[self.slots, self.positions // self.block_size]

@@ -61,6 +61,12 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
+    def narrow(self, held: NDArray[np.int32], kept: NDArray[np.int32]) -> None:
+        """Free the held blocks that are not kept. Both may repeat; none is cached or shared."""
+        self.references[held] = 0
+        self.references[kept] = 1
+        self._blank += set(held[self.references[held] == 0].tolist())
+
     def publish(self, hashes: list[bytes], blocks: list[int]) -> None:
         for prefix_hash, block in zip(hashes, blocks, strict=True):
             if prefix_hash not in self._block_by_hash:

@@ -2,19 +2,19 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import Generate, TokenIds
+from engine.messages import Candidates, Generate, TokenIds
 
 Indices = NDArray[np.int64]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Sequence:
-    """One sample of a request."""
+    """One sample of a request, or a whole beam search."""
 
     id: int
     request: Generate
@@ -31,13 +31,55 @@ class Sequence:
         return len(self.tokens) > len(self.request.prompt)
 
 
+class Selection(NamedTuple):
+    """Asks for the best continuations of a search's beams, which are rows of the step."""
+
+    sequence: Sequence
+    ticket: int
+    # The tokens that each beam has. At 0, the one row is the prompt's last.
+    length: int
+    first_row: int
+    scores: NDArray[np.float32]
+    outputs: Indices  # [beams, length], kept only if the request is penalised
+
+
+class Ranked(NamedTuple):
+    selection: Selection
+    candidates: Candidates
+    alternatives: NDArray[np.void]
+
+
+_Parts = list[NDArray[np.integer]]
+
+
+def joined(parts: _Parts) -> Indices:
+    return np.concatenate([_no_indices(), *parts])
+
+
+@dataclass(slots=True)
+class BeamPlan:
+    """The searches' share of a step. Each list has an array per search."""
+
+    selections: list[Selection] = field(default_factory=list)
+    # Block table rows to copy, all at once, and then blocks to copy.
+    fork_sources: _Parts = field(default_factory=list)
+    fork_targets: _Parts = field(default_factory=list)
+    copy_sources: _Parts = field(default_factory=list)
+    copy_targets: _Parts = field(default_factory=list)
+    # For each beam's row: where it is, the token that it feeds, and the block for that token.
+    slots: _Parts = field(default_factory=list)
+    positions: _Parts = field(default_factory=list)
+    tokens: _Parts = field(default_factory=list)
+    blocks: _Parts = field(default_factory=list)
+
+
 def _no_indices() -> Indices:
     return np.empty(0, np.int64)
 
 
 @dataclass(slots=True)
 class StepPlan:
-    """A step's tokens are laid out as one row per decoding sequence, then the prefill chunks."""
+    """A step's tokens are laid out as a row per decoding sequence, one per beam, then chunks."""
 
     slots: Indices
     positions: Indices
@@ -57,6 +99,7 @@ class StepPlan:
     starting: list[Sequence] = field(default_factory=list)
     # Who held each sampled slot, so that a token for a sequence that has left is dropped.
     sample_tickets: Indices = field(default_factory=_no_indices)
+    beams: BeamPlan = field(default_factory=BeamPlan)
 
     @property
     def num_decodes(self) -> int:

@@ -1,7 +1,7 @@
 """The batching policy: running sequences decode first, and the rest of a step goes to prefill.
 
-Prompts are admitted in order of arrival. When blocks run out, the youngest sequence gives its
-own up and waits at the head of the queue to be computed again.
+Prompts are admitted in order of arrival. When blocks run out, the youngest sequence or search
+gives its own up and waits at the head of the queue to be computed again.
 
 `schedule` needs no token values, so it can plan a step while the one before is still running.
 """
@@ -13,9 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.messages import Finish, Generate, TokenBatch, TokenIds
+from engine.messages import BeamStep, BeamSteps, Finish, Generate, TokenBatch, TokenIds
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.plan import Indices, Sequence, StepPlan
+from engine.scheduling.plan import Indices, Ranked, Sequence, StepPlan
+from engine.scheduling.searches import SearchTable
 from engine.scheduling.slots import Limits, SlotTable
 
 BatchesByDestination = dict[int, TokenBatch]
@@ -35,6 +36,7 @@ class Scheduler:
         self.limits = limits
         self.pool = BlockPool(num_blocks)
         self.running = SlotTable(limits, self.pool, prefix_caching)
+        self.searches = SearchTable(limits, self.pool)
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.sequences: dict[int, Sequence] = {}
         self.counters = Counters()
@@ -43,12 +45,15 @@ class Scheduler:
         # Only the last chunk of a step can be cut short, so at most one prefill is unfinished.
         self._prefilling: int | None = None
 
-    def add(self, request: Generate) -> None:
+    def add(self, request: Generate) -> BatchesByDestination:
+        if request.search and not self.searches.can_ever_run(request):
+            return {request.destination: TokenBatch.aborted([request.first_id])}
+        queue = self.searches.queued if request.search else self.waiting
         if request.outputs is None:
             for sequence_id in range(request.first_id, request.first_id + request.n):
                 sequence = Sequence(sequence_id, request, request.prompt)
-                self.sequences[sequence_id] = self.waiting[sequence_id] = sequence
-            return
+                self.sequences[sequence_id] = queue[sequence_id] = sequence
+            return {}
         # It has waited its turn elsewhere, and its client may be in the middle of a stream.
         for sample, output in sorted(request.outputs.items(), reverse=True):
             tokens = (
@@ -56,7 +61,8 @@ class Scheduler:
             )
             sequence = Sequence(request.first_id + sample, request, tokens)
             self.sequences[sequence.id] = sequence
-            self._put_first(sequence)
+            _put_first(queue, sequence)
+        return {}
 
     def abort(self, sequence_ids: Iterable[int]) -> BatchesByDestination:
         aborted = defaultdict(list)
@@ -64,9 +70,9 @@ class Scheduler:
             if (sequence := self.sequences.get(sequence_id)) is None:
                 continue
             self._forget(sequence)
-            if sequence.slot is None:
-                del self.waiting[sequence_id]
-            else:
+            self.waiting.pop(sequence_id, None)
+            self.searches.remove(sequence_id)
+            if sequence.slot is not None:
                 self._vacate(sequence.slot)
             aborted[sequence.request.destination].append(sequence_id)
         return {destination: TokenBatch.aborted(ids) for destination, ids in aborted.items()}
@@ -74,24 +80,38 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         running = self.running
         preemptions = self.counters.preemptions
+        for sequence in self.searches.grant_slots():
+            self.waiting[sequence.id] = sequence
+            self.waiting.move_to_end(sequence.id, last=sequence.request.outputs is None)
         decodes = self._make_room_to_decode()
-        slots, positions = [decodes], [running.computed[decodes]]
+        beams = self.searches.plan(first_row=len(decodes))
+        slots = [np.concatenate([decodes, *beams.slots])]
+        positions = [np.concatenate([running.computed[decodes], *beams.positions])]
         running.computed[decodes] += 1
 
-        rows = len(decodes)
+        rows = len(slots[0])
+        # Beams have a budget of their own, so that a wide search starves no prompt.
+        most_rows = self.limits.max_step_tokens + rows - len(decodes)
         first_rows: list[int] = []
         first_slots: list[int] = []
-        while rows < self.limits.max_step_tokens:
+        handed_over: list[int] = []
+        while rows < most_rows:
             if self._prefilling is None and self.counters.preemptions == preemptions:
                 self._prefilling = self._admit()
             if (slot := self._prefilling) is None:
                 break
-            chunk = self._next_chunk(slot, self.limits.max_step_tokens - rows)
+            chunk = self._next_chunk(slot, most_rows - rows)
             slots.append(np.full(len(chunk), slot))
             positions.append(chunk)
             rows += len(chunk)
-            if running.computed[slot] == running.known[slot]:
-                self._prefilling = None
+            if running.computed[slot] < running.known[slot]:
+                break
+            self._prefilling = None
+            if (sequence := running.sequences[slot]).request.search:
+                ticket = int(running.ticket[slot])
+                self.searches.begin(sequence, ticket, running.blocks_of(slot), rows - 1, beams)
+                handed_over.append(slot)
+            else:
                 family = [slot, *self._fork(slot)]
                 running.decoding[family] = True
                 first_rows += [rows - 1] * len(family)
@@ -108,15 +128,20 @@ class Scheduler:
             sample_tickets=running.ticket[sample_slots],
             chunk_lengths=np.array([len(chunk) for chunk in positions[1:]], np.int64),
             starting=[running.sequences[slot] for slot in first_slots],
+            beams=beams,
         )
-        chunks = slice(len(decodes), None)
+        chunks = slice(len(slots[0]), None)
         chunk_tokens = running.tokens[plan.slots[chunks], plan.positions[chunks]]
         plan.chunk_token_ids = chunk_tokens.astype(np.int64)
         plan.table_cells, plan.table_blocks = running.take_table_changes()
         plan.copy_sources, plan.copy_targets = running.take_copies()
+        for slot in handed_over:
+            self._vacate(slot)
         return plan
 
-    def commit(self, plan: StepPlan, sampled: TokenIds) -> BatchesByDestination:
+    def commit(
+        self, plan: StepPlan, sampled: TokenIds, ranked: Iterable[Ranked] = ()
+    ) -> BatchesByDestination:
         """Record a finished step's tokens. Plans must be committed in the order they were made."""
         running = self.running
         still_here = running.ticket[plan.sample_slots] == plan.sample_tickets
@@ -135,11 +160,23 @@ class Scheduler:
             self._forget(self._vacate(slot))
 
         ids, destinations = running.sequence_id[slots], running.destination[slots]
+        steps = self._commit_searches(ranked)
         batches = {}
-        for destination in np.unique(destinations).tolist():
-            rows = destinations == destination
-            batches[destination] = TokenBatch(ids[rows], tokens[rows], finishes[rows])
+        for destination in {*np.unique(destinations).tolist(), *steps}:
+            rows, beams = destinations == destination, BeamSteps.pack(steps.get(destination, ()))
+            batches[destination] = TokenBatch(ids[rows], tokens[rows], finishes[rows], beams)
         return batches
+
+    def _commit_searches(self, ranked: Iterable[Ranked]) -> dict[int, list[BeamStep]]:
+        steps = defaultdict(list)
+        for result in ranked:
+            if step := self.searches.commit(result):
+                sequence = result.selection.sequence
+                sequence.first_token_at = sequence.first_token_at or time.monotonic()
+                steps[sequence.request.destination].append(step)
+                if sequence.id not in self.searches.running:
+                    self._forget(sequence)
+        return steps
 
     def _make_room_to_decode(self) -> Indices:
         running = self.running
@@ -147,21 +184,32 @@ class Scheduler:
             # A sequence whose last token is already being sampled needs no further step.
             slots = np.flatnonzero(running.decoding & (running.computed + 1 < running.max_length))
             growing, sharing = running.needing_blocks(slots)
-            if len(growing) + len(sharing) <= self.pool.available:
+            if len(growing) + len(sharing) + self.searches.blocks_needed() <= self.pool.available:
                 break
-            self._put_first(self._vacate(int(running.ticket.argmax())))
-            self.counters.preemptions += 1
+            self._preempt_youngest()
         running.append_blocks(growing)
         for slot in sharing.tolist():
             running.copy_on_write(slot)
         return slots
+
+    def _preempt_youngest(self) -> None:
+        slot = int(self.running.ticket.argmax())
+        search = max(self.searches.running.values(), key=lambda one: one.ticket, default=None)
+        if search and search.ticket > self.running.ticket[slot]:
+            _put_first(self.waiting, self.searches.preempt(search))
+        else:
+            _put_first(self.waiting, self._vacate(slot))
+        self.counters.preemptions += 1
 
     def _admit(self) -> int | None:
         if (sequence := self._next_in_line()) is None:
             return None
         cached = self.running.cached_blocks(sequence)
         held_by_others = int(np.count_nonzero(self.pool.references[cached]))
-        if not self._can_spare(self.limits.blocks_for(len(sequence.tokens)) - held_by_others):
+        blocks = self.limits.blocks_for(len(sequence.tokens))
+        if sequence.request.search:
+            blocks = self.searches.blocks_to_start(sequence)
+        if not self._can_spare(blocks - held_by_others):
             return None
         del self.waiting[sequence.id]
         cached_tokens = len(cached) * self.limits.block_size
@@ -196,12 +244,9 @@ class Scheduler:
         return next(iter(self.waiting.values()), None) if self.running.has_vacancy else None
 
     def _can_spare(self, blocks: int) -> bool:
-        # One block stays free per running sequence, or a newcomer would be preempted at once.
-        return blocks + len(self.running.sequences) <= self.pool.available
-
-    def _put_first(self, sequence: Sequence) -> None:
-        self.waiting[sequence.id] = sequence
-        self.waiting.move_to_end(sequence.id, last=False)
+        # One block stays free per sequence and beam, or a newcomer would be preempted at once.
+        reserve = len(self.running.sequences) + self.searches.running_beams
+        return blocks + reserve <= self.pool.available
 
     def _forget(self, sequence: Sequence) -> None:
         del self.sequences[sequence.id]
@@ -213,3 +258,8 @@ class Scheduler:
         if slot == self._prefilling:
             self._prefilling = None
         return self.running.vacate(slot)
+
+
+def _put_first(queue: OrderedDict[int, Sequence], sequence: Sequence) -> None:
+    queue[sequence.id] = sequence
+    queue.move_to_end(sequence.id, last=False)

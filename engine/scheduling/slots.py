@@ -18,6 +18,16 @@ class Limits:
     max_sequences: int
     max_step_tokens: int
     block_size: int
+    max_beams: int = 0
+
+    @property
+    def spare_slot(self) -> int:
+        """It takes a step's padding rows. Sequences have the slots before it, beams those after."""
+        return self.max_sequences
+
+    @property
+    def slots(self) -> int:
+        return self.max_sequences + 1 + self.max_beams
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

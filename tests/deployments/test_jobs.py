@@ -15,6 +15,8 @@ from preprocess.prompts import PromptEncoder
 from tests.models import SMOLLM
 
 CONFIG = Config(model=SMOLLM, max_model_len=100)
+KV_BLOCKS = 2000
+BEAMS = {"use_beam_search": True}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -29,7 +31,8 @@ def job_for(model):
     card, encoder, _ = model
 
     def build(defaults=None, **fields):
-        jobs = JobBuilder(CONFIG, replace(card, defaults=ModelDefaults(**defaults or {})), encoder)
+        card_now = replace(card, defaults=ModelDefaults(**defaults or {}))
+        jobs = JobBuilder(CONFIG, card_now, encoder, lambda: KV_BLOCKS)
         route = jobs.chat if "messages" in fields else jobs.completion
         return route(json.dumps({"prompt": "Hello"} | fields).encode())[1]
 
@@ -65,7 +68,16 @@ def job_for(model):
         {"logprobs": True},
         {"prompt_logprobs": 0},
         {"echo": True},
-        {"use_beam_search": True},
+        {"length_penalty": 2},
+        {"early_stopping": True},
+        {"length_penalty": 33, **BEAMS},
+        {"early_stopping": "soon", **BEAMS},
+        {"n": 1025, **BEAMS},
+        {"n": 1000, "max_tokens": 40, **BEAMS},
+        {"n": 1000, "max_tokens": 13, "logprobs": 20, **BEAMS},
+        {"logprobs": 21, **BEAMS},
+        {"logprobs": True, "messages": HELLO},
+        {"top_logprobs": 2, "messages": HELLO, **BEAMS},
         {"response_format": {"type": "json_object"}},
         {"tools": [{"type": "function"}]},
         {"tool_choice": "required"},
@@ -118,6 +130,16 @@ def test_the_request_wins_over_the_models_defaults_which_win_over_ours(job_for):
     )
     assert sampling.max_tokens == 16
     assert job_for(defaults, messages=HELLO).prompts[0].sampling.max_tokens == 30
+
+
+def test_a_search_takes_no_sampling_default_and_its_default_length_shrinks_to_fit(job_for):
+    defaults = {"repetition_penalty": 1.5, "skip_special_tokens": False}
+    job = job_for(defaults, messages=HELLO, n=1000, temperature=0, **BEAMS)
+    [prompt] = job.prompts
+    assert (prompt.sampling.adjusted, job.text.skip_special_tokens) == (False, False)
+    # One block each, beside the prompt's full blocks. The last token takes no room.
+    assert prompt.sampling.max_tokens == prompt.ranking.max_tokens
+    assert len(prompt.token_ids) % 16 + prompt.sampling.max_tokens == 16 + 1
 
 
 def test_chat_limits(job_for):

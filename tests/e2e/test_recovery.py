@@ -21,6 +21,7 @@ BODIES = [
     completion([[5], [6, 7]], 900, n=2, return_token_ids=True, **SEEDED),
     completion([4], 900, allowed_token_ids=list(range(100, 260)), presence_penalty=1, **SEEDED),
     completion([3] * 40, 900, repetition_penalty=1.3, stream=False),
+    completion([2, 3], 600, n=3, use_beam_search=True, return_token_ids=True),
 ]
 
 

@@ -14,9 +14,9 @@ def start(model, **settings):
     return Engine.start(EngineConfig(model=str(model), **defaults | settings))
 
 
-def request(prompt, max_tokens, n=1, first_id=0, outputs=None, **sampling):
+def request(prompt, max_tokens, n=1, first_id=0, outputs=None, search=None, **sampling):
     params = SamplingParams(max_tokens, **{"temperature": 0} | sampling)
-    return Generate(first_id, n, np.array(prompt, np.int32), params, 0, outputs)
+    return Generate(first_id, n, np.array(prompt, np.int32), params, 0, outputs, search)
 
 
 def generate(engine, jobs):

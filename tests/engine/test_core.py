@@ -1,12 +1,10 @@
 """Whole generations on a tiny model, in each way that the engine can run them."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 
-from engine.execution import graphs, startup
+from engine.execution import startup
 from engine.execution.runner import PendingTokens
 from engine.messages import Abort, Finish
 from tests.engine.driving import generate, random_prompts, request, start
@@ -14,22 +12,6 @@ from tests.engine.driving import generate, random_prompts, request, start
 PROMPTS = random_prompts([1, 7, 8, 9, 16, 33, 70, 150])
 GREEDY = [{"prompt": prompt, "max_tokens": 30} for prompt in PROMPTS]
 CRAMPED = {"num_gpu_blocks_override": 24, "max_model_len": 184, "max_num_batched_tokens": 40}
-
-
-@pytest.fixture(params=["in step", "running ahead", "padded as for graphs"])
-def engine_of(request, tiny_llama, monkeypatch):
-    """The last two take the host's side of the GPU path, with the CPU's kernels."""
-    if request.param != "in step":
-        monkeypatch.setattr(PendingTokens, "ready", lambda _: False)
-    monkeypatch.setattr(graphs, "capture", lambda work, _: SimpleNamespace(replay=work, pool=int))
-
-    def make(**settings):
-        engine = start(tiny_llama.name, **settings)
-        if request.param == "padded as for graphs":
-            engine.runner.capture_graphs()
-        return engine
-
-    return make
 
 
 @pytest.mark.parametrize(

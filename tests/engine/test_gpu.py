@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from tests.beams import assert_same_beams, scored, search
 from tests.engine.driving import generate, random_prompts, start
 from tests.models import save_tiny
 
@@ -58,6 +59,23 @@ def test_seeded_forks_equal_the_cpu(tiny_llama, eager):
     jobs = [{"prompt": prompt, "max_tokens": 12, **sampling} for prompt in PROMPTS[:5]]
     engine = start(tiny_llama.name, device="cuda", dtype="float32", enforce_eager=eager)
     assert generate(engine, jobs) == generate(start(tiny_llama.name), jobs)
+
+
+def test_beams_equal_transformers(tiny_llama, eager):
+    jobs = [
+        {
+            "prompt": prompt,
+            "width": width,
+            "max_tokens": 12,
+            "eos": (4, 5),
+            "repetition_penalty": 1.2,
+        }
+        for prompt, width in zip(PROMPTS, [2, 30, 30, 300, 7], strict=False)
+    ]
+    settings = {"dtype": "float32", "enforce_eager": eager, "num_gpu_blocks_override": 2000}
+    found = search(start(tiny_llama.name, device="cuda", **settings), jobs)
+    for job, beams in zip(jobs, found, strict=True):
+        assert_same_beams(scored(beams), tiny_llama.beams(**job), tolerance=1e-3)
 
 
 def test_a_cache_sized_from_free_memory_leaves_room_for_full_steps(tiny_llama, eager):

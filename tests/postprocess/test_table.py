@@ -81,7 +81,7 @@ def test_stops_match_a_plain_search_however_batches_are_cut(kind, data, cuts, mi
     assert "".join(delta.text for delta in deltas) == text
     assert [token for delta in deltas for token in delta.token_ids] == tokens[:count]
     assert [delta.finish_reason for delta in deltas[:-1]] == [None] * (len(deltas) - 1)
-    assert deltas[-1][3:] == (count, "stop" if stop else "length", stop)
+    assert deltas[-1][3:6] == (count, "stop" if stop else "length", stop)
     assert not table.streams
 
 
@@ -116,7 +116,7 @@ def test_the_most_and_longest_stop_strings_work():
 def test_a_stop_token_is_counted_and_shown_only_on_request(params, text, reason):
     tokens = encode("byte-level", " one two")
     [delta], aborts = feed(opened(**params), tokens, last=Finish.STOP_TOKEN)
-    assert delta[1:] == (text, tokens, 2, "stop", tokens[1] if reason else None)
+    assert delta[1:6] == (text, tokens, 2, "stop", tokens[1] if reason else None)
     assert aborts == []
 
 

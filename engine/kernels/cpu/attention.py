@@ -1,5 +1,6 @@
 """Paged attention as a few dense calls, each over sequences of about the same shape."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,10 @@ from engine.kernels.interface import BatchLayout
 _MAX_GROUP_CONTEXT = 8192
 # Below this, padding costs less than another call.
 _SHORT_CONTEXT = 128
+# Beams get calls of their own if those spare this many tokens' KV from being gathered again.
+_WORTH_SHARING = 512
+# Bounds the scores of one such call, in beams times context.
+_MAX_SHARED_SCORES = 2**18
 
 
 @dataclass(slots=True)
@@ -23,6 +28,8 @@ class _Group:
     rows: Tensor  # [sequences, queries]
     positions: Tensor  # [sequences, queries]
     blocks: Tensor  # [sequences, blocks]
+    # Blocks that all the sequences have, ahead of their own.
+    shared_blocks: Tensor | None = None
     masks_by_window: dict[int, Tensor] = field(default_factory=dict)
 
 
@@ -33,8 +40,12 @@ class GroupedAttention:
         lengths = np.append(np.ones(layout.num_decodes, np.int64), layout.chunk_lengths)
         last_rows = lengths.cumsum() - 1
         contexts = layout.positions.numpy()[last_rows] + 1
-        self._groups = []
-        for members in _group_by_shape(lengths, contexts):
+        self._groups = list(_sharing_groups(layout))
+        ungrouped = np.ones(len(lengths), bool)
+        for group in self._groups:
+            ungrouped[group.rows.numpy()] = False
+        rest = np.flatnonzero(ungrouped)
+        for members in (rest[part] for part in _group_by_shape(lengths[rest], contexts[rest])):
             last, length = last_rows[members, None], lengths[members, None]
             rows = torch.from_numpy(np.minimum(last - length + 1 + np.arange(length.max()), last))
             width = -(-contexts[members].max() // layout.block_size)
@@ -46,14 +57,19 @@ class GroupedAttention:
         kv_heads, head_dim = cache.shape[1], cache.shape[3]
         pages = cache.view(-1, self._block_size * head_dim)
         first_pages = torch.arange(0, len(pages), len(pages) // (2 * kv_heads))[:, None]
+
+        def gather(blocks: Tensor) -> Tensor:
+            gathered = pages.index_select(0, (first_pages + blocks.view(1, -1)).view(-1))
+            return gathered.view(2, kv_heads, len(blocks), -1, head_dim)
+
         for group in self._groups:
-            count, length = group.rows.shape
-            gathered = pages.index_select(0, (first_pages + group.blocks.view(1, -1)).view(-1))
-            keys, values = gathered.view(2, kv_heads, count, -1, head_dim)
+            keys, values = gather(group.blocks)
             mask = self._mask(group, window, queries.dtype)
             # [sequences, heads, queries, head_dim]
             grouped = queries[group.rows].transpose(1, 2)
-            if length == 1:
+            if group.shared_blocks is not None:
+                attended = _attend_sharing(grouped, gather(group.shared_blocks), keys, values, mask)
+            elif group.rows.shape[1] == 1:
                 attended = _attend_one_query(grouped, keys, values, mask)
             else:
                 attended = functional.scaled_dot_product_attention(
@@ -64,7 +80,8 @@ class GroupedAttention:
 
     def _mask(self, group: _Group, window: int, dtype: torch.dtype) -> Tensor:
         if window not in group.masks_by_window:
-            key_positions = torch.arange(group.blocks.shape[1] * self._block_size)
+            shared = 0 if group.shared_blocks is None else group.shared_blocks.shape[1]
+            key_positions = torch.arange((shared + group.blocks.shape[1]) * self._block_size)
             distance = group.positions[:, None, :, None] - key_positions
             hidden = (distance < 0) | (distance >= window) if window else distance < 0
             mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
@@ -78,6 +95,34 @@ def _attend_one_query(queries: Tensor, keys: Tensor, values: Tensor, mask: Tenso
     rows = queries.reshape(count, kv_heads, -1, head_dim).transpose(0, 1)
     scores = torch.add(mask[:, 0], rows @ keys.transpose(2, 3), alpha=head_dim**-0.5)
     return (scores.softmax(dim=3) @ values).transpose(0, 1).reshape(queries.shape)
+
+
+def _attend_sharing(
+    queries: Tensor, shared: Tensor, keys: Tensor, values: Tensor, mask: Tensor
+) -> Tensor:
+    """As `_attend_one_query`, with all the sequences' heads as the rows of the shared KV."""
+    kv_heads, count, _, head_dim = keys.shape
+    shared_keys, shared_values = shared[:, :, 0]
+    rows = queries.reshape(count, kv_heads, -1, head_dim).transpose(0, 1) * head_dim**-0.5
+    on_shared = (rows.flatten(1, 2) @ shared_keys.transpose(1, 2)).unflatten(1, (count, -1))
+    scores = torch.cat([on_shared, rows @ keys.transpose(2, 3)], dim=3).add_(mask[:, 0])
+    on_shared, on_own = scores.softmax(dim=3).tensor_split([shared_keys.shape[1]], dim=3)
+    attended = (on_shared.flatten(1, 2) @ shared_values).unflatten(1, (count, -1))
+    return attended.add_(on_own @ values).transpose(0, 1).reshape(queries.shape)
+
+
+def _sharing_groups(layout: BatchLayout) -> Iterator[_Group]:
+    for first_row, count, tokens in layout.shared_prefixes:
+        shared = tokens // layout.block_size
+        if (count - 1) * shared * layout.block_size < _WORTH_SHARING:
+            continue
+        width = int(layout.positions[first_row]) // layout.block_size + 1
+        by_scores, by_own_kv = _MAX_SHARED_SCORES // width, _MAX_GROUP_CONTEXT // (width - shared)
+        per_call = max(min(by_scores, by_own_kv) // layout.block_size, 1)
+        for rows in torch.arange(first_row, first_row + count)[:, None].split(per_call):
+            blocks = layout.block_table[layout.slots[rows[:, 0]], :width].long()
+            own = blocks[:, shared:].contiguous()
+            yield _Group(rows, layout.positions[rows], own, blocks[:1, :shared])
 
 
 def _group_by_shape(

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from engine.kernels.cpu.attention import _group_by_shape
-from engine.kernels.interface import BatchLayout
+from engine.kernels.interface import BatchLayout, SharedPrefix
 
 # Each sequence as (tokens already cached, tokens in this step). Decodes come first.
 BATCHES = {
@@ -14,11 +14,14 @@ BATCHES = {
 }
 
 
-def check(backend, decodes, chunks, heads, kv_heads, dim, window=0, block_size=16):
+def check(backend, decodes, chunks, heads, kv_heads, dim, window=0, block_size=16, shared=()):
     spans = [(cached, 1) for cached in decodes] + chunks
     width = max(sum(span) for span in spans) // block_size + 1
     table = torch.randperm(len(spans) * width).view(len(spans), width).int()
     order = torch.randperm(len(spans))
+    for first, rows, tokens in shared:
+        full = slice(tokens // block_size)
+        table[order[first : first + rows], full] = table[order[first], full].clone()
     slots = order.repeat_interleave(torch.tensor([length for _, length in spans]))
     positions = torch.cat([cached + torch.arange(length) for cached, length in spans])
     cache = backend.random(2, kv_heads, table.numel() * block_size, dim)
@@ -34,7 +37,7 @@ def check(backend, decodes, chunks, heads, kv_heads, dim, window=0, block_size=1
 
     slots, positions, table = (x.to(backend.device) for x in (slots, positions, table))
     lengths = np.array([length for _, length in chunks], np.int64)
-    layout = BatchLayout(slots, positions, len(decodes), lengths, table, block_size)
+    layout = BatchLayout(slots, positions, len(decodes), lengths, table, block_size, shared)
     attention = backend.kernels.attention(layout, heads // kv_heads)
     backend.assert_close(attention(queries, cache, window), torch.stack(expected))
 
@@ -64,3 +67,12 @@ def test_one_long_sequence_does_not_pad_the_short_ones():
     groups = _group_by_shape(np.ones_like(contexts), contexts)
     assert sorted(np.concatenate(groups)) == list(range(101))
     assert sum(len(group) * contexts[group].max() for group in groups) == contexts.sum()
+
+
+@pytest.mark.parametrize("window", [0, 21, 60])
+@pytest.mark.parametrize("most_scores", [2**18, 1000], ids=["one call", "several"])
+def test_beams_on_a_shared_prompt_match_dense_attention(backend, window, most_scores, monkeypatch):
+    monkeypatch.setattr("engine.kernels.cpu.attention._MAX_SHARED_SCORES", most_scores)
+    searches = [SharedPrefix(1, 9, 100), SharedPrefix(10, 2, 20), SharedPrefix(12, 7, 96)]
+    decodes = [50, *[135] * 9, 22, 22, *[96] * 7]
+    check(backend, decodes, [(3, 20)], 6, 2, 32, window, shared=searches)

@@ -1,8 +1,5 @@
-"""The scheduler against a stand-in device whose cache holds token ids in place of KV."""
+from collections import defaultdict, deque
 
-from collections import Counter, defaultdict, deque
-
-import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,56 +7,10 @@ from engine.messages import Finish
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.slots import Limits
 from tests.engine.driving import request
+from tests.engine.scheduling.device import Device, audit, next_token
 
 STOP = 0
 MAX_LENGTH = 32
-
-
-def next_token(context, sequence_id):
-    return hash((tuple(context), sequence_id % 3)) % 9
-
-
-class Device:
-    """Each cache cell holds its whole prefix, so any wrong sharing or copying shows."""
-
-    def __init__(self, limits):
-        self.limits = limits
-        self.table = np.zeros((limits.max_sequences, limits.blocks_per_sequence), int)
-        self.cache = defaultdict(lambda: [None] * limits.block_size)
-        self.last_token, self.tenant = {}, {}
-
-    def cell(self, slot, position):
-        column, offset = divmod(position, self.limits.block_size)
-        return self.cache[self.table[slot, column]], offset
-
-    def context(self, slot, position):
-        prefixes = [block[at] for block, at in (self.cell(slot, p) for p in range(position + 1))]
-        assert all(prefix == prefixes[-1][: p + 1] for p, prefix in enumerate(prefixes))
-        return prefixes[-1]
-
-    def run(self, plan):
-        assert 0 < len(plan.slots) <= self.limits.max_step_tokens
-        self.table.ravel()[plan.table_cells] = plan.table_blocks
-        for source, target in zip(plan.copy_sources, plan.copy_targets, strict=True):
-            self.cache[target] = self.cache[source].copy()
-        self.tenant |= {sequence.slot: sequence.id for sequence in plan.starting}
-        tokens = [self.last_token[slot] for slot in plan.slots[: plan.num_decodes]]
-        tokens += plan.chunk_token_ids.tolist()
-        for slot, position, token in zip(plan.slots, plan.positions, tokens, strict=True):
-            block, offset = self.cell(slot, position)
-            block[offset] = (*(self.context(slot, position - 1) if position else ()), token)
-        for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
-            context = self.context(plan.slots[row], plan.positions[row])
-            self.last_token[slot] = next_token(context, self.tenant[slot])
-        return np.array([self.last_token[slot] for slot in plan.sample_slots], np.int32)
-
-
-def audit(scheduler):
-    running, pool = scheduler.running, scheduler.pool
-    held = Counter(block for slot in running.sequences for block in running.blocks_of(slot))
-    assert pool.references.tolist() == [held[block] for block in range(pool.capacity + 1)]
-    assert pool.available == pool.capacity - len(held)
-    assert len(scheduler.sequences) == len(running.sequences) + len(scheduler.waiting)
 
 
 def expected_output(message, sequence_id):
@@ -104,7 +55,7 @@ def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
 
     def step():
         if plan := scheduler.schedule():
-            in_flight.append((plan, device.run(plan)))
+            in_flight.append((plan, *device.run(plan)))
         if len(in_flight) > (ahead if plan else 0):
             record(scheduler.commit(*in_flight.popleft()))
         audit(scheduler)
@@ -138,7 +89,7 @@ def test_forks_hold_the_prompt_once():
     used = []
     for _ in range(2):
         plan = scheduler.schedule()
-        scheduler.commit(plan, device.run(plan))
+        scheduler.commit(plan, *device.run(plan))
         used.append(100 - scheduler.pool.available)
     assert used == [5, 4 + 8]
 

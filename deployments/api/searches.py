@@ -1,0 +1,39 @@
+"""Makes a prompt a beam search, within the limits of the server and of its KV cache."""
+
+from dataclasses import replace
+
+from deployments.api.errors import invalid
+from deployments.api.schema import GenerationRequest
+from deployments.config import Config
+from deployments.transport.generation import Prompt
+from engine.messages import SearchParams
+from engine.scheduling.searches import longest_search
+from postprocess.messages import RankingParams
+
+
+def as_search(prompt: Prompt, request: GenerationRequest, config: Config, kv_blocks: int) -> Prompt:
+    width, alternatives, needed = request.n, request.alternatives or 0, request.least_output
+    if width > config.max_num_beams:
+        raise invalid("n", f"is over the limit of {config.max_num_beams} beams")
+    # This bounds what the pool detokenizes and the ingress frames, all at once, at the end.
+    allowed = config.max_search_tokens // (width * (1 + alternatives))
+    if needed > allowed:
+        problem = f"times max_tokens times (1 + {alternatives} top logprobs) is over the limit"
+        raise invalid("n", f"{problem} of {config.max_search_tokens} for a beam search")
+    fitting = longest_search(len(prompt.token_ids), width, kv_blocks, config.block_size)
+    if needed > fitting:
+        raise invalid(
+            "n",
+            f"{width} beams of {needed} tokens cannot fit the KV cache beside a prompt of "
+            f"{len(prompt.token_ids)}. Lower n, or lower max_tokens to {fitting}.",
+        )
+    max_tokens = min(prompt.sampling.max_tokens, allowed, fitting)
+    logprobs = request.alternatives is not None
+    return replace(
+        prompt,
+        sampling=replace(prompt.sampling, max_tokens=max_tokens),
+        search=SearchParams(width, alternatives, pool_chooses=bool(request.stop)),
+        ranking=RankingParams(
+            width, max_tokens, request.length_penalty, request.early_stopping, logprobs
+        ),
+    )

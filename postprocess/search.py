@@ -1,0 +1,91 @@
+"""One beam search in the pool: its steps in, and at the end the text of its best beams out."""
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.messages import BeamStep, Survivors
+from postprocess.books import Books, Path
+from postprocess.detokenizer import Detokenizer
+from postprocess.messages import Delta, Open, RankingParams, TokenLogprob
+from postprocess.stops import StopStrings
+from postprocess.stream import DROPPED, TextStream
+from postprocess.vocabulary import Vocabulary
+
+_LOWEST_LOGPROB = -9999.0
+
+
+class TextSearch:
+    """It stands in the table as a stream does, and has one delta, which holds all its beams."""
+
+    def __init__(self, vocabulary: Vocabulary, request: Open, params: RankingParams) -> None:
+        self.request = request
+        self.finish_reason: Literal["stop", "error"] | None = None
+        self._vocabulary = vocabulary
+        self._params = params
+        self._stops = StopStrings(request.text.stop)
+        self._failure: str | None = None
+        self._beams: list[Delta] | None = None
+
+    def advance(self, step: BeamStep) -> Survivors | None:
+        """Returns what the engine is waiting for, if it is."""
+        if step.length == 1:
+            self._books = Books(self._params)
+            # The text of each live beam, kept only to watch for stop strings.
+            self._texts = [self._new_text()] if self.request.text.stop else []
+        ends = self._read(step) if self._texts else step.candidates["finish"] != 0
+        ranks = self._books.record(step, ends)
+        if self._books.settled:
+            self._beams = list(map(self._describe, self._books.ranking()))
+            self.finish_reason = "stop"
+            if not self._beams:
+                self.fail("The model gave no token a finite score.")
+        elif self._texts:
+            return Survivors(step.sequence_id, step.attempt, ranks)
+        return None
+
+    def push(self, token_id: int, finish: int) -> None:
+        """The only row that a search can get is that of an abort."""
+        self.fail(DROPPED)
+
+    def fail(self, cause: str) -> None:
+        self.finish_reason, self._failure = "error", cause
+
+    def take_delta(self, sequence_id: int) -> Delta:
+        return Delta(sequence_id, "", [], 0, self.finish_reason, self._failure, beams=self._beams)
+
+    def _new_text(self) -> TextStream:
+        return TextStream(self._vocabulary, self.request, self._stops)
+
+    def _read(self, step: BeamStep) -> NDArray[np.bool_]:
+        """Whether each candidate ends, for as many as it takes to fill the width."""
+        ends, live = [], []
+        for parent, token, _, _, finish in step.candidates.tolist():
+            text = self._texts[parent].fork()
+            text.push(token, finish)
+            ends.append(text.finish_reason is not None)
+            if not ends[-1]:
+                live.append(text)
+                if len(live) == self._params.width:
+                    break
+        self._texts = live
+        return np.array(ends, bool)
+
+    def _describe(self, path: Path) -> Delta:
+        text, tokens = self._new_text(), path.candidates["token"].tolist()
+        for token, finish in zip(tokens, path.candidates["finish"].tolist(), strict=True):
+            text.push(token, finish)
+        logprobs = self._logprobs(path) if self._params.logprobs else None
+        return text.take_delta(self.request.first_id)._replace(score=path.score, logprobs=logprobs)
+
+    def _logprobs(self, path: Path) -> list[TokenLogprob]:
+        vocabulary, entries, offset = self._vocabulary, [], 0
+        detokenizer = Detokenizer(vocabulary, self.request.prompt_tail, self.request.text)
+        chosen = path.candidates[["token", "logprob"]].tolist()
+        for (token, logprob), others in zip(chosen, path.alternatives.tolist(), strict=True):
+            top = [(vocabulary[one].bytes, max(value, _LOWEST_LOGPROB)) for one, value in others]
+            raw = vocabulary[token].bytes
+            entries.append(TokenLogprob(raw, max(logprob, _LOWEST_LOGPROB), offset, top))
+            offset += len(detokenizer.step(token))
+        return entries

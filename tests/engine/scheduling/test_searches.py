@@ -1,0 +1,117 @@
+from collections import defaultdict, deque
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine.messages import Finish, SearchParams, Survivors
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.searches import longest_search
+from engine.scheduling.slots import Limits
+from tests.engine.driving import request
+from tests.engine.scheduling.device import Device, audit, logprobs_after
+
+STOP, MAX_LENGTH, MAX_BEAMS = 0, 32, 8
+
+
+def best_scores(message):
+    """The scores of each step's `width` best candidates."""
+    live, steps, width = [((), 0)], [], message.width
+    while live and len(steps) < message.sampling.max_tokens:
+        candidates = [
+            ((*tokens, token), score + logprob)
+            for tokens, score in live
+            for token, logprob in enumerate(logprobs_after([*message.prompt.tolist(), *tokens]))
+        ]
+        candidates.sort(key=lambda one: -one[1])
+        steps.append([score for _, score in candidates[:width]])
+        live = [one for one in candidates[: 2 * width] if one[0][-1] != STOP][:width]
+    return steps
+
+
+# A prompt, max_tokens, the width (0 samples instead), and whether the pool chooses.
+arrivals = st.tuples(
+    st.lists(st.integers(1, 2), min_size=1, max_size=16),
+    st.integers(1, 16),
+    st.integers(0, 5),
+    st.booleans(),
+)
+
+
+@settings(max_examples=400)
+@given(
+    events=st.lists(st.one_of(arrivals, st.integers(0, 9), st.none()), min_size=8, max_size=40),
+    block_size=st.sampled_from([1, 2, 4, 8]),
+    sequences=st.integers(1, 4),
+    spare_tokens=st.integers(0, 20),
+    spare_blocks=st.integers(0, 12),
+    caching=st.booleans(),
+    ahead=st.integers(0, 1),
+)
+def test_random_searches_samples_and_aborts_get_right_candidates_and_leak_nothing(
+    events, block_size, sequences, spare_tokens, spare_blocks, caching, ahead
+):
+    limits = Limits(MAX_LENGTH, sequences, sequences + spare_tokens, block_size, MAX_BEAMS)
+    capacity = limits.blocks_per_sequence + spare_blocks
+    scheduler, device = Scheduler(limits, capacity, caching), Device(limits)
+    sent, aborted, seen, in_flight, replies = [], set(), defaultdict(list), deque(), []
+
+    def record(batches):
+        for batch in batches.values():
+            for one in batch.beams or ():
+                assert one.sequence_id not in aborted
+                params = sent[one.sequence_id].search
+                assert one.length in (1, len(seen[one.sequence_id]) + 1)
+                scores = one.candidates["score"][: params.width].tolist()
+                seen[one.sequence_id][one.length - 1 :] = [scores]
+                ranks = np.flatnonzero(one.candidates["finish"] == 0)[: params.width]
+                if params.pool_chooses and len(ranks):
+                    replies.append(Survivors(one.sequence_id, one.attempt, ranks))
+            aborted.update(batch.sequence_ids[batch.finishes == Finish.ABORTED])
+
+    def step():
+        if plan := scheduler.schedule():
+            in_flight.append((plan, *device.run(plan)))
+        while replies:
+            scheduler.searches.keep(replies.pop())
+        if len(in_flight) > (ahead if plan else 0):
+            record(scheduler.commit(*in_flight.popleft()))
+        audit(scheduler)
+
+    for event in events:
+        if isinstance(event, tuple):
+            prompt, max_tokens, width, pool_chooses = event
+            params = SearchParams(width, pool_chooses=pool_chooses) if width else None
+            longest = longest_search(len(prompt), width or 1, capacity, block_size)
+            sampling = {"max_tokens": min(max_tokens, longest), "stop_token_ids": (STOP,)}
+            sent.append(request(prompt, first_id=len(sent), search=params, **sampling))
+            assert not scheduler.add(sent[-1])
+        elif event is not None:
+            record(scheduler.abort([event]))
+        step()
+    for _ in range(70 * len(sent)):
+        if scheduler.sequences or in_flight:
+            step()
+
+    assert (scheduler.sequences, scheduler.pool.used) == ({}, 0)
+    assert len(set(scheduler.searches._vacant)) == MAX_BEAMS
+    for number, message in enumerate(sent):
+        if message.search:
+            expected = best_scores(message)
+            assert seen[number] == (
+                expected[: len(seen[number])] if number in aborted else expected
+            )
+
+
+def test_searches_that_wait_for_beams_hold_up_no_sampling():
+    limits = Limits(64, 4, 64, 4, max_beams=6)
+    scheduler, device = Scheduler(limits, 200, prefix_caching=False), Device(limits)
+    for number in range(5):
+        scheduler.add(request([1, 2], 20, first_id=number, search=SearchParams(6)))
+    scheduler.add(request([3], 20, first_id=5))
+    shapes = []
+    for _ in range(3):
+        plan = scheduler.schedule()
+        scheduler.commit(plan, *device.run(plan))
+        shapes.append((len(plan.slots), len(plan.sample_slots)))
+    assert shapes == [(2 + 1, 1), (6 + 1, 1), (6 + 1, 1)]

@@ -1,0 +1,72 @@
+"""A search's life in the table. tests/engine/test_beams.py checks its results."""
+
+import numpy as np
+
+from engine.messages import ALTERNATIVE, CANDIDATE, BeamStep, BeamSteps, Finish, TokenBatch
+from postprocess.messages import Open, RankingParams, TextParams
+from postprocess.table import StreamTable
+from tests.postprocess.decoding import encode, vocabulary_of
+
+ENGINE, INGRESS = 7, 8
+ONE, TWO, END = encode("byte-level", " one two.")
+
+
+def opening(number=0, **text):
+    ranking = RankingParams(2, 9, length_penalty=0)
+    return Open(number, 1, [ONE], TextParams(**text), ENGINE, INGRESS, ranking=ranking)
+
+
+def batch(length, *candidates, numbers=(0,), attempt=0):
+    rows = [
+        (parent, token, score, 0, Finish.STOP_TOKEN * (token == END))
+        for parent, token, score in candidates
+    ]
+    arrays = np.array(rows, CANDIDATE), np.empty((2, 0), ALTERNATIVE)
+    steps = BeamSteps.pack([BeamStep(number, attempt, length, *arrays) for number in numbers])
+    return TokenBatch(np.empty(0, int), np.empty(0, np.int32), np.empty(0, np.uint8), steps)
+
+
+FIRST = batch(1, (0, ONE, -1), (0, TWO, -2))
+SETTLING = batch(2, (1, END, -2.5), (0, END, -3), (0, ONE, -4), (1, ONE, -5))
+
+
+def results(table):
+    outgoing = table.take_outgoing()
+    beams = [beam for delta in outgoing.deltas_by_ingress[INGRESS] for beam in delta.beams]
+    return [(beam.text, beam.score) for beam in beams], outgoing.aborts_by_engine[ENGINE]
+
+
+def test_steps_may_come_before_the_search_opens_and_after_it_ends():
+    table = StreamTable(vocabulary_of("byte-level"))
+    table.process(TokenBatch.concatenate([FIRST, SETTLING, batch(3, (0, END, -4))]), ENGINE, 0)
+    table.open(opening())
+    assert results(table) == ([(" two", -2.5), (" one", -3)], [0])
+    late = TokenBatch.concatenate([batch(4, (0, END, -5)), TokenBatch.aborted([0])])
+    table.process(late, ENGINE, 0)
+    assert (results(table), table.streams, table.unclaimed) == (([], []), {}, {})
+
+
+def test_a_new_attempt_starts_with_empty_books():
+    table = StreamTable(vocabulary_of("byte-level"))
+    table.open(opening())
+    for step in (batch(1, (0, END, -0.1), (0, TWO, -2)), FIRST, SETTLING):
+        table.process(step, ENGINE, 0)
+    assert results(table) == ([(" two", -2.5), (" one", -3)], [0])
+
+
+def test_only_searches_with_stop_strings_answer_the_engine():
+    table = StreamTable(vocabulary_of("byte-level"))
+    for number, stop in enumerate([(), ("on",), ("tw",)]):
+        table.open(opening(number, stop=stop))
+    table.process(batch(1, (0, ONE, -1), (0, TWO, -2), numbers=range(3), attempt=5), ENGINE, 0)
+    answers = table.take_outgoing().survivors_by_engine[ENGINE]
+    found = [(one.sequence_id, one.attempt, one.ranks.tolist()) for one in answers]
+    assert found == [(1, 5, [1]), (2, 5, [0])]
+
+
+def test_a_search_that_the_engine_drops_is_an_error():
+    table = StreamTable(vocabulary_of("byte-level"))
+    table.open(opening())
+    table.process(TokenBatch.concatenate([FIRST, TokenBatch.aborted([0])]), ENGINE, 0)
+    [delta] = table.take_outgoing().deltas_by_ingress[INGRESS]
+    assert (delta.finish_reason, table.streams) == ("error", {})
