@@ -35,7 +35,7 @@ def assemble(config: Config, failure_note: Path | None = None) -> serve.Applicat
     engine = _deployment(Engine, config, config.engine_gpus if config.device == "cuda" else 0)
     if failure_note is not None:
         engine = engine.options(max_constructor_retry_count=1)
-    engines = engine.bind(config, card.model_id, failure_note)
+    engines = engine.bind(config, card.model_id, card.vision, failure_note)
     # Serialized here, because loading it by name would bring transformers, and so torch, into
     # the pool. Compressed, because Serve keeps the arguments in each of its checkpoints.
     serialized = zlib.compress(tokenizer.backend_tokenizer.to_str().encode(), level=1)

@@ -35,6 +35,8 @@ def make_parser() -> argparse.ArgumentParser:
         text = f"{field.description}{default}"
         if field.annotation is bool:
             serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        elif get_origin(field.annotation) is list:
+            serve.add_argument(flag, nargs="+", metavar="VALUE", help=text)
         elif get_origin(field.annotation) is Literal:
             choices = get_args(field.annotation)
             serve.add_argument(flag, type=type(choices[0]), choices=choices, help=text)

@@ -80,6 +80,16 @@ class Config(EngineConfig):
     max_search_tokens: int = Field(
         2**18, ge=1, description="A beam search's width times max_tokens times (1 + logprobs)."
     )
+    max_images: int = Field(64, ge=0, description="Images in one request.")
+    max_image_pixels: int = Field(50_000_000, ge=1, description="Pixels in one image.")
+    max_request_pixels: int = Field(200_000_000, ge=1, description="Pixels in one request.")
+    max_pixel_bytes_in_flight: int = Field(
+        2**30, ge=1, description="With this much of resized images, an ingress replica answers 429."
+    )
+    allowed_media_domains: list[str] = Field(
+        [], description="The hosts that images may be fetched from."
+    )
+    media_fetch_timeout_s: float = Field(5, gt=0, description="The time to fetch images in.")
     max_queue_length: int = Field(
         2048, ge=0, description="With this many choices waiting at every engine, requests get 429."
     )

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -22,7 +23,7 @@ from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
 from deployments.transport.routing import MARKS_REMEMBERED, Remember
 from engine.config import StartupError
-from engine.messages import Abort, Generate, Survivors, TokenBatch
+from engine.messages import Abort, Generate, Survivors, TokenBatch, VisionSpec
 
 if TYPE_CHECKING:
     from engine import core
@@ -44,11 +45,11 @@ _METRIC_OF_STAT = {
 
 class Engine(ActorHost):
     async def __init__(  # type: ignore[misc]
-        self, config: Config, model_id: str, failure_note: Path | None
+        self, config: Config, model_id: str, vision: VisionSpec | None, failure_note: Path | None
     ) -> None:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         try:
-            await self._launch(model_id, EngineActor, config, gpus)
+            await self._launch(model_id, EngineActor, config, vision, gpus)
         except StartupError as error:
             # Serve shows a replica's failure only in its status and its log files.
             cause = str(getattr(error, "cause", error))
@@ -65,9 +66,12 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
     deployment = "Engine"
     _engine: "core.Engine"
 
-    def __init__(self, address: int, config: Config, replica_gpus: str | None) -> None:
+    def __init__(
+        self, address: int, config: Config, vision: VisionSpec | None, replica_gpus: str | None
+    ) -> None:
         super().__init__()
         self._config = config
+        self._vision = vision
         self._commands: SimpleQueue[list[_Command]] = SimpleQueue()
         self._failure: BaseException | None = None
         self._step_began: float | None = None
@@ -100,6 +104,8 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
                 self._marks += message.marks
                 self._marks_told += len(message.marks)
             else:
+                if isinstance(message, Generate) and message.images:
+                    message = await _with_pixels(message)
                 commands.append(partial(self._engine.receive, message))
         self._commands.put(commands)
 
@@ -164,27 +170,38 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
 
     def _run(self, loop: asyncio.AbstractEventLoop, warm: Future[None]) -> None:
         try:
-            self._engine = engine = _start_engine(self._config)
+            self._engine = _start_engine(self._config, self._vision)
         except BaseException as error:
             warm.set_exception(error)
             return
         warm.set_result(None)
         try:
             while True:
-                commands = self._commands.get() if engine.idle else []
-                for _ in range(self._commands.qsize()):
-                    commands += self._commands.get()
-                self._step_began = time.monotonic()
-                for command in (*commands, engine.step):
-                    if batches := command():
-                        loop.call_soon_threadsafe(self._post, batches)
-                self._step_began = None
+                self._turn(loop)
         except BaseException as error:
             _log.exception("The engine has failed")
             self._failure = error
 
+    def _turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        # A call of its own, so that no local keeps a request's pixels through the next wait.
+        commands = self._commands.get() if self._engine.idle else []
+        for _ in range(self._commands.qsize()):
+            commands += self._commands.get()
+        self._step_began = time.monotonic()
+        for command in (*commands, self._engine.step):
+            if batches := command():
+                loop.call_soon_threadsafe(self._post, batches)
+        self._step_began = None
 
-def _start_engine(config: Config) -> "core.Engine":
+
+async def _with_pixels(request: Generate) -> Generate:
+    """They are read in place, and stay in the store for as long as the engine has the request."""
+    references: list[Any] = [image.tiles for image in request.images]
+    pixels = zip(request.images, await asyncio.gather(*references), strict=True)
+    return replace(request, images=tuple(replace(image, tiles=tiles) for image, tiles in pixels))
+
+
+def _start_engine(config: Config, vision: VisionSpec | None) -> "core.Engine":
     # Imported here, so that the replica, which shares this module, never loads torch.
     import torch
 
@@ -192,7 +209,7 @@ def _start_engine(config: Config) -> "core.Engine":
 
     # Ray sets OMP_NUM_THREADS from the actor's own CPUs, which are none.
     torch.set_num_threads(_cpu_threads(config) if config.device == "cpu" else 1)
-    return core.Engine.start(config)
+    return core.Engine.start(config, vision)
 
 
 def _cpu_threads(config: Config) -> int:

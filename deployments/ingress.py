@@ -13,11 +13,10 @@ from deployments.api.jobs import JobBuilder
 from deployments.api.routes import Routes
 from deployments.config import Config
 from deployments.metrics.reporter import Reporter
-from deployments.model_card import ModelCard, load_tokenizer
+from deployments.model_card import ModelCard, load_preprocessing, load_tokenizer
 from deployments.scaling import LOAD
 from deployments.transport.dispatcher import Dispatcher
 from deployments.transport.generation import Unavailable
-from preprocess.prompts import PromptEncoder
 
 _log = logging.getLogger("rayloom")
 
@@ -36,11 +35,11 @@ class Ingress:
                 "or under controller_options as serve.yaml does.",
                 *_FAST_PATH,
             )
-        encoder = PromptEncoder(load_tokenizer(config), card.vocab_size, card.max_model_len)
+        encoder, family = load_preprocessing(config, load_tokenizer(config))
         self._config = config
         self._reporter = Reporter(engines.app_name)
         self._dispatcher = Dispatcher(config, card.model_id, engines, pool, self._reporter)
-        jobs = JobBuilder(config, card, encoder, lambda: self._dispatcher.kv_blocks)
+        jobs = JobBuilder(config, card, encoder, family, lambda: self._dispatcher.kv_blocks)
         self._routes = Routes(config, card, jobs, self._dispatcher, self._reporter)
         # A replica that joins a running app should not get requests before it has found the
         # actors. One that starts before them goes on after this, and its requests wait.

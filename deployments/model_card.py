@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass
 
+from PIL import Image
 from pydantic import ValidationError
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import AutoTokenizer, ProcessorMixin, TokenizersBackend
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from deployments.api.schema import ModelDefaults
 from deployments.config import Config
 from engine.config import StartupError
+from engine.messages import VisionSpec
 from engine.models.files import one_line, read_json
-from engine.models.spec import read_spec
+from engine.models.info import read_info
+from preprocess.families import family_of
+from preprocess.families.family import Family
+from preprocess.prompts import PromptEncoder
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class ModelCard:
     max_model_len: int
     eos_token_ids: tuple[int, ...]
     defaults: ModelDefaults
+    vision: VisionSpec | None
 
 
 def load_tokenizer(config: Config) -> TokenizersBackend:
@@ -28,7 +35,7 @@ def load_tokenizer(config: Config) -> TokenizersBackend:
     revision = None if config.tokenizer else config.revision
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            source, revision=revision, trust_remote_code=False
+            source, revision=revision, trust_remote_code=config.trust_remote_code
         )
     except Exception as error:  # each tokenizer class fails in its own way
         raise StartupError(f"cannot load the tokenizer of {source!r}: {one_line(error)}") from error
@@ -43,8 +50,30 @@ def load_tokenizer(config: Config) -> TokenizersBackend:
     return tokenizer
 
 
+def load_preprocessing(
+    config: Config, tokenizer: TokenizersBackend
+) -> tuple[PromptEncoder, Family | None]:
+    info = read_info(config)
+    encoder = PromptEncoder(tokenizer, info.vocab_size, info.max_model_len)
+    if (kind := family_of(info.source.model_type)) is None:
+        return encoder, None
+    try:
+        # A vision model's template is its processor's.
+        settings, _ = ProcessorMixin.get_processor_dict(config.model, revision=config.revision)
+        tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
+        processor = AutoImageProcessor.from_pretrained(
+            config.model, backend="pil", **config.hub_options
+        )
+        family = kind(info.source, processor, encoder)
+        family.tiles(Image.new("RGB", (30, 20)))
+        encoder.from_ids(family.content((30, 20)).tolist())
+    except Exception as error:
+        raise StartupError(f"cannot prepare this model's images: {one_line(error)}") from error
+    return encoder, family
+
+
 def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
-    spec = read_spec(config)
+    info = read_info(config)
     tokenizer = load_tokenizer(config)
     generation = read_json(config, "generation_config.json", required=False)
     try:
@@ -60,9 +89,11 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
 
     declared = generation.get("eos_token_id", read_json(config, "config.json").get("eos_token_id"))
     candidates = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
-    eos = sorted({token for token in candidates if token in range(spec.vocab_size)})
+    eos = sorted({token for token in candidates if token in range(info.vocab_size)})
     name = config.served_model_name or config.model
     sources = config.model, config.revision, config.tokenizer, config.load_format == "dummy"
-    model_id = repr((*sources, spec.max_model_len))
-    card = ModelCard(name, model_id, spec.vocab_size, spec.max_model_len, tuple(eos), defaults)
+    model_id = repr((*sources, info.max_model_len))
+    _, family = load_preprocessing(config, tokenizer)
+    sizes, vision = (info.vocab_size, info.max_model_len), family.spec if family else None
+    card = ModelCard(name, model_id, *sizes, tuple(eos), defaults, vision)
     return card, tokenizer

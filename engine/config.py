@@ -1,6 +1,6 @@
 """The settings of one engine."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -17,6 +17,10 @@ class EngineConfig(BaseModel):
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="dummy gives random weights, for speed runs."
     )
+    model_impl: Literal["auto", "native", "transformers"] = Field(
+        "auto", description="Whose decoder runs. auto is the native one if it has all it takes."
+    )
+    trust_remote_code: bool = Field(False, description="Run the code in the model's repository.")
     device: Literal["auto", "cuda", "cpu"] = Field(
         "auto", description="auto is the GPU if torch finds one."
     )
@@ -50,3 +54,14 @@ class EngineConfig(BaseModel):
         None, ge=1, description="The KV cache's size in blocks, on either device."
     )
     enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
+    encoder_cache_bytes: int = Field(
+        256 * 2**20, ge=0, description="Memory for the embeddings of recent image tiles."
+    )
+    max_encoder_tiles: int | None = Field(
+        None, ge=1, description="Image tiles encoded per step. Default: 8 on a GPU, 1 on the CPU."
+    )
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """For transformers' `from_pretrained`."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}

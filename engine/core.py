@@ -9,9 +9,10 @@ import torch
 from engine.config import EngineConfig
 from engine.execution.runner import PendingTokens, Runner
 from engine.execution.startup import start_runner
-from engine.messages import Abort, Generate, Survivors
+from engine.messages import Abort, Generate, Survivors, VisionSpec
 from engine.scheduling.plan import StepPlan
 from engine.scheduling.scheduler import BatchesByDestination, Scheduler
+from engine.scheduling.tiles import TileCache
 
 
 class Engine:
@@ -25,9 +26,11 @@ class Engine:
 
     @classmethod
     @torch.inference_mode()
-    def start(cls, config: EngineConfig) -> Self:
-        runner, num_blocks = start_runner(config)
-        return cls(Scheduler(runner.limits, num_blocks, config.enable_prefix_caching), runner)
+    def start(cls, config: EngineConfig, vision: VisionSpec | None = None) -> Self:
+        runner, num_blocks = start_runner(config, vision)
+        tower, caching = runner.tower, config.enable_prefix_caching
+        tiles = TileCache(tower.spec, len(tower.cache), tower.tiles_per_step) if tower else None
+        return cls(Scheduler(runner.limits, num_blocks, caching, tiles), runner)
 
     @property
     def idle(self) -> bool:

@@ -53,6 +53,31 @@ class SearchParams:
 
 
 @dataclass(frozen=True, slots=True)
+class VisionSpec:
+    """How a model sees: in square tiles, each of which stands for a run of prompt tokens."""
+
+    tile_size: int
+    tile_tokens: int
+    # A pixel becomes (value * scale - mean) / std.
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    # Whether a tile's tokens attend to its later ones too.
+    two_way: bool
+    # Whether the tower takes a prompt's tiles as one item of its batch.
+    nested: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    # [tiles, 3, size, size]. On the way to an engine, a reference to them in the object store.
+    tiles: NDArray[np.uint8]
+    # For each tile: a hash of its pixels, and where its tokens start in the prompt.
+    hashes: Sequence[bytes]
+    starts: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Generate:
     """Asks for `n` samples of one prompt, as the sequences numbered from `first_id`."""
 
@@ -66,6 +91,7 @@ class Generate:
     outputs: Mapping[int, Sequence[int]] | None = None
     # A search is one sequence, however wide it is.
     search: SearchParams | None = None
+    images: tuple[Image, ...] = ()
 
     @property
     def width(self) -> int:

@@ -1,16 +1,31 @@
 """Text, token ids and chat messages to the token ids of a prompt."""
 
 import inspect
+import secrets
 from array import array
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 from transformers import TokenizersBackend
 
 from engine.messages import TokenIds
+from preprocess.updates import (
+    TargetMissing,
+    Update,
+    Updated,
+    apply_updates,
+    apply_updates_to_text,
+    find_all,
+)
 
 _TAIL_TOKENS = 2
+# Random, so that no prompt has it.
+_ANCHOR = f"<{secrets.token_hex(16)}>"
 # A template variable with one of these names would set an option of the call that renders it.
 RESERVED_TEMPLATE_VARIABLES = frozenset(
     inspect.signature(TokenizersBackend.apply_chat_template).parameters
@@ -47,6 +62,34 @@ class PromptEncoder:
             raise PromptTooLong(at_least)
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return self.from_ids(encoding.ids)
+
+    def with_updates(
+        self, text: str, add_special_tokens: bool, updates: Sequence[Update]
+    ) -> Updated:
+        """The text must have as many of each target as there are updates that replace it."""
+        token_ids = self.from_text(text, add_special_tokens)
+        # A tokenizer's normaliser can make a marker of text that is none.
+        for target, count in Counter(one.target for one in updates if not one.insert).items():
+            if len(find_all(token_ids, target)) > count:
+                raise PromptError("the text has something that reads as an image marker")
+
+        def encode(anchored: str) -> TokenIds:
+            encoding = self._anchored.encode(anchored, add_special_tokens=add_special_tokens)
+            return np.array(encoding.ids, np.int32)
+
+        try:
+            return apply_updates(token_ids, updates)
+        except TargetMissing:
+            return apply_updates_to_text(text, updates, encode, _ANCHOR)
+
+    @cached_property
+    def _anchored(self) -> Tokenizer:
+        tokenizer = Tokenizer.from_str(self._backend.to_str())
+        tokenizer.add_special_tokens([_ANCHOR])
+        return tokenizer
+
+    def starts_with_bos(self, text: str) -> bool:
+        return text.startswith(self._tokenizer.bos_token or ())
 
     def from_ids(self, token_ids: list[Any]) -> TokenIds:
         if not token_ids:

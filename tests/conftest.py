@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from tests import models
+from tests import models, vision
 
 settings.register_profile(
     "seeded",
@@ -28,3 +29,13 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm():
     return models.Reference(models.SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_models(tmp_path_factory):
+    return cache(lambda family: vision.save_tiny_vision(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(params=["idefics3", "llava", "gemma3"])
+def tiny_vision(request, tiny_vision_models):
+    return tiny_vision_models(request.param)

@@ -1,6 +1,7 @@
 """Models for the tests, and transformers' answers for them."""
 
 import json
+import pickle
 from functools import cached_property
 
 import torch
@@ -21,9 +22,12 @@ TINY = {
 
 
 class Reference:
-    def __init__(self, name):
+    auto_class = AutoModelForCausalLM
+
+    def __init__(self, name, attention=None):
         self.name = str(name)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        options = {"dtype": torch.float32, "attn_implementation": attention}
+        self.model = self.auto_class.from_pretrained(name, **options).eval()
         self._greedy = {}
 
     @cached_property
@@ -31,12 +35,12 @@ class Reference:
         return AutoTokenizer.from_pretrained(self.name)
 
     @torch.inference_mode()
-    def logits(self, token_ids):
-        return self.model(torch.tensor([list(token_ids)])).logits[0]
+    def logits(self, token_ids, **inputs):
+        return self.model(torch.tensor([list(token_ids)]), **inputs).logits[0]
 
     def greedy(self, prompt, max_tokens, **options):
         """Runs through EOS unless `eos_token_id` is given."""
-        key = (tuple(prompt), max_tokens, repr(options))
+        key = (tuple(prompt), max_tokens, pickle.dumps(options))
         if key not in self._greedy:
             ids = torch.tensor([list(prompt)])
             output = self.model.generate(
@@ -73,16 +77,21 @@ class Reference:
         return [(tuple(row[:length].tolist()), float(score)) for row, length, score in rows]
 
 
-def save_tiny(folder, family, **changes):
-    """A random model in several shards. Its norms and biases are random too, so they matter."""
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | changes))
+def save_shaken(model, folder):
+    """In several shards. Norms, biases and what starts at zero become random, so they matter."""
     with torch.no_grad():
         for parameter in model.parameters():
-            if parameter.ndim == 1:
+            if parameter.ndim == 1 or not parameter.any():
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="200KB")
-    return Reference(folder)
+
+
+def save_tiny(folder, family, **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **TINY | changes)
+    save_shaken(AutoModelForCausalLM.from_config(config), folder)
+    # transformers' fused attention leaves logit soft-capping out.
+    return Reference(folder, "eager" if changes.get("attn_logit_softcapping") else None)
 
 
 def save_servable(folder):

@@ -7,6 +7,7 @@ from fastapi import Response
 
 _TYPES = {
     404: "NotFoundError",
+    422: "UnprocessableEntityError",
     429: "RateLimitError",
     500: "InternalServerError",
     503: "Service Unavailable",

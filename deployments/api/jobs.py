@@ -4,12 +4,14 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from deployments.api.body import parse_object
 from deployments.api.errors import ApiError, invalid
+from deployments.api.images import AwaitingImages
 from deployments.api.schema import ChatRequest, CompletionRequest, GenerationRequest
 from deployments.api.searches import as_search
 from deployments.config import Config
@@ -17,6 +19,8 @@ from deployments.model_card import ModelCard
 from deployments.transport.generation import Job, Prompt
 from engine.messages import SamplingParams, TokenIds
 from postprocess.messages import TextParams
+from preprocess.families.family import Family, Size
+from preprocess.messages import Message, for_template, without_images
 from preprocess.prompts import (
     RESERVED_TEMPLATE_VARIABLES,
     PromptEncoder,
@@ -35,12 +39,18 @@ class JobBuilder:
     """Safe to call from several threads."""
 
     def __init__(
-        self, config: Config, card: ModelCard, encoder: PromptEncoder, kv_blocks: Callable[[], int]
+        self,
+        config: Config,
+        card: ModelCard,
+        encoder: PromptEncoder,
+        family: Family | None,
+        kv_blocks: Callable[[], int],
     ) -> None:
         self._kv_blocks = kv_blocks
         self._config = config
         self._card = card
         self._encoder = encoder
+        self._family = family
         self._defaults = card.defaults.model_dump(exclude_unset=True, exclude={"max_new_tokens"})
 
     def completion(self, body: bytes) -> tuple[GenerationRequest, Job]:
@@ -58,7 +68,7 @@ class JobBuilder:
         with self._blaming("prompt", request):
             return request, self._job(request, encoded, "prompt", _DEFAULT_COMPLETION_TOKENS)
 
-    def chat(self, body: bytes) -> tuple[GenerationRequest, Job]:
+    def chat(self, body: bytes) -> tuple[GenerationRequest, Job | AwaitingImages]:
         request = self._parse(ChatRequest, body)
         request.max_tokens = request.max_completion_tokens or request.max_tokens
         self._check_choices(request.n)
@@ -70,15 +80,46 @@ class JobBuilder:
             # A message takes a token at least, and a template is slow over a great many.
             if len(request.messages) > self._card.max_model_len:
                 raise PromptTooLong(len(request.messages))
-            text = self._encoder.render_chat(
-                [_as_text(message) for message in request.messages],
-                request.add_generation_prompt is not False and not request.continue_final_message,
-                request.continue_final_message,
-                request.chat_template_kwargs,
-            )
+            messages, urls = for_template(request.messages, vision=self._family is not None)
+            if len(urls) > self._config.max_images:
+                raise PromptError(f"the images are over the limit of {self._config.max_images}")
+            text = self._render(request, messages)
+            if self._family and "add_special_tokens" not in request.model_fields_set:
+                # As transformers' processors do, since some of their templates leave BOS out.
+                request.add_special_tokens = not self._encoder.starts_with_bos(text)
+            if self._family and urls:
+                self._check_markers(self._family.marker, request, messages, text, len(urls))
+                finish = partial(self._with_images, self._family, request, text)
+                return request, AwaitingImages(urls, self._family, finish)
             prompt = self._encoder.from_text(text, request.add_special_tokens)
-            default = self._card.defaults.max_new_tokens or self._card.max_model_len
-            return request, self._job(request, [prompt], "messages", default)
+            return request, self._chat_job(request, prompt)
+
+    def _render(self, request: ChatRequest, messages: list[Message]) -> str:
+        return self._encoder.render_chat(
+            messages,
+            request.add_generation_prompt is not False and not request.continue_final_message,
+            request.continue_final_message,
+            request.chat_template_kwargs,
+        )
+
+    def _check_markers(
+        self, marker: str, request: ChatRequest, messages: list[Message], text: str, images: int
+    ) -> None:
+        if marker in self._render(request, without_images(messages)):
+            raise PromptError(f"text that is sent with images may not contain {marker}")
+        if (places := text.count(marker)) != images:
+            raise PromptError(f"the chat template has a place for {places} of {images} images")
+
+    def _with_images(
+        self, family: Family, request: ChatRequest, text: str, sizes: list[Size]
+    ) -> tuple[Job, list[list[int]]]:
+        with self._blaming("messages", request):
+            prompt, starts = family.expand(text, sizes, request.add_special_tokens)
+            return self._chat_job(request, prompt), starts
+
+    def _chat_job(self, request: ChatRequest, prompt: TokenIds) -> Job:
+        default = self._card.defaults.max_new_tokens or self._card.max_model_len
+        return self._job(request, [prompt], "messages", default)
 
     def _parse(self, kind: type[_Request], body: bytes) -> _Request:
         request = kind.parse(parse_object(body, self._config.max_json_depth), self._defaults)
@@ -175,28 +216,3 @@ def _split_prompts(prompt: Any) -> list[Any]:
         if set(map(type, prompt)) in ({str}, {list}):
             return prompt
     raise invalid("prompt", "must be a string, strings, token ids, or lists of token ids")
-
-
-def _as_text(message: dict[str, Any]) -> dict[str, Any]:
-    """A message as templates expect it: its content one string, and no null keys."""
-    if not isinstance(message.get("role"), str):
-        raise PromptError("each needs a role")
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(map(_part_text, content))
-    elif content is None and message["role"] == "assistant":
-        content = ""
-    elif not isinstance(content, str):
-        raise PromptError("content must be a string or a list of parts")
-    return {key: value for key, value in message.items() if value is not None} | {
-        "content": content
-    }
-
-
-def _part_text(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind not in ("text", "refusal"):
-        raise PromptError(f"content parts of type {kind!r:.50} are not supported")
-    if not isinstance(text := part.get(kind), str):
-        raise PromptError(f"a {kind} part needs a string in {kind!r}")
-    return text

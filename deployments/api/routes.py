@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api.body import read_body
 from deployments.api.errors import ApiError, json_response
+from deployments.api.images import AwaitingImages, ImageLoader
 from deployments.api.jobs import JobBuilder
 from deployments.api.replies import DONE, ChatReply, CompletionReply, event
 from deployments.api.schema import GenerationRequest
@@ -28,7 +29,8 @@ from deployments.transport.generation import Generation, GenerationFailed, Job, 
 
 _log = logging.getLogger("rayloom")
 
-_BuildJob = Callable[[bytes], tuple[GenerationRequest, Job]]
+_Built = tuple[GenerationRequest, Job | AwaitingImages]
+_BuildJob = Callable[[bytes], _Built]
 
 # Up to here, tokenizing takes about a millisecond, and a thread would cost more than it saves.
 _INLINE_BODY_BYTES = 4096
@@ -65,6 +67,7 @@ class Routes:
         self._dispatcher = dispatcher
         self._reporter = reporter
         self._long_bodies, self._huge_bodies = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self._images = ImageLoader(config)
         self._started = int(time.time())
         self.open_requests = 0
 
@@ -91,9 +94,12 @@ class Routes:
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             self._count_open(1)
             try:
-                request, job = await self._read(build_job, http)
-                reply = reply_class(self._card.name, request, job, request_id)
-                async with self._dispatcher.run(request_id, job, arrived_at) as generation:
+                request, draft = await self._read(build_job, http)
+                async with (
+                    self._images.completed(draft) as job,
+                    self._dispatcher.run(request_id, job, arrived_at) as generation,
+                ):
+                    reply = reply_class(self._card.name, request, job, request_id)
                     if request.stream:
                         await self._stream(generation, reply, send)
                     else:
@@ -108,7 +114,7 @@ class Routes:
 
         return _Deferred(respond)
 
-    async def _read(self, build_job: _BuildJob, http: Request) -> tuple[GenerationRequest, Job]:
+    async def _read(self, build_job: _BuildJob, http: Request) -> _Built:
         # This bounds the requests that are still being read, or that wait for an engine.
         if self.open_requests > self._config.max_open_choices:
             raise QueueFull

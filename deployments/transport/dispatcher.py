@@ -126,7 +126,7 @@ class Dispatcher:
         return [one for one in engines if one.load < one.seats + self._config.max_queue_length]
 
     def _place(self, generation: Generation, engines: list[Member], pool: list[Member]) -> None:
-        prompt = generation.job.prompts[0].token_ids
+        prompt = generation.job.prompts[0].fingerprint()
         engine = self._engines.pick(self._with_room(engines) or engines, prompt)
         placement = Placement(self._next_id, engine, self._pool.pick(pool))
         self._next_id += generation.job.sequences

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from deployments.metrics.tally import Tally
 from deployments.transport.endpoint import Mailbox
 from deployments.transport.fleet import Member
-from engine.messages import Abort, Generate, SamplingParams, SearchParams, TokenIds
+from engine.messages import Abort, Generate, Image, SamplingParams, SearchParams, TokenIds
 from postprocess.messages import Close, Delta, Open, RankingParams, TextParams
 
 # About what a buffered delta takes in memory besides its text.
@@ -33,6 +33,14 @@ class Prompt:
     # Both are set for a beam search.
     search: SearchParams | None = None
     ranking: RankingParams | None = None
+    images: tuple[Image, ...] = ()
+
+    def fingerprint(self) -> TokenIds:
+        """The token ids, changed so that prompts with different images differ."""
+        marked = self.token_ids.copy() if self.images else self.token_ids
+        for image in self.images:
+            marked[list(image.starts)] = [int.from_bytes(one[:3]) for one in image.hashes]
+        return marked
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,9 +111,9 @@ class Generation:
             outputs = self._outputs(number * n) if self._begun else None
             if outputs == {}:
                 continue
-            first, token_ids = placement.first_id + number * n, prompt.token_ids
+            first, extras = placement.first_id + number * n, (outputs, prompt.search, prompt.images)
             engine.send(
-                Generate(first, n, token_ids, prompt.sampling, pool.address, outputs, prompt.search)
+                Generate(first, n, prompt.token_ids, prompt.sampling, pool.address, *extras)
             )
             pool.send(Open(first, n, prompt.tail, job.text, *links, outputs, prompt.ranking))
         self._begun = True

@@ -1,5 +1,7 @@
 """Launches plans on the device. Nothing here waits for it but `PendingTokens.wait`."""
 
+import warnings
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,10 +11,17 @@ from engine.execution.sampler import Sampler
 from engine.execution.selector import Selector, Shortlist
 from engine.kernels.interface import BatchLayout, Kernels, SharedPrefix, upload
 from engine.messages import Generate, SamplingParams, SearchParams, TokenIds
-from engine.models.decoder import Decoder
-from engine.models.spec import DecoderSpec
-from engine.models.weights import Weights
-from engine.scheduling.plan import BeamPlan, Indices, Selection, Sequence, StepPlan, joined
+from engine.models.interface import Model
+from engine.models.tower import VisionTower
+from engine.scheduling.plan import (
+    BeamPlan,
+    Indices,
+    Selection,
+    Sequence,
+    StepPlan,
+    TilePlan,
+    joined,
+)
 from engine.scheduling.slots import Limits
 
 _NO_CHUNKS = np.empty(0, np.int64)
@@ -41,8 +50,8 @@ class PendingTokens:
 class Runner:
     def __init__(
         self,
-        spec: DecoderSpec,
-        weights: Weights,
+        model: Model,
+        tower: VisionTower | None,
         kernels: Kernels,
         limits: Limits,
         device: torch.device,
@@ -50,12 +59,12 @@ class Runner:
     ) -> None:
         self.limits = limits
         self.device = device
-        self._spec = spec
+        self.model = model
+        self.tower = tower
         self._kernels = kernels
         self._dtype = dtype
-        self.model = Decoder(spec, weights, kernels, device, dtype)
-        self._sampler = Sampler(kernels, limits.spare_slot + 1, spec.vocab_size, device)
-        self.selector = Selector(self.model.logits, spec.vocab_size, device)
+        self._sampler = Sampler(kernels, limits.spare_slot + 1, model.shape.vocab_size, device)
+        self.selector = Selector(model.logits, model.shape.vocab_size, device)
         self._last_tokens = torch.zeros(limits.slots, dtype=torch.int64, device=device)
         # The spare slot's row stays as it is, pointing at the scratch block.
         self._block_table = torch.zeros(
@@ -66,8 +75,10 @@ class Runner:
 
     @property
     def block_bytes(self) -> int:
-        spec = self._spec
-        per_token = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * self._dtype.itemsize
+        shape = self.model.shape
+        per_token = (
+            2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * self._dtype.itemsize
+        )
         return per_token * self.limits.block_size
 
     def allocate_kv_cache(self, num_blocks: int) -> None:
@@ -78,12 +89,22 @@ class Runner:
             if self.device.type == "cpu"
             else torch.zeros(size, dtype=torch.uint8, device=self.device)
         )
-        spec = self._spec
-        shape = (spec.num_layers, 2, spec.num_kv_heads, -1, spec.head_dim)
-        self._kv_cache = memory.view(self._dtype).view(shape)
+        shape = self.model.shape
+        sizes = (shape.num_layers, 2, shape.num_kv_heads, -1, shape.head_dim)
+        self._kv_cache = memory.view(self._dtype).view(sizes)
+
+    def decode_waits_for_the_device(self) -> bool:
+        """Then no graph can hold it. A transformers class may, for instance to route to experts."""
+        slots, positions = self._upload(np.full(2, self.limits.spare_slot), np.zeros(2, np.int64))
+        with warnings.catch_warnings(record=True) as raised:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            self.model.logits(self._decode(slots, positions))
+            torch.cuda.set_sync_debug_mode("default")
+        return any("called a synchronizing" in str(warning.message) for warning in raised)
 
     def capture_graphs(self) -> None:
-        row = self._kv_cache.new_empty(self._spec.hidden_size)
+        row = self._kv_cache.new_empty(self.model.shape.hidden_size)
         self._graphs = DecodeGraphs(self._decode, self._sample, self.limits, row)
 
     def rehearse(self, decodes: int, prefill_tokens: int, samples: int, beams: int = 0) -> None:
@@ -119,28 +140,44 @@ class Runner:
             SharedPrefix(one.first_row, len(one.scores), len(one.sequence.request.prompt))
             for one in plan.beams.selections
         ]
-        hidden = self._forward(token_ids, slots, positions, plan.chunk_lengths, shared)
+        embeddings, horizons = self.model.embed(token_ids), positions
+        if plan.tiles.rows:
+            horizons = positions.clone()
+            self._place_images(plan.tiles, embeddings, horizons)
+        layout = BatchLayout(
+            slots,
+            positions,
+            plan.num_decodes,
+            plan.chunk_lengths,
+            self._block_table,
+            self.limits.block_size,
+            shared,
+            horizons,
+        )
+        hidden = self._forward(embeddings, layout)
         if not len(rows):
             return hidden, rows
         return hidden, self._sample(hidden[rows], sample_slots, positions[rows])
 
-    def _decode(self, slots: Tensor, positions: Tensor) -> Tensor:
-        return self._forward(self._last_tokens[slots], slots, positions, _NO_CHUNKS, [])
-
-    def _forward(
-        self,
-        token_ids: Tensor,
-        slots: Tensor,
-        positions: Tensor,
-        chunk_lengths: Indices,
-        shared: list[SharedPrefix],
-    ) -> Tensor:
-        decodes, block_size = len(slots) - int(chunk_lengths.sum()), self.limits.block_size
-        layout = BatchLayout(
-            slots, positions, decodes, chunk_lengths, self._block_table, block_size, shared
+    def _place_images(self, plan: TilePlan, embeddings: Tensor, horizons: Tensor) -> None:
+        assert self.tower is not None
+        places, rows, cells, ends = self._upload(
+            np.array(plan.places, np.int64), *map(joined, (plan.rows, plan.cells, plan.horizons))
         )
-        attention = self._kernels.attention(layout, self._spec.num_heads // self._spec.num_kv_heads)
-        return self.model.forward(token_ids, positions, attention, self._kv_cache)
+        if plan.pixels:
+            self.tower.store(plan.pixels, places)
+        embeddings[rows] = self.tower.cache.flatten(0, 1)[cells]
+        horizons[rows] = ends
+
+    def _decode(self, slots: Tensor, positions: Tensor) -> Tensor:
+        table, block_size = self._block_table, self.limits.block_size
+        layout = BatchLayout(slots, positions, len(slots), _NO_CHUNKS, table, block_size)
+        return self._forward(self.model.embed(self._last_tokens[slots]), layout)
+
+    def _forward(self, embeddings: Tensor, layout: BatchLayout) -> Tensor:
+        shape = self.model.shape
+        attention = self._kernels.attention(layout, shape.num_heads // shape.num_kv_heads)
+        return self.model.forward(embeddings, layout.positions, attention, self._kv_cache)
 
     def _sample(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         tokens = self._sampler.sample(self.model.logits(hidden), slots, positions)

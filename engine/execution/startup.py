@@ -7,9 +7,9 @@ from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.interface import Kernels
-from engine.models.decoder import parameter_count
-from engine.models.spec import read_spec
-from engine.models.weights import open_weights
+from engine.messages import VisionSpec
+from engine.models.info import read_info
+from engine.models.loading import Loader
 from engine.scheduling.slots import Limits
 
 # Sequences and tokens per step. A CPU gains nothing from more, and its steps would only drag.
@@ -35,29 +35,30 @@ def choose_kernels(device: torch.device) -> Kernels:
     return TritonKernels()
 
 
-def start_runner(config: EngineConfig) -> tuple[Runner, int]:
+def start_runner(config: EngineConfig, vision: VisionSpec | None) -> tuple[Runner, int]:
     """The runner and the number of KV blocks that it holds."""
-    spec, device = read_spec(config), choose_device(config)
+    info, device = read_info(config), choose_device(config)
+    loader = Loader(config, info, vision)
     dtype = _choose_dtype(config, device)
     on_gpu = device.type == "cuda"
     sequences, tokens = _DEFAULT_STEP[device.type]
     tokens = config.max_num_batched_tokens or max(tokens, config.max_num_seqs or 0)
     sequences = min(config.max_num_seqs or sequences, tokens)
-    limits = Limits(spec.max_model_len, sequences, tokens, config.block_size, config.max_num_beams)
+    limits = Limits(info.max_model_len, sequences, tokens, config.block_size, config.max_num_beams)
 
     free_at_start = allowance = _free_bytes(device)
     if on_gpu:
         total = torch.cuda.mem_get_info()[1]
         allowance = min(allowance, int(total * config.gpu_memory_utilization))
-    if (weight_bytes := parameter_count(spec) * dtype.itemsize) > allowance:
+    if (weight_bytes := loader.count_parameters() * dtype.itemsize) > allowance:
         raise StartupError(
             f"too little memory: the weights take {_gib(weight_bytes)} as {dtype}, "
             f"and the {device.type} device has {_gib(allowance)} to give"
         )
 
     try:
-        weights = open_weights(config, device)
-        runner = Runner(spec, weights, choose_kernels(device), limits, device, dtype)
+        kernels = choose_kernels(device)
+        runner = Runner(*loader.load(kernels, device, dtype), kernels, limits, device, dtype)
         if on_gpu:
             headroom = _activation_bytes(runner)
             free = _free_bytes(device)
@@ -68,7 +69,8 @@ def start_runner(config: EngineConfig) -> tuple[Runner, int]:
         num_blocks = _count_blocks(config, runner, budget, free)
         runner.allocate_kv_cache(num_blocks)
         _warm_up(runner)
-        if on_gpu and not config.enforce_eager:
+        graphs_wanted = on_gpu and not config.enforce_eager
+        if graphs_wanted and (info.native or not runner.decode_waits_for_the_device()):
             runner.capture_graphs()
     except torch.OutOfMemoryError as error:
         raise StartupError(
@@ -99,6 +101,8 @@ def _activation_bytes(runner: Runner) -> int:
     torch.cuda.reset_peak_memory_stats()
     limits = runner.limits
     runner.rehearse(0, limits.max_step_tokens, limits.max_sequences, limits.max_beams)
+    if runner.tower:
+        runner.tower.rehearse(runner.tower.tiles_per_step)
     # Twice, because CUDA graphs keep their activations in a pool of their own.
     return 2 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
 

@@ -42,6 +42,8 @@ class BatchLayout:
     block_size: int
     # A back end may use these to read less.
     shared_prefixes: Sequence[SharedPrefix] = ()
+    # The last position that each row sees, if not its own. It lies within the row's chunk.
+    horizons: Tensor | None = None
 
     def locations(self) -> Tensor:
         blocks = self.block_table[self.slots, self.positions // self.block_size]
@@ -79,8 +81,18 @@ class Attention(Protocol):
 
     locations: Tensor
 
-    def __call__(self, queries: Tensor, cache: Tensor, window: int) -> Tensor:
-        """[tokens, heads, head_dim] in and out. A window of 0 is the whole context."""
+    def __call__(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        window: int,
+        scale: float | None = None,
+        softcap: float = 0.0,
+    ) -> Tensor:
+        """[tokens, heads, head_dim] in and out. A window of 0 is the whole context.
+
+        Scores are scaled, by default by head_dim ** -0.5, then bent by tanh to within any softcap.
+        """
 
 
 class Kernels(Protocol):

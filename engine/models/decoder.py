@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Attention, HeadNorms, Kernels, Linear
+from engine.models.interface import Shape
 from engine.models.rope import Rope
 from engine.models.spec import DecoderSpec
 from engine.models.weights import Weights
@@ -42,6 +43,7 @@ class Decoder:
     ) -> None:
         self._spec = spec
         self._kernels = kernels
+        self.shape = Shape(*(getattr(spec, name) for name in Shape._fields))
         self._rope = Rope(spec.rope, spec.head_dim, device)
         hidden, inner = spec.hidden_size, spec.intermediate_size
         queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
@@ -85,14 +87,15 @@ class Decoder:
         self._layers = [layer(f"model.layers.{i}", window) for i, window in enumerate(spec.windows)]
         self._final_norm = stacked({"model.norm": hidden})
 
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._embedding.index_select(0, token_ids)
+
     def forward(
-        self, token_ids: Tensor, positions: Tensor, attention: Attention, kv_cache: Tensor
+        self, embeddings: Tensor, positions: Tensor, attention: Attention, kv_cache: Tensor
     ) -> Tensor:
-        """The final hidden state of each token. Writes the tokens' KV into the cache."""
         kernels, eps = self._kernels, self._spec.norm_eps
         cos, sin = self._rope(positions)
-        residual = self._embedding.index_select(0, token_ids)
-        update = None
+        residual, update = embeddings, None
         for layer, cache in zip(self._layers, kv_cache, strict=True):
             qkv = layer.qkv(kernels.add_rms_norm(residual, update, layer.attention_norm, eps))
             heads = qkv.unflatten(1, (-1, self._spec.head_dim))

@@ -1,12 +1,9 @@
-"""A model's config.json, read into the features that the decoder has or refused by name."""
+"""A model's config, read into the features that the native decoder has or refused by name."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoConfig
-
-from engine.config import EngineConfig, StartupError
-from engine.models.files import model_file, one_line, read_json
+from engine.config import StartupError
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -26,7 +23,6 @@ class DecoderSpec:
     num_kv_heads: int
     head_dim: int
     norm_eps: float
-    max_model_len: int
     rope: dict[str, Any]
     # Per layer, how many tokens a query sees, itself included. 0 is all of them.
     windows: tuple[int, ...]
@@ -41,18 +37,17 @@ class DecoderSpec:
         return len(self.windows)
 
 
-def read_spec(config: EngineConfig) -> DecoderSpec:
-    source = _read_config(config)
+def native_spec(whole: Any) -> DecoderSpec:
+    source = whole.get_text_config()
+    refuse_unless("model_type", source.model_type, tuple(_ARCHITECTURES))
+    if source is whole:
+        refuse_unless(
+            "architectures", source.architectures, (None, [_ARCHITECTURES[source.model_type]])
+        )
     rope = dict(source.rope_parameters)
     _refuse_missing_features(source, rope)
-
-    longest = source.max_position_embeddings
-    if rope["rope_type"] == "yarn":
-        original = rope["original_max_position_embeddings"]
-        rope["factor"] = rope.get("factor") or longest / original
-        longest = max(longest, int(original * rope["factor"]))
-    if config.max_model_len and config.max_model_len > longest:
-        raise StartupError(f"max_model_len is {config.max_model_len}, over the model's {longest}")
+    if rope["rope_type"] == "yarn" and not rope.get("factor"):
+        rope["factor"] = source.max_position_embeddings / rope["original_max_position_embeddings"]
 
     family = source.model_type
     attention_bias = family in ("llama", "qwen3") and source.attention_bias
@@ -64,7 +59,6 @@ def read_spec(config: EngineConfig) -> DecoderSpec:
         num_kv_heads=source.num_key_value_heads,
         head_dim=getattr(source, "head_dim", 0) or source.hidden_size // source.num_attention_heads,
         norm_eps=source.rms_norm_eps,
-        max_model_len=config.max_model_len or longest,
         rope=rope,
         windows=_windows(source),
         tied_embeddings=source.tie_word_embeddings,
@@ -75,35 +69,21 @@ def read_spec(config: EngineConfig) -> DecoderSpec:
     )
 
 
-def _read_config(config: EngineConfig) -> Any:
-    if (family := read_json(config, "config.json").get("model_type")) not in _ARCHITECTURES:
-        supported = ", ".join(_ARCHITECTURES)
-        raise StartupError(f"model_type {family!r} is not supported, only {supported}")
-    try:
-        return AutoConfig.from_pretrained(
-            model_file(config, "config.json"), trust_remote_code=False
-        )
-    except Exception as error:  # transformers' validators raise classes of their own
-        raise StartupError(f"cannot read config.json: {one_line(error)}") from error
+def refuse_unless(name: str, value: Any, supported: tuple[Any, ...]) -> None:
+    if value not in supported:
+        raise StartupError(f"the model's {name} is not supported: {value!r:.100}")
 
 
 def _refuse_missing_features(source: Any, rope: dict[str, Any]) -> None:
-    features: list[tuple[str, Any, tuple[Any, ...]]] = [
-        ("hidden_act", source.hidden_act, ("silu", "swish")),
-        ("rope_type", rope.get("rope_type"), _ROPE_TYPES),
-        ("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1)),
-        ("architectures", source.architectures, (None, [_ARCHITECTURES[source.model_type]])),
-    ]
-    for name in ("quantization_config", "dual_chunk_attention_config", "attn_logit_softcapping"):
-        features.append((name, getattr(source, name, None), (None,)))
+    refuse_unless("hidden_act", source.hidden_act, ("silu", "swish"))
+    refuse_unless("rope_type", rope.get("rope_type"), _ROPE_TYPES)
+    refuse_unless("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
+    softcap = getattr(source, "attn_logit_softcapping", None)
+    refuse_unless("attn_logit_softcapping", softcap, (None,))
     # Only the Qwen families choose a kind of attention per layer.
-    kinds: tuple[str, ...] = ("full_attention",)
-    if source.model_type.startswith("qwen"):
-        kinds += ("sliding_attention",)
-    features += [("layer_types", kind, kinds) for kind in getattr(source, "layer_types", [])]
-    for name, value, supported in features:
-        if value not in supported:
-            raise StartupError(f"the model's {name} is not supported: {value!r:.100}")
+    if not source.model_type.startswith("qwen"):
+        for kind in getattr(source, "layer_types", None) or ():
+            refuse_unless("layer_types", kind, ("full_attention",))
 
 
 def _windows(source: Any) -> tuple[int, ...]:

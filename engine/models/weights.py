@@ -1,7 +1,7 @@
 """Where weights come from. Each source fills a tensor that the model has already placed."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -56,6 +56,21 @@ class Checkpoint:
                     f"but config.json implies {list(target.shape)}"
                 )
             target.copy_(stored)
+
+
+class ModuleWeights:
+    """Takes the text part out of a loaded transformers model, freeing each tensor as it goes."""
+
+    def __init__(self, model: Any) -> None:
+        head = model.get_output_embeddings().weight
+        self.tied = head is model.get_input_embeddings().weight
+        self._parameters = dict(model.get_decoder().named_parameters("model"))
+        self._parameters["lm_head.weight"] = head
+
+    def fill(self, name: str, target: Tensor) -> None:
+        stored = self._parameters[name]
+        target.copy_(stored)
+        stored.data = stored.new_empty(0)
 
 
 def open_weights(config: EngineConfig, device: torch.device) -> Weights:

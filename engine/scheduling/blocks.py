@@ -1,26 +1,32 @@
 """Reference-counted KV blocks, and the cache of full blocks by the prefix that they end."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import TokenIds
+from engine.messages import Image, TokenIds
 
 # Padding rows of a batch write their KV here, so it is never handed out.
 SCRATCH_BLOCK = 0
 
 
-def extend_hashes(hashes: list[bytes], tokens: TokenIds, block_size: int) -> None:
+def extend_hashes(
+    hashes: list[bytes], tokens: TokenIds, block_size: int, images: tuple[Image, ...]
+) -> None:
     """Append a hash for each full block of `tokens` that lacks one.
 
-    Each covers everything before it. A collision would serve one user another's KV, so the
-    hash is a cryptographic one.
+    Each covers everything before it, and the image tiles that start in it. A collision would serve
+    one user another's KV, so the hash is a cryptographic one.
     """
+    tiles: dict[int, bytes] = defaultdict(bytes)
+    for image in images:
+        for position, tile_hash in zip(image.starts, image.hashes, strict=True):
+            tiles[position // block_size] += position.to_bytes(8) + tile_hash
     for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
         parent = hashes[-1] if hashes else b""
-        content = tokens[start : start + block_size].tobytes()
+        content = tokens[start : start + block_size].tobytes() + tiles.get(len(hashes), b"")
         hashes.append(blake2b(parent + content, digest_size=16).digest())
 
 

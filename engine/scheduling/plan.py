@@ -73,6 +73,19 @@ class BeamPlan:
     blocks: _Parts = field(default_factory=list)
 
 
+@dataclass(slots=True)
+class TilePlan:
+    """The images' share of a step."""
+
+    # Tiles to encode, and where in the tower's cache to put each.
+    pixels: list[NDArray[np.uint8]] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)
+    # An array per tile: its rows, the cached embedding for each, and the last position each sees.
+    rows: _Parts = field(default_factory=list)
+    cells: _Parts = field(default_factory=list)
+    horizons: _Parts = field(default_factory=list)
+
+
 def _no_indices() -> Indices:
     return np.empty(0, np.int64)
 
@@ -100,6 +113,7 @@ class StepPlan:
     # Who held each sampled slot, so that a token for a sequence that has left is dropped.
     sample_tickets: Indices = field(default_factory=_no_indices)
     beams: BeamPlan = field(default_factory=BeamPlan)
+    tiles: TilePlan = field(default_factory=TilePlan)
 
     @property
     def num_decodes(self) -> int:

@@ -15,9 +15,10 @@ import numpy as np
 
 from engine.messages import BeamStep, BeamSteps, Finish, Generate, TokenBatch, TokenIds
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.plan import Indices, Ranked, Sequence, StepPlan
+from engine.scheduling.plan import Indices, Ranked, Sequence, StepPlan, TilePlan
 from engine.scheduling.searches import SearchTable
 from engine.scheduling.slots import Limits, SlotTable
+from engine.scheduling.tiles import TileCache
 
 BatchesByDestination = dict[int, TokenBatch]
 
@@ -27,13 +28,17 @@ class Counters:
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
     prefilled_tokens: int = 0
+    encoded_tiles: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, num_blocks: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, limits: Limits, num_blocks: int, prefix_caching: bool, tiles: TileCache | None = None
+    ) -> None:
         self.limits = limits
+        self._tiles = tiles
         self.pool = BlockPool(num_blocks)
         self.running = SlotTable(limits, self.pool, prefix_caching)
         self.searches = SearchTable(limits, self.pool)
@@ -95,12 +100,14 @@ class Scheduler:
         first_rows: list[int] = []
         first_slots: list[int] = []
         handed_over: list[int] = []
+        tiles = TilePlan()
         while rows < most_rows:
             if self._prefilling is None and self.counters.preemptions == preemptions:
                 self._prefilling = self._admit()
             if (slot := self._prefilling) is None:
                 break
-            chunk = self._next_chunk(slot, most_rows - rows)
+            if not len(chunk := self._next_chunk(slot, rows, most_rows, tiles)):
+                break
             slots.append(np.full(len(chunk), slot))
             positions.append(chunk)
             rows += len(chunk)
@@ -129,7 +136,9 @@ class Scheduler:
             chunk_lengths=np.array([len(chunk) for chunk in positions[1:]], np.int64),
             starting=[running.sequences[slot] for slot in first_slots],
             beams=beams,
+            tiles=tiles,
         )
+        self.counters.encoded_tiles += len(tiles.pixels)
         chunks = slice(len(slots[0]), None)
         chunk_tokens = running.tokens[plan.slots[chunks], plan.positions[chunks]]
         plan.chunk_token_ids = chunk_tokens.astype(np.int64)
@@ -217,9 +226,11 @@ class Scheduler:
         self.counters.prefix_cache_hits += cached_tokens
         return self.running.occupy(sequence, cached, cached_tokens)
 
-    def _next_chunk(self, slot: int, budget: int) -> Indices:
+    def _next_chunk(self, slot: int, row: int, most_rows: int, plan: TilePlan) -> Indices:
         start = int(self.running.computed[slot])
-        end = min(int(self.running.known[slot]), start + budget)
+        end = min(int(self.running.known[slot]), start + most_rows - row)
+        if self._tiles and (images := self.running.sequences[slot].request.images):
+            end = self._tiles.fit_chunk(images, start, end, row, plan)
         self.running.computed[slot] = end
         self.running.publish(slot, since=start)
         self.counters.prefilled_tokens += end - start

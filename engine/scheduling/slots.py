@@ -76,7 +76,7 @@ class SlotTable:
         if not self._prefix_caching:
             return []
         block_size = self._limits.block_size
-        extend_hashes(sequence.block_hashes, sequence.tokens, block_size)
+        extend_hashes(sequence.block_hashes, sequence.tokens, block_size, sequence.request.images)
         usable = (len(sequence.tokens) - 1) // block_size
         return self._pool.longest_prefix(sequence.block_hashes[:usable])
 
@@ -124,7 +124,7 @@ class SlotTable:
             return
         sequence, block_size = self.sequences[slot], self._limits.block_size
         tokens = sequence.tokens[: self.computed[slot]]
-        extend_hashes(sequence.block_hashes, tokens, block_size)
+        extend_hashes(sequence.block_hashes, tokens, block_size, sequence.request.images)
         full = slice(since // block_size, len(tokens) // block_size)
         self._pool.publish(sequence.block_hashes[full], self.block_table[slot, full].tolist())
 

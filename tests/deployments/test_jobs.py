@@ -32,7 +32,7 @@ def job_for(model):
 
     def build(defaults=None, **fields):
         card_now = replace(card, defaults=ModelDefaults(**defaults or {}))
-        jobs = JobBuilder(CONFIG, card_now, encoder, lambda: KV_BLOCKS)
+        jobs = JobBuilder(CONFIG, card_now, encoder, None, lambda: KV_BLOCKS)
         route = jobs.chat if "messages" in fields else jobs.completion
         return route(json.dumps({"prompt": "Hello"} | fields).encode())[1]
 

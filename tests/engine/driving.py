@@ -1,22 +1,24 @@
 """Drives an engine with no Ray around it."""
 
 from collections import defaultdict
+from unittest.mock import patch
 
 import numpy as np
+import torch
 
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.messages import Generate, SamplingParams
 
 
-def start(model, **settings):
+def start(model, vision=None, **settings):
     defaults = {"device": "cpu", "num_gpu_blocks_override": 200, "block_size": 8}
-    return Engine.start(EngineConfig(model=str(model), **defaults | settings))
+    return Engine.start(EngineConfig(model=str(model), **defaults | settings), vision)
 
 
-def request(prompt, max_tokens, n=1, first_id=0, outputs=None, search=None, **sampling):
+def request(prompt, max_tokens, n=1, first_id=0, outputs=None, search=None, images=(), **sampling):
     params = SamplingParams(max_tokens, **{"temperature": 0} | sampling)
-    return Generate(first_id, n, np.array(prompt, np.int32), params, 0, outputs, search)
+    return Generate(first_id, n, np.array(prompt, np.int32), params, 0, outputs, search, images)
 
 
 def generate(engine, jobs):
@@ -33,6 +35,16 @@ def generate(engine, jobs):
                 outputs[sequence_id].append(int(token))
     assert engine.stats()["kv_blocks_used"] == 0
     return [outputs[sequence_id] for sequence_id in range(next_id)]
+
+
+def logits_seen(engine, job):
+    """The logits at every position of one job that runs alone, and its output."""
+    model, states = engine.runner.model, []
+    forward = model.forward
+    with patch.object(model, "forward", lambda *a: states.append(forward(*a)) or states[-1]):
+        [output] = generate(engine, [job])
+    with torch.inference_mode():
+        return model.logits(torch.cat(states)), output
 
 
 def random_prompts(lengths, vocabulary=211, seed=0):

@@ -26,7 +26,6 @@ class _Group:
     """Sequences padded to the same number of queries by repeating each one's last."""
 
     rows: Tensor  # [sequences, queries]
-    positions: Tensor  # [sequences, queries]
     blocks: Tensor  # [sequences, blocks]
     # Blocks that all the sequences have, ahead of their own.
     shared_blocks: Tensor | None = None
@@ -37,6 +36,8 @@ class GroupedAttention:
     def __init__(self, layout: BatchLayout, group_size: int) -> None:
         self.locations = layout.locations()
         self._block_size = layout.block_size
+        self._positions = layout.positions
+        self._horizons = layout.positions if layout.horizons is None else layout.horizons
         lengths = np.append(np.ones(layout.num_decodes, np.int64), layout.chunk_lengths)
         last_rows = lengths.cumsum() - 1
         contexts = layout.positions.numpy()[last_rows] + 1
@@ -50,11 +51,19 @@ class GroupedAttention:
             rows = torch.from_numpy(np.minimum(last - length + 1 + np.arange(length.max()), last))
             width = -(-contexts[members].max() // layout.block_size)
             blocks = layout.block_table[layout.slots[rows[:, 0]], :width]
-            self._groups.append(_Group(rows, layout.positions[rows], blocks.long()))
+            self._groups.append(_Group(rows, blocks.long()))
 
-    def __call__(self, queries: Tensor, cache: Tensor, window: int) -> Tensor:
+    def __call__(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        window: int,
+        scale: float | None = None,
+        softcap: float = 0.0,
+    ) -> Tensor:
         output = queries.new_empty(queries.shape)
         kv_heads, head_dim = cache.shape[1], cache.shape[3]
+        scale = scale or head_dim**-0.5
         pages = cache.view(-1, self._block_size * head_dim)
         first_pages = torch.arange(0, len(pages), len(pages) // (2 * kv_heads))[:, None]
 
@@ -67,13 +76,13 @@ class GroupedAttention:
             mask = self._mask(group, window, queries.dtype)
             # [sequences, heads, queries, head_dim]
             grouped = queries[group.rows].transpose(1, 2)
-            if group.shared_blocks is not None:
-                attended = _attend_sharing(grouped, gather(group.shared_blocks), keys, values, mask)
-            elif group.rows.shape[1] == 1:
-                attended = _attend_one_query(grouped, keys, values, mask)
+            if group.rows.shape[1] == 1 or softcap:
+                shared = None if group.shared_blocks is None else gather(group.shared_blocks)
+                attended = _attend_plainly(grouped * scale, shared, keys, values, mask, softcap)
             else:
+                keys, values = keys.transpose(0, 1), values.transpose(0, 1)
                 attended = functional.scaled_dot_product_attention(
-                    grouped, keys.transpose(0, 1), values.transpose(0, 1), mask, enable_gqa=True
+                    grouped, keys, values, mask, scale=scale, enable_gqa=True
                 )
             output[group.rows] = attended.transpose(1, 2)
         return output
@@ -82,33 +91,41 @@ class GroupedAttention:
         if window not in group.masks_by_window:
             shared = 0 if group.shared_blocks is None else group.shared_blocks.shape[1]
             key_positions = torch.arange((shared + group.blocks.shape[1]) * self._block_size)
-            distance = group.positions[:, None, :, None] - key_positions
-            hidden = (distance < 0) | (distance >= window) if window else distance < 0
+            rows = group.rows[:, None, :, None]
+            hidden = key_positions > self._horizons[rows]
+            if window:
+                hidden |= key_positions <= self._positions[rows] - window
             mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
             group.masks_by_window[window] = mask
         return group.masks_by_window[window]
 
 
-def _attend_one_query(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """The heads that share a KV head become its rows. For so few, this outruns fused attention."""
+def _attend_plainly(
+    queries: Tensor,
+    shared: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    softcap: float,
+) -> Tensor:
+    """The heads that share a KV head become its rows. For one query, this outruns fused attention.
+
+    `shared` is keys and values that come ahead of every sequence's own, and are read once for all.
+    """
     kv_heads, count, _, head_dim = keys.shape
     rows = queries.reshape(count, kv_heads, -1, head_dim).transpose(0, 1)
-    scores = torch.add(mask[:, 0], rows @ keys.transpose(2, 3), alpha=head_dim**-0.5)
-    return (scores.softmax(dim=3) @ values).transpose(0, 1).reshape(queries.shape)
-
-
-def _attend_sharing(
-    queries: Tensor, shared: Tensor, keys: Tensor, values: Tensor, mask: Tensor
-) -> Tensor:
-    """As `_attend_one_query`, with all the sequences' heads as the rows of the shared KV."""
-    kv_heads, count, _, head_dim = keys.shape
-    shared_keys, shared_values = shared[:, :, 0]
-    rows = queries.reshape(count, kv_heads, -1, head_dim).transpose(0, 1) * head_dim**-0.5
-    on_shared = (rows.flatten(1, 2) @ shared_keys.transpose(1, 2)).unflatten(1, (count, -1))
-    scores = torch.cat([on_shared, rows @ keys.transpose(2, 3)], dim=3).add_(mask[:, 0])
-    on_shared, on_own = scores.softmax(dim=3).tensor_split([shared_keys.shape[1]], dim=3)
-    attended = (on_shared.flatten(1, 2) @ shared_values).unflatten(1, (count, -1))
-    return attended.add_(on_own @ values).transpose(0, 1).reshape(queries.shape)
+    scores = rows @ keys.transpose(2, 3)
+    if shared is not None:
+        on_shared = rows.flatten(1, 2) @ shared[0, :, 0].transpose(1, 2)
+        scores = torch.cat([on_shared.unflatten(1, (count, -1)), scores], dim=3)
+    if softcap:
+        scores.div_(softcap).tanh_().mul_(softcap)
+    scores.unflatten(2, (-1, mask.shape[2])).add_(mask)
+    on_shared, on_own = scores.softmax(dim=3).tensor_split([-keys.shape[2]], dim=3)
+    attended = on_own @ values
+    if shared is not None:
+        attended += (on_shared.flatten(1, 2) @ shared[1, :, 0]).unflatten(1, (count, -1))
+    return attended.transpose(0, 1).reshape(queries.shape)
 
 
 def _sharing_groups(layout: BatchLayout) -> Iterator[_Group]:
@@ -122,7 +139,7 @@ def _sharing_groups(layout: BatchLayout) -> Iterator[_Group]:
         for rows in torch.arange(first_row, first_row + count)[:, None].split(per_call):
             blocks = layout.block_table[layout.slots[rows[:, 0]], :width].long()
             own = blocks[:, shared:].contiguous()
-            yield _Group(rows, layout.positions[rows], own, blocks[:1, :shared])
+            yield _Group(rows, own, blocks[:1, :shared])
 
 
 def _group_by_shape(

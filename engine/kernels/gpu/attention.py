@@ -16,6 +16,7 @@ from torch import Tensor
 
 from engine.kernels.interface import BatchLayout, upload
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _MIN_DOT_SIZE = 16
 _PREFILL_ROWS = 128
 _MAX_SPLITS = 16
@@ -32,10 +33,12 @@ def _attend(
     tiles: tl.tensor,  # first token and token count of each; None for decodes
     slots: tl.tensor,
     positions: tl.tensor,
+    horizons: tl.tensor,
     block_table: tl.tensor,
     table_stride: int,
     cache_head_stride: int,
-    scale_log2: float,
+    scale: float,
+    SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -64,7 +67,13 @@ def _attend(
     q = tl.load(queries + heads[:, None] * HEAD_DIM + dims, inside, other=0.0)
 
     begin = 0
-    end = first_position + token_count
+    if tiles is None:
+        row_horizons = row_positions
+        end = first_position + 1
+    else:
+        row_horizons = tl.load(horizons + first_token + rows // GROUP, live, other=0)
+        row_horizons = row_horizons.to(tl.int32)[:, None]
+        end = tl.max(row_horizons) + 1
     if WINDOW:
         begin = tl.maximum(first_position - WINDOW + 1, 0) // KEYS * KEYS
     if log_totals is not None:
@@ -86,10 +95,14 @@ def _attend(
         k = tl.load(key_head + cells, present, other=0.0)
         v = tl.load(value_head + cells, present, other=0.0)
 
-        visible = keys[None, :] <= row_positions
+        visible = keys[None, :] <= row_horizons
         if WINDOW:
             visible &= keys[None, :] > row_positions - WINDOW
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale_log2
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if SOFTCAP:
+            scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
+        else:
+            scores *= scale * _LOG2_E
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -138,7 +151,14 @@ class PagedAttention:
             tiles = _prefill_tiles(layout, self._prefill_rows // group_size)
             self._tiles = upload(tiles, layout.slots.device)
 
-    def __call__(self, queries: Tensor, cache: Tensor, window: int) -> Tensor:
+    def __call__(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        window: int,
+        scale: float | None = None,
+        softcap: float = 0.0,
+    ) -> Tensor:
         layout, (_, heads, head_dim), kv_heads = self._layout, queries.shape, cache.shape[1]
         padded_dim = max(triton.next_power_of_2(head_dim), _MIN_DOT_SIZE)
         # Tiles must fit the 99 KiB of shared memory that the smaller GPUs give a program.
@@ -160,10 +180,12 @@ class PagedAttention:
                 tiles,
                 layout.slots,
                 layout.positions,
+                layout.positions if layout.horizons is None else layout.horizons,
                 layout.block_table,
                 layout.block_table.stride(0),
                 cache.stride(1),
-                math.log2(math.e) / math.sqrt(head_dim),
+                float(scale or head_dim**-0.5),
+                SOFTCAP=softcap,
                 WINDOW=window,
                 KV_HEADS=kv_heads,
                 GROUP=self._group_size,

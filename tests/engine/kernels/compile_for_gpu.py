@@ -14,6 +14,7 @@ from triton.runtime import JITFunction, driver
 
 from engine.execution.runner import Runner
 from engine.kernels.gpu.backend import TritonKernels
+from engine.models.decoder import Decoder
 from engine.models.spec import DecoderSpec
 from engine.scheduling.slots import Limits
 
@@ -22,7 +23,13 @@ SHAPES = {
     "smollm2": (9, 3, 64, 49152, 0, False),
     "llama3-8b": (32, 8, 128, 128256, 0, False),
     "qwen3-windowed": (28, 4, 128, 151936, 4096, True),
+    "gemma-capped": (8, 4, 256, 49152, 4096, False),
 }
+
+
+class CappedAttention(TritonKernels.attention):
+    def __call__(self, *arguments):
+        return super().__call__(*arguments, scale=0.0625, softcap=50.0)
 
 
 def rehearse(shape, dtype):
@@ -35,7 +42,6 @@ def rehearse(shape, dtype):
         num_kv_heads=kv_heads,
         head_dim=head_dim,
         norm_eps=1e-5,
-        max_model_len=8192,
         rope={"rope_type": "default", "rope_theta": 1e4},
         windows=(window,),
         tied_embeddings=True,
@@ -45,13 +51,14 @@ def rehearse(shape, dtype):
         qk_norm=qk_norm,
     )
     kernels = TritonKernels()
+    if shape == "gemma-capped":
+        kernels.attention = CappedAttention
     # Nothing runs, so only shapes matter, and ids must not be taken from uninitialised memory.
     kernels.linear = lambda weight, *_, **__: lambda x: x.new_empty(len(x), len(weight))
     kernels.sample = lambda *args: TritonKernels.sample(*args).zero_()
     no_weights = SimpleNamespace(fill=lambda *_: None)
-    runner = Runner(
-        spec, no_weights, kernels, Limits(8192, 256, 512, 16), torch.device("cpu"), dtype
-    )
+    model = Decoder(spec, no_weights, kernels, torch.device("cpu"), dtype)
+    runner = Runner(model, None, kernels, Limits(8192, 256, 512, 16), torch.device("cpu"), dtype)
     runner.rehearse(decodes=1, prefill_tokens=32, samples=1)
     runner.rehearse(decodes=256, prefill_tokens=0, samples=256)
     warm = len(compiled)

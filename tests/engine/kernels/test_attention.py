@@ -14,7 +14,19 @@ BATCHES = {
 }
 
 
-def check(backend, decodes, chunks, heads, kv_heads, dim, window=0, block_size=16, shared=()):
+def check(
+    backend,
+    decodes,
+    chunks,
+    heads,
+    kv_heads,
+    dim,
+    window=0,
+    block_size=16,
+    shared=(),
+    two_way=None,
+    **rule,
+):
     spans = [(cached, 1) for cached in decodes] + chunks
     width = max(sum(span) for span in spans) // block_size + 1
     table = torch.randperm(len(spans) * width).view(len(spans), width).int()
@@ -28,18 +40,34 @@ def check(backend, decodes, chunks, heads, kv_heads, dim, window=0, block_size=1
     queries = backend.random(len(slots), heads, dim)
 
     expected = []
-    for query, slot, position in zip(queries.double().cpu(), slots, positions, strict=True):
-        seen = torch.arange(max(position + 1 - window, 0) if window else 0, position + 1)
+    horizons = positions.clone()
+    if two_way:
+        horizons[two_way] = horizons[two_way].max()
+    for query, slot, position, last in zip(
+        queries.double().cpu(), slots, positions, horizons, strict=True
+    ):
+        seen = torch.arange(max(position + 1 - window, 0) if window else 0, last + 1)
         cells = table[slot, seen // block_size] * block_size + seen % block_size
         keys, values = cache.cpu()[:, :, cells].double().repeat_interleave(heads // kv_heads, 1)
-        weights = (torch.einsum("hd,hkd->hk", query, keys) / dim**0.5).softmax(dim=1)
+        scores = torch.einsum("hd,hkd->hk", query, keys) * rule.get("scale", dim**-0.5)
+        cap = rule.get("softcap")
+        weights = ((scores / cap).tanh() * cap if cap else scores).softmax(dim=1)
         expected.append(torch.einsum("hk,hkd->hd", weights, values))
 
     slots, positions, table = (x.to(backend.device) for x in (slots, positions, table))
     lengths = np.array([length for _, length in chunks], np.int64)
-    layout = BatchLayout(slots, positions, len(decodes), lengths, table, block_size, shared)
+    layout = BatchLayout(
+        slots,
+        positions,
+        len(decodes),
+        lengths,
+        table,
+        block_size,
+        shared,
+        horizons.to(backend.device),
+    )
     attention = backend.kernels.attention(layout, heads // kv_heads)
-    backend.assert_close(attention(queries, cache, window), torch.stack(expected))
+    backend.assert_close(attention(queries, cache, window, **rule), torch.stack(expected))
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -76,3 +104,9 @@ def test_beams_on_a_shared_prompt_match_dense_attention(backend, window, most_sc
     searches = [SharedPrefix(1, 9, 100), SharedPrefix(10, 2, 20), SharedPrefix(12, 7, 96)]
     decodes = [50, *[135] * 9, 22, 22, *[96] * 7]
     check(backend, decodes, [(3, 20)], 6, 2, 32, window, shared=searches)
+
+
+@pytest.mark.parametrize("rule", [{"scale": 0.1}, {"scale": 0.3, "softcap": 1.5}], ids=str)
+@pytest.mark.parametrize("window", [0, 21])
+def test_scales_caps_and_two_way_spans_match_dense_attention(backend, rule, window):
+    check(backend, *BATCHES["mixed"], 6, 2, 32, window, two_way=slice(40, 140), **rule)

@@ -24,7 +24,7 @@ KERNELS = {
     [
         (90, 227, ["smollm2:bfloat16", "llama3-8b:bfloat16", "qwen3-windowed:bfloat16"]),
         (90, 227, ["qwen3-windowed:float32"]),
-        (89, 99, ["llama3-8b:bfloat16"]),
+        (89, 99, ["llama3-8b:bfloat16", "gemma-capped:bfloat16"]),
     ],
     ids=str,
 )

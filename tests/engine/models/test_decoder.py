@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from engine.config import StartupError
-from tests.engine.driving import generate, random_prompts, start
+from engine.models.decoder import Decoder
+from tests.engine.driving import generate, logits_seen, random_prompts, start
 from tests.models import save_tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
@@ -36,20 +37,16 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_logits_equal_transformers_at_every_position(name, tmp_path, monkeypatch):
+def test_logits_equal_transformers_at_every_position(name, tmp_path):
     family, changes = ARCHITECTURES[name]
     reference = save_tiny(tmp_path, family, **changes)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     engine = start(tmp_path, max_num_batched_tokens=29)
-    model, states = engine.runner.model, []
-    forward = model.forward
-    monkeypatch.setattr(model, "forward", lambda *a: states.append(forward(*a)) or states[-1])
-
+    assert isinstance(engine.runner.model, Decoder)
     [prompt] = random_prompts([100])
-    [output] = generate(engine, [{"prompt": prompt, "max_tokens": 40}])
-
+    logits, output = logits_seen(engine, {"prompt": prompt, "max_tokens": 40})
     expected = reference.logits(prompt + output[:-1])
-    torch.testing.assert_close(model.logits(torch.cat(states)), expected, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
 
 
 @pytest.fixture
@@ -66,7 +63,8 @@ def edited(tiny_llama, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"model_type": "gpt2"}, "model_type.*gpt2"),
+        ({"model_type": "novel"}, "model_type 'novel' is unknown"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type.*dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -81,7 +79,7 @@ def edited(tiny_llama, tmp_path):
 )
 def test_what_it_cannot_run_is_refused_by_name(edited, changes, named):
     with pytest.raises(StartupError, match=named):
-        start(edited(**changes))
+        start(edited(**changes), model_impl="native")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,78 @@
+"""What a model's config.json says of it, and whether the native decoder can run it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from engine.config import EngineConfig, StartupError
+from engine.models.files import one_line, read_json
+from engine.models.spec import DecoderSpec, native_spec, refuse_unless
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    # transformers' config, of the whole model.
+    source: Any
+    vocab_size: int
+    max_model_len: int
+    # None if the text runs through the transformers class.
+    native: DecoderSpec | None
+
+
+def read_info(config: EngineConfig) -> ModelInfo:
+    source = _read_config(config)
+    text = source.get_text_config()
+    for name in ("quantization_config", "dual_chunk_attention_config"):
+        refuse_unless(name, getattr(source, name, None), (None,))
+    refuse_unless("is_encoder_decoder", getattr(source, "is_encoder_decoder", False), (False,))
+    for kind in getattr(text, "layer_types", None) or ():
+        refuse_unless("layer_types", kind, ("full_attention", "sliding_attention"))
+
+    longest, why = _longest_context(text)
+    if not (max_model_len := config.max_model_len or longest):
+        raise StartupError("config.json gives no context length; set max_model_len")
+    if longest and max_model_len > longest:
+        raise StartupError(f"max_model_len is {max_model_len}, over the model's {longest}{why}")
+    return ModelInfo(source, text.vocab_size, max_model_len, _choose_native(config, source))
+
+
+def _choose_native(config: EngineConfig, source: Any) -> DecoderSpec | None:
+    if config.model_impl == "transformers":
+        return None
+    try:
+        return native_spec(source)
+    except StartupError:
+        if config.model_impl == "native":
+            raise
+        return None
+
+
+def _read_config(config: EngineConfig) -> Any:
+    fields = read_json(config, "config.json")
+    if (family := fields.get("model_type")) not in CONFIG_MAPPING:
+        if "auto_map" not in fields:
+            raise StartupError(f"model_type {family!r} is unknown to transformers")
+        if not config.trust_remote_code:
+            raise StartupError(
+                f"model_type {family!r} needs the code in the model's repository; "
+                "set trust_remote_code to run it"
+            )
+    try:
+        return AutoConfig.from_pretrained(config.model, **config.hub_options)
+    except Exception as error:  # transformers' validators raise classes of their own
+        raise StartupError(f"cannot read config.json: {one_line(error)}") from error
+
+
+def _longest_context(text: Any) -> tuple[int | None, str]:
+    longest = getattr(text, "max_position_embeddings", None)
+    parameters = getattr(text, "rope_parameters", None) or {}
+    # There is one set, or one for each kind of layer.
+    for rope in [parameters] if "rope_type" in parameters else filter(None, parameters.values()):
+        original = rope.get("original_max_position_embeddings")
+        if rope["rope_type"] == "yarn" and rope.get("factor"):
+            longest = max(longest or 0, int(original * rope["factor"]))
+        elif rope["rope_type"] == "longrope":
+            # Past it, transformers changes the frequencies for the whole batch at once.
+            return original, ", as longrope's long factors are not supported"
+    return longest, ""

@@ -1,0 +1,134 @@
+"""Any transformers decoder, with our paged attention behind its attention interface.
+
+The class sees a step as one sequence with odd positions, no mask and no cache. That is right only
+if its tokens meet nowhere but in attention, which a probe checks at start.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from engine.config import StartupError
+from engine.kernels.interface import Attention
+from engine.models.files import one_line
+from engine.models.interface import Shape
+from engine.models.spec import refuse_unless
+
+_NAME = "rayloom"
+_HARMLESS_TENSORS = ("position_ids", "cache_position")
+_PROBE_TOKENS = 8
+
+
+def _call_back(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """transformers hands the arguments of a forward pass down to each layer's attention."""
+    return kwargs.pop(_NAME)(_Call(kwargs, *args)), None
+
+
+AttentionInterface.register(_NAME, _call_back)
+
+
+class _Call(NamedTuple):
+    options: dict[str, Any]
+    module: Any
+    # [1, heads, tokens, head_dim]
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None = None
+
+
+class _Rule(NamedTuple):
+    window: int
+    scale: float | None
+    softcap: float
+
+
+class WrappedDecoder:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._embedding = model.get_input_embeddings()
+        self._decoder = decoder = model.get_decoder()
+        decoder.set_attn_implementation(_NAME)
+        self._decode = decoder.forward
+        try:
+            self._probe()
+        except StartupError:
+            raise
+        except Exception as error:  # the class is not ours, and may raise anything
+            problem = f"cannot run on paged attention: {one_line(error)}"
+            raise StartupError(f"{type(model).__name__} {problem}") from error
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._embedding(token_ids)
+
+    def forward(
+        self, embeddings: Tensor, positions: Tensor, attention: Attention, kv_cache: Tensor
+    ) -> Tensor:
+        layers = zip(kv_cache, self._rules, strict=True)
+
+        def attend(call: _Call) -> Tensor:
+            cache, rule = next(layers)
+            cache[:, :, attention.locations] = torch.cat([call.key, call.value]).to(cache.dtype)
+            queries = call.query[0].transpose(0, 1).to(cache.dtype).contiguous()
+            return attention(queries, cache, *rule)[None]
+
+        return self._run(embeddings, positions, attend).last_hidden_state[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
+
+    def _run(self, embeddings: Tensor, positions: Tensor, attend: Callable[[_Call], Tensor]) -> Any:
+        inputs = {"inputs_embeds": embeddings[None], "position_ids": positions[None]}
+        return self._decode(**inputs, use_cache=False, **{_NAME: attend})
+
+    def _probe(self) -> None:
+        """Learn each layer's shape and rule, from passes in which a token sees only itself."""
+        positions = torch.arange(_PROBE_TOKENS, device=self._model.device)
+        tokens = positions + len(self._embedding.weight) // 2
+        calls: list[_Call] = []
+
+        def attend(call: _Call) -> Tensor:
+            calls.append(call)
+            group = call.query.shape[1] // call.key.shape[1]
+            return call.value.repeat_interleave(group, 1).transpose(1, 2)
+
+        output = self._run(self.embed(tokens), positions, attend)
+        self._rules = [self._read_rule(layer, call) for layer, call in enumerate(calls)]
+        shapes = sorted({(one.query.shape[1], *one.key.shape[1::2]) for one in calls})
+        refuse_unless("mix of attention shapes", shapes, (shapes[:1],))
+        backwards = self._run(self.embed(tokens.flip(0)), positions.flip(0), attend)
+        pairs = (
+            (output.last_hidden_state[0], backwards.last_hidden_state[0]),
+            (calls[0].query.transpose(0, 2), calls[len(self._rules)].query.transpose(0, 2)),
+        )
+        if any((one - other.flip(0)).norm() > 0.03 * one.norm() for one, other in pairs):
+            raise StartupError(
+                f"{type(self._model).__name__} mixes tokens outside attention, or ignores "
+                "position_ids, which is not supported"
+            )
+        # From here on, calling the model runs only its head, with whatever scaling that has.
+        self._decoder.forward = lambda *_, inputs_embeds, **__: type(output)(
+            last_hidden_state=inputs_embeds
+        )
+        hidden = output.last_hidden_state[0]
+        vocab_size = self.logits(hidden).shape[1]
+        self.shape = Shape(vocab_size, hidden.shape[1], len(self._rules), *shapes[0])
+
+    def _read_rule(self, layer: int, call: _Call) -> _Rule:
+        options = call.options
+        refuse_unless("value head size", call.value.shape[3], (call.key.shape[3],))
+        for name, value in (options | {"attention_mask": call.mask}).items():
+            if isinstance(value, Tensor) and name not in _HARMLESS_TENSORS:
+                raise StartupError(f"the model's attention takes {name}, which is not supported")
+        causal = options.get("is_causal", getattr(call.module, "is_causal", True))
+        refuse_unless("is_causal", causal, (True, None))
+        # Some classes put their window only in the mask, which they do not build for us.
+        config = self._decoder.config
+        kinds = getattr(config, "layer_types", None)
+        slides = not kinds or kinds[layer] == "sliding_attention"
+        window = getattr(config, "sliding_window", None) if slides else None
+        window = options.get("sliding_window", window)
+        return _Rule(window or 0, options.get("scaling"), options.get("softcap") or 0.0)

@@ -1,0 +1,28 @@
+"""Gemma 3: one tile between blank lines, whose tokens all attend to each other."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from engine.messages import TokenIds
+from preprocess.families.family import Expanded, Family, Size
+
+
+class Gemma3(Family):
+    model_types = ("gemma3",)
+    processor_options: ClassVar[dict[str, Any]] = {"do_pan_and_scan": False}
+    two_way = True
+    marker = "<start_of_image>"
+
+    def tile_tokens(self) -> int:
+        return self.config.mm_tokens_per_image
+
+    def content(self, size: Size) -> TokenIds:
+        opening, closing = self.config.boi_token_index, self.config.eoi_token_index
+        return np.array([opening, *super().content(size), closing], np.int32)
+
+    def expand(self, text: str, sizes: Sequence[Size], add_special_tokens: bool) -> Expanded:
+        # As text, because the newlines merge into one token with any that are there already.
+        spaced = text.replace(self.marker, f"\n\n{self.marker}\n\n")
+        return super().expand(spaced, sizes, add_special_tokens)
