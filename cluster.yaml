@@ -26,6 +26,7 @@ docker:
     - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1
     - --env RAY_SERVE_HAPROXY_MAXCONN=24000
     - --env RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=86400
+    - "--env 'RAY_SERVE_HAPROXY_RETRY_ON=conn-failure\n no option splice-request'"
     - --env RAY_AUTH_MODE=token
     - --env RAY_AUTH_TOKEN_PATH=/home/ray/auth_token
     - --env RAY_USAGE_STATS_ENABLED=0

@@ -17,6 +17,7 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_HAPROXY_MAXCONN: "24000"
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request"
 
 applications:
   - name: rayloom

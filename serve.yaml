@@ -15,6 +15,8 @@ controller_options:
       RAY_SERVE_HAPROXY_MAXCONN: "6400"
       # When replicas change, HAProxy ends the streams that are still open after this long.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+      # Without the second line, HAProxy misses the disconnect of a client that awaits its answer.
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request"
       # One machine has no load balancer in front that needs time to notice a shutdown.
       RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S: "1"
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"

@@ -1,7 +1,5 @@
 """What overload and a stalled client cost the others: python -m benchmarks.overload"""
 
-import http.client
-import json
 import tempfile
 from itertools import repeat
 from pathlib import Path
@@ -46,8 +44,7 @@ def main() -> None:
         neighbour = completion([5], 16000, n=4, temperature=1)
         with in_background(server.url, [neighbour | {"hang_up_after": 40000}], users=1):
             report("beside a client that reads", measure(server, 4))
-        stalled = http.client.HTTPConnection("127.0.0.1", server.port)
-        stalled.request("POST", "/v1/completions", json.dumps(neighbour))
+        stalled = server.begin(neighbour)
         report("beside one that does not", measure(server, 4))
         stalled.close()
 

@@ -23,6 +23,7 @@ def serve_settings() -> dict[str, str]:
             "RAY_SERVE_ENABLE_HA_PROXY": "1",
             "RAY_SERVE_HAPROXY_MAXCONN": str(connections),
             "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",
+            "RAY_SERVE_HAPROXY_RETRY_ON": "conn-failure\n no option splice-request",
         }
     return settings
 

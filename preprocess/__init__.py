@@ -1,1 +1,1 @@
-"""Messages and text to token ids."""
+"""Messages and images to token ids and pixels."""

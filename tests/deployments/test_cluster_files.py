@@ -1,6 +1,7 @@
 """The files that operators copy, checked offline. None of this has met a cloud."""
 
 import re
+import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -51,8 +52,8 @@ def test_the_cluster_has_room_for_every_replica_and_a_surge():
 def test_the_launcher_and_kuberay_set_what_the_serve_config_does():
     production, spec = load("serve.production.yaml"), ray_service()
     settings = production["controller_options"]["runtime_env"]["env_vars"]
-    options = load("cluster.yaml")["docker"]["run_options"]
-    assert {f"--env {key}={value}" for key, value in settings.items()} <= set(options)
+    options = shlex.split(" ".join(load("cluster.yaml")["docker"]["run_options"]))
+    assert {f"{key}={value}" for key, value in settings.items()} <= set(options)
     assert yaml.safe_load(spec["serveConfigV2"])["applications"] == production["applications"]
     cluster = spec["rayClusterConfig"]
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):

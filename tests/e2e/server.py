@@ -1,6 +1,7 @@
 """Starts real servers for tests and benchmarks, each on a Ray of its own."""
 
 import contextlib
+import http.client
 import json
 import os
 import signal
@@ -145,6 +146,17 @@ class Server:
             reply = error
         with reply:
             return reply.status, reply.headers, reply.read()
+
+    def begin(self, body):
+        """A completion's connection, unread. As from most clients, the body follows its headers."""
+        data, connection = (
+            json.dumps(body).encode(),
+            http.client.HTTPConnection("127.0.0.1", self.port),
+        )
+        connection.request("POST", "/v1/completions", headers={"Content-Length": len(data)})
+        time.sleep(0.1)
+        connection.send(data)
+        return connection
 
     def complete(self, prompt, max_tokens, **fields):
         """Greedy and through EOS unless the fields say otherwise, with token ids."""

@@ -56,8 +56,7 @@ def test_a_request_may_fill_the_context_exactly(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_gets_429_until_its_client_leaves(server, stream):
     body = {"prompt": "Hello", "n": 500, "max_tokens": 90, "ignore_eos": True, "stream": stream}
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
-    connection.request("POST", "/v1/completions", json.dumps(body))
+    connection = server.begin(body)
     wait_until(lambda: server.total("waiting"))
     status, headers, reply = server.send("/v1/completions", {"prompt": "Hello"})
     assert (status, headers["Retry-After"], json.loads(reply)["error"]["code"]) == (429, "1", 429)

@@ -1,8 +1,6 @@
 """Several replicas of each deployment, coming and going under load."""
 
 import contextlib
-import http.client
-import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -110,9 +108,8 @@ def test_at_ten_times_capacity_each_request_gets_its_answer_or_a_429(server, sma
 
 
 def test_a_client_that_stops_reading_is_cut_off_while_others_go_on(server, small_model):
-    stalled = http.client.HTTPConnection("127.0.0.1", server.port)
     body = completion([5], ENDLESS, n=8, temperature=1)
-    stalled.request("POST", "/v1/completions", json.dumps(body))
+    stalled = server.begin(body)
     with steady_load(server, small_model):
         before = server.total("generated_tokens")
         wait_until(lambda: server.total("generated_tokens") > before + 2000)

@@ -1,7 +1,5 @@
 """Beam search over HTTP, on SmolLM2."""
 
-import http.client
-import json
 
 import openai
 import pytest
@@ -67,7 +65,7 @@ def test_a_stream_with_logprobs_equals_the_whole_reply(server):
 
 
 def test_completions_with_several_prompts_stops_and_logprobs(server):
-    fields = {"n": 3, "stop": ["."], "logprobs": 1, **BEAMS}
+    fields = {"n": 3, "stop": ["."], "logprobs": 1, "length_penalty": 0, **BEAMS}
     prompts = ["The capital of France is", "Two plus two is"]
     choices = server.complete(prompts, 12, **fields).choices
     alone = [one for prompt in prompts for one in server.complete(prompt, 12, **fields).choices]
@@ -101,8 +99,7 @@ def test_a_width_that_cannot_fit_is_refused_at_once(server):
 @pytest.mark.parametrize("stop", [[], ["never said"]], ids=["running ahead", "with stops"])
 def test_a_disconnect_aborts_the_search(server, stop):
     body = {"prompt": "Hello", "n": 8, "max_tokens": 2000, "ignore_eos": True, "stop": stop}
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
-    connection.request("POST", "/v1/completions", json.dumps(body | BEAMS))
+    connection = server.begin(body | BEAMS)
     wait_until(lambda: server.total("kv_blocks_used") > 2)
     connection.close()
     server.wait_until_idle(seconds=10)

@@ -1,5 +1,3 @@
-import http.client
-import json
 
 import pytest
 
@@ -52,10 +50,9 @@ def test_only_busy_steps_use_the_store_and_they_leave_nothing_in_it(server):
     ids=["decoding", "in prefill", "queued"],
 )
 def test_a_disconnect_aborts_the_request(server, stream, fields, reached):
-    body = json.dumps(fields | {"max_tokens": 1000, "ignore_eos": True, "stream": stream})
+    body = fields | {"max_tokens": 1000, "ignore_eos": True, "stream": stream}
     before, generated = server.total(reached), server.total("generated_tokens")
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
-    connection.request("POST", "/v1/completions", body)
+    connection = server.begin(body)
     wait_until(lambda: server.total(reached) > before)
     connection.close()
     server.wait_until_idle()
