@@ -50,11 +50,13 @@ class CompletionReply:
     def events(self, updates: list[Update]) -> bytes:
         chunks = []
         for index, delta in updates:
-            if not (delta.text or delta.finish_reason or self._with_ids):
+            # The first goes out even without text, since clients time the first token by it.
+            begun = index in self._tokens_by_choice
+            if begun and not (delta.text or delta.finish_reason or self._with_ids):
                 continue
             payload = self._chunk_payload(delta.text)
             new = [self._chunk(index, payload, delta)]
-            if index not in self._tokens_by_choice:
+            if not begun:
                 new = self._opening_chunks(index) + new
                 self._add_prompt_ids(new[0], index)
             self._tokens_by_choice[index] = delta.total_tokens

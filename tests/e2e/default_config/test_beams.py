@@ -1,6 +1,5 @@
 """Beam search over HTTP, on SmolLM2."""
 
-
 import openai
 import pytest
 

@@ -1,4 +1,3 @@
-
 import pytest
 
 from tests.e2e.server import wait_until
