@@ -8,8 +8,11 @@ import socket
 import sys
 import tempfile
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
+from bench import commands as bench
+from bench.errors import BenchError
+from bench.flags import add_commands
 from deployments.config import Config
 from deployments.local_ray import isolated_environment, serve_settings
 from engine.config import StartupError
@@ -18,6 +21,7 @@ from engine.config import StartupError
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rayloom")
     commands = parser.add_subparsers(dest="command", required=True)
+    add_commands(commands.add_parser("bench", help="measure any OpenAI-compatible server"))
     serve = commands.add_parser(
         "serve",
         help="serve a model on this machine",
@@ -46,10 +50,22 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    settings = vars(make_parser().parse_args())
+    options = make_parser().parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if options.command == "serve":
+        _serve(vars(options))
+        return
+    try:
+        sys.exit(getattr(bench, options.action)(options))
+    except (BenchError, OSError) as error:
+        sys.exit(f"rayloom: {error}")
+    except KeyboardInterrupt:
+        sys.exit(bench.INTERRUPTED)
+
+
+def _serve(settings: dict[str, Any]) -> None:
     del settings["command"]
     host, port = settings.pop("host"), settings.pop("port")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         config = _with_absolute_paths(Config.parse(settings))
         _check_port(host, port)

@@ -28,7 +28,7 @@ def launch(server, installed, *arguments, cwd):
 
 
 def test_the_wheel_has_every_module(installed):
-    packages = ["deployments", "engine", "postprocess", "preprocess"]
+    packages = ["bench", "deployments", "engine", "postprocess", "preprocess"]
     for package in packages:
         for module in (ROOT / package).rglob("*.py"):
             assert (installed / module.relative_to(ROOT)).is_file()

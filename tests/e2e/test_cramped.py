@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.bench.running import result_of
 from tests.e2e.prompts import TEXTS
 from tests.e2e.server import Server, wait_until
 
@@ -51,6 +52,19 @@ def test_forced_preemption_equals_transformers(server, smollm):
 def test_a_request_may_fill_the_context_exactly(server):
     assert server.complete([7] * 90, 6).usage.total_tokens == 96
     assert server.complete([7] * 90, None).usage.total_tokens == 96
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--backend=openai", "--backend=openai-chat", "--random-token-ids", "--beam-width=2"],
+)
+def test_a_benchmark_that_fills_the_context_exactly_has_no_failure(server, tmp_path, flags):
+    lengths = ["--random-prefix-len=20", "--random-input-len=72", "--random-output-len=4"]
+    url = f"--base-url={server.url}/v1"
+    result = result_of(tmp_path, "serve", url, "--num-prompts=3", *lengths, flags)
+    assert (result["errors"], result["input_lens"]) == ([""] * 3, [92] * 3)
+    assert result["output_lens"] == [8 if "beam" in flags else 4] * 3
+    assert not any("counted" in warning or "usage" in warning for warning in result["warnings"])
 
 
 @pytest.mark.parametrize("stream", [False, True])

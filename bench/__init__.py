@@ -1,0 +1,1 @@
+"""`rayloom bench`: load for any OpenAI-compatible server. It speaks HTTP only."""

@@ -1,0 +1,161 @@
+"""The flags of `rayloom bench`. Those that `vllm bench serve` has too mean what they do there."""
+
+import json
+import math
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bench.load.arrivals import RAMPS
+from bench.results.figures import METRICS
+
+
+def _checked(
+    convert: Callable[[str], Any], holds: Callable[[Any], object], wanted: str
+) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if holds(value := convert(text)):
+                return value
+        except ValueError:
+            pass
+        raise ArgumentTypeError(f"must be {wanted}")
+
+    return parse
+
+
+def _target(text: str) -> tuple[str, float]:
+    metric, ms = text.split(":")
+    return metric, _POSITIVE(ms)
+
+
+_COUNT = _checked(int, lambda value: value >= 1, "a whole number from 1")
+_WHOLE = _checked(int, lambda value: value >= 0, "a whole number from 0")
+_POSITIVE = _checked(float, lambda value: 0 < value < math.inf, "a number over 0")
+_OR_INF = _checked(float, lambda value: value > 0, "a number over 0, or inf")
+_RATIO = _checked(float, lambda value: 0 <= value < 1, "from 0 to under 1")
+_SHARE = _checked(float, lambda value: 0 < value <= 1, "over 0 and at most 1")
+_PRECISION = _checked(float, lambda value: value >= 0.01, "at least 0.01")
+_OBJECT = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
+_PAIR = _checked(
+    lambda text: text.split("=", 1),
+    lambda pair: len(pair) == 2 and "".join(pair).isprintable(),
+    "like KEY=VALUE",
+)
+_SIZE = _checked(
+    lambda text: tuple(map(int, text.split("x"))),
+    lambda size: len(size) == 2 and 0 < min(size) <= max(size) <= 16384,
+    "like 640x480, with sides up to 16384",
+)
+_TARGET = _checked(
+    _target, lambda pair: pair[0] in ("ttft", "tpot", "e2el"), "like ttft:500, tpot:50 or e2el:9000"
+)
+_METRICS = _checked(
+    lambda text: text.split(","), lambda names: METRICS.keys() >= set(names), "like ttft,tpot,itl"
+)
+_PERCENTILES = _checked(
+    lambda text: list(map(float, text.split(","))),
+    lambda values: all(0 <= value <= 100 for value in values),
+    "like 50,90,99",
+)
+
+
+def add_commands(parser: ArgumentParser) -> None:
+    commands = parser.add_subparsers(dest="action", required=True)
+    serve = commands.add_parser("serve", help="measure a server under load", allow_abbrev=False)
+    flag = _group(serve, "Load")
+    flag("--num-prompts", _COUNT, 1000, "Requests to send.")
+    flag("--request-rate", _OR_INF, math.inf, "Requests per second.")
+    flag("--max-concurrency", _COUNT, None, "The most in flight. The wait for a slot is not timed.")
+    flag("--ramp-up-strategy", str, None, "How the rate goes from start to end.", choices=RAMPS)
+    flag("--ramp-up-start-rps", _POSITIVE, None, "A ramp's first rate.")
+    flag("--ramp-up-end-rps", _POSITIVE, None, "A ramp's last rate.")
+    _add_shared_flags(serve)
+
+    sweep = commands.add_parser(
+        "sweep", help="find the highest rate that meets latency targets", allow_abbrev=False
+    )
+    flag = _group(sweep, "Search")
+    flag("--attainment", _SHARE, 0.99, "The share of requests that must meet all of --goodput.")
+    flag("--step-seconds", _POSITIVE, 30, "How long each rate is kept up.")
+    flag("--start-rate", _POSITIVE, 1.0, "The first rate to try.")
+    flag("--min-rate", _POSITIVE, 0.1, "The lowest rate to try.")
+    flag("--max-rate", _POSITIVE, 1024.0, "The highest rate to try.")
+    flag("--precision", _PRECISION, 0.1, "End when a rate misses within this share of a pass.")
+    _add_shared_flags(sweep)
+
+    plot = commands.add_parser("plot", help="draw result files", allow_abbrev=False)
+    plot.add_argument("results", type=Path, nargs="+", metavar="RESULT", help="A run or a sweep.")
+    _group(plot, "Picture")("--output", Path, Path("bench.png"), "A .png, .svg or .pdf file.")
+
+
+def _add_shared_flags(parser: ArgumentParser) -> None:
+    flag = _group(parser, "Server")
+    flag("--backend", str, "openai", "Completions, or chat.", choices=_BACKENDS)
+    flag("--base-url", str, None, "In place of --host and --port. OPENAI_API_KEY holds any key.")
+    flag("--host", str, "127.0.0.1", "The server's host.")
+    flag("--port", _COUNT, 8000, "The server's port.")
+    flag("--endpoint", str, None, "The route. Default: the back end's own.")
+    flag("--header", _PAIR, [], "KEY=VALUE for each request.", nargs="+", action="extend")
+    flag("--model", str, None, "Default: the first that the server lists.")
+    flag("--served-model-name", str, None, "The name in requests, if it is not --model.")
+    flag("--tokenizer", str, None, "A name or folder. Default: the model's.")
+    flag("--trust-remote-code", bool, False, "Run the code in the tokenizer's repository.")
+    flag("--ready-check-timeout-sec", _WHOLE, 0, "How long to wait for the server to come up.")
+
+    flag = _group(parser, "Prompts")
+    flag("--dataset-name", str, "random", "custom is JSON Lines.", choices=_DATA_SETS)
+    flag("--dataset-path", Path, None, "The file of sharegpt or custom.")
+    flag("--seed", _WHOLE, 0, "The same seed gives the same prompts and arrivals.")
+    flag("--random-input-len", _COUNT, 1024, "Prompt tokens, as the server counts them.")
+    flag("--random-output-len", _COUNT, 128, "Output tokens.")
+    flag("--random-range-ratio", _RATIO, 0.0, "Both lengths vary evenly, up to this share.")
+    flag("--random-prefix-len", _WHOLE, 0, "Tokens that all prompts share, on top of the input.")
+    flag("--random-token-ids", bool, False, "Send token ids, not text.")
+    flag("--random-mm-base-items-per-request", _COUNT, 1, "Images in a random-mm request.")
+    flag("--random-image-size", _SIZE, [(512, 512)], "WxH. Each image takes one.", nargs="+")
+    flag("--sharegpt-output-len", _COUNT, None, "Default: the length of the file's answer.")
+    flag("--custom-output-len", _COUNT, None, "Default: the line's output_tokens, or else 256.")
+
+    flag = _group(parser, "Requests")
+    flag("--burstiness", _OR_INF, 1.0, "1 is Poisson, less is burstier, and inf is even.")
+    flag("--num-warmups", _WHOLE, 0, "Requests to send first, with prompts of their own.")
+    flag("--num-processes", _COUNT, 1, "Client processes.")
+    flag("--request-timeout", _POSITIVE, 3600, "Seconds after which a request has failed.")
+    flag("--beam-width", _COUNT, None, "Send beam searches of this width, not streamed.")
+    flag("--ignore-eos", bool, False, "Random prompts always do.")
+    for name, kind in (("--temperature", float), ("--top-p", float), ("--top-k", int)):
+        flag(name, kind, None, "Default: the server's.")
+    flag("--extra-body", _OBJECT, {}, "JSON fields for each request.")
+
+    flag = _group(parser, "Results")
+    flag("--goodput", _TARGET, [], "Targets in ms, like ttft:500 tpot:50 e2el:9000.", nargs="+")
+    flag("--percentile-metrics", _METRICS, "ttft,tpot,itl,e2el", "The latencies to print.")
+    flag("--metric-percentiles", _PERCENTILES, "99", "The percentiles to report.")
+    flag("--disable-tqdm", bool, False, "Show no progress bar.")
+    flag("--label", str, None, "Names the server in the result and in plots.")
+    flag("--metadata", _PAIR, [], "KEY=VALUE to keep in the result.", nargs="+")
+    flag("--save-result", bool, False, "Write a result file.")
+    flag("--save-detailed", bool, False, "Write one with each request's times and text.")
+    flag("--result-filename", str, None, "Write one of this name.")
+    flag("--result-dir", Path, Path(), "Its folder.")
+
+
+_BACKENDS = ("openai", "vllm", "openai-chat")
+_DATA_SETS = ("random", "random-mm", "sharegpt", "custom")
+
+
+def _group(parser: ArgumentParser, title: str) -> Callable[..., None]:
+    group = parser.add_argument_group(title)
+
+    def flag(name: str, kind: Any, default: Any, text: str, **more: Any) -> None:
+        if kind is bool:
+            group.add_argument(name, action="store_true", help=text)
+            return
+        if not isinstance(default, list | dict | None):
+            text += f" Default: {default}."
+        metavar = None if "choices" in more else "VALUE"
+        group.add_argument(name, type=kind, default=default, help=text, metavar=metavar, **more)
+
+    return flag

@@ -1,0 +1,1 @@
+"""Sending requests on time, and noting when their answers arrive."""

@@ -1,0 +1,114 @@
+"""One request, with the time at which each part of its answer came."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import orjson
+
+
+@dataclass(slots=True)
+class Answer:
+    """Times are on the monotonic clock, which all the processes of a machine share."""
+
+    index: int
+    due: float
+    sent: float = 0.0
+    # When each chunk with a choice came. An answer that is not streamed is one chunk.
+    chunks: list[float] = field(default_factory=list)
+    ended: float = 0.0
+    streamed: bool = False
+    text: str = ""
+    # As the server counts them, if it does.
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    error: str = ""
+
+
+class _Failure(Exception):
+    pass
+
+
+async def send(session: aiohttp.ClientSession, url: str, body: bytes, answer: Answer) -> None:
+    reader = _Reader(answer)
+    answer.sent = time.monotonic()
+    try:
+        async with session.post(url, data=body, allow_redirects=False) as reply:
+            if reply.status != 200:
+                raise _Failure(f"HTTP {reply.status}: {_explanation(await reply.read())}")
+            if reply.content_type == "text/event-stream":
+                await reader.read_stream(reply.content)
+            else:
+                reader.take(await reply.read(), time.monotonic())
+        if not answer.chunks:
+            raise _Failure("the answer has no choice")
+    except _Failure as failure:
+        answer.error = str(failure)
+    except TimeoutError:
+        answer.error = f"not answered in {session.timeout.total:g} s"
+    except aiohttp.ClientError as error:
+        answer.error = f"{type(error).__name__}: {error}"
+    except (ValueError, TypeError, AttributeError) as error:
+        answer.error = f"the answer is not in OpenAI's shape: {error}"
+    answer.ended, answer.text = time.monotonic(), "".join(reader.texts)
+
+
+class _Reader:
+    def __init__(self, answer: Answer) -> None:
+        self.texts: list[str] = []
+        self._answer = answer
+        self._finished = False
+
+    async def read_stream(self, content: aiohttp.StreamReader) -> None:
+        self._answer.streamed, unfinished_line = True, bytearray()
+        async for data in content.iter_any():
+            now = time.monotonic()
+            unfinished_line += data
+            if b"\n" in data:
+                *lines, unfinished_line = unfinished_line.split(b"\n")
+                for line in lines:
+                    self._take_line(line, now)
+        self._take_line(unfinished_line, time.monotonic())
+        if not self._finished:
+            raise _Failure("the stream ended with neither a finish_reason nor [DONE]")
+
+    def take(self, data: bytes | bytearray, now: float) -> None:
+        body, answer = orjson.loads(data), self._answer
+        if body.get("error"):
+            raise _Failure(f"in mid-answer: {_explanation(data)}")
+        if usage := body.get("usage"):
+            counts = (usage.get(key) for key in ("prompt_tokens", "completion_tokens"))
+            answer.input_tokens, answer.output_tokens = (one and int(one) for one in counts)
+        has_output = False
+        for choice in body.get("choices") or ():
+            message = choice.get("delta") or choice.get("message") or {}
+            text, finish = _text(choice, message), choice.get("finish_reason")
+            if finish in ("abort", "error"):
+                raise _Failure(f"the server ended it with finish_reason {finish}")
+            self.texts.append(text)
+            self._finished |= bool(finish)
+            # A chat opens with a chunk that has only a role, and some servers send it at once.
+            only_role = message.get("role") and not (text or finish or message.get("tool_calls"))
+            has_output |= not only_role
+        if has_output:
+            answer.chunks.append(now)
+
+    def _take_line(self, line: bytearray, now: float) -> None:
+        if line.startswith(b"data:") and (data := line[5:].strip()):
+            if data == b"[DONE]":
+                self._finished = True
+            else:
+                self.take(data, now)
+
+
+def _text(choice: dict[str, Any], message: dict[str, Any]) -> str:
+    thought = message.get("reasoning") or message.get("reasoning_content") or ""
+    return "".join([thought, choice.get("text") or message.get("content") or ""])
+
+
+def _explanation(body: bytes | bytearray) -> str:
+    try:
+        return str(orjson.loads(body)["error"]["message"])[:300]
+    except (ValueError, LookupError, TypeError):
+        return body[:300].decode(errors="replace")

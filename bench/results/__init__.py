@@ -1,0 +1,1 @@
+"""Figures from the answers: summed up, stored, printed and drawn."""

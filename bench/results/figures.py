@@ -1,0 +1,149 @@
+"""A run's figures, by the definitions of `vllm bench serve`. Only completed requests count."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bench.load.client import Answer
+
+METRICS = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Inter-token latency",
+    "e2el": "End-to-end latency",
+}
+_MOST_BINS = 120
+
+
+@dataclass(frozen=True, slots=True)
+class Timed:
+    """A request that has ended. Times are seconds from the run's start."""
+
+    answer: Answer
+    start: float
+    input_tokens: int
+    output_tokens: int
+
+    @property
+    def sent(self) -> float:
+        return self.answer.sent - self.start
+
+    @property
+    def chunks(self) -> np.ndarray:
+        return np.array(self.answer.chunks) - self.start
+
+    def seconds(self, metric: str) -> list[float]:
+        """Its samples of a metric. It has several of ITL, and may have none."""
+        answer = self.answer
+        if answer.error:
+            return []
+        first, last = answer.chunks[0], answer.chunks[-1]
+        if metric == "itl":
+            return np.diff(answer.chunks).tolist()
+        if metric == "tpot":
+            paced = answer.streamed and self.output_tokens > 1
+            return [(last - first) / (self.output_tokens - 1)] if paced else []
+        return [(first if metric == "ttft" else last) - answer.sent]
+
+    def meets(self, targets_ms: dict[str, float]) -> bool:
+        samples = ((one, ms) for name, ms in targets_ms.items() for one in self.seconds(name))
+        return not self.answer.error and all(one * 1e3 <= ms for one, ms in samples)
+
+
+def percentile_key(percentile: float, metric: str) -> str:
+    return f"p{percentile:g}_{metric}_ms"
+
+
+def summarise(
+    requests: list[Timed], percentiles: Iterable[float], targets_ms: dict[str, float]
+) -> dict[str, Any]:
+    done = [one for one in requests if not one.answer.error]
+    duration = max((one.answer.ended - one.start for one in requests), default=0.0)
+    inputs, outputs = sum(one.input_tokens for one in done), sum(one.output_tokens for one in done)
+    good = sum(one.meets(targets_ms) for one in done)
+    per_second = 1 / duration if duration else 0.0
+    figures: dict[str, Any] = {
+        "duration": duration,
+        "completed": len(done),
+        "failed": len(requests) - len(done),
+        "total_input_tokens": inputs,
+        "total_output_tokens": outputs,
+        "request_throughput": len(done) * per_second,
+        "request_goodput": good * per_second if targets_ms else None,
+        "attainment": good / len(requests) if targets_ms and requests else None,
+        "output_throughput": outputs * per_second,
+        "total_token_throughput": (inputs + outputs) * per_second,
+        "max_output_tokens_per_s": float(_tokens_by_bin(done, 1, int(duration) + 1).max()),
+        "max_concurrent_requests": _most_at_once(done),
+    }
+    for metric in METRICS:
+        ms = 1e3 * np.array([sample for one in done for sample in one.seconds(metric)])
+        for name, statistic in (("mean", np.mean), ("median", np.median), ("std", np.std)):
+            figures[f"{name}_{metric}_ms"] = float(statistic(ms)) if len(ms) else None
+        for percentile in sorted({*percentiles, 99}):
+            figures[percentile_key(percentile, metric)] = _percentile(ms, percentile)
+    return figures | {
+        "latencies": [_only(one.seconds("e2el")) for one in requests],
+        "queue_times": [max(one.answer.sent - one.answer.due, 0) for one in requests],
+        "timeline": _timeline(requests, done, duration),
+    }
+
+
+def details(requests: list[Timed]) -> dict[str, list[Any]]:
+    return {
+        "input_lens": [one.input_tokens for one in requests],
+        "output_lens": [one.output_tokens for one in requests],
+        "start_times": [one.sent for one in requests],
+        "ttfts": [_only(one.seconds("ttft")) for one in requests],
+        "itls": [one.seconds("itl") for one in requests],
+        "generated_texts": [one.answer.text for one in requests],
+        "errors": [one.answer.error for one in requests],
+    }
+
+
+def _timeline(requests: list[Timed], done: list[Timed], duration: float) -> dict[str, Any]:
+    # About four requests to a bin at least, so that a percentile means something.
+    bins = min(max(len(requests) // 4, 1), _MOST_BINS)
+    width = (duration or 1) * (1 + 1e-9) / bins
+    waits: list[list[float]] = [[] for _ in range(bins)]
+    failed = [0] * bins
+    for one in requests:
+        waits[int(one.sent / width)] += [1e3 * wait for wait in one.seconds("ttft")]
+        failed[int(one.sent / width)] += bool(one.answer.error)
+    middles = (np.arange(bins) + 0.5) * width
+    sent, ended = _sorted_spans(done)
+    return {
+        "seconds": middles.tolist(),
+        "output_throughput": (_tokens_by_bin(done, width, bins) / width).tolist(),
+        "in_flight": (sent.searchsorted(middles) - ended.searchsorted(middles)).tolist(),
+        "failed": failed,
+        "median_ttft_ms": [_percentile(one, 50) for one in waits],
+        "p99_ttft_ms": [_percentile(one, 99) for one in waits],
+    }
+
+
+def _tokens_by_bin(done: list[Timed], width: float, bins: int) -> np.ndarray:
+    """A chunk does not say how many tokens it has, so a request's are spread over its chunks."""
+    tokens = np.zeros(bins)
+    for one in done:
+        np.add.at(tokens, (one.chunks / width).astype(int), one.output_tokens / len(one.chunks))
+    return tokens
+
+
+def _most_at_once(done: list[Timed]) -> int:
+    sent, ended = _sorted_spans(done)
+    return int((np.arange(1, len(sent) + 1) - ended.searchsorted(sent, "right")).max(initial=0))
+
+
+def _sorted_spans(done: list[Timed]) -> tuple[np.ndarray, np.ndarray]:
+    return np.sort([one.sent for one in done]), np.sort([one.chunks[-1] for one in done])
+
+
+def _percentile(values: Any, percentile: float) -> float | None:
+    return float(np.percentile(values, percentile)) if len(values) else None
+
+
+def _only(samples: list[float]) -> float | None:
+    return samples[0] if samples else None

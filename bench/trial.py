@@ -1,0 +1,91 @@
+"""One measurement: requests made, sent and summed up as a result."""
+
+import math
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.errors import BenchError
+from bench.load.arrivals import arrival_times
+from bench.load.run import Run, run_load
+from bench.load.target import find_target
+from bench.results import doubts
+from bench.results.figures import Timed, details, summarise
+from bench.workload.requests import Request, Workload
+
+
+class Trials:
+    def __init__(self, options: Namespace) -> None:
+        self._options = options
+        self._target = target = find_target(options)
+        self._workload = Workload(options, target.model, target.tokenizer, target.context)
+        self._taken = 0
+
+    def measure(self, rates: NDArray[np.float64], concurrency: int | None) -> dict[str, Any]:
+        """A request for each rate. Every call has new prompts, so none finds them cached."""
+        options = self._options
+        for_prompts, for_arrivals = np.random.default_rng([options.seed, self._taken]).spawn(2)
+        warm_ups = 0 if self._taken else options.num_warmups
+        self._taken += 1
+        requests = self._workload.requests(warm_ups + len(rates), for_prompts)
+        if warm_ups:
+            self._warm_up(requests[:warm_ups], concurrency)
+        requests = requests[warm_ups:]
+        arrivals = arrival_times(rates, options.burstiness, for_arrivals)
+        run = self._send(requests, arrivals, concurrency)
+        timed = self._timed(run, requests)
+        load = {
+            "num_prompts": len(requests),
+            "request_rate": _storable(len(rates) / arrivals[-1] if arrivals[-1] else math.inf),
+            "burstiness": _storable(options.burstiness),
+            "max_concurrency": concurrency,
+            "interrupted": run.interrupted,
+            "warnings": list(doubts.warnings(run, requests)),
+            "failures": doubts.failures(run),
+        }
+        figures = summarise(timed, options.metric_percentiles, dict(options.goodput))
+        return self.heading() | load | figures | (details(timed) if options.save_detailed else {})
+
+    def heading(self) -> dict[str, Any]:
+        options = self._options
+        return {
+            "date": time.strftime("%Y%m%d-%H%M%S"),
+            "backend": options.backend,
+            "label": options.label,
+            "model_id": options.model or self._target.model,
+            "tokenizer_id": self._target.tokenizer,
+            "dataset_name": options.dataset_name,
+            "seed": options.seed,
+            "targets_ms": dict(options.goodput),
+        }
+
+    def _warm_up(self, requests: list[Request], concurrency: int | None) -> None:
+        run = self._send(requests, [0.0] * len(requests), concurrency)
+        if run.interrupted:
+            raise KeyboardInterrupt
+        if all(answer.error for answer in run.answers):
+            raise BenchError(f"every warm-up request failed: {run.answers[0].error!r}")
+
+    def _send(self, requests: list[Request], arrivals: list[float], concurrency: int | None) -> Run:
+        bodies, options = [request.body for request in requests], self._options
+        return run_load(
+            self._target, bodies, arrivals, concurrency, options.num_processes, options.disable_tqdm
+        )
+
+    def _timed(self, run: Run, requests: Sequence[Request]) -> list[Timed]:
+        timed = []
+        for answer in run.answers:
+            inputs = answer.input_tokens or requests[answer.index].input_tokens
+            if (outputs := 0 if answer.error else answer.output_tokens) is None:
+                [outputs] = self._workload.ruler.lengths([answer.text])
+            timed.append(Timed(answer, run.start, inputs, outputs))
+        return timed
+
+
+def _storable(value: float) -> float | str:
+    """JSON has no infinity, so vLLM writes it as text."""
+    return "inf" if math.isinf(value) else float(f"{value:.9g}")

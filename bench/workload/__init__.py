@@ -1,0 +1,1 @@
+"""What to send: prompts of known lengths, as request bodies."""

@@ -1,0 +1,124 @@
+"""The data sets that come from a file: ShareGPT conversations, and prompts as JSON Lines."""
+
+import json
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from itertools import cycle, islice, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.random import Generator
+
+from bench.errors import BenchError
+from bench.workload.counting import Messages, Prompt, Ruler
+
+_DEFAULT_OUTPUT_TOKENS = 256
+# The conversations that vLLM's benchmark keeps, in tokens.
+_SHORTEST, _LONGEST_PROMPT, _LONGEST_PAIR = 4, 1024, 2048
+# A byte order mark comes between records where files were joined.
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+
+
+class _Entry(NamedTuple):
+    content: str | Messages
+    # A count of tokens, or an answer to take the count from.
+    output: int | str
+
+
+class FilePrompts:
+    def __init__(self, options: Namespace, ruler: Ruler) -> None:
+        if options.dataset_path is None:
+            raise BenchError(f"--dataset-name {options.dataset_name} needs --dataset-path")
+        self._ruler = ruler
+        self._path = options.dataset_path
+        self._sharegpt = options.dataset_name == "sharegpt"
+        self._output = options.sharegpt_output_len if self._sharegpt else options.custom_output_len
+        self._entries = list(_read(self._path, _exchange if self._sharegpt else self._prompt))
+
+    def sample(self, count: int, rng: Generator) -> list[Prompt]:
+        """In random order, and over again if there are too few."""
+        measured = (self._measure(self._entries[at]) for at in rng.permutation(len(self._entries)))
+        if not (prompts := list(islice(cycle(filter(None, measured)), count))):
+            raise BenchError(f"{self._path} has no usable prompt")
+        return prompts
+
+    def _measure(self, entry: _Entry) -> Prompt | None:
+        [size] = self._ruler.prompt_lengths([entry.content])
+        output = self._output or entry.output
+        if answered := isinstance(output, str):
+            [output] = self._ruler.lengths([output])
+        fits = _SHORTEST <= size <= _LONGEST_PROMPT and size + int(output) <= _LONGEST_PAIR
+        if self._sharegpt and (not fits or (answered and int(output) < _SHORTEST)):
+            return None
+        return Prompt(entry.content, size, int(output))
+
+    def _prompt(self, record: Any) -> _Entry:
+        record = {"prompt": record} if isinstance(record, str) else record
+        content: str | Messages
+        if isinstance(record, dict) and "messages" in record:
+            if not self._ruler.chat:
+                raise ValueError("messages need --backend openai-chat")
+            content = [
+                {key: _field(message, str, key) for key in ("role", "content")}
+                for message in _field(record, list, "messages")
+            ]
+        else:
+            content = _field(record, str, "prompt")
+        if not content:
+            raise ValueError("the prompt is empty")
+        if (output := record.get("output_tokens")) is None:
+            return _Entry(content, _DEFAULT_OUTPUT_TOKENS)
+        # Data frames save a column with gaps as 12.0, and spreadsheets as "12".
+        if not (whole := re.fullmatch(r"([1-9][0-9]*)(\.0+)?", str(output))):
+            raise ValueError(f"output_tokens must be a whole number from 1, not {output!r:.40}")
+        return _Entry(content, int(whole[1]))
+
+
+def _exchange(record: Any) -> _Entry | None:
+    """A conversation's first question that has an answer."""
+    turns = _field(record, list, "conversations", "conversation", "messages")
+    for question, answer in pairwise(turns):
+        if _field(question, str, "from", "role") in ("human", "user"):
+            return _Entry(*(_field(turn, str, "value", "content") for turn in (question, answer)))
+    return None
+
+
+def _field(record: Any, kind: type, *names: str) -> Any:
+    fields = record if isinstance(record, dict) else {}
+    value = next((fields[name] for name in names if name in fields), None)
+    if not isinstance(value, kind):
+        wanted = "a string" if kind is str else "a list"
+        raise ValueError(f"expected {wanted} under {names[0]!r} in {record!r:.80}")
+    # Scraped text has halves of surrogate pairs, which no tokenizer takes.
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
+def _read(path: Path, convert: Callable[[Any], _Entry | None]) -> Iterator[_Entry]:
+    """From one JSON array, or from values that follow each other, on any number of lines."""
+    try:
+        text = path.read_text("utf-8-sig").rstrip()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BenchError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+    decoder, at, end = json.JSONDecoder(strict=False), _skip(text, 0), len(text)
+    try:
+        if text.startswith("[", at):
+            if not text.endswith("]"):
+                raise json.JSONDecodeError("the array is not closed", text, end)
+            at, end = at + 1, end - 1
+        while (at := _skip(text, at)) < end:
+            record, after = decoder.raw_decode(text, at)
+            if entry := convert(record):
+                yield entry
+            at = after
+    except json.JSONDecodeError as error:
+        raise BenchError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        line = text.count("\n", 0, at) + 1
+        raise BenchError(f"{path}, line {line}: {error}") from None
+
+
+def _skip(text: str, at: int) -> int:
+    gap = _BETWEEN_RECORDS.match(text, at)
+    return gap.end() if gap else at

@@ -1,0 +1,86 @@
+"""A loopback server whose timings and faults are known: python -m tests.bench.scripted PORT
+
+A request's `script` field sets them. It counts a prompt's words as its tokens.
+"""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+import sys
+import urllib.request
+from itertools import count
+
+from aiohttp import web
+
+
+@contextlib.contextmanager
+def scripted_server():
+    from tests.e2e.server import free_port, wait_until
+
+    port = free_port()
+
+    def answers():
+        with contextlib.suppress(OSError):
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models").read()
+
+    with subprocess.Popen([sys.executable, "-P", __file__, str(port)]) as process:
+        try:
+            wait_until(answers)
+            yield port
+        finally:
+            process.kill()
+
+
+def event(body):
+    return b"data: %b\r\n\r\n" % json.dumps(body).encode()
+
+
+async def generate(request):
+    body, number = await request.json(), next(NUMBERS)
+    script, chat = body["script"], "messages" in body
+    faults = script.get("faults", [None])
+    fault = faults[number % len(faults)]
+    if fault == "refuse":
+        return web.json_response({"error": {"message": f"full \x1b[2J #{number}"}}, status=429)
+    reply = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await reply.prepare(request)
+    if chat:
+        await reply.write(event({"choices": [{"delta": {"role": "assistant", "content": ""}}]}))
+    async with ONE_AT_A_TIME if script.get("serial") else contextlib.nullcontext():
+        await asyncio.sleep(script["first_s"])
+    tokens, clock = (
+        body.get("max_tokens") or body["max_completion_tokens"],
+        asyncio.get_event_loop(),
+    )
+    began, per_chunk = clock.time(), script.get("tokens_per_chunk", 1)
+    for index in range(tokens // per_chunk):
+        await asyncio.sleep(began + index * script.get("gap_s", 0) - clock.time())
+        text = " the" * per_chunk
+        chunk = event({"choices": [{"delta": {"content": text}} if chat else {"text": text}]})
+        await reply.write(b": comment\n" + chunk[:9])
+        await reply.write(chunk[9:])
+        if fault == "cut":
+            return reply
+        if fault:
+            await reply.write(FAULTS[fault])
+    await asyncio.sleep(script.get("usage_s", 0))
+    if script.get("usage", True):
+        words = len(body.get("prompt", "").split())
+        usage = {"prompt_tokens": words, "completion_tokens": tokens}
+        await reply.write(event({"choices": [], "usage": usage}))
+    await reply.write(b"data: [DONE]\n\n")
+    return reply
+
+
+async def models(_):
+    return web.json_response({"data": [{"id": "scripted"}]})
+
+
+NUMBERS, ONE_AT_A_TIME = count(), asyncio.Lock()
+FAULTS = {"error": event({"error": {"message": "lost"}}), "garbage": b"data: [1\n\n"}
+
+if __name__ == "__main__":
+    app = web.Application()
+    app.add_routes([web.get("/v1/models", models), web.post("/v1/{route:.*}", generate)])
+    web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), print=None, handler_cancellation=True)

@@ -1,0 +1,152 @@
+import base64
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from bench.errors import BenchError
+from bench.workload import requests
+from deployments.cli import make_parser
+from tests.bench.tokenizing import as_served, tokenizer_of
+from tests.models import SMOLLM
+from tests.vision import SMOLVLM
+
+TEXTS = ['Say "hi",\nplease.', "Qu'est-ce qu'un métier à tisser ?", "a\u2028b 🦜"]
+RECORDS = [{"prompt": text, "output_tokens": 5} for text in TEXTS]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+
+
+@pytest.fixture(autouse=True)
+def _load_each_tokenizer_once(monkeypatch):
+    monkeypatch.setattr(requests, "load_tokenizer", lambda name, _: tokenizer_of(name))
+
+
+def made(flags, count=3, tokenizer=SMOLLM, context=None):
+    options = make_parser().parse_args(["bench", "serve", *map(str, flags)])
+    workload = requests.Workload(options, "m", tokenizer, context)
+    found = workload.requests(count, np.random.default_rng(0))
+    return found, [json.loads(request.body) for request in found]
+
+
+def from_file(folder, content, *flags, name="custom", count=3):
+    (folder / "data").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return made(["--dataset-name", name, "--dataset-path", folder / "data", *flags], count)
+
+
+def test_random_lengths_cover_the_range_and_bodies_have_the_fields():
+    flags = "--random-input-len 10 --random-output-len 5 --random-range-ratio 0.1 --top-k 3"
+    found, bodies = made([*flags.split(), "--random-prefix-len=7", '--extra-body={"seed":1}'], 200)
+    lengths = list(map(len, as_served(tokenizer_of(SMOLLM), [one["prompt"] for one in bodies])))
+    assert lengths == [request.expected_input for request in found]
+    assert (set(lengths), {one["max_tokens"] for one in bodies}) == ({16, 17, 18}, {4, 5, 6})
+    del bodies[0]["prompt"], bodies[0]["max_tokens"]
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    assert bodies[0] == {"model": "m", "ignore_eos": True, "top_k": 3, "seed": 1} | streamed
+
+
+def test_beams_are_not_streamed():
+    found, [body] = made(["--beam-width=4", "--random-token-ids", "--random-output-len=3"], 1)
+    assert (body["n"], body["use_beam_search"], len(body["prompt"])) == (4, True, 1024)
+    assert ("stream" in body, found[0].expected_output) == (False, 12)
+
+
+def test_images_differ_and_come_on_top_of_an_exact_text():
+    flags = "--dataset-name random-mm --backend openai-chat --random-input-len 40 "
+    flags += "--random-mm-base-items-per-request 2 --random-image-size 64x48 33x90"
+    _, bodies = made(flags.split(), 6, SMOLVLM)
+    files = []
+    for body in bodies:
+        *images, text = body["messages"][0]["content"]
+        files += [base64.b64decode(one["image_url"]["url"].split(",")[1]) for one in images]
+        assert len(as_served(tokenizer_of(SMOLVLM), [[text]], chat=True)[0]) == 40
+    assert len(set(files)) == 12
+    assert {Image.open(io.BytesIO(file)).size for file in files} == {(64, 48), (33, 90)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--random-input-len 90 --random-output-len 11", "up to 101 tokens.*context is 100"),
+        ("--backend openai-chat --random-input-len 9 --random-output-len 1", "the server adds"),
+        ("--dataset-name random-mm", "images need --backend openai-chat"),
+        ("--backend openai-chat --random-token-ids", "needs --backend openai"),
+        ("--dataset-name sharegpt", "needs --dataset-path"),
+    ],
+)
+def test_what_cannot_be_made_is_refused(flags, message):
+    with pytest.raises(BenchError, match=message):
+        made(flags.split(), context=100)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\n".join(LINES),
+        "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n",
+        "".join(f"\ufeff{line}\n" for line in LINES),
+        json.dumps(RECORDS, indent=2),
+        "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+        "\n".join(LINES).replace(": 5", ": 5.0", 1).replace(": 5}", ': "5", "id": null}'),
+    ],
+    ids=["plain", "from Windows", "joined", "an array", "indented", "from a data frame"],
+)
+def test_prompt_files_as_people_save_them(tmp_path, content):
+    found, bodies = from_file(tmp_path, content)
+    assert {(one["prompt"], one["max_tokens"]) for one in bodies} == {(text, 5) for text in TEXTS}
+    assert [one.expected_input for one in found] == [
+        len(tokenizer_of(SMOLLM).encode(body["prompt"])) for body in bodies
+    ]
+    assert "ignore_eos" not in bodies[0]
+
+
+def test_messages_bare_strings_and_too_few_prompts(tmp_path):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    content = json.dumps({"messages": messages}) + '\n"cut \\ud83d"'
+    found, bodies = from_file(tmp_path, content, "--backend=openai-chat", count=4)
+    assert bodies[:2] == bodies[2:]
+    sizes = {
+        len(body["messages"]): one.input_tokens for one, body in zip(found, bodies, strict=True)
+    }
+    expected = tokenizer_of(SMOLLM).apply_chat_template(messages, add_generation_prompt=True)
+    assert (sizes[2], len(sizes)) == (len(expected.input_ids), 2)
+    assert bodies[0]["max_completion_tokens"] == 256
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"{LINES[0]}\n\n{{'prompt': 'a'}}", "line 3: not valid JSON"),
+        (f'{LINES[0]}\n{{"text": "a"}}', "line 2: expected a string under 'prompt'"),
+        ('{"prompt": ""}', "line 1: the prompt is empty"),
+        ('{"prompt": "a", "output_tokens": 0}', "line 1: output_tokens must be"),
+        ('{"messages": []}', "line 1: messages need --backend openai-chat"),
+        (f"[\n{LINES[0]},\n{LINES[1]}", "line 3: not valid JSON: the array is not closed"),
+        ("\n".join(LINES[:2]).encode("cp1252"), "line 2: not UTF-8"),
+        (LINES[0].encode("utf-16"), "line 1: not UTF-8"),
+        ("\n", "has no usable prompt"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, content, message):
+    with pytest.raises(BenchError, match=message):
+        from_file(tmp_path, content)
+
+
+def test_sharegpt_takes_first_exchanges_of_ordinary_length(tmp_path):
+    def conversation(*turns):
+        return {"id": 1, "conversations": [{"from": who, "value": text} for who, text in turns]}
+
+    question, answer = "What is a loom for?", "It is for weaving cloth from thread."
+    records = [
+        conversation(("gpt", "Hello there, who are you?"), ("human", question), ("gpt", answer)),
+        conversation(("human", "Hi"), ("gpt", answer)),
+        conversation(("human", "word " * 1100), ("gpt", answer)),
+        conversation(("human", question)),
+        conversation(),
+    ]
+    _, bodies = from_file(tmp_path, json.dumps(records), name="sharegpt")
+    tokens = len(tokenizer_of(SMOLLM).encode(answer))
+    assert {(one["prompt"], one["max_tokens"]) for one in bodies} == {(question, tokens)}
+    _, bodies = from_file(tmp_path, json.dumps(records), "--sharegpt-output-len=2", name="sharegpt")
+    assert bodies[0]["max_tokens"] == 2
