@@ -1,5 +1,6 @@
 """Builds the Serve application. `deployments.app:build` is a public import path."""
 
+import pickle
 import zlib
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from deployments.model_card import read_model
 from deployments.postprocess import Postprocess
 from deployments.scaling import by_load
 from deployments.transport.endpoint import PEER_TIMEOUT_S
+from postprocess.vocabulary import Vocabulary
 
 # How long a replica that is being removed may take to finish its streams.
 _LONGEST_DRAIN_S = 24 * 3600
@@ -27,6 +29,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def assemble(config: Config, failure_note: Path | None = None) -> serve.Application:
     """With a `failure_note`, an engine that cannot start writes why there, and is not retried."""
+    config = config.with_key_from_environment()
     card, tokenizer = read_model(config)
     if config.device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,11 +38,15 @@ def assemble(config: Config, failure_note: Path | None = None) -> serve.Applicat
     engine = _deployment(Engine, config, config.engine_gpus if config.device == "cuda" else 0)
     if failure_note is not None:
         engine = engine.options(max_constructor_retry_count=1)
-    engines = engine.bind(config, card.model_id, card.vision, failure_note)
     # Serialized here, because loading it by name would bring transformers, and so torch, into
     # the pool. Compressed, because Serve keeps the arguments in each of its checkpoints.
-    serialized = zlib.compress(tokenizer.backend_tokenizer.to_str().encode(), level=1)
-    pool = _deployment(Postprocess, config).bind(config, card.model_id, serialized)
+    serialized = tokenizer.backend_tokenizer.to_str()
+    token_bytes = Vocabulary(serialized).for_grammars(card.vocab_size, card.eos_token_ids)
+    for_pool, for_engines = (
+        zlib.compress(data, level=1) for data in (serialized.encode(), pickle.dumps(token_bytes))
+    )
+    engines = engine.bind(config, card.model_id, card.vision, for_engines, failure_note)
+    pool = _deployment(Postprocess, config).bind(config, card.model_id, for_pool)
     return (
         _deployment(Ingress, config)
         # Past our own limit, so that an excess request gets a 429 rather than a wait in Serve.

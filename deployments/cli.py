@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 from bench import commands as bench
 from bench.errors import BenchError
 from bench.flags import add_commands
+from deployments import chat
 from deployments.config import Config
 from deployments.local_ray import isolated_environment, serve_settings
 from engine.config import StartupError
@@ -22,6 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rayloom")
     commands = parser.add_subparsers(dest="command", required=True)
     add_commands(commands.add_parser("bench", help="measure any OpenAI-compatible server"))
+    chat.add_flags(commands.add_parser("chat", help="chat with a running server"))
     serve = commands.add_parser(
         "serve",
         help="serve a model on this machine",
@@ -35,7 +37,7 @@ def make_parser() -> argparse.ArgumentParser:
         if field.is_required():
             continue
         flag = "--" + name.replace("_", "-")
-        default = "" if field.default is None else f" Default: {field.default}."
+        default = "" if field.default in (None, []) else f" Default: {field.default}."
         text = f"{field.description}{default}"
         if field.annotation is bool:
             serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
@@ -56,7 +58,8 @@ def main() -> None:
         _serve(vars(options))
         return
     try:
-        sys.exit(getattr(bench, options.action)(options))
+        command = chat.chat if options.command == "chat" else getattr(bench, options.action)
+        sys.exit(command(options))
     except (BenchError, OSError) as error:
         sys.exit(f"rayloom: {error}")
     except KeyboardInterrupt:

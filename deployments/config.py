@@ -1,10 +1,11 @@
 """The one config model behind `serve.yaml`'s `args` and the flags of `rayloom serve`."""
 
+import os
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, ValidationError, ValidationInfo, field_validator
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 
 from engine.config import EngineConfig, StartupError
 
@@ -23,6 +24,16 @@ class Config(EngineConfig):
     generation_config: Literal["auto", "vllm"] = Field(
         "auto", description="vllm drops the sampling defaults of generation_config.json."
     )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json"] = Field(
+        "auto", description="How the model writes tool calls. auto reads its chat template."
+    )
+    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = Field(
+        "auto", description="Either name parts <think> blocks off. auto reads the chat template."
+    )
+    api_key: list[SecretStr] = Field(
+        [], description="Clients must send one of these. RAYLOOM_API_KEY keeps it out of ps."
+    )
+    allowed_origins: list[str] = Field([], description="Web origins that may call the API.")
 
     ingress_replicas: int = Field(1, ge=1, description="Replicas of Ingress, or the fewest.")
     ingress_max_replicas: int | None = Field(None, description="Autoscale Ingress up to this.")
@@ -80,6 +91,12 @@ class Config(EngineConfig):
     max_search_tokens: int = Field(
         2**18, ge=1, description="A beam search's width times max_tokens times (1 + logprobs)."
     )
+    max_logprobs: int = Field(20, ge=0, description="Alternatives with each scored token.")
+    max_prompt_logprobs: int = Field(
+        2**20, ge=1, description="A request's scored prompt tokens times n times (1 + logprobs)."
+    )
+    max_catalogue_items: int = Field(2**18, ge=1, description="Items in a choice.")
+    max_grammar_bytes: int = Field(2**20, ge=1, description="A request's schemas or grammar.")
     max_images: int = Field(64, ge=0, description="Images in one request.")
     max_image_pixels: int = Field(50_000_000, ge=1, description="Pixels in one image.")
     max_request_pixels: int = Field(200_000_000, ge=1, description="Pixels in one request.")
@@ -107,6 +124,19 @@ class Config(EngineConfig):
         if most is not None and most < info.data.get(fewest_key, 1):
             raise ValueError(f"must be at least {fewest_key}")
         return most
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _usable_keys(cls, keys: Any) -> Any:
+        keys = [keys] if isinstance(keys, str) else keys
+        if isinstance(keys, list) and any(not str(key).strip() for key in keys):
+            raise ValueError("a key may not be empty")
+        return keys
+
+    def with_key_from_environment(self) -> Self:
+        found = (os.environ.get(name, "").strip() for name in ("RAYLOOM_API_KEY", "VLLM_API_KEY"))
+        keys = self.api_key or [SecretStr(key) for key in found if key]
+        return self.model_copy(update={"api_key": keys})
 
     def sizing(self, deployment: str) -> Sizing:
         fewest, most, cpus = (

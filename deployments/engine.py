@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import pickle
 import sys
 import threading
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -45,11 +47,16 @@ _METRIC_OF_STAT = {
 
 class Engine(ActorHost):
     async def __init__(  # type: ignore[misc]
-        self, config: Config, model_id: str, vision: VisionSpec | None, failure_note: Path | None
+        self,
+        config: Config,
+        model_id: str,
+        vision: VisionSpec | None,
+        packed_tokens: bytes,
+        failure_note: Path | None,
     ) -> None:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         try:
-            await self._launch(model_id, EngineActor, config, vision, gpus)
+            await self._launch(model_id, EngineActor, config, vision, packed_tokens, gpus)
         except StartupError as error:
             # Serve shows a replica's failure only in its status and its log files.
             cause = str(getattr(error, "cause", error))
@@ -67,11 +74,16 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
     _engine: "core.Engine"
 
     def __init__(
-        self, address: int, config: Config, vision: VisionSpec | None, replica_gpus: str | None
+        self,
+        address: int,
+        config: Config,
+        vision: VisionSpec | None,
+        packed_tokens: bytes,
+        replica_gpus: str | None,
     ) -> None:
         super().__init__()
         self._config = config
-        self._vision = vision
+        self._start_engine = partial(_start_engine, config, vision, packed_tokens)
         self._commands: SimpleQueue[list[_Command]] = SimpleQueue()
         self._failure: BaseException | None = None
         self._step_began: float | None = None
@@ -170,7 +182,7 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
 
     def _run(self, loop: asyncio.AbstractEventLoop, warm: Future[None]) -> None:
         try:
-            self._engine = _start_engine(self._config, self._vision)
+            self._engine = self._start_engine()
         except BaseException as error:
             warm.set_exception(error)
             return
@@ -201,7 +213,7 @@ async def _with_pixels(request: Generate) -> Generate:
     return replace(request, images=tuple(replace(image, tiles=tiles) for image, tiles in pixels))
 
 
-def _start_engine(config: Config, vision: VisionSpec | None) -> "core.Engine":
+def _start_engine(config: Config, vision: VisionSpec | None, packed_tokens: bytes) -> "core.Engine":
     # Imported here, so that the replica, which shares this module, never loads torch.
     import torch
 
@@ -209,7 +221,7 @@ def _start_engine(config: Config, vision: VisionSpec | None) -> "core.Engine":
 
     # Ray sets OMP_NUM_THREADS from the actor's own CPUs, which are none.
     torch.set_num_threads(_cpu_threads(config) if config.device == "cpu" else 1)
-    return core.Engine.start(config, vision)
+    return core.Engine.start(config, vision, pickle.loads(zlib.decompress(packed_tokens)))
 
 
 def _cpu_threads(config: Config) -> int:

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments.api.jobs import JobBuilder
+from deployments.api.jobs.builder import JobBuilder
 from deployments.api.routes import Routes
 from deployments.config import Config
 from deployments.metrics.reporter import Reporter

@@ -3,12 +3,34 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 TokenIds = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Catalogue:
+    """Distinct items as token ids, in their sorted order. Each is followed by END."""
+
+    END: ClassVar[int] = -1
+
+    tokens: TokenIds
+    starts: TokenIds
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """Rules for the next token that depend on the output so far."""
+
+    # In llguidance's own format.
+    grammar: str | None = None
+    catalogue: Catalogue | None = None
+    # The stop token that may follow a whole text of the grammar, or a whole item.
+    ending: int = 0
+    bad_words: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +51,10 @@ class SamplingParams:
     allowed_token_ids: TokenIds | None = None
     # Every id that ends the sequence, EOS included.
     stop_token_ids: tuple[int, ...] = ()
+    constraint: Constraint | None = None
+    # If set, tokens are scored, each with this many alternatives. Only sample 0 scores the prompt.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
 
     @property
     def penalised(self) -> bool:
@@ -37,7 +63,7 @@ class SamplingParams:
     @property
     def adjusted(self) -> bool:
         """Whether anything changes the model's scores before a token is chosen."""
-        masked = self.allowed_token_ids is not None
+        masked = self.allowed_token_ids is not None or self.constraint is not None
         return bool(self.penalised or self.min_tokens or self.logit_bias or masked)
 
 
@@ -92,6 +118,16 @@ class Generate:
     # A search is one sequence, however wide it is.
     search: SearchParams | None = None
     images: tuple[Image, ...] = ()
+    # Lower goes first.
+    priority: int = 0
+    # Only requests with the same salt share cached prefixes.
+    salt: bytes = b""
+
+    def samples(self) -> dict[int, Sequence[int]]:
+        """Each with its output so far. Backwards for a replay, as each jumps the queue."""
+        if self.outputs is None:
+            return dict.fromkeys(range(self.n), ())
+        return dict(sorted(self.outputs.items(), reverse=True))
 
     @property
     def width(self) -> int:
@@ -118,8 +154,34 @@ class Finish(IntEnum):
     RUNNING = 0
     STOP_TOKEN = 1
     LENGTH = 2
-    # The row holds no token. It tells the pool that nothing more will come.
+    # From here on, the row holds no token. It tells the pool that nothing more will come.
     ABORTED = 3
+    # Its constraint allows no token, or has run into a limit.
+    STUCK = 4
+
+
+class Fact(IntEnum):
+    # `position` tokens of the prompt were in the prefix cache.
+    CACHED = 0
+    # The score of the prompt's token at `position`. After a preemption they start again.
+    PROMPT_TOKEN = 1
+    # The score of the next output token that has none.
+    OUTPUT_TOKEN = 2
+    # One of the likeliest tokens in the place of the last one scored.
+    ALTERNATIVE = 3
+
+
+FACT = np.dtype(
+    [
+        ("sequence", "i8"),
+        ("kind", "i4"),
+        ("position", "i4"),
+        ("token", "i4"),
+        ("logprob", "f4"),
+        ("rank", "i4"),
+    ]
+)
+Facts = NDArray[np.void]
 
 
 # A beam and one more token. `parent` is the beam's place among the last step's survivors, `score`
@@ -183,26 +245,30 @@ class TokenBatch:
     finishes: NDArray[np.uint8]
     # A search has no rows but the one that confirms its abort, which follows its steps.
     beams: BeamSteps | None = None
+    # What the rows and steps need beside their tokens. To be read before them.
+    facts: Facts | None = None
 
     @classmethod
     def concatenate(cls, batches: Sequence[Self]) -> Self:
+        facts = b"".join(batch.facts.tobytes() for batch in batches if batch.facts is not None)
         return cls(
             np.concatenate([batch.sequence_ids for batch in batches]),
             np.concatenate([batch.token_ids for batch in batches]),
             np.concatenate([batch.finishes for batch in batches]),
             BeamSteps.pack([step for batch in batches for step in batch.beams or ()]),
+            np.frombuffer(facts, FACT) if facts else None,
         )
 
     @classmethod
-    def aborted(cls, sequence_ids: Sequence[int]) -> Self:
+    def aborted(cls, sequence_ids: Sequence[int], why: Finish = Finish.ABORTED) -> Self:
         count = len(sequence_ids)
         return cls(
             np.array(sequence_ids, np.int64),
             np.zeros(count, np.int32),
-            np.full(count, Finish.ABORTED, np.uint8),
+            np.full(count, why, np.uint8),
         )
 
     @property
     def nbytes(self) -> int:
-        parts = self.sequence_ids, self.token_ids, self.finishes, self.beams
+        parts = self.sequence_ids, self.token_ids, self.finishes, self.beams, self.facts
         return sum(part.nbytes for part in parts if part is not None)

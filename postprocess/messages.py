@@ -4,6 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+CallFormat = Literal["hermes", "llama3_json"]
+# After an error the request may go on elsewhere. One that is stuck would be so again.
+FinishReason = Literal["stop", "length", "error", "stuck"]
+
+
+@dataclass(frozen=True, slots=True)
+class Markup:
+    """What to look for in a chat's text."""
+
+    # Whether the model may open a <think> block, or the prompt has done so.
+    thinking: Literal["possible", "begun"] | None = None
+    calls: CallFormat | None = None
+    tool_names: frozenset[str] = frozenset()
+
 
 @dataclass(frozen=True, slots=True)
 class TextParams:
@@ -14,6 +28,8 @@ class TextParams:
     spaces_between_special_tokens: bool = True
     # Stop tokens that end a choice with no `stop_reason`.
     eos_token_ids: tuple[int, ...] = ()
+    markup: Markup | None = None
+    logprobs: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +57,8 @@ class Open:
     # As in `Generate`. The text of these tokens has been delivered already.
     outputs: Mapping[int, Sequence[int]] | None = None
     ranking: RankingParams | None = None
+    # The prompt's first token, which has no score, if the engine scores the others.
+    scored_prompt_start: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +68,27 @@ class Close:
 
 class TokenLogprob(NamedTuple):
     raw: bytes
-    logprob: float
-    # Where its text starts in the choice's, in characters.
+    logprob: float | None
+    # Where its text starts in the output's or the prompt's, in characters.
     offset: int
-    # The likeliest tokens in its place, best first.
-    top: list[tuple[bytes, float]]
+    # The likeliest tokens in its place, best first: bytes, logprob and id.
+    top: list[tuple[bytes, float, int]]
+    token: int
+    rank: int = 0
+
+
+class PromptReport(NamedTuple):
+    cached_tokens: int
+    # Empty unless the prompt was scored.
+    text: str
+    logprobs: list[TokenLogprob]
+
+
+class CallDelta(NamedTuple):
+    number: int
+    # Only in a call's first delta.
+    name: str | None
+    arguments: str
 
 
 class Delta(NamedTuple):
@@ -64,10 +98,14 @@ class Delta(NamedTuple):
     text: str
     token_ids: list[int]
     total_tokens: int
-    finish_reason: Literal["stop", "length", "error"] | None
+    finish_reason: FinishReason | None
     # The stop string or token that matched. After an error, what went wrong.
     stop_reason: str | int | None
     # A search has one delta, which holds one for each of its beams, best first.
     beams: "list[Delta] | None" = None
     score: float | None = None
     logprobs: list[TokenLogprob] | None = None
+    # With the first delta of a prompt's first choice, if there is anything to report.
+    prompt: PromptReport | None = None
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()

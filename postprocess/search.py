@@ -1,19 +1,18 @@
 """One beam search in the pool: its steps in, and at the end the text of its best beams out."""
 
-from typing import Literal
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import BeamStep, Survivors
+from engine.messages import BeamStep, Finish, Survivors
 from postprocess.books import Books, Path
 from postprocess.detokenizer import Detokenizer
-from postprocess.messages import Delta, Open, RankingParams, TokenLogprob
+from postprocess.messages import Delta, FinishReason, Open, RankingParams, TokenLogprob
+from postprocess.scores import FactRow, ScoreSheet, floored
 from postprocess.stops import StopStrings
-from postprocess.stream import DROPPED, TextStream
+from postprocess.stream import FAILURES, TextStream
 from postprocess.vocabulary import Vocabulary
-
-_LOWEST_LOGPROB = -9999.0
 
 
 class TextSearch:
@@ -21,12 +20,16 @@ class TextSearch:
 
     def __init__(self, vocabulary: Vocabulary, request: Open, params: RankingParams) -> None:
         self.request = request
-        self.finish_reason: Literal["stop", "error"] | None = None
+        self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
         self._params = params
         self._stops = StopStrings(request.text.stop)
         self._failure: str | None = None
         self._beams: list[Delta] | None = None
+        self._sheet = ScoreSheet(vocabulary, request, scores_prompt=False)
+
+    def note(self, facts: Iterable[FactRow]) -> None:
+        self._sheet.note(facts)
 
     def advance(self, step: BeamStep) -> Survivors | None:
         """Returns what the engine is waiting for, if it is."""
@@ -39,15 +42,17 @@ class TextSearch:
         if self._books.settled:
             self._beams = list(map(self._describe, self._books.ranking()))
             self.finish_reason = "stop"
-            if not self._beams:
-                self.fail("The model gave no token a finite score.")
+            if self._beams:
+                self._beams[0] = self._beams[0]._replace(prompt=self._sheet.take_report())
+            else:
+                self.push(0, Finish.STUCK)
         elif self._texts:
             return Survivors(step.sequence_id, step.attempt, ranks)
         return None
 
     def push(self, token_id: int, finish: int) -> None:
-        """The only row that a search can get is that of an abort."""
-        self.fail(DROPPED)
+        """The only row that a search can get is that of a failure."""
+        self.finish_reason, self._failure = FAILURES[finish]
 
     def fail(self, cause: str) -> None:
         self.finish_reason, self._failure = "error", cause
@@ -84,8 +89,8 @@ class TextSearch:
         detokenizer = Detokenizer(vocabulary, self.request.prompt_tail, self.request.text)
         chosen = path.candidates[["token", "logprob"]].tolist()
         for (token, logprob), others in zip(chosen, path.alternatives.tolist(), strict=True):
-            top = [(vocabulary[one].bytes, max(value, _LOWEST_LOGPROB)) for one, value in others]
+            top = [(vocabulary[one].bytes, floored(value), one) for one, value in others]
             raw = vocabulary[token].bytes
-            entries.append(TokenLogprob(raw, max(logprob, _LOWEST_LOGPROB), offset, top))
+            entries.append(TokenLogprob(raw, floored(logprob), offset, top, token))
             offset += len(detokenizer.step(token))
         return entries

@@ -1,18 +1,24 @@
 """One sequence's text: what may be sent so far, and where it ends."""
 
+from collections.abc import Iterable
 from copy import copy
-from typing import Literal, Self
+from typing import Self
 
 from engine.messages import Finish
 from postprocess.detokenizer import Detokenizer
-from postprocess.messages import Delta, Open
+from postprocess.markup.message import MessageParser
+from postprocess.messages import Delta, FinishReason, Open
+from postprocess.scores import FactRow, ScoreSheet
 from postprocess.stops import StopStrings
 from postprocess.vocabulary import Vocabulary
 
 # Plain ints, since looking up an enum member costs as much as decoding a token.
 _STOP_TOKEN, _LENGTH, _ABORTED = int(Finish.STOP_TOKEN), int(Finish.LENGTH), int(Finish.ABORTED)
 
-DROPPED = "The engine dropped the request."
+FAILURES: dict[int, tuple[FinishReason, str]] = {
+    Finish.ABORTED: ("error", "The engine dropped the request."),
+    Finish.STUCK: ("stuck", "The request's constraints allow no next token, or are too complex."),
+}
 
 
 class TextStream:
@@ -20,18 +26,23 @@ class TextStream:
         "_detokenizer",
         "_held",
         "_params",
+        "_parser",
         "_ready",
+        "_sheet",
         "_stop_reason",
         "_stops",
         "_token_ids",
         "_total_tokens",
+        "_vocabulary",
         "finish_reason",
         "request",
     )
 
-    def __init__(self, vocabulary: Vocabulary, request: Open, stops: StopStrings) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, request: Open, stops: StopStrings, scores_prompt: bool = False
+    ) -> None:
         self.request = request
-        self.finish_reason: Literal["stop", "length", "error"] | None = None
+        self.finish_reason: FinishReason | None = None
         self._params = request.text
         self._detokenizer = Detokenizer(vocabulary, request.prompt_tail, request.text)
         self._stops = stops
@@ -41,6 +52,20 @@ class TextStream:
         self._held = ""
         self._token_ids: list[int] = []
         self._total_tokens = 0
+        self._vocabulary = vocabulary
+        scored = scores_prompt or request.text.logprobs
+        self._sheet = ScoreSheet(vocabulary, request, scores_prompt) if scored else None
+        self._parser = MessageParser(request.text.markup) if request.text.markup else None
+
+    def note(self, facts: Iterable[FactRow]) -> None:
+        self._sheet = self._sheet or ScoreSheet(self._vocabulary, self.request, False)
+        self._sheet.note(facts)
+
+    def replay(self, delivered: Iterable[int]) -> None:
+        """Rebuilds the pending bytes, held text and offsets, exactly as they were."""
+        for token_id in delivered:
+            self.push(token_id, 0)
+        self.take_delta(0)
 
     def fork(self) -> Self:
         """A stream that goes on from here, without the text that this one has ready."""
@@ -49,8 +74,8 @@ class TextStream:
         return twin
 
     def push(self, token_id: int, finish: int) -> None:
-        if finish == _ABORTED:
-            self.fail(DROPPED)
+        if finish >= _ABORTED:
+            self.finish_reason, self._stop_reason = FAILURES[finish]
             return
         self._total_tokens += 1
         self._token_ids.append(token_id)
@@ -58,6 +83,8 @@ class TextStream:
         text = self._detokenizer.step(token_id) if shown else ""
         if finish:
             text += self._detokenizer.flush()
+        if self._sheet:
+            self._sheet.count(text)
 
         if self._held or self._stops.could_start_in(text):
             self._watch_for_stops(text)
@@ -76,9 +103,13 @@ class TextStream:
     def take_delta(self, sequence_id: int) -> Delta:
         text, token_ids = self._ready, self._token_ids
         self._ready, self._token_ids = "", []
-        return Delta(
+        delta = Delta(
             sequence_id, text, token_ids, self._total_tokens, self.finish_reason, self._stop_reason
         )
+        if sheet := self._sheet:
+            delta = delta._replace(logprobs=sheet.take_output(), prompt=sheet.take_report())
+            self._sheet = sheet if self._params.logprobs else None
+        return self._parser.sort(delta) if self._parser else delta
 
     def _watch_for_stops(self, text: str) -> None:
         seen, window = len(self._held), self._held + text

@@ -4,9 +4,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 
 from engine.messages import BeamStep, BeamSteps, Finish, Survivors, TokenBatch
 from postprocess.messages import Close, Delta, Open
+from postprocess.scores import FactRow
 from postprocess.search import TextSearch
 from postprocess.stops import StopStrings
 from postprocess.stream import TextStream
@@ -33,6 +36,7 @@ class _Unclaimed:
     since: float
     rows: list[Row] = field(default_factory=list)
     steps: list[BeamStep] = field(default_factory=list)
+    facts: list[FactRow] = field(default_factory=list)
 
 
 class StreamTable:
@@ -51,22 +55,16 @@ class StreamTable:
 
     def open(self, request: Open) -> None:
         if request.ranking:
-            self.streams[request.first_id] = TextSearch(self._vocabulary, request, request.ranking)
-            if early := self.unclaimed.pop(request.first_id, None):
-                self._advance_searches(early.steps, early.engine, early.since)
+            self._seat(request.first_id, TextSearch(self._vocabulary, request, request.ranking))
             return
         stops = StopStrings(request.text.stop)
         outputs = request.outputs or dict.fromkeys(range(request.n), ())
         for sample, delivered in outputs.items():
-            sequence_id = request.first_id + sample
-            stream = self.streams[sequence_id] = TextStream(self._vocabulary, request, stops)
+            scores_prompt = request.scored_prompt_start is not None and not (sample or delivered)
+            stream = TextStream(self._vocabulary, request, stops, scores_prompt)
             if delivered:
-                # This rebuilds the pending bytes and the held text, exactly as they were.
-                for token_id in delivered:
-                    stream.push(token_id, 0)
-                stream.take_delta(sequence_id)
-            if early := self.unclaimed.pop(sequence_id, None):
-                self._advance(early.rows, early.engine, early.since)
+                stream.replay(delivered)
+            self._seat(request.first_id + sample, stream)
 
     def close(self, message: Close) -> None:
         for sequence_id in message.sequence_ids:
@@ -74,6 +72,12 @@ class StreamTable:
                 self._outgoing.aborts_by_engine[stream.request.engine].append(sequence_id)
 
     def process(self, batch: TokenBatch, engine: int, now: float) -> None:
+        if batch.facts is not None:
+            for sequence_id, facts in groupby(batch.facts.tolist(), itemgetter(0)):
+                if stream := self.streams.get(sequence_id):
+                    stream.note(facts)
+                else:
+                    self.unclaimed.setdefault(sequence_id, _Unclaimed(engine, now)).facts += facts
         self._advance_searches(batch.beams or (), engine, now)
         columns = batch.sequence_ids.tolist(), batch.token_ids.tolist(), batch.finishes.tolist()
         self._advance(zip(*columns, strict=True), engine, now)
@@ -94,6 +98,14 @@ class StreamTable:
         outgoing, self._outgoing = self._outgoing, Outgoing()
         return outgoing
 
+    def _seat(self, sequence_id: int, stream: _Stream) -> None:
+        self.streams[sequence_id] = stream
+        if early := self.unclaimed.pop(sequence_id, None):
+            if early.facts:
+                stream.note(early.facts)
+            self._advance_searches(early.steps, early.engine, early.since)
+            self._advance(early.rows, early.engine, early.since)
+
     def _advance(self, rows: Iterable[Row], engine: int, now: float) -> None:
         touched: dict[int, _Stream] = {}
         ended_in_engine = set()
@@ -106,7 +118,7 @@ class StreamTable:
             if finish:
                 ended_in_engine.add(sequence_id)
             if stream.finish_reason:
-                self.dropped_tokens += finish != Finish.ABORTED
+                self.dropped_tokens += finish < Finish.ABORTED
                 continue
             try:
                 stream.push(token_id, finish)

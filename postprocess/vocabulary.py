@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -49,6 +50,14 @@ class Vocabulary(dict[int, Token]):
     def __missing__(self, token_id: int) -> Token:
         self[token_id] = token = self._describe(token_id)
         return token
+
+    def for_grammars(self, size: int, eos_token_ids: Collection[int]) -> list[bytes]:
+        """Each token's bytes, behind the byte 0xFF if it is not text."""
+        tokens = map(self._describe, range(size))
+        return [
+            b"\xff" * (token.special or token_id in eos_token_ids) + token.bytes
+            for token_id, token in enumerate(tokens)
+        ]
 
     def _describe(self, token_id: int) -> Token:
         if (spelling := self.tokenizer.id_to_token(token_id)) is None:

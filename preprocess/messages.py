@@ -17,7 +17,7 @@ def for_template(messages: list[Message], vision: bool) -> tuple[list[Message], 
         if not isinstance(message.get("role"), str):
             raise PromptError("each needs a role")
         parts = []
-        for part in _parts(message):
+        for part in parts_of(message):
             if isinstance(part, dict) and part.get("type") == "image_url":
                 if not vision:
                     raise PromptError("this model takes no image_url parts")
@@ -39,9 +39,9 @@ def without_images(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _parts(message: Message) -> list[Any]:
+def parts_of(message: Message) -> list[Any]:
     content = message.get("content")
-    if content is None and message["role"] == "assistant":
+    if content is None and message.get("role") == "assistant":
         content = ""
     if isinstance(content, str):
         return [{"type": "text", "text": content}]

@@ -57,11 +57,39 @@ class PromptEncoder:
         added = self._backend.get_added_tokens_decoder()
         self._special_ids = frozenset(key for key, token in added.items() if token.special)
 
-    def from_text(self, text: str, add_special_tokens: bool) -> TokenIds:
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if (at_least := len(text) // self._longest_token) > self._max_model_len:
             raise PromptTooLong(at_least)
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return self.from_ids(encoding.ids)
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def from_text(self, text: str, add_special_tokens: bool) -> TokenIds:
+        return self.from_ids(self.tokenize(text, add_special_tokens))
+
+    def bare(self, texts: list[str]) -> list[list[int]]:
+        return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def end_of(self, text: str, tokens: int | None) -> str:
+        """Enough of a text for its last `tokens`, so that the rest need not be tokenized."""
+        return (
+            text[-min(tokens + 64, self._max_model_len) * self._longest_token :] if tokens else text
+        )
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
+        return self._backend.decode_batch([token_ids], skip_special_tokens)[0] if token_ids else ""
+
+    def spell(self, token_ids: list[int]) -> list[str]:
+        return [self._backend.id_to_token(token_id) or "" for token_id in token_ids]
+
+    def is_special(self, spelling: str) -> bool:
+        return self._backend.token_to_id(spelling) in self._special_ids
+
+    def preferred_eos(self, candidates: Sequence[int]) -> int:
+        return own if (own := self._tokenizer.eos_token_id) in candidates else candidates[0]
+
+    @property
+    def template_source(self) -> str:
+        """All of it, where a model has several templates."""
+        return str(self._tokenizer.chat_template)
 
     def with_updates(
         self, text: str, add_special_tokens: bool, updates: Sequence[Update]
@@ -111,7 +139,7 @@ class PromptEncoder:
         continue_final_message: bool,
         variables: dict[str, Any],
     ) -> str:
-        """`variables` must hold none of RESERVED_TEMPLATE_VARIABLES."""
+        """Of RESERVED_TEMPLATE_VARIABLES, `variables` may hold only tools."""
         if self._tokenizer.chat_template is None:
             raise PromptError("this model has no chat template; use /v1/completions")
         try:

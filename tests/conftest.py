@@ -39,3 +39,8 @@ def tiny_vision_models(tmp_path_factory):
 @pytest.fixture(params=["idefics3", "llava", "gemma3"])
 def tiny_vision(request, tiny_vision_models):
     return tiny_vision_models(request.param)
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    return models.save_servable(tmp_path_factory.mktemp("small"))

@@ -5,8 +5,8 @@ import json
 from functools import cache
 from unittest.mock import patch
 
-from deployments.api.images import ImageLoader
-from deployments.api.jobs import JobBuilder
+from deployments.api.jobs.builder import JobBuilder
+from deployments.api.jobs.images import ImageLoader
 from deployments.config import Config
 from deployments.model_card import load_preprocessing, read_model
 

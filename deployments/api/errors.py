@@ -6,6 +6,7 @@ import orjson
 from fastapi import Response
 
 _TYPES = {
+    401: "AuthenticationError",
     404: "NotFoundError",
     422: "UnprocessableEntityError",
     429: "RateLimitError",

@@ -2,22 +2,29 @@
 
 import asyncio
 import logging
+import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
+from importlib.metadata import version
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api.body import read_body
 from deployments.api.errors import ApiError, json_response
-from deployments.api.images import AwaitingImages, ImageLoader
-from deployments.api.jobs import JobBuilder
+from deployments.api.jobs.builder import JobBuilder
+from deployments.api.jobs.images import AwaitingImages, ImageLoader
+from deployments.api.keys import Keys
+from deployments.api.openapi import OPEN_ROUTES, describe
 from deployments.api.replies import DONE, ChatReply, CompletionReply, event
 from deployments.api.schema import GenerationRequest
 from deployments.config import Config
@@ -25,17 +32,21 @@ from deployments.metrics.exposition import render
 from deployments.metrics.reporter import Reporter
 from deployments.model_card import ModelCard
 from deployments.transport.dispatcher import Dispatcher, QueueFull, RetriesExhausted
-from deployments.transport.generation import Generation, GenerationFailed, Job, Unavailable
+from deployments.transport.generation import Generation, GenerationFailed, Job, Stuck, Unavailable
 
 _log = logging.getLogger("rayloom")
 
 _Built = tuple[GenerationRequest, Job | AwaitingImages]
 _BuildJob = Callable[[bytes], _Built]
+_Handler = Callable[[Request], Awaitable[Response]]
+_Result = TypeVar("_Result")
 
 # Up to here, tokenizing takes about a millisecond, and a thread would cost more than it saves.
 _INLINE_BODY_BYTES = 4096
 # From here on it can take seconds, which ordinary long prompts must not queue behind.
 _HUGE_BODY_BYTES = 2**20
+# A short body may still have a grammar that is slow to check. JSON can spell any key in escapes.
+_MAY_HAVE_A_GRAMMAR = re.compile(rb'"(response_format|structured_outputs|tools)"|\\u00[5-7]')
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -67,20 +78,50 @@ class Routes:
         self._dispatcher = dispatcher
         self._reporter = reporter
         self._long_bodies, self._huge_bodies = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self._grammars = ThreadPoolExecutor(2)
+        self._keys = Keys(config.api_key)
         self._images = ImageLoader(config)
         self._started = int(time.time())
         self.open_requests = 0
 
         self.app = app = FastAPI(title="Rayloom", openapi_url=None)
-        for path, build_job, reply_class in (
-            ("/v1/completions", jobs.completion, CompletionReply),
-            ("/v1/chat/completions", jobs.chat, ChatReply),
-        ):
-            app.add_route(path, partial(self._generate, build_job, reply_class), ["POST"])
-        app.add_route("/v1/models", self._models, ["GET"])
-        app.add_route("/health", self._health, ["GET"])
-        app.add_route("/metrics", self._metrics, ["GET"])
+        routes: list[tuple[str, str, _Handler]] = [
+            ("POST", "/v1/completions", partial(self._generate, jobs.completion, CompletionReply)),
+            ("POST", "/v1/chat/completions", partial(self._generate, jobs.chat, ChatReply)),
+            ("POST", "/tokenize", partial(self._convert, jobs.tokenize)),
+            ("POST", "/detokenize", partial(self._convert, jobs.detokenize)),
+            ("GET", "/v1/models", self._models),
+            ("GET", "/health", self._health),
+            ("GET", "/metrics", self._metrics),
+            ("GET", "/version", self._version),
+            ("GET", "/openapi.json", self._openapi),
+            ("GET", "/docs", self._docs),
+        ]
+        for method, path, handler in routes:
+            app.add_route(
+                path, handler if path in OPEN_ROUTES else partial(self._guard, handler), [method]
+            )
         app.add_exception_handler(HTTPException, _answer_unrouted)
+        if origins := config.allowed_origins:
+            app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+
+    async def _guard(self, handler: _Handler, http: Request) -> Response:
+        try:
+            self._keys.check(http.headers.get("authorization", ""))
+        except ApiError as error:
+            return self._record("", error).response()
+        return await handler(http)
+
+    async def _convert(self, convert: Callable[[bytes], dict[str, Any]], http: Request) -> Response:
+        self._count_open(1)
+        try:
+            return json_response(await self._work_on(await self._body(http), convert))
+        except ClientDisconnect:
+            return Response(status_code=499)
+        except Exception as error:
+            return self._record(f"tokn-{secrets.token_hex(16)}", error).response()
+        finally:
+            self._count_open(-1)
 
     async def _generate(
         self, build_job: _BuildJob, reply_class: type[CompletionReply], http: Request
@@ -104,7 +145,16 @@ class Routes:
                         await self._stream(generation, reply, send)
                     else:
                         updates = [update async for batch in generation for update in batch]
-                        await json_response(reply.whole(updates))(scope, receive, send)
+                        # Scores can be a million small objects.
+                        scored = (
+                            request.alternatives is not None or request.prompt_logprobs is not None
+                        )
+                        whole = (
+                            await asyncio.to_thread(reply.whole, updates)
+                            if scored
+                            else reply.whole(updates)
+                        )
+                        await json_response(whole)(scope, receive, send)
             except ClientDisconnect:
                 pass
             except Exception as error:
@@ -115,17 +165,28 @@ class Routes:
         return _Deferred(respond)
 
     async def _read(self, build_job: _BuildJob, http: Request) -> _Built:
+        self._dispatcher.check_capacity()
+        body = await self._body(http)
+        if not self._dispatcher.kv_blocks:  # A search is checked against it.
+            await self._dispatcher.wait_until_ready(self._config.recovery_timeout_s)
+        return await self._work_on(body, build_job)
+
+    async def _body(self, http: Request) -> bytes:
         # This bounds the requests that are still being read, or that wait for an engine.
         if self.open_requests > self._config.max_open_choices:
             raise QueueFull
-        self._dispatcher.check_capacity()
-        body = await read_body(http, self._config.max_body_bytes)
-        if not self._dispatcher.kv_blocks:  # A search is checked against it.
-            await self._dispatcher.wait_until_ready(self._config.recovery_timeout_s)
-        if len(body) <= _INLINE_BODY_BYTES:
-            return build_job(body)
-        threads = self._huge_bodies if len(body) > _HUGE_BODY_BYTES else self._long_bodies
-        return await asyncio.wrap_future(threads.submit(build_job, body))
+        return await read_body(http, self._config.max_body_bytes)
+
+    async def _work_on(self, body: bytes, work: Callable[[bytes], _Result]) -> _Result:
+        if len(body) > _HUGE_BODY_BYTES:
+            threads = self._huge_bodies
+        elif _MAY_HAVE_A_GRAMMAR.search(body):
+            threads = self._grammars
+        elif len(body) > _INLINE_BODY_BYTES:
+            threads = self._long_bodies
+        else:
+            return work(body)
+        return await asyncio.wrap_future(threads.submit(work, body))
 
     async def _stream(self, generation: Generation, reply: CompletionReply, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -148,6 +209,8 @@ class Routes:
             answer = error
         elif isinstance(error, QueueFull):
             answer = ApiError("The server's queue is full. Try again shortly.", status=429)
+        elif isinstance(error, Stuck):
+            answer = ApiError(str(error))
         elif isinstance(error, GenerationFailed):
             _log.error("Request %s failed. %s", request_id, error)
             status = 503 if isinstance(error, Unavailable) else 500
@@ -177,6 +240,19 @@ class Routes:
     async def _health(self, _: Request) -> Response:
         return Response(status_code=200 if self._dispatcher.ready else 503)
 
+    async def _version(self, _: Request) -> Response:
+        return json_response({"version": version("rayloom")})
+
+    async def _openapi(self, _: Request) -> Response:
+        return json_response(self._description)
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        return describe(version("rayloom"), needs_key=bool(self._config.api_key))
+
+    async def _docs(self, _: Request) -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="Rayloom")
+
     async def _metrics(self, _: Request) -> Response:
         if (totals := await self._reporter.report(read=True)) is None:
             return ApiError("The metrics are not ready. Try again shortly.", status=503).response()
@@ -185,4 +261,6 @@ class Routes:
 
 async def _answer_unrouted(_: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    return ApiError(error.detail, status=error.status_code).response()
+    answer = ApiError(error.detail, status=error.status_code)
+    answer.headers |= error.headers or {}
+    return answer.response()

@@ -1,68 +1,72 @@
 """The fields of a request, with the checks that need nothing but the request itself."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema
 
 from deployments.api.errors import ApiError, invalid
+from deployments.api.structures import (
+    FAIL_FAST,
+    Fields,
+    Function,
+    NamedTool,
+    ResponseFormat,
+    StructuredOutputs,
+    Tool,
+)
 
 # Known fields that Rayloom cannot honour, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
-    "bad_words": ([],),
-    "cache_salt": (),
     "chat_template": (),
     "documents": ([],),
-    "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"],),
-    "priority": (0,),
     "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-    "return_tokens_as_token_ids": (False,),
-    "structured_outputs": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "truncate_prompt_tokens": (),
     "web_search_options": (),
 }
-
-# Fields that only a beam search honours.
-_SEARCH_ONLY = ("length_penalty", "early_stopping", "logprobs")
 MAX_WIDTH = 1024
 
-_Alternatives = Annotated[int, Field(ge=0, le=20)]
-_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
-_Stops = Annotated[
-    list[_Stop],
-    Field(fail_fast=True),
-    Field(max_length=64),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
+_Alternatives = Annotated[int, Field(ge=-1, lt=2**31)]
+_Phrases = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], FAIL_FAST]
+_Ids = Annotated[list[int], FAIL_FAST]
+_TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}
+_PROMPT_FORMS = [_TEXT, _IDS, *({"type": "array", "items": form} for form in (_TEXT, _IDS))]
+_MESSAGE = {
+    "type": "object",
+    "required": ["role"],
+    "properties": {
+        "role": {"type": "string", "examples": ["user"]},
+        "content": {"type": ["string", "array", "null"], "items": {"type": "object"}},
+    },
+}
 
 
-class _Fields(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+class Body(Fields):
+    model: str | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: fields[name] for name in cls.model_fields if fields.get(name) is not None}
+    def parse(cls, fields: dict[str, Any], defaults: dict[str, Any]) -> Self:
+        for name, neutral in UNSUPPORTED.items():
+            if fields.get(name) is not None and fields[name] not in neutral:
+                raise invalid(name, "is not supported")
+        try:
+            request = cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors(include_input=False)[0]
+            path = ".".join(map(str, problem["loc"]))
+            message = f"{path:.100}: {problem['msg']}"
+            raise ApiError(message, str(problem["loc"][0]), kind="Bad Request") from None
+        request._settle(defaults)
+        return request
+
+    def _settle(self, defaults: dict[str, Any]) -> None:
+        """Fill in what is absent, and check the fields against each other."""
 
 
-class _Defaultable(_Fields):
+class _Defaultable(Fields):
     """The fields whose default a model's generation_config.json may set."""
 
     temperature: float = Field(1.0, ge=0, le=2)
@@ -79,33 +83,48 @@ class ModelDefaults(_Defaultable):
     max_new_tokens: int | None = Field(None, ge=1)
 
 
-class StreamOptions(_Fields):
+class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(_Defaultable):
-    model: str | None = None
-    max_tokens: int | None = Field(None, ge=1)
+class GenerationRequest(Body, _Defaultable):
+    alternatives_field: ClassVar[str]
+
+    max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
     n: int = Field(1, ge=1, le=16384)
     seed: int = Field(-1, ge=-(2**63), lt=2**63)
-    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
-    allowed_token_ids: Annotated[list[int], Field(fail_fast=True, min_length=1)] | None = None
-    stop: _Stops = Field(default_factory=list)
-    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] = Field(
-        default_factory=list, max_length=128
-    )
+    logit_bias: Annotated[dict[int, float], FAIL_FAST] | None = None
+    allowed_token_ids: Annotated[_Ids, Field(min_length=1)] | None = None
+    bad_words: _Phrases = Field(default_factory=list, max_length=128)
+    stop: Annotated[
+        _Phrases,
+        Field(max_length=64),
+        BeforeValidator(
+            lambda value: [value] if isinstance(value, str) else value,
+            json_schema_input_type=str | list[str],
+        ),
+    ] = Field(default_factory=list)
+    stop_token_ids: _Ids = Field(default_factory=list, max_length=128)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     spaces_between_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    prompt_logprobs: _Alternatives | None = None
+    echo: bool = False
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
     use_beam_search: bool = False
     # Beyond this, a long beam's length to its power would overflow.
     length_penalty: float = Field(1.0, ge=-32, le=32)
     early_stopping: bool | Literal["never"] = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    priority: int = Field(0, ge=-(2**31), lt=2**31)
+    cache_salt: str | None = Field(None, min_length=1, max_length=128)
 
     @property
     def least_output(self) -> int:
@@ -117,40 +136,52 @@ class GenerationRequest(_Defaultable):
         """How many to give with each token's logprob. None if no logprobs are wanted."""
         raise NotImplementedError
 
-    @classmethod
-    def parse(cls, fields: dict[str, Any], defaults: dict[str, Any]) -> Self:
-        _refuse_unsupported(fields)
-        try:
-            request = cls.model_validate(fields)
-        except ValidationError as error:
-            problem = error.errors(include_input=False)[0]
-            path = ".".join(map(str, problem["loc"]))
-            message = f"{path:.100}: {problem['msg']}"
-            raise ApiError(message, str(problem["loc"][0]), kind="Bad Request") from None
-        for name in defaults.keys() - request.model_fields_set:
-            # A search is scored by the model alone, and by what the request itself asks for.
-            if not request.use_beam_search or name == "skip_special_tokens":
-                setattr(request, name, defaults[name])
-        request._check_together()
-        return request
+    @property
+    def echoes_logprobs(self) -> bool:
+        return False
 
-    def _check_together(self) -> None:
+    @property
+    def structure(self) -> tuple[str, StructuredOutputs | None]:
+        """The field that gives the output's form, and that form."""
+        if self.response_format and not self.structured_outputs:
+            return "response_format", self.response_format.as_structured()
+        return "structured_outputs", self.structured_outputs
+
+    def _settle(self, defaults: dict[str, Any]) -> None:
+        super()._settle(defaults)
+        for name in defaults.keys() - self.model_fields_set:
+            # A search is scored by the model alone, and by what the request itself asks for.
+            if not self.use_beam_search or name == "skip_special_tokens":
+                setattr(self, name, defaults[name])
+        if self.max_tokens == 0 and not (self.echo and not self.min_tokens):
+            raise invalid("max_tokens", "may be 0 only with echo, and without min_tokens")
+        if self.truncate_prompt_tokens == 0:
+            raise invalid("truncate_prompt_tokens", "must be -1, or at least 1")
         if self.stream_options is not None and not self.stream:
             raise invalid("stream_options", "needs stream to be true")
+        if self.stream and self.prompt_logprobs:
+            raise invalid("prompt_logprobs", "must be 0 in a stream")
+        if self.structured_outputs and self.response_format and self.response_format.type != "text":
+            raise invalid("structured_outputs", "excludes response_format")
         if self.use_beam_search:
             if self.n > MAX_WIDTH:
                 raise invalid("n", f"is over the limit of {MAX_WIDTH} beams")
+            if self.prompt_logprobs is not None or self.echoes_logprobs:
+                field = "echo" if self.echoes_logprobs else "prompt_logprobs"
+                raise invalid(field, "cannot score the prompt of a beam search")
             return
         if self.temperature == 0 and self.n > 1:
             raise invalid("n", "must be 1 when temperature is 0, as all choices would be equal")
-        for name in _SEARCH_ONLY:
+        for name in ("length_penalty", "early_stopping"):
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise invalid(name, "is supported only with use_beam_search")
 
 
 class CompletionRequest(GenerationRequest):
+    alternatives_field = "logprobs"
+
     # Its four forms are told apart in `jobs`, which checks token ids as one array.
-    prompt: Any
+    prompt: Annotated[Any, WithJsonSchema({"anyOf": _PROMPT_FORMS, "examples": ["Once upon"]})]
     add_special_tokens: bool = True
     # False asks for nothing, although it equals 0.
     logprobs: Annotated[
@@ -161,29 +192,74 @@ class CompletionRequest(GenerationRequest):
     def alternatives(self) -> int | None:
         return self.logprobs
 
+    @property
+    def echoes_logprobs(self) -> bool:
+        return self.echo and self.logprobs is not None
 
-class ChatRequest(GenerationRequest):
+
+class Chat(Body):
+    """What decides a chat's prompt."""
+
     # Left as sent, because the keys that a message may have are the chat template's to say.
-    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    messages: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]], FAIL_FAST] = (
+        Field(min_length=1)
+    )
+    tools: Annotated[list[Tool], FAIL_FAST] = Field(default_factory=list, max_length=1024)
     add_special_tokens: bool = False
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str | None = Field(None, max_length=32)
+
+    @property
+    def tools_for_template(self) -> list[dict[str, Any]]:
+        left_out = {"function": {"strict"}}
+        return [tool.model_dump(exclude=left_out, exclude_none=True) for tool in self.tools]
+
+    def _settle(self, defaults: dict[str, Any]) -> None:
+        super()._settle(defaults)
+        if self.continue_final_message and self.add_generation_prompt:
+            raise invalid("continue_final_message", "excludes add_generation_prompt")
+
+
+class ChatRequest(Chat, GenerationRequest):
+    alternatives_field = "top_logprobs"
+
+    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
+    tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
+    parallel_tool_calls: bool = True
 
     @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def _check_together(self) -> None:
-        super()._check_together()
+    @property
+    def callable_tools(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools]
+        if isinstance(choice := self.tool_choice, NamedTool):
+            return [one for one in functions if one.name == choice.function.name][:1]
+        return [] if choice == "none" else functions
+
+    def _settle(self, defaults: dict[str, Any]) -> None:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        super()._settle(defaults)
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
+        if self.tool_choice not in ("none", "auto") and not self.callable_tools:
+            raise invalid("tool_choice", "asks for a tool that tools does not have")
 
 
-def _refuse_unsupported(fields: dict[str, Any]) -> None:
-    for name, neutral in _UNSUPPORTED.items():
-        if fields.get(name) is not None and fields[name] not in neutral:
-            raise invalid(name, "is not supported")
+class TokenizeRequest(Body):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatRequest(Chat):
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    tokens: _Ids = Field(max_length=2**21)

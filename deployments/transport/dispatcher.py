@@ -22,6 +22,7 @@ from deployments.transport.generation import (
     GenerationFailed,
     Job,
     Placement,
+    Stuck,
     Unavailable,
 )
 from postprocess.messages import Delta
@@ -150,6 +151,9 @@ class Dispatcher:
                 continue
             if delta.finish_reason == "error":
                 self._strand(generation, "engine", str(delta.stop_reason))
+                continue
+            if delta.finish_reason == "stuck":
+                self._fail(generation, Stuck(str(delta.stop_reason)))
                 continue
             generation.receive(delta, now)
             if delta.finish_reason:

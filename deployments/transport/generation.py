@@ -20,6 +20,10 @@ class GenerationFailed(Exception):
     """The request was accepted and cannot go on. The message is for the client."""
 
 
+class Stuck(GenerationFailed):
+    """By the request's own constraints."""
+
+
 class Unavailable(GenerationFailed):
     def __init__(self) -> None:
         super().__init__("No engine or postprocess replica became ready. Try again shortly.")
@@ -34,6 +38,8 @@ class Prompt:
     search: SearchParams | None = None
     ranking: RankingParams | None = None
     images: tuple[Image, ...] = ()
+    # What each of its choices starts with.
+    echo: str = ""
 
     def fingerprint(self) -> TokenIds:
         """The token ids, changed so that prompts with different images differ."""
@@ -50,6 +56,8 @@ class Job:
     prompts: list[Prompt]
     n: int
     text: TextParams
+    priority: int = 0
+    salt: bytes = b""
 
     @property
     def sequences_per_prompt(self) -> int:
@@ -111,11 +119,15 @@ class Generation:
             outputs = self._outputs(number * n) if self._begun else None
             if outputs == {}:
                 continue
-            first, extras = placement.first_id + number * n, (outputs, prompt.search, prompt.images)
-            engine.send(
-                Generate(first, n, prompt.token_ids, prompt.sampling, pool.address, *extras)
+            first, ids, sampling = (
+                placement.first_id + number * n,
+                prompt.token_ids,
+                prompt.sampling,
             )
-            pool.send(Open(first, n, prompt.tail, job.text, *links, outputs, prompt.ranking))
+            extras = outputs, prompt.search, prompt.images, job.priority, job.salt
+            engine.send(Generate(first, n, ids, sampling, pool.address, *extras))
+            start = None if sampling.prompt_logprobs is None else int(ids[0])
+            pool.send(Open(first, n, prompt.tail, job.text, *links, outputs, prompt.ranking, start))
         self._begun = True
         self._book(placement, len(self.unfinished))
         return [placement.first_id + index for index in self.unfinished]
@@ -158,6 +170,10 @@ class Generation:
         self._tally.add("vllm:generation_tokens", len(delta.token_ids))
         self._inbox.put((index, delta))
         self.buffered_bytes += len(delta.text) + _DELTA_BYTES
+        if delta.logprobs:
+            self.buffered_bytes += (
+                _DELTA_BYTES * len(delta.logprobs) * len(delta.logprobs[0].top) // 2
+            )
         if delta.finish_reason:
             self._count_finish(index, choice, delta.finish_reason)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.execution.graphs import DecodeGraphs
 from engine.execution.sampler import Sampler
+from engine.execution.scorer import score
 from engine.execution.selector import Selector, Shortlist
 from engine.kernels.interface import BatchLayout, Kernels, SharedPrefix, upload
 from engine.messages import Generate, SamplingParams, SearchParams, TokenIds
@@ -22,15 +23,17 @@ from engine.scheduling.plan import (
     TilePlan,
     joined,
 )
+from engine.scheduling.scoring import Scores
 from engine.scheduling.slots import Limits
 
 _NO_CHUNKS = np.empty(0, np.int64)
 
 
 class PendingTokens:
-    """A step's sampled tokens and beam candidates, on their way to the host."""
+    """A step's sampled tokens, scores and beam candidates, on their way to the host."""
 
-    def __init__(self, tokens: Tensor, shortlists: list[Shortlist]) -> None:
+    def __init__(self, tokens: Tensor, shortlists: list[Shortlist], scores: list[Tensor]) -> None:
+        self._scores = scores
         self.shortlists = shortlists
         self._tokens = tokens.to("cpu", non_blocking=True, copy=True)
         self._copied = None
@@ -45,6 +48,10 @@ class PendingTokens:
         if self._copied is not None:
             self._copied.synchronize()
         return self._tokens.numpy().astype(np.int32)
+
+    def scores(self) -> Scores | None:
+        """Only after `wait`."""
+        return Scores(*(one.numpy() for one in self._scores)) if self._scores else None
 
 
 class Runner:
@@ -123,13 +130,16 @@ class Runner:
             self._copy_blocks(*self._upload(plan.copy_sources, plan.copy_targets))
         if plan.starting:
             self._sampler.start(plan.starting)
+        if plan.guided:
+            self._sampler.mask(plan.guided)
         if plan.beams.selections:
             self._fork_beams(plan.beams)
         if self._graphs is not None and not len(plan.chunk_lengths):
             hidden, tokens = self._graphs.replay(plan.slots, plan.positions, len(plan.sample_rows))
         else:
             hidden, tokens = self._run_eagerly(plan)
-        return PendingTokens(tokens, self.selector.select(hidden, plan.beams.selections))
+        scores = score(self.model.logits, hidden, tokens, plan.scores) if plan.scores else []
+        return PendingTokens(tokens, self.selector.select(hidden, plan.beams.selections), scores)
 
     def _run_eagerly(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
         slots, positions, chunk_tokens, rows, sample_slots = self._upload(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.constraints.guides import Masks
 from engine.kernels import interface as column
 from engine.kernels.interface import (
     OUTPUT_UNIT,
@@ -21,6 +22,8 @@ from engine.scheduling.plan import Sequence
 
 # Beyond these, float32 scores would overflow. The outcome is already all or nothing here.
 _REPETITION_RANGE = (1e-9, 1e9)
+# Rows whose masks are unpacked at once, which bounds the memory that it takes.
+_MASK_ROWS = 64
 
 
 def repetition_penalty(sampling: SamplingParams) -> float:
@@ -37,6 +40,12 @@ def write_bias(row: Tensor, sampling: SamplingParams) -> None:
     if bias := sampling.logit_bias:
         tokens = upload(np.fromiter(bias, np.int64), row.device)
         row.index_add_(0, tokens, upload(np.fromiter(bias.values(), np.float32), row.device))
+
+
+def barred(masks: Masks, vocabulary: int, device: torch.device) -> Tensor:
+    """[rows, vocabulary]. Masks cross to the device as bits."""
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=device)
+    return (upload(masks, device)[:, :, None] & bits == 0).flatten(1)[:, :vocabulary]
 
 
 class Sampler:
@@ -60,6 +69,19 @@ class Sampler:
             sequence = sequences[index]
             write_bias(self._tables.bias[sequence.slot], sequence.request.sampling)
             self._write_history(sequence)
+
+    def mask(self, sequences: list[Sequence]) -> None:
+        """Put each one's next mask in its row of the bias, where a CUDA graph finds it too."""
+        for start in range(0, len(sequences), _MASK_ROWS):
+            some = sequences[start : start + _MASK_ROWS]
+            rows = self._tables.bias.new_zeros(len(some), self._vocabulary)
+            for index, sequence in enumerate(some):
+                if sequence.request.sampling.logit_bias:
+                    write_bias(rows[index], sequence.request.sampling)
+            masks = np.concatenate([one.guide.masks for one in some if one.guide])
+            rows.masked_fill_(barred(masks, self._vocabulary, self._device), -torch.inf)
+            slots = upload(np.array([one.slot for one in some]), self._device)
+            self._tables.bias.index_copy_(0, slots, rows)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         tokens = self._kernels.sample(logits, self._tables, slots, positions)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.execution.sampler import repetition_penalty, write_bias
+from engine.execution.sampler import barred, repetition_penalty, write_bias
 from engine.kernels.interface import upload
 from engine.messages import ALTERNATIVE, CANDIDATE, Candidates
 from engine.scheduling.plan import Ranked, Selection, Sequence
@@ -93,13 +93,16 @@ class Selector:
         return Shortlist(pieces, [tensor.to("cpu", non_blocking=True) for tensor in tensors])
 
     def _adjust(self, logprobs: Tensor, piece: _Piece) -> Tensor:
-        """The request's bias, penalties and min_tokens, in the sampler's order."""
+        """The request's bias, masks, penalties and min_tokens, in the sampler's order."""
         selection, device = piece.selection, self._device
         sequence, sampling = selection.sequence, selection.sequence.request.sampling
         if sequence not in self._biases:
             self._biases[sequence] = logprobs.new_empty(self._vocabulary)
             write_bias(self._biases[sequence], sampling)
         scores = logprobs + self._biases[sequence]
+        if selection.masks is not None:
+            masks = selection.masks[piece.beams]
+            scores.masked_fill_(barred(masks, self._vocabulary, device), -torch.inf)
         if sampling.penalised:
             outputs = upload(selection.outputs[piece.beams], device)
             prompt = upload(np.unique(sequence.request.prompt).astype(np.int64), device)

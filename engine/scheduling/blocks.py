@@ -6,14 +6,14 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import Image, TokenIds
+from engine.messages import Generate, TokenIds
 
 # Padding rows of a batch write their KV here, so it is never handed out.
 SCRATCH_BLOCK = 0
 
 
 def extend_hashes(
-    hashes: list[bytes], tokens: TokenIds, block_size: int, images: tuple[Image, ...]
+    hashes: list[bytes], tokens: TokenIds, block_size: int, request: Generate
 ) -> None:
     """Append a hash for each full block of `tokens` that lacks one.
 
@@ -21,11 +21,11 @@ def extend_hashes(
     one user another's KV, so the hash is a cryptographic one.
     """
     tiles: dict[int, bytes] = defaultdict(bytes)
-    for image in images:
+    for image in request.images:
         for position, tile_hash in zip(image.starts, image.hashes, strict=True):
             tiles[position // block_size] += position.to_bytes(8) + tile_hash
     for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
-        parent = hashes[-1] if hashes else b""
+        parent = hashes[-1] if hashes else blake2b(request.salt).digest()
         content = tokens[start : start + block_size].tobytes() + tiles.get(len(hashes), b"")
         hashes.append(blake2b(parent + content, digest_size=16).digest())
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.constraints.guides import Guide, Masks
 from engine.messages import Candidates, Generate, TokenIds
 
 Indices = NDArray[np.int64]
@@ -22,6 +23,9 @@ class Sequence:
     tokens: TokenIds
     block_hashes: list[bytes] = field(default_factory=list)
     slot: int | None = None
+    guide: Guide | None = None
+    # How much of its prompt was cached when it was first seated.
+    cached_tokens: int = 0
     arrived_at: float = field(default_factory=time.monotonic)
     seated_at: float = 0.0
     first_token_at: float = 0.0
@@ -29,6 +33,15 @@ class Sequence:
     @property
     def has_output(self) -> bool:
         return len(self.tokens) > len(self.request.prompt)
+
+    @property
+    def prompt_logprobs(self) -> int | None:
+        unscored = self.id == self.request.first_id and not self.has_output
+        return self.request.sampling.prompt_logprobs if unscored else None
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.guide is not None and self.guide.place is None
 
 
 class Selection(NamedTuple):
@@ -41,6 +54,7 @@ class Selection(NamedTuple):
     first_row: int
     scores: NDArray[np.float32]
     outputs: Indices  # [beams, length], kept only if the request is penalised
+    masks: Masks | None = None
 
 
 class Ranked(NamedTuple):
@@ -86,6 +100,19 @@ class TilePlan:
     horizons: _Parts = field(default_factory=list)
 
 
+class ScorePlan(NamedTuple):
+    """The rows whose next token is scored: some that are sampled, and then some of prompts."""
+
+    rows: Indices
+    # Their tokens: as places among the step's samples, and then as they are.
+    samples: Indices
+    prompt_tokens: Indices
+    positions: Indices
+    alternatives: Indices
+    slots: Indices
+    tickets: Indices
+
+
 def _no_indices() -> Indices:
     return np.empty(0, np.int64)
 
@@ -114,6 +141,9 @@ class StepPlan:
     sample_tickets: Indices = field(default_factory=_no_indices)
     beams: BeamPlan = field(default_factory=BeamPlan)
     tiles: TilePlan = field(default_factory=TilePlan)
+    # The sampled sequences that have a constraint.
+    guided: list[Sequence] = field(default_factory=list)
+    scores: ScorePlan | None = None
 
     @property
     def num_decodes(self) -> int:

@@ -1,21 +1,25 @@
 """The batching policy: running sequences decode first, and the rest of a step goes to prefill.
 
-Prompts are admitted in order of arrival. When blocks run out, the youngest sequence or search
+Prompts are admitted by priority and arrival. When blocks run out, the youngest sequence or search
 gives its own up and waits at the head of the queue to be computed again.
 
 `schedule` needs no token values, so it can plan a step while the one before is still running.
+Only a constrained sequence sits out, from one token until the mask for its next is ready.
 """
 
 import time
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from engine.messages import BeamStep, BeamSteps, Finish, Generate, TokenBatch, TokenIds
+from engine.constraints.guides import Guides
+from engine.messages import FACT, BeamStep, BeamSteps, Fact, Finish, Generate, TokenBatch, TokenIds
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.plan import Indices, Ranked, Sequence, StepPlan, TilePlan
+from engine.scheduling.queue import Queue
+from engine.scheduling.scoring import FactsByDestination, Scores, plan_scores, score_facts
 from engine.scheduling.searches import SearchTable
 from engine.scheduling.slots import Limits, SlotTable
 from engine.scheduling.tiles import TileCache
@@ -35,14 +39,20 @@ class Counters:
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, num_blocks: int, prefix_caching: bool, tiles: TileCache | None = None
+        self,
+        limits: Limits,
+        num_blocks: int,
+        prefix_caching: bool,
+        tiles: TileCache | None = None,
+        guides: Guides | None = None,
     ) -> None:
         self.limits = limits
         self._tiles = tiles
         self.pool = BlockPool(num_blocks)
         self.running = SlotTable(limits, self.pool, prefix_caching)
-        self.searches = SearchTable(limits, self.pool)
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.guides = guides or Guides([])
+        self.searches = SearchTable(limits, self.pool, self.guides)
+        self.waiting = Queue()
         self.sequences: dict[int, Sequence] = {}
         self.counters = Counters()
         # Seconds queued, in prefill and decoding, for each sequence that has ended.
@@ -53,41 +63,53 @@ class Scheduler:
     def add(self, request: Generate) -> BatchesByDestination:
         if request.search and not self.searches.can_ever_run(request):
             return {request.destination: TokenBatch.aborted([request.first_id])}
-        queue = self.searches.queued if request.search else self.waiting
-        if request.outputs is None:
-            for sequence_id in range(request.first_id, request.first_id + request.n):
-                sequence = Sequence(sequence_id, request, request.prompt)
-                self.sequences[sequence_id] = queue[sequence_id] = sequence
-            return {}
-        # It has waited its turn elsewhere, and its client may be in the middle of a stream.
-        for sample, output in sorted(request.outputs.items(), reverse=True):
+        guides = self.guides.begin(request) if request.sampling.constraint else {}
+        for sample, output in request.samples().items():
             tokens = (
                 np.append(request.prompt, np.array(output, np.int32)) if output else request.prompt
             )
             sequence = Sequence(request.first_id + sample, request, tokens)
+            sequence.guide = guides.get(sequence.id)
             self.sequences[sequence.id] = sequence
-            _put_first(queue, sequence)
+            if not guides:
+                self._enqueue(sequence)
         return {}
 
-    def abort(self, sequence_ids: Iterable[int]) -> BatchesByDestination:
+    def abort(
+        self, sequence_ids: Iterable[int], why: Finish = Finish.ABORTED
+    ) -> BatchesByDestination:
         aborted = defaultdict(list)
         for sequence_id in sequence_ids:
             if (sequence := self.sequences.get(sequence_id)) is None:
                 continue
             self._forget(sequence)
-            self.waiting.pop(sequence_id, None)
+            self.waiting.discard(sequence_id)
             self.searches.remove(sequence_id)
             if sequence.slot is not None:
                 self._vacate(sequence.slot)
             aborted[sequence.request.destination].append(sequence_id)
-        return {destination: TokenBatch.aborted(ids) for destination, ids in aborted.items()}
+        return {destination: TokenBatch.aborted(ids, why) for destination, ids in aborted.items()}
+
+    def take_masks(self, idle: bool) -> BatchesByDestination:
+        """Let the sequences whose masks are ready go on. Ends those that no token can follow."""
+        stuck = []
+        for guide in self.guides.collect(idle):
+            if (sequence := self.sequences.get(guide.sequence_id)) is None:
+                continue
+            # A search is over when all its beams are, and may have finished ones to show.
+            if not guide.masks.size or not (sequence.request.search or guide.masks.any()):
+                stuck.append(sequence.id)
+            elif not sequence.seated_at:
+                self._enqueue(sequence)
+            elif sequence.slot is not None:
+                self.running.decoding[sequence.slot] = True
+        return self.abort(stuck, Finish.STUCK)
 
     def schedule(self) -> StepPlan | None:
         running = self.running
         preemptions = self.counters.preemptions
         for sequence in self.searches.grant_slots():
-            self.waiting[sequence.id] = sequence
-            self.waiting.move_to_end(sequence.id, last=sequence.request.outputs is None)
+            self.waiting.add(sequence, first=sequence.request.outputs is not None)
         decodes = self._make_room_to_decode()
         beams = self.searches.plan(first_row=len(decodes))
         slots = [np.concatenate([decodes, *beams.slots])]
@@ -144,12 +166,20 @@ class Scheduler:
         plan.chunk_token_ids = chunk_tokens.astype(np.int64)
         plan.table_cells, plan.table_blocks = running.take_table_changes()
         plan.copy_sources, plan.copy_targets = running.take_copies()
+        plan.scores = plan_scores(plan, running)
+        guided = sample_slots[running.guided[sample_slots]]
+        running.decoding[guided] = False
+        plan.guided = [running.sequences[slot] for slot in guided.tolist()]
         for slot in handed_over:
             self._vacate(slot)
         return plan
 
     def commit(
-        self, plan: StepPlan, sampled: TokenIds, ranked: Iterable[Ranked] = ()
+        self,
+        plan: StepPlan,
+        sampled: TokenIds,
+        ranked: Iterable[Ranked] = (),
+        scores: Scores | None = None,
     ) -> BatchesByDestination:
         """Record a finished step's tokens. Plans must be committed in the order they were made."""
         running = self.running
@@ -159,8 +189,12 @@ class Scheduler:
         running.known[slots] += 1
         self.counters.generated_tokens += len(slots)
 
+        facts: FactsByDestination = defaultdict(list)
+        if plan.scores and scores:
+            facts |= score_facts(plan.scores, scores, running)
         for sequence in plan.starting:
-            sequence.first_token_at = sequence.first_token_at or time.monotonic()
+            if sequence.slot is not None:
+                _note_first_token(sequence, facts)
 
         finishes = np.zeros(len(slots), np.uint8)
         finishes[running.known[slots] == running.max_length[slots]] = Finish.LENGTH
@@ -168,24 +202,37 @@ class Scheduler:
         for slot in slots[finishes != Finish.RUNNING].tolist():
             self._forget(self._vacate(slot))
 
+        going_on = running.guided[slots] & (finishes == Finish.RUNNING)
+        for slot, token in zip(slots[going_on].tolist(), tokens[going_on].tolist(), strict=True):
+            if guide := running.sequences[slot].guide:
+                self.guides.advance(guide, [0], [token])
+
         ids, destinations = running.sequence_id[slots], running.destination[slots]
-        steps = self._commit_searches(ranked)
+        steps = self._commit_searches(ranked, facts)
         batches = {}
-        for destination in {*np.unique(destinations).tolist(), *steps}:
+        for destination in {*np.unique(destinations).tolist(), *steps, *facts}:
             rows, beams = destinations == destination, BeamSteps.pack(steps.get(destination, ()))
-            batches[destination] = TokenBatch(ids[rows], tokens[rows], finishes[rows], beams)
+            known = np.concatenate(facts[destination]) if destination in facts else None
+            batches[destination] = TokenBatch(ids[rows], tokens[rows], finishes[rows], beams, known)
         return batches
 
-    def _commit_searches(self, ranked: Iterable[Ranked]) -> dict[int, list[BeamStep]]:
+    def _commit_searches(
+        self, ranked: Iterable[Ranked], facts: FactsByDestination
+    ) -> dict[int, list[BeamStep]]:
         steps = defaultdict(list)
         for result in ranked:
             if step := self.searches.commit(result):
                 sequence = result.selection.sequence
-                sequence.first_token_at = sequence.first_token_at or time.monotonic()
+                _note_first_token(sequence, facts)
                 steps[sequence.request.destination].append(step)
                 if sequence.id not in self.searches.running:
                     self._forget(sequence)
         return steps
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        queue = self.searches.queued if sequence.request.search else self.waiting
+        # One that began elsewhere has waited its turn, and may be in the middle of a stream.
+        queue.add(sequence, first=sequence.request.outputs is not None)
 
     def _make_room_to_decode(self) -> Indices:
         running = self.running
@@ -205,9 +252,9 @@ class Scheduler:
         slot = int(self.running.ticket.argmax())
         search = max(self.searches.running.values(), key=lambda one: one.ticket, default=None)
         if search and search.ticket > self.running.ticket[slot]:
-            _put_first(self.waiting, self.searches.preempt(search))
+            self.waiting.add(self.searches.preempt(search), first=True)
         else:
-            _put_first(self.waiting, self._vacate(slot))
+            self.waiting.add(self._vacate(slot), first=True)
         self.counters.preemptions += 1
 
     def _admit(self) -> int | None:
@@ -220,8 +267,10 @@ class Scheduler:
             blocks = self.searches.blocks_to_start(sequence)
         if not self._can_spare(blocks - held_by_others):
             return None
-        del self.waiting[sequence.id]
+        self.waiting.discard(sequence.id)
         cached_tokens = len(cached) * self.limits.block_size
+        if not sequence.seated_at:
+            sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt))
         self.counters.prefix_cache_queries += len(sequence.tokens)
         self.counters.prefix_cache_hits += cached_tokens
         return self.running.occupy(sequence, cached, cached_tokens)
@@ -245,14 +294,15 @@ class Scheduler:
             and not (parent.has_output or sibling.has_output)
             and self._can_spare(1)
         ):
-            del self.waiting[sibling.id]
+            self.waiting.discard(sibling.id)
             sibling.block_hashes = parent.block_hashes.copy()
             blocks = self.running.blocks_of(slot)
             forks.append(self.running.occupy(sibling, blocks, len(parent.tokens)))
         return forks
 
     def _next_in_line(self) -> Sequence | None:
-        return next(iter(self.waiting.values()), None) if self.running.has_vacancy else None
+        head = self.waiting.head
+        return head if head and self.running.has_vacancy and not head.awaits_mask else None
 
     def _can_spare(self, blocks: int) -> bool:
         # One block stays free per sequence and beam, or a newcomer would be preempted at once.
@@ -271,6 +321,9 @@ class Scheduler:
         return self.running.vacate(slot)
 
 
-def _put_first(queue: OrderedDict[int, Sequence], sequence: Sequence) -> None:
-    queue[sequence.id] = sequence
-    queue.move_to_end(sequence.id, last=False)
+def _note_first_token(sequence: Sequence, facts: FactsByDestination) -> None:
+    if not sequence.first_token_at:
+        sequence.first_token_at = time.monotonic()
+        if sequence.cached_tokens and sequence.id == sequence.request.first_id:
+            fact = sequence.id, Fact.CACHED, sequence.cached_tokens, 0, 0, 0
+            facts[sequence.request.destination].append(np.array([fact], FACT))

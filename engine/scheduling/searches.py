@@ -4,15 +4,16 @@ A search's prompt is prefilled as an ordinary sequence. From then on the search 
 Which beams fork depends on a step's result, so a search sits out until its step is committed.
 """
 
-from collections import OrderedDict
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.constraints.guides import Guides
 from engine.messages import BeamStep, Candidates, Finish, Generate, Survivors
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.plan import BeamPlan, Indices, Ranked, Selection, Sequence
+from engine.scheduling.queue import Queue
 from engine.scheduling.slots import Limits
 
 
@@ -48,12 +49,13 @@ class Search:
 
 
 class SearchTable:
-    def __init__(self, limits: Limits, pool: BlockPool) -> None:
+    def __init__(self, limits: Limits, pool: BlockPool, guides: Guides) -> None:
+        self._guides = guides
         self._limits = limits
         self._pool = pool
         self._vacant = list(range(limits.spare_slot + 1, limits.slots))
         # A search waits for slots apart from the scheduler's queue, and holds up no sampling.
-        self.queued: OrderedDict[int, Sequence] = OrderedDict()
+        self.queued = Queue()
         # Kept through a preemption, like the blocks that the search had reached.
         self._slots: dict[int, Indices] = {}
         self._blocks_reached: dict[int, int] = {}
@@ -68,13 +70,13 @@ class SearchTable:
     def grant_slots(self) -> list[Sequence]:
         """Give slots to searches in their order, and return those that got them."""
         granted = []
-        while self.queued:
-            sequence = next(iter(self.queued.values()))
+        while sequence := self.queued.head:
             if (width := sequence.request.width) > len(self._vacant):
                 break
             self._slots[sequence.id] = np.array(self._vacant[-width:])
             del self._vacant[-width:]
-            granted.append(self.queued.pop(sequence.id))
+            self.queued.discard(sequence.id)
+            granted.append(sequence)
         return granted
 
     def blocks_to_start(self, sequence: Sequence) -> int:
@@ -104,7 +106,7 @@ class SearchTable:
         """A row for each beam that can go on. `blocks_needed` blocks must be available."""
         plan = BeamPlan()
         for search in self.running.values():
-            if (beams := search.survivors) is None:
+            if (beams := search.survivors) is None or search.sequence.awaits_mask:
                 continue
             needy = self._needing_blocks(search)
             fresh = np.array(self._pool.allocate(len(needy)), np.int32)
@@ -155,10 +157,12 @@ class SearchTable:
 
     def preempt(self, search: Search) -> Sequence:
         self._blocks_reached[search.sequence.id] = self._release(search)
+        if guide := search.sequence.guide:
+            guide.restart()
         return search.sequence
 
     def remove(self, sequence_id: int) -> None:
-        self.queued.pop(sequence_id, None)
+        self.queued.discard(sequence_id)
         if search := self.running.get(sequence_id):
             self._release(search)
         if (slots := self._slots.pop(sequence_id, None)) is not None:
@@ -169,12 +173,14 @@ class SearchTable:
         tails = search.tails[beams["parent"]]
         self._pool.narrow(search.tails, tails)
         search.tails, search.survivors = tails, beams
+        if guide := search.sequence.guide:
+            self._guides.advance(guide, beams["parent"].tolist(), beams["token"].tolist())
         if search.sequence.request.sampling.penalised:
             search.outputs = np.column_stack([search.outputs[beams["parent"]], beams["token"]])
 
     def _needing_blocks(self, search: Search) -> Indices:
         """Every beam at a block's start. Else all but one of each parent's, which keeps its own."""
-        if search.survivors is None:
+        if search.survivors is None or search.sequence.awaits_mask:
             return np.empty(0, np.int64)
         parents = search.survivors["parent"]
         beams = np.arange(len(parents))
@@ -193,6 +199,8 @@ class SearchTable:
 
 
 def _selection(search: Search, first_row: int, scores: NDArray[np.float32]) -> Selection:
+    sequence = search.sequence
+    masks = sequence.guide.masks if sequence.guide else None
     return Selection(
-        search.sequence, search.ticket, search.length, first_row, scores, search.outputs
+        sequence, search.ticket, search.length, first_row, scores, search.outputs, masks
     )

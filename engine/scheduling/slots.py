@@ -58,6 +58,10 @@ class SlotTable:
         self.max_length = np.zeros(size, np.int64)
         self.tokens = np.zeros((size, limits.max_model_len), np.int32)
         self.stop_tokens = np.full((size, 1), -1, np.int32)
+        self.guided = np.zeros(size, bool)
+        # The alternatives to give with each scored token. -1 where none is scored.
+        self.logprobs = np.zeros(size, np.int64)
+        self.prompt_logprobs = np.zeros(size, np.int64)
         self.block_count = np.zeros(size, np.int64)
         self.block_table = np.zeros((size, limits.blocks_per_sequence), np.int32)
 
@@ -73,10 +77,11 @@ class SlotTable:
 
     def cached_blocks(self, sequence: Sequence) -> list[int]:
         """The cached start of a sequence, short of its last token, whose logits are needed."""
-        if not self._prefix_caching:
+        # A cached block has no logits to score a prompt with.
+        if not self._prefix_caching or sequence.prompt_logprobs is not None:
             return []
         block_size = self._limits.block_size
-        extend_hashes(sequence.block_hashes, sequence.tokens, block_size, sequence.request.images)
+        extend_hashes(sequence.block_hashes, sequence.tokens, block_size, sequence.request)
         usable = (len(sequence.tokens) - 1) // block_size
         return self._pool.longest_prefix(sequence.block_hashes[:usable])
 
@@ -94,6 +99,11 @@ class SlotTable:
         self.max_length[slot] = len(request.prompt) + request.sampling.max_tokens
         self.tokens[slot, :length] = sequence.tokens
         self._set_stop_tokens(slot, request.sampling.stop_token_ids)
+        self.guided[slot] = sequence.guide is not None
+        self.logprobs[slot], self.prompt_logprobs[slot] = (
+            -1 if count is None else count
+            for count in (request.sampling.logprobs, sequence.prompt_logprobs)
+        )
 
         self._pool.share(shared)
         blocks = shared + self._pool.allocate(self._limits.blocks_for(length) - len(shared))
@@ -124,7 +134,7 @@ class SlotTable:
             return
         sequence, block_size = self.sequences[slot], self._limits.block_size
         tokens = sequence.tokens[: self.computed[slot]]
-        extend_hashes(sequence.block_hashes, tokens, block_size, sequence.request.images)
+        extend_hashes(sequence.block_hashes, tokens, block_size, sequence.request)
         full = slice(since // block_size, len(tokens) // block_size)
         self._pool.publish(sequence.block_hashes[full], self.block_table[slot, full].tolist())
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from deployments.api.errors import ApiError
-from deployments.api.images import ImageLoader
+from deployments.api.jobs.images import ImageLoader
 from deployments.config import Config
 from deployments.transport.dispatcher import QueueFull
 from preprocess.pictures import Picture

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from deployments.api.body import parse_object
 from deployments.api.errors import ApiError
-from deployments.api.jobs import JobBuilder
+from deployments.api.jobs.builder import JobBuilder
 from deployments.api.schema import ChatRequest, CompletionRequest, ModelDefaults
 from deployments.config import Config
 from deployments.model_card import read_model
@@ -17,6 +17,19 @@ from tests.models import SMOLLM
 CONFIG = Config(model=SMOLLM, max_model_len=100)
 KV_BLOCKS = 2000
 BEAMS = {"use_beam_search": True}
+BAD_STRUCTURES = [
+    {},
+    {"regex": "a", "choice": ["a"]},
+    {"regex": "("},
+    {"regex": "(a)\\1"},
+    {"json": "{"},
+    {"json": {"type": "array", "uniqueItems": True}},
+    {"json": {"description": "a" * 2**20}},
+    {"grammar": "root ::= nothing"},
+    {"choice": []},
+    {"choice": ["a<|im_end|>"]},
+    {"structural_tag": {"structures": [{"begin": "<a>"}], "triggers": ["<b"]}},
+]
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -64,10 +77,17 @@ def job_for(model):
         {"min_tokens": 6, "max_tokens": 5},
         {"allowed_token_ids": [2], "min_tokens": 1},
         {"stream_options": {"include_usage": True}},
-        {"logprobs": 0},
-        {"logprobs": True},
-        {"prompt_logprobs": 0},
-        {"echo": True},
+        {"logprobs": 21},
+        {"logprobs": -1},
+        {"prompt_logprobs": 21},
+        {"prompt_logprobs": 1, "stream": True},
+        {"prompt_logprobs": 0, **BEAMS},
+        {"prompt": [5] * 80, "prompt_logprobs": 20, "n": 700},
+        {"echo": True, "logprobs": 0, **BEAMS},
+        *({"truncate_prompt_tokens": bad} for bad in (0, -2, 101)),
+        *({"bad_words": bad} for bad in ([""], ["a"] * 129)),
+        {"priority": 2**31},
+        {"suffix": "the end"},
         {"length_penalty": 2},
         {"early_stopping": True},
         {"length_penalty": 33, **BEAMS},
@@ -76,12 +96,27 @@ def job_for(model):
         {"n": 1000, "max_tokens": 40, **BEAMS},
         {"n": 1000, "max_tokens": 13, "logprobs": 20, **BEAMS},
         {"logprobs": 21, **BEAMS},
-        {"logprobs": True, "messages": HELLO},
+        {"top_logprobs": 21, "logprobs": True, "messages": HELLO},
         {"top_logprobs": 2, "messages": HELLO, **BEAMS},
-        {"response_format": {"type": "json_object"}},
-        {"tools": [{"type": "function"}]},
-        {"tool_choice": "required"},
-        {"cache_salt": "tenant"},
+        *({"response_format": bad} for bad in ({"type": "yaml"}, {"type": "json_schema"})),
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "ten"}}}},
+        *({"structured_outputs": bad} for bad in BAD_STRUCTURES),
+        {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}},
+        {"ignore_eos": True, "structured_outputs": {"choice": ["a"]}},
+        {"min_tokens": 2, "structured_outputs": {"regex": "a"}},
+        *({"tools": [bad], "messages": HELLO} for bad in ({}, {"function": {"name": 'a"'}})),
+        {
+            "tools": [{"function": {"name": "f", "parameters": {"$ref": "#/no"}, "strict": True}}],
+            "messages": HELLO,
+        },
+        {"tool_choice": "required", "messages": HELLO},
+        {
+            "tool_choice": {"function": {"name": "g"}},
+            "tools": [{"function": {"name": "f"}}],
+            "messages": HELLO,
+        },
+        {"cache_salt": ""},
+        {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]},
         {"messages": []},
         {"messages": ["Hello"]},
         {"messages": [{"content": "Hello"}]},
@@ -147,6 +182,21 @@ def test_chat_limits(job_for):
     assert len(prompt.token_ids) + prompt.sampling.max_tokens == 100
     [prompt] = job_for(messages=HELLO, max_tokens=9, max_completion_tokens=4).prompts
     assert prompt.sampling.max_tokens == 4
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(5, 5), (-1, 90), (90, 90)])
+def test_truncation_keeps_the_tail_of_a_prompt_of_any_length(job_for, model, keep, kept):
+    text = " ".join(map(str, range(20000)))
+    [prompt] = job_for(prompt=text, truncate_prompt_tokens=keep, max_tokens=10, echo=True).prompts
+    expected = model[2].encode(text)[-kept:]
+    assert (prompt.token_ids.tolist(), prompt.echo) == (expected, model[2].decode(expected))
+
+
+def test_a_catalogue_is_compiled_once(model):
+    jobs = JobBuilder(CONFIG, *model[:2], None, lambda: KV_BLOCKS)
+    body = json.dumps({"prompt": "a", "structured_outputs": {"choice": ["b", "c"]}}).encode()
+    first, second = (jobs.completion(body)[1].prompts[0].sampling.constraint for _ in range(2))
+    assert first.catalogue is second.catalogue
 
 
 def test_values_are_clamped(job_for):

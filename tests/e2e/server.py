@@ -40,12 +40,12 @@ def wait_until(condition, seconds=90):
 
 
 class Server:
-    def __init__(self, show_log=True):
+    def __init__(self, show_log=True, api_key="none"):
         self._show_log = show_log
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=180
+            base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=180
         )
         # Not under pytest's folder, whose path is too long for Ray's Unix sockets.
         self._folder = tempfile.TemporaryDirectory(prefix="rl")
@@ -137,11 +137,14 @@ class Server:
     def log(self):
         return (self.home / "log").read_text(errors="replace")
 
-    def send(self, path, body=None):
+    def send(self, path, body=None, headers=()):
         """Status, headers and body. A request body that is not bytes is sent as JSON."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Authorization": f"Bearer {self.client.api_key}"} | dict(headers)
         try:
-            reply = urllib.request.urlopen(self.url + path, data, timeout=180)
+            reply = urllib.request.urlopen(
+                urllib.request.Request(self.url + path, data, headers), timeout=180
+            )
         except urllib.error.HTTPError as error:
             reply = error
         with reply:

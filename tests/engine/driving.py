@@ -11,14 +11,27 @@ from engine.core import Engine
 from engine.messages import Generate, SamplingParams
 
 
-def start(model, vision=None, **settings):
+def start(model, vision=None, token_bytes=(), **settings):
     defaults = {"device": "cpu", "num_gpu_blocks_override": 200, "block_size": 8}
-    return Engine.start(EngineConfig(model=str(model), **defaults | settings), vision)
+    return Engine.start(EngineConfig(model=str(model), **defaults | settings), vision, token_bytes)
 
 
-def request(prompt, max_tokens, n=1, first_id=0, outputs=None, search=None, images=(), **sampling):
+def request(
+    prompt,
+    max_tokens,
+    n=1,
+    first_id=0,
+    outputs=None,
+    search=None,
+    images=(),
+    priority=0,
+    salt=b"",
+    **sampling,
+):
     params = SamplingParams(max_tokens, **{"temperature": 0} | sampling)
-    return Generate(first_id, n, np.array(prompt, np.int32), params, 0, outputs, search, images)
+    return Generate(
+        first_id, n, np.array(prompt, np.int32), params, 0, outputs, search, images, priority, salt
+    )
 
 
 def generate(engine, jobs):

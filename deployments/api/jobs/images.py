@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import ray
 
-from deployments.api.downloads import Downloads, image_error, is_inline, read_inline
 from deployments.api.errors import invalid
+from deployments.api.jobs.downloads import Downloads, image_error, is_inline, read_inline
 from deployments.config import Config
 from deployments.transport.dispatcher import QueueFull
 from deployments.transport.generation import Job
@@ -59,7 +59,9 @@ class ImageLoader:
             images = []
             # One at a time, so that requests take turns and a disconnect ends the work.
             for index, picture in enumerate(pictures):
-                stored = self._decoders.submit(_store, draft.family, index, picture, starts[index])
+                stored = self._decoders.submit(
+                    _store, draft.family, index, picture, starts[index], job.salt
+                )
                 images.append(await asyncio.wrap_future(stored))
             yield replace(job, prompts=[replace(job.prompts[0], images=tuple(images))])
         finally:
@@ -82,11 +84,11 @@ class ImageLoader:
         return pictures, *draft.finish([picture.size for picture in pictures])
 
 
-def _store(family: Family, index: int, picture: Picture, starts: list[int]) -> Image:
+def _store(family: Family, index: int, picture: Picture, starts: list[int], salt: bytes) -> Image:
     with _blaming(index):
         tiles, hashes = family.tiles(picture.decode())
     reference: Any = ray.put(tiles)
-    return Image(reference, hashes, starts)
+    return Image(reference, [one + salt for one in hashes], starts)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from postprocess.messages import RankingParams
 
 
 def as_search(prompt: Prompt, request: GenerationRequest, config: Config, kv_blocks: int) -> Prompt:
-    width, alternatives, needed = request.n, request.alternatives or 0, request.least_output
+    width, alternatives, needed = request.n, prompt.sampling.logprobs or 0, request.least_output
     if width > config.max_num_beams:
         raise invalid("n", f"is over the limit of {config.max_num_beams} beams")
     # This bounds what the pool detokenizes and the ingress frames, all at once, at the end.
@@ -31,7 +31,7 @@ def as_search(prompt: Prompt, request: GenerationRequest, config: Config, kv_blo
     logprobs = request.alternatives is not None
     return replace(
         prompt,
-        sampling=replace(prompt.sampling, max_tokens=max_tokens),
+        sampling=replace(prompt.sampling, max_tokens=max_tokens, logprobs=None),
         search=SearchParams(width, alternatives, pool_chooses=bool(request.stop)),
         ranking=RankingParams(
             width, max_tokens, request.length_penalty, request.early_stopping, logprobs

@@ -1,0 +1,223 @@
+"""From a request body to a job: the checks that need the model, and tokenizing."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from deployments.api.body import parse_object
+from deployments.api.errors import ApiError, invalid
+from deployments.api.jobs.chats import Chats, Rendered
+from deployments.api.jobs.constraints import Constraints
+from deployments.api.jobs.images import AwaitingImages
+from deployments.api.jobs.sampling import check_ids, sampling_of
+from deployments.api.jobs.searches import as_search
+from deployments.api.schema import (
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeChatRequest,
+    TokenizeRequest,
+)
+from deployments.config import Config
+from deployments.model_card import ModelCard
+from deployments.transport.generation import Job, Prompt
+from engine.messages import TokenIds
+from postprocess.messages import Markup, TextParams
+from preprocess.families.family import Family, Size
+from preprocess.prompts import PromptEncoder, PromptError, PromptTooLong
+
+_Body = TypeVar("_Body", bound=Body)
+# A prompt's ids, and what to echo of it.
+_Encoded = tuple[TokenIds, str]
+
+_DEFAULT_COMPLETION_TOKENS = 16
+
+
+class JobBuilder:
+    """Safe to call from several threads."""
+
+    def __init__(
+        self,
+        config: Config,
+        card: ModelCard,
+        encoder: PromptEncoder,
+        family: Family | None,
+        kv_blocks: Callable[[], int],
+    ) -> None:
+        self._kv_blocks = kv_blocks
+        self._config = config
+        self._card = card
+        self._encoder = encoder
+        self._family = family
+        self._chats = Chats(config, encoder, family, card.max_model_len)
+        self._constraints = Constraints(config, card, encoder)
+        self._defaults = card.defaults.model_dump(exclude_unset=True, exclude={"max_new_tokens"})
+
+    def completion(self, body: bytes) -> tuple[GenerationRequest, Job]:
+        request = self._parse(CompletionRequest, parse_object(body, self._config.max_json_depth))
+        prompts = _split_prompts(request.prompt)
+        if len(prompts) > self._config.max_prompts:
+            raise invalid("prompt", f"is over the limit of {self._config.max_prompts} prompts")
+        self._check_choices(len(prompts) * request.n)
+        encoded = (self._encode(request, prompt, request.add_special_tokens) for prompt in prompts)
+        with self._blaming("prompt", request.least_output):
+            return request, self._job(request, encoded, "prompt", _DEFAULT_COMPLETION_TOKENS)
+
+    def chat(self, body: bytes) -> tuple[GenerationRequest, Job | AwaitingImages]:
+        request = self._parse(ChatRequest, parse_object(body, self._config.max_json_depth))
+        self._check_choices(request.n)
+        with self._blaming("messages", request.least_output):
+            rendered = self._chats.render(request)
+            if self._family and rendered.image_urls:
+                if request.truncate_prompt_tokens:
+                    raise invalid("truncate_prompt_tokens", "is not supported with images")
+                finish = partial(self._with_images, self._family, request, rendered)
+                return request, AwaitingImages(rendered.image_urls, self._family, finish)
+            prompt, _ = self._encode(request, rendered.text, rendered.add_special_tokens)
+            return request, self._chat_job(request, rendered, prompt)
+
+    def tokenize(self, body: bytes) -> dict[str, Any]:
+        fields = parse_object(body, self._config.max_json_depth)
+        request: TokenizeChatRequest | TokenizeRequest
+        with self._blaming("messages" if fields.get("messages") is not None else "prompt", 0):
+            if fields.get("messages") is not None:
+                request = self._parse(TokenizeChatRequest, fields)
+                text, special_tokens, urls, _ = self._chats.render(request)
+                if urls:
+                    raise PromptError("/tokenize takes no images")
+            else:
+                request = self._parse(TokenizeRequest, fields)
+                text, special_tokens = request.prompt, request.add_special_tokens
+            tokens = self._encoder.tokenize(text, special_tokens)
+        return {
+            "count": len(tokens),
+            "max_model_len": self._card.max_model_len,
+            "tokens": tokens,
+            "token_strs": self._encoder.spell(tokens) if request.return_token_strs else None,
+        }
+
+    def detokenize(self, body: bytes) -> dict[str, Any]:
+        request = self._parse(DetokenizeRequest, parse_object(body, self._config.max_json_depth))
+        check_ids("tokens", request.tokens, self._card)
+        return {"prompt": self._encoder.decode(request.tokens, skip_special_tokens=False)}
+
+    def _encode(self, request: GenerationRequest, prompt: Any, special_tokens: bool) -> _Encoded:
+        keep = request.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(self._card.max_model_len - request.least_output, 1)
+        if keep and keep > self._card.max_model_len:
+            raise invalid(
+                "truncate_prompt_tokens", f"is over {self._card.max_model_len}, the context"
+            )
+        if isinstance(prompt, str):
+            whole = self._encoder.from_text(self._encoder.end_of(prompt, keep), special_tokens)
+        else:
+            whole = self._encoder.from_ids(prompt)
+        token_ids = whole[-keep:] if keep else whole
+        if isinstance(prompt, str) and len(token_ids) == len(whole):
+            return token_ids, prompt
+        shown = token_ids[: self._card.max_model_len].tolist() if request.echo else []
+        return token_ids, self._encoder.decode(shown, request.skip_special_tokens)
+
+    def _with_images(
+        self, family: Family, request: ChatRequest, rendered: Rendered, sizes: list[Size]
+    ) -> tuple[Job, list[list[int]]]:
+        with self._blaming("messages", request.least_output):
+            prompt, starts = family.expand(rendered.text, sizes, rendered.add_special_tokens)
+            return self._chat_job(request, rendered, prompt), starts
+
+    def _chat_job(self, request: ChatRequest, rendered: Rendered, prompt: TokenIds) -> Job:
+        default = self._card.defaults.max_new_tokens or self._card.max_model_len
+        markup = self._chats.markup(request, rendered.text)
+        request.skip_special_tokens &= not self._chats.hides(markup)
+        return self._job(request, [(prompt, rendered.begun)], "messages", default, markup)
+
+    def _parse(self, kind: type[_Body], fields: dict[str, Any]) -> _Body:
+        request = kind.parse(fields, self._defaults)
+        if request.model and request.model != self._card.name:
+            raise ApiError(f"The model `{request.model:.200}` does not exist.", "model", 404)
+        return request
+
+    def _check_choices(self, choices: int) -> None:
+        if choices > self._config.max_choices:
+            raise invalid("n", f"times the prompts is over the limit of {self._config.max_choices}")
+
+    def _job(
+        self,
+        request: GenerationRequest,
+        encoded: Iterable[_Encoded],
+        field: str,
+        default: int,
+        markup: Markup | None = None,
+    ) -> Job:
+        config, card = self._config, self._card
+        # The engine always makes a token. The reply leaves it out if none was asked for.
+        most = (
+            max(default, request.min_tokens) if request.max_tokens is None else request.max_tokens
+        )
+        sampling, scored = sampling_of(request, most or 1, config, card), 0
+        prompts: list[Prompt] = []
+        for token_ids, echo in encoded:
+            room = card.max_model_len - len(token_ids)
+            if room < request.least_output:
+                raise self._too_long(field, str(len(token_ids)), request.least_output)
+            if not prompts and (constraint := self._constraints.of(request, markup, token_ids)):
+                sampling = replace(sampling, constraint=constraint)
+            if sampling.prompt_logprobs is not None:
+                scored += len(token_ids) * (1 + sampling.prompt_logprobs) * request.n
+            fitted = sampling if sampling.max_tokens <= room else replace(sampling, max_tokens=room)
+            # An item of a catalogue is a text of its own, with no space ahead of its first word.
+            alone = sampling.constraint and sampling.constraint.catalogue
+            tail = [] if alone else self._encoder.tail(token_ids, request.skip_special_tokens)
+            prompt = Prompt(token_ids, tail, fitted, echo=echo if request.echo else "")
+            if request.use_beam_search:
+                prompt = as_search(prompt, request, config, self._kv_blocks())
+            prompts.append(prompt)
+        if scored > (limit := config.max_prompt_logprobs):
+            problem = f"its tokens times n times (1 + top logprobs) are over the limit of {limit}"
+            raise invalid(field, problem)
+        # As in vLLM, a beam that ends with EOS names it as its stop_reason.
+        silent_eos = not (request.ignore_eos or request.use_beam_search)
+        text = TextParams(
+            stop=tuple(request.stop),
+            include_stop_str_in_output=request.include_stop_str_in_output,
+            min_tokens=request.min_tokens,
+            skip_special_tokens=request.skip_special_tokens,
+            spaces_between_special_tokens=request.spaces_between_special_tokens,
+            eos_token_ids=card.eos_token_ids if silent_eos else (),
+            markup=markup,
+            logprobs=sampling.logprobs is not None and not request.use_beam_search,
+        )
+        return Job(prompts, request.n, text, request.priority, (request.cache_salt or "").encode())
+
+    @contextmanager
+    def _blaming(self, field: str, output: int) -> Iterator[None]:
+        try:
+            yield
+        except PromptError as error:
+            raise invalid(field, str(error)) from None
+        except PromptTooLong as error:
+            raise self._too_long(field, f"at least {error.at_least}", output) from None
+
+    def _too_long(self, field: str, prompt_size: str, output: int) -> ApiError:
+        return ApiError(
+            f"This model's maximum context length is {self._card.max_model_len} tokens. "
+            f"The prompt has {prompt_size} tokens, and the output needs "
+            f"{output}. Shorten the {field} or lower max_tokens.",
+            field,
+        )
+
+
+def _split_prompts(prompt: Any) -> list[Any]:
+    if isinstance(prompt, str):
+        return [prompt]
+    if isinstance(prompt, list):
+        if not prompt or isinstance(prompt[0], int):
+            return [prompt]
+        if set(map(type, prompt)) in ({str}, {list}):
+            return prompt
+    raise invalid("prompt", "must be a string, strings, token ids, or lists of token ids")

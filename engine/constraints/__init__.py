@@ -1,0 +1,1 @@
+"""Which tokens may come next: grammars, catalogues and bad words, over tokens as bytes."""

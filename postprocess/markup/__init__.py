@@ -1,0 +1,1 @@
+"""What a chat model marks in its text: reasoning and tool calls."""

@@ -1,0 +1,79 @@
+"""The engine's facts about one sequence, kept until they can go out with its tokens."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from engine.messages import Fact
+from postprocess.detokenizer import Detokenizer
+from postprocess.messages import Open, PromptReport, TokenLogprob
+from postprocess.vocabulary import Vocabulary
+
+# A row of `FACT`.
+FactRow = tuple[int, int, int, int, float, int]
+
+_CACHED, _PROMPT_TOKEN, _ALTERNATIVE = map(int, (Fact.CACHED, Fact.PROMPT_TOKEN, Fact.ALTERNATIVE))
+
+
+def floored(logprob: float) -> float:
+    """JSON has no infinity. This order of arguments turns NaN into the floor too."""
+    return max(-9999.0, logprob)
+
+
+class ScoreSheet:
+    def __init__(self, vocabulary: Vocabulary, request: Open, scores_prompt: bool) -> None:
+        self._vocabulary = vocabulary
+        self._request = request
+        self._cached_tokens = 0
+        self._prompt: list[TokenLogprob] = []
+        self._ahead: deque[TokenLogprob] = deque()
+        self._output: list[TokenLogprob] = []
+        self._offset = 0
+        if scores_prompt:
+            self._begin_prompt()
+
+    def note(self, facts: Iterable[FactRow]) -> None:
+        for _, kind, position, token, logprob, rank in facts:
+            raw = self._vocabulary[token].bytes
+            if kind == _ALTERNATIVE:
+                self._latest.top.append((raw, floored(logprob), token))
+            elif kind == _CACHED:
+                self._cached_tokens = position
+            else:
+                self._latest: TokenLogprob = TokenLogprob(raw, floored(logprob), 0, [], token, rank)
+                if kind != _PROMPT_TOKEN:
+                    self._ahead.append(self._latest)
+                    continue
+                if position < len(self._prompt):
+                    self._begin_prompt()
+                self._add_to_prompt(self._latest)
+
+    def count(self, text: str) -> None:
+        """An output token has added this text. One that is replayed has no score."""
+        if self._ahead:
+            self._output.append(self._ahead.popleft()._replace(offset=self._offset))
+        self._offset += len(text)
+
+    def take_output(self) -> list[TokenLogprob]:
+        output, self._output = self._output, []
+        return output
+
+    def take_report(self) -> PromptReport | None:
+        if not (self._prompt or self._cached_tokens):
+            return None
+        text = "".join([*self._pieces, self._detokenizer.flush()]) if self._prompt else ""
+        report = PromptReport(self._cached_tokens, text, self._prompt)
+        self._prompt, self._cached_tokens = [], 0
+        return report
+
+    def _begin_prompt(self) -> None:
+        token = self._request.scored_prompt_start
+        assert token is not None
+        self._detokenizer = Detokenizer(self._vocabulary, [], self._request.text)
+        self._pieces: list[str] = []
+        self._prompt = []
+        self._add_to_prompt(TokenLogprob(self._vocabulary[token].bytes, None, 0, [], token))
+
+    def _add_to_prompt(self, entry: TokenLogprob) -> None:
+        offset = self._prompt[-1].offset + len(self._pieces[-1]) if self._prompt else 0
+        self._prompt.append(entry._replace(offset=offset))
+        self._pieces.append(self._detokenizer.step(entry.token))

@@ -1,0 +1,96 @@
+"""Keys, CORS, limits and a fuzzer, on a server of a tiny model."""
+
+import json
+import subprocess
+import urllib.error
+import urllib.request
+
+import openai
+import psutil
+import pytest
+
+from tests.e2e.limits import cap_memory, over_the_limits
+from tests.e2e.server import BIN, Server
+
+KEY, ORIGIN = "a-key-that-stays-out-of-logs", "http://app.test"
+
+
+@pytest.fixture(scope="module")
+def server(small_model):
+    with Server(api_key=KEY) as server:
+        server.environment["RAYLOOM_API_KEY"] = KEY
+        server.serve_run(
+            model=small_model.name,
+            allowed_origins=[ORIGIN],
+            max_choices=4,
+            max_model_len=2000,
+            engine_threads=1,
+        )
+        yield server
+
+
+def test_a_key_is_needed_on_the_replicas_own_port_too(server):
+    [ingress] = server.descendants("rayloom:Ingress")
+    listening = {
+        one.laddr.port for one in ingress.net_connections() if one.status == psutil.CONN_LISTEN
+    }
+    for port in (server.port, min(listening & set(range(30000, 31001)))):
+        client = server.client.with_options(base_url=f"http://127.0.0.1:{port}/v1")
+        assert client.completions.create(model="", prompt="a", max_tokens=1).choices
+        for wrong in ("none", KEY[:-1], KEY + "a"):
+            with pytest.raises(openai.AuthenticationError):
+                client.with_options(api_key=wrong).completions.create(model="", prompt="a")
+    anonymous = {"Authorization": ""}
+    assert [server.send(path, {}, anonymous)[0] for path in ("/tokenize", "/detokenize")] == [
+        401
+    ] * 2
+    assert [
+        server.send(path, None, anonymous)[0] for path in ("/v1/models", "/health", "/docs")
+    ] == [401, 200, 200]
+
+
+def test_only_a_listed_origin_may_call_from_a_page(server):
+    def preflight(origin):
+        headers = {
+            "Origin": origin,
+            "Access-Control-Request-Method": "POST",
+            "Access-Control-Request-Headers": "authorization",
+        }
+        request = urllib.request.Request(
+            f"{server.url}/v1/completions", None, headers, method="OPTIONS"
+        )
+        with urllib.request.urlopen(request) as reply:
+            return reply.headers["Access-Control-Allow-Origin"]
+
+    assert preflight(ORIGIN) == ORIGIN
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        preflight("http://other.test")
+
+
+def test_each_limit_refuses_under_a_memory_cap_beside_a_stream(server, small_model):
+    cap_memory(*server.descendants("rayloom:Ingress"))
+    expected = small_model.greedy([5], 100)
+    for name, route, body, words in over_the_limits():
+        stream = server.complete([5], 100, stream=True)
+        status, _, reply = server.send(route, body)
+        assert (name, status) == (name, 400)
+        assert words in json.loads(reply)["error"]["message"]
+        assert [token for chunk in stream for token in chunk.choices[0].token_ids] == expected
+
+
+def test_a_fuzzer_finds_no_5xx_and_no_answer_outside_the_description(server, tmp_path):
+    checks = "not_a_server_error,response_schema_conformance,content_type_conformance,ignored_auth"
+    command = [BIN / "schemathesis", "run", f"{server.url}/openapi.json", "--checks", checks]
+    command += ["--seed=0", "--max-examples=60", "--phases=examples,fuzzing", "--no-shrink"]
+    command += ["--header", f"Authorization: Bearer {KEY}", "--suppress-health-check=all"]
+    before = server.total("generated_tokens")
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert server.total("generated_tokens") > before
+
+
+def test_the_key_is_in_no_log(server):
+    logs = [file for file in server.home.glob("ray/session_latest/logs/**/*") if file.is_file()]
+    assert len(logs) > 5
+    assert [file.name for file in logs if KEY.encode() in file.read_bytes()] == []
+    assert KEY not in server.log
