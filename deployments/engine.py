@@ -1,7 +1,6 @@
 """The `Engine` deployment, and the actor that runs the step loop for each of its replicas."""
 
 import asyncio
-import logging
 import os
 import pickle
 import sys
@@ -21,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from deployments.config import Config
+from deployments.log import log
 from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
 from deployments.transport.routing import MARKS_REMEMBERED, Remember
@@ -30,7 +30,6 @@ from engine.messages import Abort, Generate, Survivors, TokenBatch, VisionSpec
 if TYPE_CHECKING:
     from engine import core
 
-_log = logging.getLogger("rayloom")
 
 _Command = Callable[[], dict[int, TokenBatch]]
 
@@ -61,7 +60,7 @@ class Engine(ActorHost):
             # Serve shows a replica's failure only in its status and its log files.
             cause = str(getattr(error, "cause", error))
             if failure_note is None:
-                _log.error("The engine cannot start: %s", cause)
+                log.error("The engine cannot start: %s", cause)
             else:
                 await asyncio.to_thread(failure_note.write_text, cause)
             raise
@@ -191,7 +190,7 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
             while True:
                 self._turn(loop)
         except BaseException as error:
-            _log.exception("The engine has failed")
+            log.exception("The engine has failed")
             self._failure = error
 
     def _turn(self, loop: asyncio.AbstractEventLoop) -> None:

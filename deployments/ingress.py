@@ -1,7 +1,6 @@
 """The `Ingress` deployment."""
 
 import contextlib
-import logging
 import os
 import sys
 
@@ -12,13 +11,12 @@ from ray.serve.handle import DeploymentHandle
 from deployments.api.jobs.builder import JobBuilder
 from deployments.api.routes import Routes
 from deployments.config import Config
+from deployments.log import log
 from deployments.metrics.reporter import Reporter
 from deployments.model_card import ModelCard, load_preprocessing, load_tokenizer
 from deployments.scaling import LOAD
 from deployments.transport.dispatcher import Dispatcher
 from deployments.transport.generation import Unavailable
-
-_log = logging.getLogger("rayloom")
 
 _FAST_PATH = ("RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_THROUGHPUT_OPTIMIZED")
 _CONNECT_S = 5.0
@@ -30,7 +28,7 @@ class Ingress:
         self, config: Config, card: ModelCard, engines: DeploymentHandle, pool: DeploymentHandle
     ) -> None:
         if sys.platform == "linux" and any(os.environ.get(name) != "1" for name in _FAST_PATH):
-            _log.warning(
+            log.warning(
                 "Serving on Ray's slower path: set %s=1 and %s=1 when the cluster starts, "
                 "or under controller_options as serve.yaml does.",
                 *_FAST_PATH,

@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import logging
 import re
 import secrets
 import time
@@ -28,13 +27,12 @@ from deployments.api.openapi import OPEN_ROUTES, describe
 from deployments.api.replies import DONE, ChatReply, CompletionReply, event
 from deployments.api.schema import GenerationRequest
 from deployments.config import Config
+from deployments.log import log
 from deployments.metrics.exposition import render
 from deployments.metrics.reporter import Reporter
 from deployments.model_card import ModelCard
 from deployments.transport.dispatcher import Dispatcher, QueueFull, RetriesExhausted
 from deployments.transport.generation import Generation, GenerationFailed, Job, Stuck, Unavailable
-
-_log = logging.getLogger("rayloom")
 
 _Built = tuple[GenerationRequest, Job | AwaitingImages]
 _BuildJob = Callable[[bytes], _Built]
@@ -212,13 +210,13 @@ class Routes:
         elif isinstance(error, Stuck):
             answer = ApiError(str(error))
         elif isinstance(error, GenerationFailed):
-            _log.error("Request %s failed. %s", request_id, error)
+            log.error("Request %s failed. %s", request_id, error)
             status = 503 if isinstance(error, Unavailable) else 500
             answer = ApiError(f"{error} (request {request_id})", status=status)
             if isinstance(error, RetriesExhausted):
                 answer.headers["x-should-retry"] = "false"  # OpenAI's clients obey this
         else:
-            _log.error("Request %s failed.", request_id, exc_info=error)
+            log.error("Request %s failed.", request_id, exc_info=error)
             message = f"The server failed; its log has the cause. (request {request_id})"
             answer = ApiError(message, status=500)
         self._reporter.tally.add("rayloom:request_errors", label=str(answer.status))

@@ -5,7 +5,6 @@ time, each until its next token, and one whose engine dies during its trial gets
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,6 +13,7 @@ from typing import Literal
 from ray.serve.handle import DeploymentHandle
 
 from deployments.config import Config
+from deployments.log import log
 from deployments.metrics.reporter import Reporter
 from deployments.transport.endpoint import Report, new_address
 from deployments.transport.fleet import Fleet, Member
@@ -26,8 +26,6 @@ from deployments.transport.generation import (
     Unavailable,
 )
 from postprocess.messages import Delta
-
-_log = logging.getLogger("rayloom")
 
 
 class QueueFull(Exception):
@@ -184,7 +182,7 @@ class Dispatcher:
         self._withdraw(generation)
         self._stranded[generation] = time.monotonic()
         self._reporter.tally.add("rayloom:recoveries", label=cause)
-        _log.warning("Request %s will go on elsewhere. %s", generation.request_id, detail)
+        log.warning("Request %s will go on elsewhere. %s", generation.request_id, detail)
 
     def _place_stranded(self) -> None:
         # Youngest first, because an engine puts each at the head of its queue.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any, Protocol
 
 from ray.serve.handle import DeploymentHandle
 
+from deployments.log import log
 from deployments.transport.endpoint import CALL_TIMEOUT_S, Claim, Report, new_address
 from deployments.transport.link import Link, Loop
 from deployments.transport.routing import (
@@ -20,8 +20,6 @@ from deployments.transport.routing import (
     worth_remembering,
 )
 from engine.messages import TokenIds
-
-_log = logging.getLogger("rayloom")
 
 _REFRESH_S = 1.0
 
@@ -135,7 +133,7 @@ class Fleet:
             await member.run(*loops)
         except Exception as error:
             if member.accepting or member.open_sequences:
-                _log.warning("Lost an actor of %s: %r", self._handle.deployment_name, error)
+                log.warning("Lost an actor of %s: %r", self._handle.deployment_name, error)
         finally:
             del self._members[member.address]
             self._owner.on_lost(member)

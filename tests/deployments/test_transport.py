@@ -1,7 +1,9 @@
 """The transport's bookkeeping. tests/e2e runs it across real processes."""
 
 import asyncio
+import pickle
 import time
+import zlib
 
 import pytest
 import torch
@@ -16,7 +18,8 @@ from tests.engine.driving import request
 
 async def started_actor(model, **settings):
     settings |= {"device": "cpu", "engine_threads": torch.get_num_threads()}
-    actor = EngineActor(1, Config(model=model.name, num_gpu_blocks_override=99, **settings), None)
+    config = Config(model=model.name, num_gpu_blocks_override=99, **settings)
+    actor = EngineActor(1, config, None, zlib.compress(pickle.dumps([])), None)
     await actor.start()
     return actor
 

@@ -99,7 +99,7 @@ def _attend(
         if WINDOW:
             visible &= keys[None, :] > row_positions - WINDOW
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
         else:
             scores *= scale * _LOG2_E

@@ -65,6 +65,7 @@ def test_a_stream_with_logprobs_equals_the_whole_reply(server):
 
 def test_completions_with_several_prompts_stops_and_logprobs(server):
     fields = {"n": 3, "stop": ["."], "logprobs": 1, "length_penalty": 0, **BEAMS}
+    fields["skip_special_tokens"] = False
     prompts = ["The capital of France is", "Two plus two is"]
     choices = server.complete(prompts, 12, **fields).choices
     alone = [one for prompt in prompts for one in server.complete(prompt, 12, **fields).choices]
