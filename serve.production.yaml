@@ -6,7 +6,7 @@ proxy_location: HeadOnly
 
 http_options:
   # The ingress replicas bind this address too, and HAProxy must reach them from another node.
-  # There is no authentication: keep the cluster on a private network.
+  # Keep the cluster on a private network, and set RAYLOOM_API_KEY on its nodes.
   host: 0.0.0.0
   port: 8000
 

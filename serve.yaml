@@ -2,7 +2,7 @@
 # docs/configuration.md lists every key under `args`.
 
 http_options:
-  host: 127.0.0.1  # There is no authentication. Open this up only on a network that you trust.
+  host: 127.0.0.1  # Set RAYLOOM_API_KEY before you open this up.
   port: 8000
 
 controller_options:

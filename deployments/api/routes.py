@@ -4,6 +4,7 @@ import asyncio
 import re
 import secrets
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -59,7 +60,16 @@ class _Deferred(Response):
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._respond(scope, receive, send)
+        try:
+            await self._respond(scope, receive, send)
+        except asyncio.CancelledError as disconnect:
+            _let_go(disconnect)
+            raise
+
+
+def _let_go(error: BaseException) -> None:
+    """Or its traceback keeps the request's prompts and pixels until a full garbage collection."""
+    traceback.clear_frames(error.__traceback__)
 
 
 class Routes:
@@ -219,6 +229,7 @@ class Routes:
             log.error("Request %s failed.", request_id, exc_info=error)
             message = f"The server failed; its log has the cause. (request {request_id})"
             answer = ApiError(message, status=500)
+        _let_go(error)
         self._reporter.tally.add("rayloom:request_errors", label=str(answer.status))
         return answer
 

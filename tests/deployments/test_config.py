@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from deployments import cli
+from deployments.api.schema import UNSUPPORTED, ChatRequest, CompletionRequest
 from deployments.config import Config
 from deployments.local_ray import serve_settings
 from deployments.model_card import read_model
@@ -86,3 +87,18 @@ def test_generation_config_gives_defaults_and_eos_ids(tiny_llama, tmp_path):
     (tmp_path / "generation_config.json").write_text('{"top_p": 7}')
     with pytest.raises(StartupError, match=r"generation_config\.json: top_p"):
         read_model(config)
+
+
+def test_the_manual_lists_every_request_field():
+    manual = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text()))
+    assert {*ChatRequest.model_fields, *CompletionRequest.model_fields, *UNSUPPORTED} <= manual
+
+
+def test_a_key_comes_from_the_flag_or_else_the_environment_and_is_never_shown(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "from-outside\n")
+    for settings, key in (({}, "from-outside"), ({"api_key": "given"}, "given")):
+        config = Config.parse({"model": "m"} | settings).with_key_from_environment()
+        assert [one.get_secret_value() for one in config.api_key] == [key]
+        assert key not in repr(config)
+    with pytest.raises(StartupError, match="a key may not be empty"):
+        Config.parse({"model": "m", "api_key": ""})

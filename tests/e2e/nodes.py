@@ -10,7 +10,7 @@ from ray.cluster_utils import Cluster
 SMALL_STORE = {"object_store_memory": 100 * 2**20}
 
 if __name__ == "__main__":
-    head = {"num_cpus": 0, "dashboard_port": 0, **SMALL_STORE}
+    head = {"num_cpus": 0, "include_dashboard": False, **SMALL_STORE}
     cluster, workers = Cluster(initialize_head=True, head_node_args=head), {}
     for line in sys.stdin:
         match json.loads(line):

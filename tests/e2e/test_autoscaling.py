@@ -2,6 +2,8 @@
 
 from itertools import count, repeat
 
+import pytest
+
 from tests.e2e.cluster import Cluster
 from tests.e2e.load import completion, in_background
 from tests.e2e.server import wait_until
@@ -23,6 +25,7 @@ def loads_by_deployment(tokenizer):
     }
 
 
+@pytest.mark.long
 def test_a_ramp_takes_each_deployment_up_and_back_by_itself(small_model):
     with Cluster() as cluster:
         cluster.start(

@@ -55,6 +55,7 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         assert "Traceback" not in server.log
 
 
+@pytest.mark.long
 def test_serve_run_names_the_cause_of_an_engines_failed_start(small_model):
     with Server() as server:
         server.serve_run(wait=False, model=small_model.name, kv_cache_memory_bytes=100000)

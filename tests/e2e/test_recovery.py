@@ -70,6 +70,7 @@ def test_a_pool_actor_dies(cluster, undisturbed):
         busiest(cluster.pool(), "streams").kill()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["pool replica", "engine replica"])
 def test_every_replica_of_a_kind_dies_and_requests_wait_for_new_ones(cluster, undisturbed, kind):
     with in_mid_stream(cluster, undisturbed):
@@ -85,6 +86,7 @@ def test_a_worker_node_dies(cluster, undisturbed):
     cluster.add_node("engine_worker")
 
 
+@pytest.mark.long
 def test_a_frozen_engine_is_left_and_replaced(cluster, undisturbed):
     with in_mid_stream(cluster, undisturbed):
         frozen = busiest(cluster.engines(), "running")
@@ -92,6 +94,7 @@ def test_a_frozen_engine_is_left_and_replaced(cluster, undisturbed):
         wait_until(lambda: not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE, 150)
 
 
+@pytest.mark.long
 def test_a_request_that_kills_engines_gets_an_error_and_its_neighbours_go_on(cluster, undisturbed):
     with in_mid_stream(cluster, undisturbed):
         patient = cluster.client.with_options(max_retries=2)
@@ -103,6 +106,7 @@ def test_a_request_that_kills_engines_gets_an_error_and_its_neighbours_go_on(clu
     assert SECRET not in cluster.log
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["proxy", "ingress"])
 def test_a_dead_front_leaves_nothing_running_and_totals_do_not_fall(cluster, kind):
     cluster.wait_until_whole(2)

@@ -188,6 +188,7 @@ def read_until(server, finish, **fields):
         return any(finish.is_set() for _ in stream)
 
 
+@pytest.mark.long
 def test_a_redeploy_replaces_every_process_and_cuts_no_stream(server, small_model):
     def pids():
         return set(server.each("pid"))

@@ -7,7 +7,10 @@ import torch
 
 from tests.beams import assert_same_beams, scored, search
 from tests.engine.driving import generate, random_prompts, start
+from tests.imaging import prepare
 from tests.models import save_tiny
+from tests.pipeline import Pipeline
+from tests.vision import chat, noise
 
 pytestmark = [
     pytest.mark.gpu,
@@ -88,3 +91,33 @@ def test_a_cache_sized_from_free_memory_leaves_room_for_full_steps(tiny_llama, e
     )
     jobs = [{"prompt": prompt, "max_tokens": 30} for prompt in random_prompts([200] * 600)]
     assert [len(output) for output in generate(engine, jobs)] == [30] * 600
+
+
+def test_a_transformers_class_and_images_equal_transformers(tiny_vision, eager):
+    messages = chat(["Look", noise(50, 40), "and tell."])
+    (prompt, vision), (ids, inputs) = (
+        prepare(tiny_vision.name, messages),
+        tiny_vision.inputs(messages),
+    )
+    settings = {"device": "cuda", "dtype": "float32", "model_impl": "transformers"}
+    engine = start(tiny_vision.name, vision, enforce_eager=eager, max_num_beams=8, **settings)
+    [output] = generate(
+        engine, [{"prompt": prompt.token_ids, "images": prompt.images, "max_tokens": 8}]
+    )
+    assert output == tiny_vision.greedy(ids, 8, **inputs)
+
+
+def test_masks_and_scores_equal_the_cpus(small_model, eager):
+    scored_samples = {"n": 3, "seed": 0, "echo": True, "logprobs": 2}
+    bodies = [
+        {"prompt": "Say a word:", "structured_outputs": {"regex": "[a-z]{30}"}} | fields
+        for fields in (scored_samples, {"n": 4, "use_beam_search": True, "logprobs": 2})
+    ]
+    on_gpu = Pipeline(small_model.name, device="cuda", dtype="float32", enforce_eager=eager)
+    for ours, cpus in zip(
+        on_gpu.ask_all(bodies), Pipeline(small_model.name).ask_all(bodies), strict=True
+    ):
+        for one, other in zip(ours["choices"], cpus["choices"], strict=True):
+            assert one["text"] == other["text"]
+            values = other["logprobs"]["token_logprobs"]
+            assert one["logprobs"]["token_logprobs"] == pytest.approx(values, abs=1e-2)
