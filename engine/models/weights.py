@@ -28,7 +28,9 @@ class RandomWeights:
         if "norm" in name:
             target.fill_(1)
         else:
-            target.uniform_(-0.03, 0.03, generator=self._generator)
+            # With a checkpoint's precision, which a CPU runs faster.
+            values = torch.empty_like(target, dtype=torch.bfloat16)
+            target.copy_(values.uniform_(-0.03, 0.03, generator=self._generator))
 
 
 class Checkpoint:

@@ -11,8 +11,15 @@ from engine.kernels.cpu.sampling import sample
 from engine.kernels.interface import HeadNorms, Linear
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_HAS_FBGEMM = "fbgemm" in torch.backends.quantized.supported_engines
 # oneDNN picks a layout for an expected number of rows. The result serves any other well, too.
 _TYPICAL_ROWS = 32
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    """To within float32's own rounding, as those of most 16-bit checkpoints do."""
+    lost = torch.stack([(rows - rows.half()).norm() for rows in weight.split(4096)]).norm()
+    return bool(lost <= 2**-24 * weight.norm())
 
 
 class CpuKernels:
@@ -22,6 +29,11 @@ class CpuKernels:
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
         if not _HAS_ONEDNN or weight.dtype != torch.float32:
             return lambda x: functional.linear(x, weight, bias)
+        if _HAS_FBGEMM and _fits_float16(weight):
+            # It computes in float32 all the same, and a decode step reads half the bytes.
+            halves = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+            widen_and_multiply = torch.ops.quantized.linear_dynamic_fp16.default
+            return lambda x: widen_and_multiply(x, halves)
         # The operators that torch.compile emits. Plain `linear` repacks the weight on each call.
         onednn = torch.ops.mkldnn
         packed = weight if shared else onednn._reorder_linear_weight(weight, _TYPICAL_ROWS)

@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.interface import HeadNorms
 
 
@@ -54,3 +55,21 @@ def test_rotate_and_store(backend, heads, kv_heads, dim, normed):
     )
     backend.assert_close(queries, q)
     backend.assert_close(cache, expected_cache)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 200])
+@pytest.mark.parametrize(
+    ("stored", "scale"),
+    [(torch.bfloat16, 0.02), (torch.bfloat16, 1e-7), (torch.bfloat16, 1e6), (torch.float32, 0.02)],
+    ids=["a checkpoint's", "too small for float16", "too large", "too precise"],
+)
+def test_the_cpus_products_have_float32s_precision_however_weights_are_kept(rows, stored, scale):
+    torch.manual_seed(0)
+    weight, bias, x = (
+        (torch.randn(70, 96) * scale).to(stored).float(),
+        torch.randn(70) * scale,
+        torch.randn(rows, 96),
+    )
+    expected = x.double() @ weight.double().T + bias
+    product = CpuKernels().linear(weight.clone(), bias, shared=False)(x)
+    assert (product - expected).norm() < 1e-6 * expected.norm()

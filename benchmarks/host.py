@@ -1,0 +1,90 @@
+"""Host work for 512 sequences, in the engine and in the pool: python -m benchmarks.host"""
+
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import mean, median
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+from tokenizers.decoders import DecodeStream
+
+from engine.execution import graphs
+from engine.execution.runner import PendingTokens, Runner
+from engine.messages import TokenBatch
+from postprocess.messages import Open, TextParams
+from postprocess.table import StreamTable
+from tests.engine.driving import random_prompts, request, start
+from tests.models import save_tiny
+from tests.postprocess.decoding import encode, vocabulary_of
+
+SEQUENCES, STEPS = 512, 160
+STOPS = ("\n\nUser:", "</answer>", "###", "Observation:")
+
+
+def engine_step_ms(model: str, context: int) -> float:
+    """The GPU's path, whose graphs do nothing: planning ahead, inputs, and the token batch."""
+    settings = {"block_size": 16, "max_num_seqs": SEQUENCES, "max_num_batched_tokens": 8192}
+    engine = start(model, num_gpu_blocks_override=140_000, **settings)
+    nothing = SimpleNamespace(replay=lambda: None, pool=lambda: None)
+    with (
+        patch.object(graphs, "capture", lambda *_: nothing),
+        patch.object(PendingTokens, "ready", lambda _: False),
+        patch.object(Runner, "_forward", lambda _, embeddings, __: embeddings),
+    ):
+        engine.runner.capture_graphs()
+        lengths = [context - number % 16 for number in range(SEQUENCES)]
+        for number, prompt in enumerate(random_prompts(lengths)):
+            engine.receive(
+                request(
+                    prompt,
+                    4000,
+                    first_id=number,
+                    stop_token_ids=(1, 2),
+                    allowed_token_ids=np.array([5]),
+                )
+            )
+        while not engine.scheduler.running.decoding.all():
+            engine.step()
+        times = []
+        for _ in range(STEPS):
+            began = time.perf_counter()
+            batches = engine.step()
+            times.append(time.perf_counter() - began)
+    assert len(batches[0].token_ids) == SEQUENCES
+    return 1e3 * mean(times[2:])
+
+
+def pool_step_ms() -> tuple[float, float]:
+    vocabulary, prose = vocabulary_of("byte-level"), " ".join(" ".join(topics.values()).split())
+    tokens = np.array(encode("byte-level", prose)[: SEQUENCES * STEPS], np.int32).reshape(
+        SEQUENCES, -1
+    )
+    table, ids = StreamTable(vocabulary), np.arange(SEQUENCES)
+    for number in range(SEQUENCES):
+        table.open(Open(number, 1, [vocabulary.anchor], TextParams(STOPS), 0, 0))
+    streams = [DecodeStream([vocabulary.anchor]) for _ in range(SEQUENCES)]
+    tokenizer, ours, bare = vocabulary.tokenizer, [], []
+    for column in tokens.T:
+        batch, began = TokenBatch(ids, column, np.zeros(SEQUENCES, np.uint8)), time.perf_counter()
+        table.process(batch, 0, 0)
+        deltas = table.take_outgoing().deltas_by_ingress[0]
+        ours.append((middle := time.perf_counter()) - began)
+        for stream, token in zip(streams, column.tolist(), strict=True):
+            stream.step(tokenizer, token)
+        bare.append(time.perf_counter() - middle)
+    assert len(deltas) == SEQUENCES
+    return 1e3 * median(ours), 1e3 * median(bare)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        narrow = {"hidden_size": 12, "num_hidden_layers": 1, "max_position_embeddings": 8192}
+        model = save_tiny(Path(folder), "llama", **narrow).name
+        for context in (400, 4000):
+            ms = median(engine_step_ms(model, context) for _ in range(3))
+            print(f"engine, {context} tokens of context: {ms:.3f} ms a step")
+    ours, bare = pool_step_ms()
+    print(f"pool: {ours:.2f} ms a batch, DecodeStream alone {bare:.2f} ms, {ours / bare:.1f} times")
