@@ -31,7 +31,8 @@ class Plain:
             for _ in range(body["max_tokens"]):
                 choice = {"index": 0, "text": " the", "finish_reason": None}
                 yield f"data: {json.dumps(envelope | {'choices': [choice]})}\n\n"
-            yield f"data: {json.dumps(envelope | {'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n"
+            last = json.dumps(envelope | {"choices": [], "usage": usage})
+            yield f"data: {last}\n\ndata: [DONE]\n\n"
 
         return StreamingResponse(events(), media_type="text/event-stream")
 

@@ -15,6 +15,7 @@ import psutil
 from tests.e2e.cluster import Cluster
 from tests.e2e.load import Outcome, completion, in_background, run_users
 from tests.e2e.server import wait_until
+from tests.engine.driving import random_prompts
 from tests.models import SERVABLE_VOCABULARY, save_servable
 
 KILLS, REQUESTS, USERS = 21, 10_000, 12
@@ -73,6 +74,9 @@ def main() -> None:
         cluster.wait_until_whole(2)
         expected = {one.body["user"]: one.answer for one in run_users(cluster.url, bodies, 1)}
         run_users(cluster.url, bodies * 4, USERS)
+        # The KV cache takes up memory only as it is written, and replays bring steps of new sizes.
+        filling = random_prompts(range(1, 513), SERVABLE_VOCABULARY)
+        run_users(cluster.url, [completion(prompt, 2) for prompt in filling * 2], 4 * USERS)
         time.sleep(3)
         objects = cluster.ask_probe("stored_objects")
         memory = {
@@ -91,7 +95,8 @@ def main() -> None:
                 if kind in ("ingress", "proxy"):
                     # Until a proxy is back nothing can connect. Another ingress takes over at once.
                     excused.append((began, time.monotonic() if kind == "proxy" else began + 1))
-                print(f"killed: {kind}; {accepted(outcomes)} requests so far", flush=True)
+                sizes = [f"{one.memory_info().rss >> 20}" for _, one in memory if one.is_running()]
+                print(f"killed: {kind}; {accepted(outcomes)} requests; MiB:", *sizes, flush=True)
             wait_until(lambda: accepted(outcomes) >= REQUESTS, 900)
 
         def verdict(one) -> str:

@@ -11,6 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.api.jobs.builder import JobBuilder
 from deployments.api.routes import Routes
 from deployments.config import Config
+from deployments.garbage import collect_rarely
 from deployments.log import log
 from deployments.metrics.reporter import Reporter
 from deployments.model_card import ModelCard, load_preprocessing, load_tokenizer
@@ -39,6 +40,7 @@ class Ingress:
         self._dispatcher = Dispatcher(config, card.model_id, engines, pool, self._reporter)
         jobs = JobBuilder(config, card, encoder, family, lambda: self._dispatcher.kv_blocks)
         self._routes = Routes(config, card, jobs, self._dispatcher, self._reporter)
+        collect_rarely()
         # A replica that joins a running app should not get requests before it has found the
         # actors. One that starts before them goes on after this, and its requests wait.
         with contextlib.suppress(Unavailable):

@@ -51,8 +51,9 @@ class PostprocessActor(Endpoint[Delta]):
         self._send_outgoing()
         self._busy_s += time.monotonic() - began
 
-    async def fetch(self, receiver: int) -> list[Delta]:
-        return await self._take(receiver)
+    async def fetch(self, receiver: int) -> list[tuple[Any, ...]]:
+        # Plain tuples are pickled without a call to Python for each.
+        return list(map(tuple, await self._take(receiver)))
 
     async def load(self) -> float:
         # Time in Ray's calls is left out: each new replica would add as much of it again.
@@ -70,7 +71,7 @@ class PostprocessActor(Endpoint[Delta]):
     async def _follow(self, engine: Link) -> None:
         """Fetch an engine's tokens for as long as it lives. Serve kills one that hangs."""
 
-        def consume(batch: TokenBatch) -> None:
+        async def consume(batch: TokenBatch) -> None:
             began = time.monotonic()
             self._table.process(batch, engine.address, began)
             self._send_outgoing()

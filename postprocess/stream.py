@@ -86,7 +86,7 @@ class TextStream:
         if self._sheet:
             self._sheet.count(text)
 
-        if self._held or self._stops.could_start_in(text):
+        if self._params.stop and (self._held or self._stops.could_start_in(text)):
             self._watch_for_stops(text)
         else:
             self._ready += text

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Literal
+from typing import Any, Literal
 
 from ray.serve.handle import DeploymentHandle
 
@@ -48,7 +48,7 @@ class Dispatcher:
         self._config = config
         self._reporter = reporter
         self._engines = Fleet(engines, model_id, self)
-        self._pool = Fleet(pool, model_id, self, self._route)
+        self._pool = Fleet(pool, model_id, self, self._take)
         self._generation_of: dict[int, Generation] = {}
         # Those without actors, and since when.
         self._stranded: dict[Generation, float] = {}
@@ -141,6 +141,12 @@ class Dispatcher:
     def _fail(self, generation: Generation, error: GenerationFailed) -> None:
         self._withdraw(generation)
         generation.fail(error)
+
+    async def _take(self, rows: list[tuple[Any, ...]]) -> None:
+        self._route(list(map(Delta._make, rows)))
+        # uvloop accepts one connection a turn. After a long turn, let in those that have come.
+        for _ in range(len(rows) // 2):
+            await asyncio.sleep(0)
 
     def _route(self, deltas: list[Delta]) -> None:
         now, buffer_limit = time.monotonic(), self._config.max_stream_buffer_bytes

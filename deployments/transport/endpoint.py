@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from deployments.garbage import collect_rarely
 from deployments.metrics.tally import Snapshot, Tally
 
 Item = TypeVar("Item")
@@ -101,6 +102,7 @@ class Endpoint(Generic[Item]):
         self._tally = Tally()
 
     async def start(self) -> None:
+        collect_rarely()
         self._sweeper = asyncio.create_task(self._sweep_forever())
 
     async def check_health(self) -> None:

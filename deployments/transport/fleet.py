@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,7 +10,7 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.log import log
 from deployments.transport.endpoint import CALL_TIMEOUT_S, Claim, Report, new_address
-from deployments.transport.link import Link, Loop
+from deployments.transport.link import Consume, Link, Loop
 from deployments.transport.routing import (
     KnownPrefixes,
     Remember,
@@ -76,7 +75,7 @@ class Fleet:
         handle: DeploymentHandle,
         model_id: str,
         owner: Owner,
-        on_fetched: Callable[[Any], None] | None = None,
+        on_fetched: Consume | None = None,
     ) -> None:
         self._handle = handle
         self._model_id = model_id

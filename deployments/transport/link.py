@@ -1,7 +1,7 @@
 """The calling side of a connection to one actor."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import ray
@@ -9,6 +9,7 @@ import ray
 from deployments.transport.endpoint import NAMESPACE, Mailbox, actor_name
 
 Loop = Callable[[], Coroutine[Any, Any, None]]
+Consume = Callable[[Any], Awaitable[None]]
 
 
 class Link:
@@ -37,17 +38,17 @@ class Link:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def fetch_forever(self, receiver: int, consume: Callable[[Any], None]) -> None:
+    async def fetch_forever(self, receiver: int, consume: Consume) -> None:
         while True:
             await self._fetch(receiver, consume)
 
-    async def _fetch(self, receiver: int, consume: Callable[[Any], None]) -> None:
+    async def _fetch(self, receiver: int, consume: Consume) -> None:
         # A call of its own, so that no local keeps a stored batch alive through the next wait.
         parcel = await self.actor.fetch.remote(receiver)
         if isinstance(parcel, ray.ObjectRef):
             parcel = await parcel
         if parcel:
-            consume(parcel)
+            await consume(parcel)
 
     async def _send_forever(self) -> None:
         while True:
