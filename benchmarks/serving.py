@@ -5,7 +5,7 @@ from statistics import median
 
 import torch
 
-from tests.e2e.load import completion, run_users
+from benchmarks.measuring import measure
 from tests.e2e.server import Server
 from tests.engine.driving import random_prompts
 from tests.models import SMOLLM, Reference
@@ -29,12 +29,8 @@ def transformers_rate(reference: Reference, users: int, seed: int) -> float:
     return users * TOKENS_OUT / (time.monotonic() - began)
 
 
-def served_rate(server: Server, users: int, seed: int) -> float:
-    prompts = random_prompts([TOKENS_IN] * 2 * users, 49000, seed)
-    began = time.monotonic()
-    outcomes = run_users(server.url, [completion(one, TOKENS_OUT) for one in prompts], users)
-    assert {one.tokens for one in outcomes} == {TOKENS_OUT}
-    return len(outcomes) * TOKENS_OUT / (time.monotonic() - began)
+def served_rate(server: Server, users: int) -> float:
+    return measure(server, users, 2 * users, TOKENS_IN, TOKENS_OUT)["output_throughput"]
 
 
 def main() -> None:
@@ -50,10 +46,14 @@ def main() -> None:
         server.serve_run()
         print(f"start to healthy: {time.monotonic() - began:.0f} s")
         for name, users in USERS.items():
-            ours = median(served_rate(server, users, users + seed) for seed in range(ROUNDS))
+            ours = median(served_rate(server, users) for _ in range(ROUNDS))
             print(f"{name}: {ours:.1f} tokens/s, transformers {theirs[name]:.1f}")
         memory = sum(one.memory_full_info().pss for one in server.descendants())
         print(f"memory of all the server's processes: {memory / 2**30:.1f} GiB")
+        for users in (1, 8, 64, 512, 2048):
+            result = measure(server, users, max(users, 16), 8, 8)
+            rate, first = result["output_throughput"], result["median_ttft_ms"]
+            print(f"{users} users, 8 in and 8 out: {rate:.0f} tokens/s, first in {first:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -67,6 +67,19 @@ def assert_same_beams(actual, expected, tolerance=1e-4):
     assert [one[1] for one in actual] == pytest.approx([one[1] for one in expected], **close)
 
 
+ITEMS = ["in", "in the", "in the end", "inside", "out", "out of", "the", "日本", "a b c d e"]
+
+
+def exhaustive(reference, text, items, eos):
+    """Every item's own tokens with their mean log-probability, best first."""
+    prompt, ranking = reference.tokenizer.encode(text), []
+    for item in items:
+        tokens = [*reference.tokenizer.encode(item), eos]
+        logprobs = reference.logits(prompt + tokens[:-1])[len(prompt) - 1 :].log_softmax(1)
+        ranking.append((tuple(tokens), float(logprobs[range(len(tokens)), tokens].mean())))
+    return sorted(ranking, key=lambda one: -one[1])
+
+
 def plain_search(
     reference, prompt, width, max_tokens, eos=(), stop=(), min_tokens=0, adjust=None, **ranking
 ):

@@ -11,7 +11,7 @@ import pytest
 from deployments.transport.generation import Stuck
 from engine.constraints.matchers import GrammarMatcher
 from engine.messages import Constraint
-from tests.beams import assert_same_beams
+from tests.beams import ITEMS, assert_same_beams, exhaustive
 from tests.engine.driving import request
 from tests.schemas import SCHEMAS, record
 
@@ -30,7 +30,7 @@ def body(n=8, **structure):
 
 def test_samples_of_varied_schemas_all_validate(pipeline):
     for schema, reply in zip(
-        SCHEMAS, pipeline.ask_all([body(20, json=one) for one in SCHEMAS]), strict=True
+        SCHEMAS, pipeline.ask_all([body(6, json=one) for one in SCHEMAS]), strict=True
     ):
         for text in texts(reply):
             jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
@@ -89,16 +89,10 @@ def test_a_seeded_answer_is_the_same_in_a_cramped_crowd_and_after_a_replay(
 
 
 def test_enough_beams_rank_a_catalogue_as_exhaustive_scoring_does(pipeline, small_model):
-    items = ["in", "in the", "in the end", "inside", "out", "out of", "the", "日本", "a b c d e"]
-    prompt, expected = small_model.tokenizer.encode("Say:"), []
-    for item in items:
-        tokens = [*small_model.tokenizer.encode(item), EOS]
-        logprobs = small_model.logits(prompt + tokens[:-1])[len(prompt) - 1 :].log_softmax(1)
-        expected.append((tuple(tokens), float(logprobs[range(len(tokens)), tokens].mean())))
-    reply = pipeline.ask(**body(12, choice=items) | BEAMS)
+    reply = pipeline.ask(**body(12, choice=ITEMS) | BEAMS)
     found = [(tuple(choice["token_ids"]), choice["score"]) for choice in reply["choices"]]
-    assert_same_beams(found, sorted(expected, key=lambda one: -one[1]))
-    assert sorted(texts(reply)) == sorted(items)
+    assert_same_beams(found, exhaustive(small_model, "Say:", ITEMS, EOS))
+    assert sorted(texts(reply)) == sorted(ITEMS)
 
 
 def test_bad_words_bar_the_token_that_would_complete_one(pipeline, small_model):

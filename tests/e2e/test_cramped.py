@@ -4,6 +4,7 @@ import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 from tests.bench.running import result_of
@@ -74,6 +75,8 @@ def test_a_full_queue_gets_429_until_its_client_leaves(server, stream):
     wait_until(lambda: server.total("waiting"))
     status, headers, reply = server.send("/v1/completions", {"prompt": "Hello"})
     assert (status, headers["Retry-After"], json.loads(reply)["error"]["code"]) == (429, "1", 429)
+    with pytest.raises(openai.RateLimitError):
+        server.complete("Hello", 1)
     connection.close()
     server.wait_until_idle()
     assert server.complete("Hello", 1).usage.completion_tokens == 1

@@ -4,13 +4,16 @@ import json
 import subprocess
 import urllib.error
 import urllib.request
+from itertools import product
 
+import jsonschema
 import openai
 import psutil
 import pytest
 
 from tests.e2e.limits import cap_memory, over_the_limits
 from tests.e2e.server import BIN, Server
+from tests.schemas import SCHEMAS
 
 KEY, ORIGIN = "a-key-that-stays-out-of-logs", "http://app.test"
 
@@ -76,6 +79,15 @@ def test_each_limit_refuses_under_a_memory_cap_beside_a_stream(server, small_mod
         assert (name, status) == (name, 400)
         assert words in json.loads(reply)["error"]["message"]
         assert [token for chunk in stream for token in chunk.choices[0].token_ids] == expected
+
+
+def test_two_hundred_samples_of_varied_schemas_validate(server):
+    for schema, seed in product(SCHEMAS, range(5)):
+        fields = {"n": 4, "seed": seed, "temperature": 1, "ignore_eos": False}
+        for choice in server.complete(
+            "Say:", 200, structured_outputs={"json": schema}, **fields
+        ).choices:
+            jsonschema.validate(json.loads(choice.text), schema)
 
 
 def test_a_fuzzer_finds_no_5xx_and_no_answer_outside_the_description(server, tmp_path):

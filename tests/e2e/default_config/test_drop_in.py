@@ -10,6 +10,7 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
+from tests.beams import ITEMS, assert_same_beams, exhaustive
 from tests.e2e.prompts import TEXTS
 from tests.e2e.server import BIN
 from tests.models import SMOLLM
@@ -92,6 +93,13 @@ def test_fifty_beams_over_a_large_catalogue_are_distinct_members(server):
     assert len(items) == 100_000
     assert len({choice.message.content for choice in choices} & set(items)) == len(choices) == 50
     server.wait_until_idle()
+
+
+def test_enough_beams_rank_a_small_catalogue_as_exhaustive_scoring_does(server, smollm):
+    fields = {"use_beam_search": True, "structured_outputs": {"choice": ITEMS}, "ignore_eos": False}
+    choices = server.complete("Say:", 16, n=12, **fields).choices
+    found = [(tuple(choice.token_ids), choice.score) for choice in choices]
+    assert_same_beams(found, exhaustive(smollm, "Say:", ITEMS, eos=2))
 
 
 def test_a_dead_end_is_a_400_and_leaves_nothing(server):
