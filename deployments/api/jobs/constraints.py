@@ -100,5 +100,5 @@ class Constraints:
         """One EOS only, or each would make a beam of the same text. A chat's ends its turns."""
         if not (eos := self._card.eos_token_ids):
             raise invalid(request.structure[0], "needs a model with an EOS token")
-        used = prompt[np.isin(prompt, eos)] if isinstance(request, ChatRequest) else []
+        used = prompt[np.isin(prompt, eos)] if isinstance(request, ChatRequest) else prompt[:0]
         return int(used[-1]) if len(used) else self._encoder.preferred_eos(eos)
