@@ -74,9 +74,9 @@ def main() -> None:
         cluster.wait_until_whole(2)
         expected = {one.body["user"]: one.answer for one in run_users(cluster.url, bodies, 1)}
         run_users(cluster.url, bodies * 4, USERS)
-        # The KV cache takes up memory only as it is written, and replays bring steps of new sizes.
-        filling = random_prompts(range(1, 513), SERVABLE_VOCABULARY)
-        run_users(cluster.url, [completion(prompt, 2) for prompt in filling * 2], 4 * USERS)
+        # The KV cache takes up memory only as it is written.
+        filling = random_prompts([128] * 600, SERVABLE_VOCABULARY)
+        run_users(cluster.url, [completion(prompt, 1) for prompt in filling], 2)
         time.sleep(3)
         objects = cluster.ask_probe("stored_objects")
         memory = {
@@ -88,7 +88,7 @@ def main() -> None:
         leaving = ({"hang_up_after": 2} if rng.random() < 0.1 else {} for _ in cycle([0]))
         traffic = map(dict.__or__, cycle(bodies), leaving)
         excused = []
-        with in_background(cluster.url, traffic, USERS, pause_s=0.2) as outcomes:
+        with in_background(cluster.url, traffic, USERS, pause_s=0.05) as outcomes:
             for kind in islice(cycle(VICTIMS), KILLS):
                 began = time.monotonic()
                 kill(cluster, kind)

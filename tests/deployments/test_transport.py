@@ -1,6 +1,7 @@
 """The transport's bookkeeping. tests/e2e runs it across real processes."""
 
 import asyncio
+import gc
 import pickle
 import time
 import zlib
@@ -21,6 +22,7 @@ async def started_actor(model, **settings):
     config = Config(model=model.name, num_gpu_blocks_override=99, **settings)
     actor = EngineActor(1, config, None, zlib.compress(pickle.dumps([])), None)
     await actor.start()
+    gc.unfreeze()  # An actor has its process to itself, and a test does not.
     return actor
 
 

@@ -1,5 +1,6 @@
 """The CPU's implementation of `Kernels`."""
 
+import os
 import platform
 
 import torch
@@ -14,6 +15,9 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x8
 _HAS_FBGEMM = "fbgemm" in torch.backends.quantized.supported_engines
 # oneDNN picks a layout for an expected number of rows. The result serves any other well, too.
 _TYPICAL_ROWS = 32
+# Two caches keep a kernel for each shape and number of rows, and by default grow past 300 MiB.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 
 def _fits_float16(weight: Tensor) -> bool:
