@@ -158,7 +158,7 @@ def test_logprobs_are_the_models_own(engine_of, tiny_llama, monkeypatch):
         for entry, logprobs, token in rows:
             assert entry.logprob == pytest.approx(float(logprobs[token]), abs=1e-4)
             top = logprobs.topk(3).values.tolist()
-            assert [value for _, value in entry.top] == pytest.approx(top, abs=1e-4)
+            assert [value for _, value, _ in entry.top] == pytest.approx(top, abs=1e-4)
 
 
 def test_the_prompt_is_prefilled_and_held_once(tiny_llama):

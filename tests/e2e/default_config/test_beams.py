@@ -43,6 +43,7 @@ def test_options_reach_the_search(server, smollm):
 
 def test_a_stream_with_logprobs_equals_the_whole_reply(server):
     fields = {"n": 4, "logprobs": True, "top_logprobs": 2}
+    chat(server, n=1)  # so that both find the prompt cached
     whole = chat(server, **fields)
     *chunks, last = chat(server, **fields, stream=True, stream_options={"include_usage": True})
     assert last.usage == whole.usage

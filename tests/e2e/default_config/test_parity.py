@@ -56,5 +56,7 @@ def test_the_openai_client_streams_a_chat(server, smollm):
     assert whole.choices[0].message.to_dict() == {"role": "assistant", "content": text}
     assert (whole.choices[0].finish_reason, whole.choices[0].stop_reason) == ("stop", None)
     assert last.choices == []
-    assert last.usage == whole.usage
+    counts = {"prompt_tokens", "completion_tokens", "total_tokens"}
+    assert last.usage.model_dump(include=counts) == whole.usage.model_dump(include=counts)
+    assert whole.usage.prompt_tokens_details.cached_tokens == (len(prompt) - 1) // 16 * 16
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(prompt), len(expected))
