@@ -1,6 +1,7 @@
 """The one config model behind `serve.yaml`'s `args` and the flags of `rayloom serve`."""
 
 import os
+import sys
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Literal, NamedTuple, Self
@@ -8,6 +9,13 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 
 from engine.config import EngineConfig, StartupError
+
+_CORES_PER_REPLICA = {"Ingress": 4, "Postprocess": 8}
+_MOST_CORES_FOR_TEXT = 16
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class Sizing(NamedTuple):
@@ -35,7 +43,11 @@ class Config(EngineConfig):
     )
     allowed_origins: list[str] = Field([], description="Web origins that may call the API.")
 
-    ingress_replicas: int = Field(1, ge=1, description="Replicas of Ingress, or the fewest.")
+    ingress_replicas: int | None = Field(
+        None,
+        ge=1,
+        description="Replicas of Ingress, or the fewest. Default: 1, more with a GPU.",
+    )
     ingress_max_replicas: int | None = Field(None, description="Autoscale Ingress up to this.")
     ingress_target_requests: float = Field(
         512, gt=0, description="The open requests per replica that autoscaling aims for."
@@ -54,8 +66,10 @@ class Config(EngineConfig):
     engine_step_timeout_s: float = Field(
         300, gt=0, description="An engine whose step takes longer is replaced."
     )
-    postprocess_replicas: int = Field(
-        1, ge=1, description="Replicas of Postprocess, or the fewest."
+    postprocess_replicas: int | None = Field(
+        None,
+        ge=1,
+        description="Replicas of Postprocess, or the fewest. Default: 1, more with a GPU.",
     )
     postprocess_max_replicas: int | None = Field(
         None, description="Autoscale Postprocess up to this."
@@ -121,7 +135,7 @@ class Config(EngineConfig):
     @classmethod
     def _not_under_the_fewest(cls, most: int | None, info: ValidationInfo) -> int | None:
         fewest_key = str(info.field_name).replace("_max", "")
-        if most is not None and most < info.data.get(fewest_key, 1):
+        if most is not None and most < (info.data.get(fewest_key) or 1):
             raise ValueError(f"must be at least {fewest_key}")
         return most
 
@@ -143,6 +157,10 @@ class Config(EngineConfig):
             getattr(self, f"{deployment.lower()}_{key}")
             for key in ("replicas", "max_replicas", "cpus")
         )
+        if fewest is None:
+            # One GPU can keep several of these busy, while a CPU engine needs the cores itself.
+            share = min(usable_cores(), _MOST_CORES_FOR_TEXT) // _CORES_PER_REPLICA[deployment]
+            fewest = max(share, 1) if self.device == "cuda" and most is None else 1
         return Sizing(fewest, most or fewest, cpus)
 
     @classmethod

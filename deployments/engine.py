@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pickle
-import sys
 import threading
 import time
 import zlib
@@ -19,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from deployments.config import Config
+from deployments.config import Config, usable_cores
 from deployments.log import log
 from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
@@ -224,7 +223,7 @@ def _start_engine(config: Config, vision: VisionSpec | None, packed_tokens: byte
 
 
 def _cpu_threads(config: Config) -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = usable_cores()
     # Every thread waits for the slowest, so a larger machine leaves room for the text work.
     usable = cores - 2 if cores > 4 else cores
     return config.engine_threads or max(usable // config.sizing("Engine").most, 1)

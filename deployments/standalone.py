@@ -19,8 +19,9 @@ _SHUTDOWN_S = 10
 
 
 def serve_forever(config: Config, host: str, port: int, home: Path) -> None:
+    config = config.model_copy(update={"device": choose_device(config).type})
     gpus = config.sizing("Engine").most * config.engine_gpus
-    if choose_device(config).type == "cuda" and gpus > torch.cuda.device_count():
+    if config.device == "cuda" and gpus > torch.cuda.device_count():
         raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")
     failure_note = home / "failure"
     app = assemble(config, failure_note)

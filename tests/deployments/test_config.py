@@ -34,6 +34,22 @@ def test_flags_and_keys_give_the_same_config():
     assert Config.parse(settings) == Config.parse(keys)
 
 
+@pytest.mark.parametrize(
+    ("cores", "settings", "replicas"),
+    [
+        (2, {"device": "cuda"}, (1, 1, 1)),
+        (8, {"device": "cuda"}, (2, 1, 1)),
+        (96, {"device": "cuda"}, (4, 1, 2)),
+        (96, {"device": "cpu"}, (1, 1, 1)),
+        (96, {"device": "cuda", "ingress_replicas": 1, "postprocess_max_replicas": 3}, (1, 1, 1)),
+    ],
+)
+def test_text_replicas_take_spare_cores_beside_a_gpu(cores, settings, replicas, monkeypatch):
+    monkeypatch.setattr("deployments.config.usable_cores", lambda: cores)
+    sizings = map(Config(model="m", **settings).sizing, ("Ingress", "Engine", "Postprocess"))
+    assert tuple(sizing.fewest for sizing in sizings) == replicas
+
+
 def test_a_port_in_use_is_refused():
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
