@@ -5,18 +5,16 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import mean, median
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
-from engine.execution import graphs
 from engine.execution.runner import PendingTokens, Runner
 from engine.messages import TokenBatch
 from postprocess.messages import Open, TextParams
 from postprocess.table import StreamTable
-from tests.engine.driving import random_prompts, request, start
+from tests.engine.driving import capture_stand_in_graphs, random_prompts, request, start
 from tests.models import save_tiny
 from tests.postprocess.decoding import encode, vocabulary_of
 
@@ -28,13 +26,11 @@ def engine_step_ms(model: str, context: int) -> float:
     """The GPU's path, whose graphs do nothing: planning ahead, inputs, and the token batch."""
     settings = {"block_size": 16, "max_num_seqs": SEQUENCES, "max_num_batched_tokens": 8192}
     engine = start(model, num_gpu_blocks_override=140_000, **settings)
-    nothing = SimpleNamespace(replay=lambda: None, pool=lambda: None)
+    capture_stand_in_graphs(engine, replayed=lambda _: lambda: None)
     with (
-        patch.object(graphs, "capture", lambda *_: nothing),
         patch.object(PendingTokens, "ready", lambda _: False),
         patch.object(Runner, "_forward", lambda _, embeddings, __: embeddings),
     ):
-        engine.runner.capture_graphs()
         lengths = [context - number % 16 for number in range(SEQUENCES)]
         for number, prompt in enumerate(random_prompts(lengths)):
             engine.receive(

@@ -1,7 +1,4 @@
-"""CUDA graphs of a step without prefill, by padded batch size.
-
-The forward pass and the sampling are graphs of their own, because beams take only the first.
-"""
+"""CUDA graphs of a step, by padded number of rows."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -12,12 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import upload
-from engine.scheduling.plan import Indices
+from engine.kernels.gpu.tiles import prefill_tiles, tile_tokens
+from engine.kernels.interface import PaddedRows, upload
+from engine.scheduling.plan import Indices, StepPlan
 from engine.scheduling.slots import Limits
 
 Forward = Callable[[Tensor, Tensor], Tensor]
 Sample = Callable[[Tensor, Tensor, Tensor], Tensor]
+# From embeddings, slots, positions, horizons and the kinds of row.
+PaddedForward = Callable[[Tensor, Tensor, Tensor, Tensor, PaddedRows], Tensor]
+
+_MAX_PREFILL_ROWS, _MAX_CHUNKS = 2048, 64
+# Rows times hidden size squared at which a large GPU should take as long over a layer as Python
+# takes to launch it, about 0.2 ms. Past that, a graph would add only its padding.
+_LAUNCH_BOUND_WORK = 2**32
 
 
 def batch_sizes(largest: int) -> list[int]:
@@ -48,6 +53,8 @@ class _GraphsBySize:
 
 
 class DecodeGraphs:
+    """The forward pass and the sampling are apart, because beams take only the first."""
+
     def __init__(self, forward: Forward, sample: Sample, limits: Limits, row: Tensor) -> None:
         """`row` is like one row of what `forward` returns."""
         max_rows = limits.max_sequences + limits.max_beams
@@ -67,6 +74,7 @@ class DecodeGraphs:
 
         self._forward = _GraphsBySize(run_forward, max_rows)
         self._sample = _GraphsBySize(run_sample, limits.max_sequences, self._forward.pool)
+        self.pool = self._sample.pool
 
     def replay(self, slots: Indices, positions: Indices, samples: int) -> tuple[Tensor, Tensor]:
         """Each row's hidden state, and the first rows' tokens. Valid until the next replay."""
@@ -78,3 +86,44 @@ class DecodeGraphs:
         if samples:
             self._sample.replay(samples)
         return self._hidden, self._tokens[:samples]
+
+
+class PrefillGraphs:
+    """The forward pass of a small step that has prefill chunks, and perhaps decodes."""
+
+    def __init__(
+        self, forward: PaddedForward, limits: Limits, row: Tensor, group_size: int, pool: Any
+    ) -> None:
+        launch_bound = max(_LAUNCH_BOUND_WORK // len(row) ** 2, 1)
+        self._max_rows = max_rows = min(launch_bound, _MAX_PREFILL_ROWS, limits.max_step_tokens)
+        self._group_size = group_size
+        # Slots, positions, decode positions, and then two lines of tiles.
+        self._padding = np.zeros((5, max_rows + max_rows % 2), np.int64)
+        self._padding[0], self._padding[2] = limits.spare_slot, -1
+        self._inputs = inputs = upload(self._padding.copy(), row.device)
+        self._horizons = horizons = inputs.new_zeros(max_rows)
+        # Embeddings on the way in, and hidden states on the way out.
+        self._rows = rows = row.new_zeros(max_rows, len(row))
+
+        def run_forward(size: int) -> None:
+            decodes = min(size, limits.max_sequences + limits.max_beams)
+            tiles = min(size // tile_tokens(group_size) + _MAX_CHUNKS, size)
+            padded = PaddedRows(inputs[2, :decodes], inputs[3:].view(-1, 2)[:tiles])
+            rows[:size] = forward(rows[:size], inputs[0, :size], inputs[1, :size], horizons, padded)
+
+        self._forward = _GraphsBySize(run_forward, max_rows, pool)
+
+    def holds(self, plan: StepPlan) -> bool:
+        return len(plan.slots) <= self._max_rows and len(plan.chunk_lengths) <= _MAX_CHUNKS
+
+    def replay(self, plan: StepPlan, embeddings: Tensor, horizons: Tensor) -> Tensor:
+        """Each row's hidden state. Valid until the next replay."""
+        rows, decodes, inputs = len(plan.slots), plan.num_decodes, self._padding.copy()
+        tiles = prefill_tiles(decodes, plan.chunk_lengths, self._group_size)
+        inputs[:2, :rows] = plan.slots, plan.positions
+        inputs[2, :decodes] = plan.positions[:decodes]
+        inputs[3:].reshape(-1, 2)[: len(tiles)] = tiles
+        self._inputs.copy_(upload(inputs, self._inputs.device))
+        self._rows[:rows], self._horizons[:rows] = embeddings, horizons
+        self._forward.replay(rows)
+        return self._rows

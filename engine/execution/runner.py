@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.execution.graphs import DecodeGraphs
+from engine.execution.graphs import DecodeGraphs, PrefillGraphs
 from engine.execution.sampler import Sampler
 from engine.execution.scorer import score
 from engine.execution.selector import Selector, Shortlist
-from engine.kernels.interface import BatchLayout, Kernels, SharedPrefix, upload
+from engine.kernels.interface import BatchLayout, Kernels, PaddedRows, SharedPrefix, upload
 from engine.messages import Generate, SamplingParams, SearchParams, TokenIds
 from engine.models.interface import Model
 from engine.models.tower import VisionTower
@@ -77,7 +77,10 @@ class Runner:
         self._block_table = torch.zeros(
             limits.slots, limits.blocks_per_sequence, dtype=torch.int32, device=device
         )
+        self._paging = self._block_table, limits.block_size
+        self._group_size = model.shape.num_heads // model.shape.num_kv_heads
         self._graphs: DecodeGraphs | None = None
+        self._prefill_graphs: PrefillGraphs | None = None
         self.allocate_kv_cache(0)
 
     @property
@@ -110,9 +113,13 @@ class Runner:
             torch.cuda.set_sync_debug_mode("default")
         return any("called a synchronizing" in str(warning.message) for warning in raised)
 
-    def capture_graphs(self) -> None:
+    def capture_graphs(self, with_prefill: bool = True) -> None:
         row = self._kv_cache.new_empty(self.model.shape.hidden_size)
         self._graphs = DecodeGraphs(self._decode, self._sample, self.limits, row)
+        if with_prefill:
+            self._prefill_graphs = PrefillGraphs(
+                self._forward_padded, self.limits, row, self._group_size, self._graphs.pool
+            )
 
     def rehearse(self, decodes: int, prefill_tokens: int, samples: int, beams: int = 0) -> None:
         whole, rest = divmod(prefill_tokens, self.limits.max_model_len)
@@ -137,34 +144,29 @@ class Runner:
         if self._graphs is not None and not len(plan.chunk_lengths):
             hidden, tokens = self._graphs.replay(plan.slots, plan.positions, len(plan.sample_rows))
         else:
-            hidden, tokens = self._run_eagerly(plan)
+            hidden, tokens = self._run_mixed(plan)
         scores = score(self.model.logits, hidden, tokens, plan.scores) if plan.scores else []
         return PendingTokens(tokens, self.selector.select(hidden, plan.beams.selections), scores)
 
-    def _run_eagerly(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
+    def _run_mixed(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
         slots, positions, chunk_tokens, rows, sample_slots = self._upload(
             plan.slots, plan.positions, plan.chunk_token_ids, plan.sample_rows, plan.sample_slots
         )
         token_ids = torch.cat([self._last_tokens[slots[: plan.num_decodes]], chunk_tokens])
-        shared = [
-            SharedPrefix(one.first_row, len(one.scores), len(one.sequence.request.prompt))
-            for one in plan.beams.selections
-        ]
         embeddings, horizons = self.model.embed(token_ids), positions
         if plan.tiles.rows:
             horizons = positions.clone()
             self._place_images(plan.tiles, embeddings, horizons)
-        layout = BatchLayout(
-            slots,
-            positions,
-            plan.num_decodes,
-            plan.chunk_lengths,
-            self._block_table,
-            self.limits.block_size,
-            shared,
-            horizons,
-        )
-        hidden = self._forward(embeddings, layout)
+        if self._prefill_graphs and self._prefill_graphs.holds(plan):
+            hidden = self._prefill_graphs.replay(plan, embeddings, horizons)
+        else:
+            shared = [
+                SharedPrefix(one.first_row, len(one.scores), len(one.sequence.request.prompt))
+                for one in plan.beams.selections
+            ]
+            kinds = plan.num_decodes, plan.chunk_lengths
+            layout = BatchLayout(slots, positions, *kinds, *self._paging, shared, horizons)
+            hidden = self._forward(embeddings, layout)
         if not len(rows):
             return hidden, rows
         return hidden, self._sample(hidden[rows], sample_slots, positions[rows])
@@ -180,13 +182,22 @@ class Runner:
         horizons[rows] = ends
 
     def _decode(self, slots: Tensor, positions: Tensor) -> Tensor:
-        table, block_size = self._block_table, self.limits.block_size
-        layout = BatchLayout(slots, positions, len(slots), _NO_CHUNKS, table, block_size)
+        layout = BatchLayout(slots, positions, len(slots), _NO_CHUNKS, *self._paging)
         return self._forward(self.model.embed(self._last_tokens[slots]), layout)
 
+    def _forward_padded(
+        self,
+        embeddings: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        horizons: Tensor,
+        rows: PaddedRows,
+    ) -> Tensor:
+        layout = BatchLayout(slots, positions, 0, _NO_CHUNKS, *self._paging, (), horizons, rows)
+        return self._forward(embeddings, layout)
+
     def _forward(self, embeddings: Tensor, layout: BatchLayout) -> Tensor:
-        shape = self.model.shape
-        attention = self._kernels.attention(layout, shape.num_heads // shape.num_kv_heads)
+        attention = self._kernels.attention(layout, self._group_size)
         return self.model.forward(embeddings, layout.positions, attention, self._kv_cache)
 
     def _sample(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> Tensor:

@@ -30,6 +30,15 @@ class SharedPrefix(NamedTuple):
     tokens: int
 
 
+class PaddedRows(NamedTuple):
+    """A step's decodes and chunks as tensors of fixed sizes, which a CUDA graph can hold."""
+
+    # For the first rows. -1 where the row is no decode.
+    decode_positions: Tensor
+    # As `gpu.tiles.prefill_tiles` gives them, and then zeros.
+    tiles: Tensor
+
+
 @dataclass(frozen=True, slots=True)
 class BatchLayout:
     """Which sequence each row of a step belongs to: decode rows first, then prefill chunks."""
@@ -44,6 +53,8 @@ class BatchLayout:
     shared_prefixes: Sequence[SharedPrefix] = ()
     # The last position that each row sees, if not its own. It lies within the row's chunk.
     horizons: Tensor | None = None
+    # Only for the GPU, in place of `num_decodes` and `chunk_lengths`.
+    padded: PaddedRows | None = None
 
     def locations(self) -> Tensor:
         blocks = self.block_table[self.slots, self.positions // self.block_size]

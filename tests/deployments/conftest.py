@@ -1,9 +1,7 @@
-from types import SimpleNamespace
-
 import pytest
 
-from engine.execution import graphs
 from engine.execution.runner import PendingTokens
+from tests.engine.driving import capture_stand_in_graphs
 from tests.pipeline import Pipeline
 
 
@@ -19,8 +17,5 @@ def cramped(request, small_model, monkeypatch):
     pipeline = Pipeline(small_model.name, **settings)
     if request.param == "as on a GPU":
         monkeypatch.setattr(PendingTokens, "ready", lambda _: False)
-        monkeypatch.setattr(
-            graphs, "capture", lambda work, _: SimpleNamespace(replay=work, pool=int)
-        )
-        pipeline.engine.runner.capture_graphs()
+        capture_stand_in_graphs(pipeline.engine)
     return pipeline

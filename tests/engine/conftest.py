@@ -1,10 +1,7 @@
-from types import SimpleNamespace
-
 import pytest
 
-from engine.execution import graphs
 from engine.execution.runner import PendingTokens
-from tests.engine.driving import start
+from tests.engine.driving import capture_stand_in_graphs, start
 
 
 @pytest.fixture(params=["in step", "running ahead", "padded as for graphs"])
@@ -12,12 +9,11 @@ def engine_of(request, tiny_llama, monkeypatch):
     """The last two take the host's side of the GPU path, with the CPU's kernels."""
     if request.param != "in step":
         monkeypatch.setattr(PendingTokens, "ready", lambda _: False)
-    monkeypatch.setattr(graphs, "capture", lambda work, _: SimpleNamespace(replay=work, pool=int))
 
     def make(**settings):
         engine = start(tiny_llama.name, **{"max_num_beams": 80} | settings)
         if request.param == "padded as for graphs":
-            engine.runner.capture_graphs()
+            capture_stand_in_graphs(engine)
         return engine
 
     return make

@@ -1,6 +1,7 @@
 """Drives an engine with no Ray around it."""
 
 from collections import defaultdict
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -8,12 +9,23 @@ import torch
 
 from engine.config import EngineConfig
 from engine.core import Engine
+from engine.execution import graphs
 from engine.messages import Generate, SamplingParams
 
 
 def start(model, vision=None, token_bytes=(), **settings):
     defaults = {"device": "cpu", "num_gpu_blocks_override": 200, "block_size": 8}
     return Engine.start(EngineConfig(model=str(model), **defaults | settings), vision, token_bytes)
+
+
+def capture_stand_in_graphs(engine, replayed=lambda work: work, with_prefill=False):
+    """The host's side of CUDA graphs: the same padding, with the work done anew at each replay."""
+
+    def capture(work, _):
+        return SimpleNamespace(replay=replayed(work), pool=int)
+
+    with patch.object(graphs, "capture", capture):
+        engine.runner.capture_graphs(with_prefill)
 
 
 def request(

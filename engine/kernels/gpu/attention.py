@@ -7,18 +7,16 @@ context is split over several programs and a second kernel merges their results.
 
 import math
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.kernels.gpu.tiles import prefill_tiles, tile_rows
 from engine.kernels.interface import BatchLayout, upload
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MIN_DOT_SIZE = 16
-_PREFILL_ROWS = 128
 _MAX_SPLITS = 16
 # About four programs for each multiprocessor of a large GPU.
 _PROGRAMS_WANTED = 512
@@ -145,10 +143,11 @@ class PagedAttention:
         self._layout = layout
         self._group_size = group_size
         self._decode_rows = max(triton.next_power_of_2(group_size), _MIN_DOT_SIZE)
-        self._prefill_rows = max(self._decode_rows, _PREFILL_ROWS)
-        self._tiles = None
+        padded, decodes = layout.padded, layout.num_decodes
+        self._decode_positions = padded.decode_positions if padded else layout.positions[:decodes]
+        self._tiles = padded.tiles if padded else None
         if len(layout.chunk_lengths):
-            tiles = _prefill_tiles(layout, self._prefill_rows // group_size)
+            tiles = prefill_tiles(decodes, layout.chunk_lengths, group_size)
             self._tiles = upload(tiles, layout.slots.device)
 
     def __call__(
@@ -179,7 +178,7 @@ class PagedAttention:
                 logs,
                 tiles,
                 layout.slots,
-                layout.positions,
+                self._decode_positions if tiles is None else layout.positions,
                 layout.positions if layout.horizons is None else layout.horizons,
                 layout.block_table,
                 layout.block_table.stride(0),
@@ -198,9 +197,7 @@ class PagedAttention:
                 num_stages=2 if wide else 3,
             )
 
-        if self._tiles is not None:
-            attend((len(self._tiles), kv_heads), self._prefill_rows, output, tiles=self._tiles)
-        if decodes := layout.num_decodes:
+        if decodes := len(self._decode_positions):
             splits = min(_PROGRAMS_WANTED // (decodes * kv_heads), _MAX_SPLITS)
             if splits <= 1:
                 attend((decodes, kv_heads), self._decode_rows, output)
@@ -211,15 +208,7 @@ class PagedAttention:
                 _merge_splits[(decodes * heads,)](
                     partials, logs, output, splits, head_dim, padded_dim, _MAX_SPLITS
                 )
+        # Last, because in a padded step the decode programs write zeros to the chunks' rows.
+        if (tiles := self._tiles) is not None:
+            attend((len(tiles), kv_heads), tile_rows(self._group_size), output, tiles=tiles)
         return output
-
-
-def _prefill_tiles(layout: BatchLayout, tile_tokens: int) -> NDArray[np.int64]:
-    """Each tile's first row and length. A chunk's last tiles read the most, so they go first."""
-    lengths = layout.chunk_lengths
-    counts = -(-lengths // tile_tokens)
-    chunk = np.repeat(np.arange(len(lengths)), counts)
-    ends = (layout.num_decodes + lengths.cumsum())[chunk]
-    index_in_chunk = np.arange(len(chunk)) - (counts.cumsum() - counts)[chunk]
-    firsts = ends - lengths[chunk] + index_in_chunk * tile_tokens
-    return np.stack([firsts, np.minimum(ends - firsts, tile_tokens)], axis=1)[::-1].copy()
