@@ -98,7 +98,7 @@ class Decoder:
         residual, update = embeddings, None
         for layer, cache in zip(self._layers, kv_cache, strict=True):
             qkv = layer.qkv(kernels.add_rms_norm(residual, update, layer.attention_norm, eps))
-            heads = qkv.unflatten(1, (-1, self._spec.head_dim))
+            heads = qkv.view(qkv.shape[0], -1, self._spec.head_dim)
             queries = kernels.rotate_and_store(
                 heads, cos, sin, layer.head_norms, cache, attention.locations
             )

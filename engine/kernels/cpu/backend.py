@@ -2,6 +2,7 @@
 
 import os
 import platform
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -26,6 +27,15 @@ def _fits_float16(weight: Tensor) -> bool:
     return bool(lost <= 2**-24 * weight.norm())
 
 
+def _widen_and_multiply(halves: torch.ScriptObject, x: Tensor) -> Tensor:
+    # Or torch asks the packed weight for an override, which costs a C++ exception on each call.
+    with torch.DisableTorchFunctionSubclass():
+        return torch.ops.quantized.linear_dynamic_fp16.default(x, halves)
+
+
+_as_tensor = cache(torch.tensor)
+
+
 class CpuKernels:
     attention = GroupedAttention
     sample = staticmethod(sample)
@@ -35,9 +45,9 @@ class CpuKernels:
             return lambda x: functional.linear(x, weight, bias)
         if _HAS_FBGEMM and _fits_float16(weight):
             # It computes in float32 all the same, and a decode step reads half the bytes.
-            halves = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-            widen_and_multiply = torch.ops.quantized.linear_dynamic_fp16.default
-            return lambda x: widen_and_multiply(x, halves)
+            return partial(
+                _widen_and_multiply, torch.ops.quantized.linear_prepack_fp16(weight, bias)
+            )
         # The operators that torch.compile emits. Plain `linear` repacks the weight on each call.
         onednn = torch.ops.mkldnn
         packed = weight if shared else onednn._reorder_linear_weight(weight, _TYPICAL_ROWS)
@@ -49,7 +59,10 @@ class CpuKernels:
     ) -> Tensor:
         if update is not None:
             residual += update
-        return functional.rms_norm(residual, weight.shape, weight, eps)
+        # Torch's own has no fused kernel for the CPU, and takes twice as long as this.
+        norms = torch.linalg.vector_norm(residual, dim=1, keepdim=True, dtype=torch.float32)
+        scales = torch.addcmul(_as_tensor(eps), norms, norms, value=1 / residual.shape[1]).rsqrt_()
+        return (residual * scales).mul_(weight).to(residual.dtype)
 
     def silu_multiply(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)

@@ -31,6 +31,8 @@ _needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 @pytest.fixture(
     params=[
         "cpu-float32",
+        "cpu-bfloat16",
+        "cpu-float16",
         pytest.param("triton-float32", marks=pytest.mark.gpu),
         pytest.param("triton-float16", marks=pytest.mark.gpu),
         pytest.param("triton-bfloat16", marks=[pytest.mark.gpu, _needs_gpu]),
