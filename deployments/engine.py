@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _Command = Callable[[], dict[int, TokenBatch]]
 
+_FEW_CORES = 4
 _METRIC_OF_STAT = {
     "running": "vllm:num_requests_running",
     "waiting": "vllm:num_requests_waiting",
@@ -217,13 +218,16 @@ def _start_engine(config: Config, vision: VisionSpec | None, packed_tokens: byte
 
     from engine import core
 
+    on_cpu = config.device == "cpu"
     # Ray sets OMP_NUM_THREADS from the actor's own CPUs, which are none.
-    torch.set_num_threads(_cpu_threads(config) if config.device == "cpu" else 1)
-    return core.Engine.start(config, vision, pickle.loads(zlib.decompress(packed_tokens)))
+    torch.set_num_threads(_cpu_threads(config) if on_cpu else 1)
+    shares_cores = on_cpu and not config.engine_threads and usable_cores() <= _FEW_CORES
+    token_bytes = pickle.loads(zlib.decompress(packed_tokens))
+    return core.Engine.start(config, vision, token_bytes, shares_cores)
 
 
 def _cpu_threads(config: Config) -> int:
     cores = usable_cores()
     # Every thread waits for the slowest, so a larger machine leaves room for the text work.
-    usable = cores - 2 if cores > 4 else cores
+    usable = cores - 2 if cores > _FEW_CORES else cores
     return config.engine_threads or max(usable // config.sizing("Engine").most, 1)

@@ -33,9 +33,13 @@ class Engine:
         config: EngineConfig,
         vision: VisionSpec | None = None,
         token_bytes: Sequence[bytes] = (),
+        shares_cores: bool = False,
     ) -> Self:
-        """`token_bytes` are for constraints, as `Compiler` takes them."""
-        runner, num_blocks = start_runner(config, vision)
+        """`token_bytes` are for constraints, as `Compiler` takes them.
+
+        `shares_cores` says that torch's threads leave no core for other processes.
+        """
+        runner, num_blocks = start_runner(config, vision, shares_cores)
         tower, caching = runner.tower, config.enable_prefix_caching
         tiles = TileCache(tower.spec, len(tower.cache), tower.tiles_per_step) if tower else None
         return cls(

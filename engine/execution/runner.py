@@ -10,6 +10,7 @@ from engine.execution.graphs import DecodeGraphs, PrefillGraphs
 from engine.execution.sampler import Sampler
 from engine.execution.scorer import score
 from engine.execution.selector import Selector, Shortlist
+from engine.execution.threads import SharedCores
 from engine.kernels.interface import BatchLayout, Kernels, PaddedRows, SharedPrefix, upload
 from engine.messages import Generate, SamplingParams, SearchParams, TokenIds
 from engine.models.interface import Model
@@ -68,6 +69,7 @@ class Runner:
         self.device = device
         self.model = model
         self.tower = tower
+        self.shared_cores: SharedCores | None = None
         self._kernels = kernels
         self._dtype = dtype
         self._sampler = Sampler(kernels, limits.spare_slot + 1, model.shape.vocab_size, device)
@@ -130,6 +132,8 @@ class Runner:
         self.launch(plan).wait()
 
     def launch(self, plan: StepPlan) -> PendingTokens:
+        if self.shared_cores:
+            self.shared_cores.fit(plan)
         if len(plan.table_cells):
             cells, blocks = self._upload(plan.table_cells, plan.table_blocks)
             self._block_table.view(-1).index_copy_(0, cells, blocks.int())

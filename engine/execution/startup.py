@@ -5,6 +5,7 @@ import torch
 
 from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
+from engine.execution.threads import SharedCores
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.interface import Kernels
 from engine.messages import VisionSpec
@@ -35,7 +36,9 @@ def choose_kernels(device: torch.device) -> Kernels:
     return TritonKernels()
 
 
-def start_runner(config: EngineConfig, vision: VisionSpec | None) -> tuple[Runner, int]:
+def start_runner(
+    config: EngineConfig, vision: VisionSpec | None, shares_cores: bool
+) -> tuple[Runner, int]:
     """The runner and the number of KV blocks that it holds."""
     info, device = read_info(config), choose_device(config)
     loader = Loader(config, info, vision)
@@ -50,7 +53,8 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None) -> tuple[Runne
     if on_gpu:
         total = torch.cuda.mem_get_info()[1]
         allowance = min(allowance, int(total * config.gpu_memory_utilization))
-    if (weight_bytes := loader.count_parameters() * dtype.itemsize) > allowance:
+    parameters = loader.count_parameters()
+    if (weight_bytes := parameters * dtype.itemsize) > allowance:
         raise StartupError(
             f"too little memory: the weights take {_gib(weight_bytes)} as {dtype}, "
             f"and the {device.type} device has {_gib(allowance)} to give"
@@ -77,6 +81,8 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None) -> tuple[Runne
             "too little memory on the GPU: lower gpu_memory_utilization, "
             "max_num_batched_tokens or max_num_seqs"
         ) from error
+    if shares_cores:
+        runner.shared_cores = SharedCores(torch.get_num_threads(), runner.model.shape, parameters)
     return runner, num_blocks
 
 
