@@ -1,6 +1,7 @@
 """Launches plans on the device. Nothing here waits for it but `PendingTokens.wait`."""
 
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -132,8 +133,10 @@ class Runner:
         self.launch(plan).wait()
 
     def launch(self, plan: StepPlan) -> PendingTokens:
-        if self.shared_cores:
-            self.shared_cores.fit(plan)
+        with self.shared_cores.fitted(plan) if self.shared_cores else nullcontext():
+            return self._launch(plan)
+
+    def _launch(self, plan: StepPlan) -> PendingTokens:
         if len(plan.table_cells):
             cells, blocks = self._upload(plan.table_cells, plan.table_blocks)
             self._block_table.view(-1).index_copy_(0, cells, blocks.int())
