@@ -14,6 +14,7 @@ from tests.models import SERVABLE_VOCABULARY
 
 PROMPTS = random_prompts([3, 9, 20, 40, 5, 17], vocabulary=SERVABLE_VOCABULARY)
 ENDLESS = 16000
+DRAIN_S = 15
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,7 @@ def server(small_model):
             max_num_seqs=16,
             max_queue_length=8,
             max_stream_buffer_bytes=200_000,
-            drain_s=15,
+            drain_s=DRAIN_S,
             # It is in every chunk, so a stream that nobody reads soon fills the sockets.
             served_model_name="m" * 2000,
         )
@@ -150,35 +151,47 @@ def test_two_engines_hit_their_caches_about_as_often_as_one(server):
 
 
 @pytest.mark.parametrize(
-    ("deployment", "actors", "work"),
-    [("Postprocess", Server.pool, "opened"), ("Engine", Server.engines, "prefilled_tokens")],
+    ("deployment", "actors", "work", "open_work"),
+    [
+        ("Postprocess", Server.pool, "opened", "streams"),
+        ("Engine", Server.engines, "prefilled_tokens", "running"),
+    ],
     ids=["Postprocess", "Engine"],
 )
 def test_going_to_two_replicas_and_back_breaks_no_stream(
-    server, small_model, deployment, actors, work
+    server, small_model, deployment, actors, work, open_work
 ):
     def wait_until_each_gets_work(count):
         wait_until(lambda: len(actors(server)) == count, 180)
         before = {actor["pid"]: actor[work] for actor in actors(server)}
         wait_until(lambda: all(one[work] > before[one["pid"]] + 5 for one in actors(server)))
 
+    def recoveries(*causes):
+        return sum(server.metric("rayloom:recoveries_total", cause=cause) for cause in causes)
+
+    moved, lost = recoveries("drain"), recoveries("engine", "postprocess")
     with steady_load(server, small_model):
         server.scale(deployment, 2)
         wait_until_each_gets_work(2)
+    server.wait_until_idle()
 
-        # Whichever replica Serve removes has streams that outlast the order to stop.
-        finish = threading.Event()
-        with ThreadPoolExecutor(8) as threads:
-            readers = [threads.submit(read_until, server, finish) for _ in range(8)]
-            try:
+    finish = threading.Event()
+    with ThreadPoolExecutor(8) as threads:
+        readers = [threads.submit(read_until, server, finish) for _ in range(8)]
+        try:
+            # Whichever replica Serve removes must have streams that outlast its drain.
+            wait_until(lambda: [bool(one[open_work]) for one in actors(server)] == [True, True])
+            with steady_load(server, small_model):
+                ordered_at = time.monotonic()
                 server.scale(deployment, 1)
-                wait_until(lambda: any(actor["draining"] for actor in actors(server)))
-                time.sleep(5)
-                assert len(actors(server)) == 2
-            finally:
-                finish.set()
-        assert all(reader.result() for reader in readers)
-        wait_until_each_gets_work(1)
+                wait_until(lambda: len(actors(server)) == 1)
+                assert time.monotonic() - ordered_at > DRAIN_S
+                wait_until_each_gets_work(1)
+        finally:
+            finish.set()
+    assert all(reader.result() for reader in readers)
+    wait_until(lambda: recoveries("drain") > moved, 20)
+    assert recoveries("engine", "postprocess") == lost
     server.wait_until_idle()
 
 
@@ -194,13 +207,14 @@ def test_a_redeploy_replaces_every_process_and_cuts_no_stream(server, small_mode
         return set(server.each("pid"))
 
     old_actors, old_ingresses = pids(), set(server.descendants("rayloom:Ingress"))
+    moved = server.metric("rayloom:recoveries_total", cause="drain")
     finish = threading.Event()
     with steady_load(server, small_model), ThreadPoolExecutor(1) as thread:
         reader = thread.submit(read_until, server, finish, n=4, temperature=1)
         try:
             server.redeploy(max_prompts=7)
             wait_until(lambda: pids().isdisjoint(old_actors), 240)
-            wait_until(lambda: server.metric("rayloom:recoveries_total", cause="drain"), 10)
+            wait_until(lambda: server.metric("rayloom:recoveries_total", cause="drain") > moved, 10)
         finally:
             finish.set()
         assert reader.result()
