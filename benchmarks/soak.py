@@ -97,7 +97,9 @@ def main() -> None:
                     excused.append((began, time.monotonic() if kind == "proxy" else began + 1))
                 sizes = [f"{one.memory_info().rss >> 20}" for _, one in memory if one.is_running()]
                 print(f"killed: {kind}; {accepted(outcomes)} requests; MiB:", *sizes, flush=True)
-            wait_until(lambda: accepted(outcomes) >= REQUESTS, 900)
+            # The deadline is for each hundred, so that it catches a stall on any machine.
+            for count in range(100, REQUESTS + 1, 100):
+                wait_until(lambda count=count: accepted(outcomes) >= count)
 
         def verdict(one) -> str:
             if one.broken and any(one.began < end and one.ended > start for start, end in excused):
