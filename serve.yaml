@@ -20,6 +20,11 @@ controller_options:
       # One machine has no load balancer in front that needs time to notice a shutdown.
       RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S: "1"
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"
+      # Slower timers and less bookkeeping, since Ray shares its cores with a CPU engine.
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "10000"
+      RAY_event_stats: "0"
+      RAY_task_events_report_interval_ms: "0"
 
 applications:
   - name: rayloom

@@ -27,13 +27,17 @@ def build(args: dict[str, Any]) -> serve.Application:
     return assemble(Config.parse(args))
 
 
+def with_device_chosen(config: Config) -> Config:
+    if config.device != "auto":
+        return config
+    return config.model_copy(update={"device": "cuda" if torch.cuda.is_available() else "cpu"})
+
+
 def assemble(config: Config, failure_note: Path | None = None) -> serve.Application:
     """With a `failure_note`, an engine that cannot start writes why there, and is not retried."""
     config = config.with_key_from_environment()
     card, tokenizer = read_model(config)
-    if config.device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        config = config.model_copy(update={"device": device})
+    config = with_device_chosen(config)
 
     engine = _deployment(Engine, config, config.engine_gpus if config.device == "cuda" else 0)
     if failure_note is not None:

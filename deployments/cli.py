@@ -15,7 +15,8 @@ from bench.errors import BenchError
 from bench.flags import add_commands
 from deployments import chat
 from deployments.config import Config
-from deployments.local_ray import isolated_environment, serve_settings
+from deployments.garbage import collection_paused
+from deployments.local_ray import isolated_environment, quiet_node_settings, serve_settings
 from engine.config import StartupError
 
 
@@ -75,9 +76,11 @@ def _serve(settings: dict[str, Any]) -> None:
         with tempfile.TemporaryDirectory(prefix="rayloom-") as home, contextlib.chdir(home):
             # Ray's workers import from the driver's folder, where a user's own engine.py would
             # hide ours. This one is empty.
-            os.environ.update(serve_settings() | os.environ | isolated_environment(Path(home)))
+            defaults = serve_settings() | quiet_node_settings()
+            os.environ.update(defaults | os.environ | isolated_environment(Path(home)))
 
-            from deployments.standalone import serve_forever
+            with collection_paused():
+                from deployments.standalone import serve_forever
 
             serve_forever(config, host, port, Path(home))
     except StartupError as error:

@@ -1,6 +1,20 @@
 """Python's garbage collector, set for a process that makes an object or more for each token."""
 
+import contextlib
 import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """For importing torch and transformers, which make many objects and almost no garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def collect_rarely() -> None:

@@ -15,6 +15,10 @@ def serve_settings() -> dict[str, str]:
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "1",
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+        "RAY_event_stats": "0",
+        "RAY_task_events_report_interval_ms": "0",
     }
     if sys.platform == "linux":
         # HAProxy does not start unless it may open 2.5 files for each connection.
@@ -28,6 +32,26 @@ def serve_settings() -> dict[str, str]:
     return settings
 
 
+def quiet_node_settings() -> dict[str, str]:
+    """Slower timers for Ray's own processes, which take their CPU time from the engine's threads.
+
+    The defaults keep the nodes of a large cluster in step. None of these detects a dead actor.
+    Ray reads them when it starts, which is too early for serve.yaml to set them.
+    """
+    return {
+        "RAY_raylet_report_resources_period_milliseconds": "1000",
+        "RAY_raylet_check_gc_period_milliseconds": "1000",
+        "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+        "RAY_object_manager_timer_freq_ms": "1000",
+        "RAY_kill_idle_workers_interval_ms": "2000",
+        "RAY_local_fs_monitor_interval_ms": "2000",
+        "RAY_memory_monitor_refresh_ms": "1000",
+        "RAY_report_worker_backlog_interval_ms": "10000",
+        "RAY_ray_syncer_message_refresh_interval_ms": "10000",
+        "REPORTER_UPDATE_INTERVAL_MS": "30000",
+    }
+
+
 def isolated_environment(home: Path) -> dict[str, str]:
     """Variables that keep Ray on loopback, with its own home folder and no look-ups.
 
@@ -36,8 +60,11 @@ def isolated_environment(home: Path) -> dict[str, str]:
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     triton_cache = os.environ.get("TRITON_CACHE_DIR", Path.home() / ".triton" / "cache")
+    other_caches = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
     return {
         "HOME": str(home),
+        # Numba keeps compiled kernels here when it cannot write beside their source.
+        "XDG_CACHE_HOME": os.path.abspath(other_caches),
         "HF_HOME": os.path.abspath(hub.HF_HOME),
         "TRITON_CACHE_DIR": os.path.abspath(triton_cache),
         "PYTHONUSERBASE": site.getuserbase(),

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 from pydantic import ValidationError
-from transformers import AutoTokenizer, ProcessorMixin, TokenizersBackend
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers import AutoTokenizer, TokenizersBackend
 
 from deployments.api.schema import ModelDefaults
 from deployments.config import Config
@@ -57,6 +56,10 @@ def load_preprocessing(
     encoder = PromptEncoder(tokenizer, info.vocab_size, info.max_model_len)
     if (kind := family_of(info.source.model_type)) is None:
         return encoder, None
+    # Imported late, because these bring in seconds of code that a text model does not need.
+    from transformers import ProcessorMixin
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
     try:
         # A vision model's template is its processor's.
         settings, _ = ProcessorMixin.get_processor_dict(config.model, revision=config.revision)

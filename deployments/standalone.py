@@ -10,16 +10,17 @@ import ray
 import torch
 from ray import serve
 
-from deployments.app import assemble
+from deployments.app import assemble, with_device_chosen
 from deployments.config import Config
 from engine.config import StartupError
-from engine.execution.startup import choose_device
 
 _SHUTDOWN_S = 10
 
 
 def serve_forever(config: Config, host: str, port: int, home: Path) -> None:
-    config = config.model_copy(update={"device": choose_device(config).type})
+    config = with_device_chosen(config)
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise StartupError(f"device is cuda, but torch {torch.__version__} finds no GPU")
     gpus = config.sizing("Engine").most * config.engine_gpus
     if config.device == "cuda" and gpus > torch.cuda.device_count():
         raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")
