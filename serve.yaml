@@ -20,6 +20,8 @@ controller_options:
       # One machine has no load balancer in front that needs time to notice a shutdown.
       RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S: "1"
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"
+      # Serve gives a proxy three times this long to start, and `serve run` fails if it is late.
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
       # Slower timers and less bookkeeping, since Ray shares its cores with a CPU engine.
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "10000"
