@@ -1,0 +1,37 @@
+# Start with: serve run serve.yaml
+# docs/configuration.md lists every key under `args`.
+
+http_options:
+  host: 127.0.0.1  # Set RAYLOOM_API_KEY before you open this up.
+  port: 8000
+
+controller_options:
+  runtime_env:
+    env_vars:
+      # HAProxy is Linux only. Elsewhere, remove its line.
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      # HAProxy does not start unless `ulimit -Hn` is over 2.5 times this.
+      RAY_SERVE_HAPROXY_MAXCONN: "6400"
+      # When replicas change, HAProxy ends the streams that are still open after this long.
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+      # Without the second line, HAProxy misses the disconnect of a client that awaits its answer.
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request"
+      # One machine has no load balancer in front that needs time to notice a shutdown.
+      RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S: "1"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"
+
+applications:
+  - name: rayloom
+    import_path: deployments.app:build
+    args:
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      # A larger model, for a GPU of 24 GB or more:
+      # model: Qwen/Qwen3-8B
+      # max_model_len: 16384
+
+    # Serve's own options apply to Ingress, Engine and Postprocess. A change here, unlike one
+    # under `args`, restarts no replica that it does not have to.
+    # deployments:
+    #   - name: Postprocess
+    #     num_replicas: 2

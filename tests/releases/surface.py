@@ -1,0 +1,51 @@
+"""The public names of this checkout. `python -m tests.releases.surface` prints them as JSON."""
+
+import contextlib
+import io
+import json
+import re
+from unittest.mock import Mock
+
+from deployments import cli
+from deployments.api.routes import Routes
+from deployments.api.schema import ChatRequest, CompletionRequest
+from deployments.config import Config
+from deployments.metrics.catalogue import METRICS
+
+COMMANDS = ("serve", "chat", "bench serve", "bench sweep", "bench plot")
+
+
+def routes():
+    app = Routes(Config(model="m"), Mock(), Mock(), Mock(), Mock()).app
+    return [f"{method} {route.path}" for route in app.routes for method in route.methods]
+
+
+def flags(command):
+    with contextlib.redirect_stdout(io.StringIO()) as manual, contextlib.suppress(SystemExit):
+        cli.make_parser().parse_args([*command.split(), "--help"])
+    usage, _ = manual.getvalue().split("\n\n", 1)
+    short_or_long = re.findall(r"^  (?:-\w[^,\n]*, )?(--[\w-]+)", manual.getvalue(), re.MULTILINE)
+    return [*re.findall(r"[\[ ](--?[a-z][\w-]*)", usage), *short_or_long]
+
+
+def metrics():
+    return [
+        f"{metric.kind} {name}" + (f" by {metric.label}" if metric.label else "")
+        for name, metric in METRICS.items()
+    ]
+
+
+def public_names():
+    names = {
+        "routes": routes(),
+        "completion fields": CompletionRequest.model_fields,
+        "chat fields": ChatRequest.model_fields,
+        "config keys": Config.model_fields,
+        "metrics": metrics(),
+    }
+    names |= {f"flags of {command}": flags(command) for command in COMMANDS}
+    return {kind: sorted(set(found)) for kind, found in names.items()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(public_names(), indent=1))

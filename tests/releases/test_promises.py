@@ -1,0 +1,44 @@
+"""What worked in an earlier release still does. Each folder here holds one release's files."""
+
+import json
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+import yaml
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+
+from bench.results import stored
+from deployments.config import Config
+from tests.bench.running import bench
+from tests.releases.surface import public_names
+
+
+def each_file(pattern):
+    files = sorted(Path(__file__).parent.glob(f"*/{pattern}"))
+    assert files
+    return pytest.mark.parametrize("file", files, ids=lambda one: f"{one.parent.name}/{one.name}")
+
+
+@each_file("names.json")
+def test_every_route_field_key_flag_and_metric_still_exists(file):
+    today, released = public_names(), json.loads(file.read_text())
+    assert all(released.values())
+    gone = {kind: set(names) - set(today[kind]) for kind, names in released.items()}
+    assert gone == {kind: set() for kind in released}
+
+
+@each_file("serve*.yaml")
+def test_a_serve_config_still_builds_its_app(file, small_model):
+    [app] = ServeDeploySchema.model_validate(yaml.safe_load(file.read_text())).applications
+    assert Config.parse(app.args).model_dump(include=set(app.args)) == app.args
+    built = resolve_name(app.import_path)(app.args | {"model": small_model.name})
+    assert isinstance(built, serve.Application)
+
+
+@each_file("results/*.json")
+def test_a_benchmark_result_still_opens_and_is_drawn(file, tmp_path):
+    assert stored.load(file).items() >= json.loads(file.read_text()).items()
+    assert bench("plot", file, "--output", tmp_path / "plot.png") == 0
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
