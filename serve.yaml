@@ -22,6 +22,8 @@ controller_options:
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"
       # Serve gives a proxy three times this long to start, and `serve run` fails if it is late.
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
+      # By default, Ray's housekeeping and every other program come before the engine.
+      RAY_worker_niceness: "0"
       # Slower timers and less bookkeeping, since Ray shares its cores with a CPU engine.
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "10000"

@@ -5,7 +5,6 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import torch
 from ray import serve
 
 from deployments.config import Config
@@ -30,6 +29,9 @@ def build(args: dict[str, Any]) -> serve.Application:
 def with_device_chosen(config: Config) -> Config:
     if config.device != "auto":
         return config
+    # Imported late, so that `model_card` is the first to load it, with garbage collection paused.
+    import torch
+
     return config.model_copy(update={"device": "cuda" if torch.cuda.is_available() else "cpu"})
 
 

@@ -18,6 +18,7 @@ def serve_settings() -> dict[str, str]:
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+        "RAY_worker_niceness": "0",
         "RAY_event_stats": "0",
         "RAY_task_events_report_interval_ms": "0",
     }
@@ -34,10 +35,10 @@ def serve_settings() -> dict[str, str]:
 
 
 def quiet_node_settings() -> dict[str, str]:
-    """Slower timers for Ray's own processes, which take their CPU time from the engine's threads.
+    """Keeps Ray's own processes from taking the CPU away from the engine's threads.
 
-    The defaults keep the nodes of a large cluster in step. None of these detects a dead actor.
-    Ray reads them when it starts, which is too early for serve.yaml to set them.
+    The default timers keep the nodes of a large cluster in step. None of them detects a dead actor.
+    Ray reads these when it starts, which is too early for serve.yaml to set them.
     """
     return {
         "RAY_raylet_report_resources_period_milliseconds": "1000",

@@ -4,17 +4,21 @@ from dataclasses import dataclass
 
 from PIL import Image
 from pydantic import ValidationError
-from transformers import AutoTokenizer, TokenizersBackend
 
 from deployments.api.schema import ModelDefaults
 from deployments.config import Config
+from deployments.garbage import collection_paused
 from engine.config import StartupError
 from engine.messages import VisionSpec
 from engine.models.files import one_line, read_json
-from engine.models.info import read_info
 from preprocess.families import family_of
 from preprocess.families.family import Family
 from preprocess.prompts import PromptEncoder
+
+with collection_paused():
+    from transformers import AutoTokenizer, TokenizersBackend
+
+    from engine.models.info import read_info
 
 
 @dataclass(frozen=True)
