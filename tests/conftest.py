@@ -1,13 +1,22 @@
+import gc
 import os
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+# Ray runs its workers at a low priority, at which a test server starves on a busy machine.
+os.environ.setdefault("RAY_worker_niceness", "0")
+
 # Triton reads this when it is imported, which transformers may do.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        from tests import interpreter
+
+        interpreter.speed_up()
 
 from tests import models, vision
 
@@ -19,6 +28,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Or the collector walks through all of torch and transformers again and again.
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    # Triton reports a leak if its objects are never collected.
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,13 @@
 """Models for the tests, and transformers' answers for them."""
 
 import json
-import pickle
-from functools import cached_property
+from functools import cached_property, wraps
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tests.answers import model_fingerprint, remembered
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVABLE_VOCABULARY = 4096
@@ -21,14 +23,28 @@ TINY = {
 }
 
 
+def _kept_on_disk(method):
+    # This file is part of the question, since it holds the options that transformers is given.
+    asking = Path(__file__).read_bytes(), method.__name__
+
+    @wraps(method)
+    def answer(self, *inputs, **options):
+        question = asking, self.identity, inputs, options
+        return remembered(question, lambda: method(self, *inputs, **options))
+
+    return answer
+
+
 class Reference:
+    """Answers are kept by the model's files, so a test must not change what `model` computes."""
+
     auto_class = AutoModelForCausalLM
 
     def __init__(self, name, attention=None):
         self.name = str(name)
         options = {"dtype": torch.float32, "attn_implementation": attention}
         self.model = self.auto_class.from_pretrained(name, **options).eval()
-        self._greedy = {}
+        self.identity = model_fingerprint(self.name), self.auto_class.__name__, attention
 
     @cached_property
     def tokenizer(self):
@@ -38,22 +54,21 @@ class Reference:
     def logits(self, token_ids, **inputs):
         return self.model(torch.tensor([list(token_ids)]), **inputs).logits[0]
 
+    @_kept_on_disk
     def greedy(self, prompt, max_tokens, **options):
         """Runs through EOS unless `eos_token_id` is given."""
-        key = (tuple(prompt), max_tokens, pickle.dumps(options))
-        if key not in self._greedy:
-            ids = torch.tensor([list(prompt)])
-            output = self.model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                do_sample=False,
-                max_new_tokens=max_tokens,
-                pad_token_id=0,
-                **{"eos_token_id": None} | options,
-            )
-            self._greedy[key] = output[0, len(prompt) :].tolist()
-        return self._greedy[key]
+        ids = torch.tensor([list(prompt)])
+        output = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            max_new_tokens=max_tokens,
+            pad_token_id=0,
+            **{"eos_token_id": None} | options,
+        )
+        return output[0, len(prompt) :].tolist()
 
+    @_kept_on_disk
     def beams(self, prompt, width, max_tokens, eos=(), **options):
         """Each beam's tokens and score, best first."""
         ids = torch.tensor([list(prompt)])
