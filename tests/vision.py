@@ -10,7 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, TokenizersBackend
 
-from tests.models import TINY, Reference, save_shaken
+from tests.models import SERVABLE_VOCABULARY, TINY, Reference, save_shaken
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "patch_size": 4}
@@ -57,6 +57,15 @@ def chat(*turns):
     ]
 
 
+# Strips, because SmolVLM cuts a square image into 17 tiles, and each takes a CPU over a second.
+WIDE, TALL = noise(333, 71), noise(61, 301, seed=1)
+CHATS = {
+    "one": chat([WIDE, "What colours are these?"]),
+    "several in an earlier turn": chat(["Compare", WIDE, "with", TALL], ["They differ."], ["How?"]),
+    "none": chat(["What is a loom?"]),
+}
+
+
 class VisionReference(Reference):
     auto_class = AutoModelForImageTextToText
 
@@ -89,11 +98,22 @@ def _tiny_tokenizer():
     )
 
 
-def save_tiny_vision(folder, family):
-    text = TINY | {"max_position_embeddings": 1536, "pad_token_id": None}
+def save_servable_vision(folder, text_tokenizer):
+    """A tiny LLaVA behind the tokenizer of `save_servable`, which can spell any text."""
+    # LLaVA's image token is number 2, as in the tiny tokenizer.
+    serialized = text_tokenizer.backend_tokenizer.to_str().replace("<|im_end|>", "<image>")
+    tokenizer = TokenizersBackend(
+        tokenizer_object=Tokenizer.from_str(serialized), eos_token="<|endoftext|>"
+    )
+    sizes = {"vocab_size": SERVABLE_VOCABULARY, "max_position_embeddings": 2048}
+    return save_tiny_vision(folder, "llava", tokenizer, eos_token_id=0, **sizes)
+
+
+def save_tiny_vision(folder, family, tokenizer=None, **text_changes):
+    text = TINY | {"max_position_embeddings": 1536, "pad_token_id": None} | text_changes
     square = {"height": 32, "width": 32}
     shared = {
-        "tokenizer": _tiny_tokenizer(),
+        "tokenizer": tokenizer or _tiny_tokenizer(),
         "chat_template": _TEMPLATE.replace("MARKER", "<image>"),
     }
     if family == "llava":

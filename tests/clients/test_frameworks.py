@@ -30,7 +30,7 @@ class Capital(BaseModel):
 @pytest.fixture(scope="module")
 def server():
     with Server() as server:
-        server.serve_run()
+        server.serve_run(dtype="float32")
         yield server
 
 

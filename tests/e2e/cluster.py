@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import subprocess
 import sys
 
@@ -30,6 +29,7 @@ class Cluster(Server):
         self.config["http_options"] = {"host": "127.0.0.1", "port": self.port}
         settings = self.config["controller_options"]["runtime_env"]["env_vars"]
         settings["RAY_SERVE_HAPROXY_MAXCONN"] = "4096"
+        settings["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "30"
         settings["RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S"] = "1"
         settings["RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"] = "3"
         [app] = self.config["applications"]
@@ -38,8 +38,7 @@ class Cluster(Server):
             kind = "engine_worker" if deployment["name"] == "Engine" else "cpu_worker"
             deployment["ray_actor_options"] = {"num_cpus": 0.1, "resources": {kind: 1}}
         if poisonous:
-            shutil.copy(poison.__file__, self.home / "sitecustomize.py")
-            self.environment["PYTHONPATH"] = str(self.home)
+            self.run_in_every_process(poison)
 
         self._nodes_added = 0
         self.launch(sys.executable, "-m", "tests.e2e.nodes", stdin=subprocess.PIPE)

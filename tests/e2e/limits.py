@@ -39,4 +39,5 @@ def over_the_limits():
 
 def cap_memory(process):
     limit = process.memory_info().data + MEMORY_ALLOWANCE
-    process.rlimit(resource.RLIMIT_DATA, (limit, limit))
+    _, hard_limit = process.rlimit(resource.RLIMIT_DATA)
+    process.rlimit(resource.RLIMIT_DATA, (limit, hard_limit))

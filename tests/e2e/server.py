@@ -62,10 +62,16 @@ class Server:
             self._probe.kill()
             self._probe.communicate()
         if self.process is not None:
-            self.stop(signal.SIGINT, patience=20)
+            self.kill()
             if failure or self._show_log:
                 print(self.log[-6000:])
         self._folder.cleanup()
+
+    def run_in_every_process(self, module):
+        """Call before the launch. The module's file runs under the name `sitecustomize`."""
+        with (self.home / "sitecustomize.py").open("a") as file:
+            print(f"import runpy; runpy.run_path({module.__file__!r}, None, __name__)", file=file)
+        self.environment["PYTHONPATH"] = str(self.home)
 
     def launch(self, *command, cwd=ROOT, stdin=None):
         with (self.home / "log").open("w") as log:
@@ -87,13 +93,15 @@ class Server:
         self.config["applications"][0]["args"] |= {"device": "cpu", **args}
         if not fast_path:
             del self.config["controller_options"]
+            self.environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "30"
         self.launch(BIN / "serve", "run", self._write_config())
         if wait:
             self.wait_until_healthy()
 
     def scale(self, deployment, replicas):
-        override = {"name": deployment, "num_replicas": replicas}
-        self.config["applications"][0]["deployments"] = [override]
+        [app] = self.config["applications"]
+        others = [one for one in app.get("deployments", []) if one["name"] != deployment]
+        app["deployments"] = [*others, {"name": deployment, "num_replicas": replicas}]
         self.redeploy()
 
     def redeploy(self, **args):
@@ -124,6 +132,17 @@ class Server:
                     survivors.append(process.cmdline())
                     process.kill()
         return survivors
+
+    def kill(self):
+        """End the server and all that it started, without the seconds that a clean stop takes."""
+        if self.process.poll() is not None:
+            return
+        family = [psutil.Process(self.process.pid), *self.descendants()]
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        psutil.wait_procs(family, timeout=5)
 
     def descendants(self, title=""):
         found = []

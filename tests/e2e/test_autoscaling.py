@@ -31,6 +31,7 @@ def test_a_ramp_takes_each_deployment_up_and_back_by_itself(small_model):
         cluster.start(
             engine_nodes=2,
             model=small_model.name,
+            dtype="float32",
             max_num_seqs=32,
             inline_batch_bytes=0,
             ingress_target_requests=12,

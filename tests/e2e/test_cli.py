@@ -41,7 +41,8 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
     (tmp_path / "engine.py").write_text("raise SystemExit('the wrong engine was imported')")
     os.symlink(small_model.name, tmp_path / "my model")
     with Server() as server:
-        launch(server, installed, "my model", "--max-model-len=500", "--device=cpu", cwd=tmp_path)
+        flags = ["--max-model-len=500", "--device=cpu", "--dtype=float32"]
+        launch(server, installed, "my model", *flags, cwd=tmp_path)
         server.wait_until_healthy()
         [model] = server.client.models.list().data
         assert (model.id, model.max_model_len) == ("my model", 500)

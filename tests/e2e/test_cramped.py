@@ -17,6 +17,7 @@ def server():
     with Server() as server:
         server.serve_run(
             fast_path=False,
+            dtype="float32",
             max_model_len=96,
             max_num_batched_tokens=7,
             block_size=8,

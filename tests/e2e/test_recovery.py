@@ -7,6 +7,7 @@ import openai
 import psutil
 import pytest
 
+from tests.e2e import paced
 from tests.e2e.cluster import Cluster
 from tests.e2e.load import completion, in_background, run_users
 from tests.e2e.poison import POISON
@@ -29,13 +30,17 @@ BODIES = [
 def cluster(small_model):
     with Cluster() as cluster:
         replicas = {f"{name}_replicas": 2 for name in ("ingress", "engine", "postprocess")}
-        cluster.start(engine_nodes=2, poisonous=True, model=small_model.name, **replicas)
+        cluster.run_in_every_process(paced)
+        cluster.start(
+            engine_nodes=2, poisonous=True, model=small_model.name, dtype="float32", **replicas
+        )
         cluster.wait_until_whole(2)
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def undisturbed(cluster, small_model):
+    cluster.wait_until_whole(2)
     outcomes = run_users(cluster.url, BODIES, users=1)
     assert [one.error for one in outcomes] == [None] * len(BODIES)
     assert outcomes[0].token_ids[0] == small_model.greedy(small_model.tokenizer.encode(SECRET), 900)
@@ -124,6 +129,7 @@ def test_a_dead_front_leaves_nothing_running_and_totals_do_not_fall(cluster, kin
 
 
 def test_a_dead_ledger_disturbs_no_request_and_comes_back(cluster):
+    cluster.wait_until_whole(2)
     [ledger] = cluster.processes("ledger")
     ledger.kill()
     assert cluster.complete([5], 3).usage.completion_tokens == 3

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.e2e import paced
 from tests.e2e.load import completion, run_users
 from tests.e2e.server import Server, wait_until
 from tests.engine.driving import random_prompts
@@ -18,10 +19,12 @@ DRAIN_S = 15
 
 
 @pytest.fixture(scope="module")
-def server(small_model):
+def shared_server(small_model):
     with Server() as server:
+        server.run_in_every_process(paced)
         server.serve_run(
             model=small_model.name,
+            dtype="float32",
             ingress_replicas=2,
             engine_replicas=2,
             engine_cpus=0.25,
@@ -32,8 +35,25 @@ def server(small_model):
             # It is in every chunk, so a stream that nobody reads soon fills the sockets.
             served_model_name="m" * 2000,
         )
-        wait_until(lambda: [engine["holds"] for engine in server.engines()] == [2, 2], 180)
+        wait_until(lambda: server.each("holds") == [2, 2, 2], 180)
         yield server
+
+
+def with_replicas(server, engines):
+    """With this many engines and one pool replica, whatever an earlier test has left."""
+    for deployment, actors, count in (
+        ("Engine", server.engines, engines),
+        ("Postprocess", server.pool, 1),
+    ):
+        if len(actors()) != count:
+            server.scale(deployment, count)
+    wait_until(lambda: server.each("holds") == [2] * (engines + 1), 180)
+    return server
+
+
+@pytest.fixture
+def server(shared_server):
+    return with_replicas(shared_server, engines=2)
 
 
 @contextlib.contextmanager
@@ -121,6 +141,12 @@ def test_a_client_that_stops_reading_is_cut_off_while_others_go_on(server, small
     stalled.close()
 
 
+def test_going_to_two_pool_replicas_and_back_breaks_no_stream(server, small_model):
+    go_to_two_replicas_and_back(
+        server, small_model, "Postprocess", Server.pool, "opened", "streams"
+    )
+
+
 def hit_rate_over_conversations(server, seed):
     [system] = random_prompts([48], vocabulary=SERVABLE_VOCABULARY, seed=seed)
 
@@ -150,17 +176,14 @@ def test_two_engines_hit_their_caches_about_as_often_as_one(server):
     assert with_two >= with_one - 0.1
 
 
-@pytest.mark.parametrize(
-    ("deployment", "actors", "work", "open_work"),
-    [
-        ("Postprocess", Server.pool, "opened", "streams"),
-        ("Engine", Server.engines, "prefilled_tokens", "running"),
-    ],
-    ids=["Postprocess", "Engine"],
-)
-def test_going_to_two_replicas_and_back_breaks_no_stream(
-    server, small_model, deployment, actors, work, open_work
-):
+def test_going_to_two_engines_and_back_breaks_no_stream(shared_server, small_model):
+    server = with_replicas(shared_server, engines=1)
+    go_to_two_replicas_and_back(
+        server, small_model, "Engine", Server.engines, "prefilled_tokens", "running"
+    )
+
+
+def go_to_two_replicas_and_back(server, small_model, deployment, actors, work, open_work):
     def wait_until_each_gets_work(count):
         wait_until(lambda: len(actors(server)) == count, 180)
         before = {actor["pid"]: actor[work] for actor in actors(server)}

@@ -6,5 +6,5 @@ from tests.e2e.server import Server
 @pytest.fixture(scope="package")
 def server():
     with Server() as server:
-        server.serve_run()
+        server.serve_run(dtype="float32")
         yield server

@@ -1,6 +1,7 @@
 """Keys, CORS, limits and a fuzzer, on a server of a tiny model."""
 
 import json
+import resource
 import subprocess
 import urllib.error
 import urllib.request
@@ -11,25 +12,10 @@ import openai
 import psutil
 import pytest
 
+from tests.e2e.guarded.conftest import KEY, ORIGIN
 from tests.e2e.limits import cap_memory, over_the_limits
-from tests.e2e.server import BIN, Server
+from tests.e2e.server import BIN
 from tests.schemas import SCHEMAS
-
-KEY, ORIGIN = "a-key-that-stays-out-of-logs", "http://app.test"
-
-
-@pytest.fixture(scope="module")
-def server(small_model):
-    with Server(api_key=KEY) as server:
-        server.environment["RAYLOOM_API_KEY"] = KEY
-        server.serve_run(
-            model=small_model.name,
-            allowed_origins=[ORIGIN],
-            max_choices=4,
-            max_model_len=2000,
-            engine_threads=1,
-        )
-        yield server
 
 
 def test_a_key_is_needed_on_the_replicas_own_port_too(server):
@@ -70,9 +56,18 @@ def test_only_a_listed_origin_may_call_from_a_page(server):
         preflight("http://other.test")
 
 
-def test_each_limit_refuses_under_a_memory_cap_beside_a_stream(server, small_model):
-    cap_memory(*server.descendants("rayloom:Ingress"))
-    expected = small_model.greedy([5], 100)
+@pytest.fixture
+def capped_ingress(server):
+    [ingress] = server.descendants("rayloom:Ingress")
+    usual = ingress.rlimit(resource.RLIMIT_DATA)
+    cap_memory(ingress)
+    yield
+    ingress.rlimit(resource.RLIMIT_DATA, usual)
+
+
+@pytest.mark.usefixtures("capped_ingress")
+def test_each_limit_refuses_under_a_memory_cap_beside_a_stream(server, reference):
+    expected = reference.greedy([5], 100)
     for name, route, body, words in over_the_limits():
         stream = server.complete([5], 100, stream=True)
         status, _, reply = server.send(route, body)
@@ -102,6 +97,8 @@ def test_a_fuzzer_finds_no_5xx_and_no_answer_outside_the_description(server, tmp
 
 
 def test_the_key_is_in_no_log(server):
+    bodies = [{"prompt": "a", "max_tokens": 1}, b"{"]
+    assert [server.send("/v1/completions", body)[0] for body in bodies] == [200, 400]
     logs = [file for file in server.home.glob("ray/session_latest/logs/**/*") if file.is_file()]
     assert len(logs) > 5
     assert [file.name for file in logs if KEY.encode() in file.read_bytes()] == []

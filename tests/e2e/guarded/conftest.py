@@ -1,0 +1,32 @@
+"""One server of a tiny model that sees, with a key, an allowed origin and low limits."""
+
+import pytest
+
+from tests.e2e import paced
+from tests.e2e.server import Server
+from tests.vision import save_servable_vision
+
+KEY, ORIGIN = "a-key-that-stays-out-of-logs", "http://app.test"
+
+
+@pytest.fixture(scope="package")
+def reference(small_model, tmp_path_factory):
+    return save_servable_vision(tmp_path_factory.mktemp("seeing"), small_model.tokenizer)
+
+
+@pytest.fixture(scope="package")
+def server(reference):
+    with Server(api_key=KEY) as server:
+        server.environment["RAYLOOM_API_KEY"] = KEY
+        server.run_in_every_process(paced)
+        server.serve_run(
+            model=reference.name,
+            dtype="float32",
+            allowed_origins=[ORIGIN],
+            max_choices=4,
+            max_model_len=2000,
+            # Fewer than an image's 64 tokens, so chunks end inside every image.
+            max_num_batched_tokens=50,
+            engine_threads=1,
+        )
+        yield server

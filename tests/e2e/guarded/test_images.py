@@ -1,0 +1,55 @@
+"""Images over HTTP."""
+
+import openai
+import pytest
+
+from tests.beams import assert_same_beams
+from tests.e2e.server import wait_until
+from tests.vision import CHATS, TALL, WIDE, as_file, chat, image_part
+
+
+def ask(server, messages, max_tokens, stream=False, **fields):
+    fields = {"temperature": 0, "ignore_eos": True, "return_token_ids": True} | fields
+    return server.client.chat.completions.create(
+        model="", messages=messages, max_tokens=max_tokens, stream=stream, extra_body=fields
+    )
+
+
+@pytest.mark.parametrize("messages", CHATS.values(), ids=CHATS)
+def test_prompt_and_answer_equal_transformers(server, reference, messages):
+    prompt, inputs = reference.inputs(messages)
+    expected = reference.greedy(prompt, 12, **inputs)
+    reply = ask(server, messages, 12)
+    assert (reply.prompt_token_ids, reply.usage.prompt_tokens) == (prompt, len(prompt))
+    assert reply.choices[0].token_ids == expected
+    assert reply.choices[0].message.content == reference.tokenizer.decode(expected, True)
+
+
+def test_beams_equal_transformers(server, reference):
+    messages = chat([WIDE, "Name a colour."])
+    prompt, inputs = reference.inputs(messages)
+    choices = ask(server, messages, 4, n=2, use_beam_search=True).choices
+    beams = [(tuple(one.token_ids), one.score) for one in choices]
+    assert_same_beams(beams, reference.beams(prompt, 2, 4, **inputs), tolerance=1e-3)
+
+
+def test_pixels_cross_the_object_store_and_leave_it(server):
+    server.wait_until_idle()
+    before = server.ask_probe("stored_objects")
+    with ask(server, chat([WIDE]), None, stream=True) as stream:
+        next(stream)
+        assert server.ask_probe("stored_objects") == before + 1
+    wait_until(lambda: server.ask_probe("stored_objects") == before, seconds=20)
+
+
+@pytest.mark.parametrize(
+    ("source", "error", "why"),
+    [
+        (as_file(TALL)[:200], openai.BadRequestError, "image 2 is broken"),
+        ("file:///photo.png", openai.UnprocessableEntityError, "image 2 needs a data:"),
+    ],
+    ids=["broken", "disallowed"],
+)
+def test_a_bad_image_is_named(server, source, error, why):
+    with pytest.raises(error, match=why):
+        ask(server, [{"role": "user", "content": [*map(image_part, [WIDE, source])]}], 1)

@@ -1,0 +1,43 @@
+"""Run at the start of a test server's processes, this keeps its engines' steps from being too fast.
+
+Some tests need a stream to outlast a drain or a kill, which a tiny model on a fast CPU may not.
+"""
+
+import sys
+import time
+from importlib.machinery import PathFinder
+
+SHORTEST_STEP_S = 0.004
+
+
+def slow_down(engine_class):
+    step = engine_class.step
+
+    def paced_step(self):
+        ends_at = time.monotonic() + SHORTEST_STEP_S
+        batches = step(self)
+        time.sleep(max(ends_at - time.monotonic(), 0))
+        return batches
+
+    engine_class.step = paced_step
+
+
+class AfterTheEngineLoads:
+    """An import hook, so that the processes that run no engine load no torch."""
+
+    def find_spec(self, name, path, target=None):
+        if name != "engine.core":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_slow_down(module):
+            execute(module)
+            slow_down(module.Engine)
+
+        spec.loader.exec_module = execute_and_slow_down
+        return spec
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, AfterTheEngineLoads())
