@@ -1,6 +1,7 @@
 """Beam search on the CPU, beside transformers and a plain loop: python -m benchmarks.beams"""
 
 import time
+from dataclasses import replace
 from statistics import median
 from timeit import timeit
 
@@ -44,7 +45,7 @@ def kv_memory() -> None:
     engine.receive(messages(0, random_prompts([PROMPT_TOKENS])[0], WIDTH, TOKENS)[0])
     while not engine.idle:
         engine.step()
-        most = max(most, engine.stats()["kv_blocks_used"])
+        most = max(most, engine.snapshot.stats()["kv_blocks_used"])
     apart = WIDTH * engine.scheduler.limits.blocks_for(PROMPT_TOKENS + TOKENS - 1)
     print(f"KV blocks at most: {most}; {apart} if each beam had its own prompt")
 
@@ -67,8 +68,12 @@ def step_batch(rng: np.random.Generator, width: int, length: int) -> TokenBatch:
     candidates["finish"][::20] = Finish.STOP_TOKEN
     if length == TOKENS:
         candidates["finish"] = Finish.LENGTH
-    step = BeamStep(0, 0, length, candidates, np.empty((width, 0), ALTERNATIVE))
-    return TokenBatch(*[np.empty(0, int)] * 3, BeamSteps.pack([step]))
+    candidates["survives"][np.flatnonzero(candidates["finish"] == 0)[:width]] = True
+    alternatives = np.empty((width, 0), ALTERNATIVE)
+    step = BeamStep(
+        sequence_id=0, attempt=0, length=length, candidates=candidates, alternatives=alternatives
+    )
+    return replace(TokenBatch.aborted([]), beams=BeamSteps.pack([step]))
 
 
 def pool_work(width: int) -> None:

@@ -1,4 +1,7 @@
-"""Host work for 512 sequences, in the engine and in the pool: python -m benchmarks.host"""
+"""Host work for 512 sequences, in the engine and in the pool: python -m benchmarks.host
+
+The times are CPU time, so other work on the machine hardly moves them.
+"""
 
 import tempfile
 import time
@@ -10,7 +13,8 @@ from unittest.mock import patch
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
-from engine.execution.runner import PendingTokens, Runner
+from engine.execution.outputs.pending import PendingResult
+from engine.execution.runner import Runner
 from engine.messages import TokenBatch
 from postprocess.messages import Open, TextParams
 from postprocess.table import StreamTable
@@ -28,7 +32,7 @@ def engine_step_ms(model: str, context: int) -> float:
     engine = start(model, num_gpu_blocks_override=140_000, **settings)
     capture_stand_in_graphs(engine, replayed=lambda _: lambda: None)
     with (
-        patch.object(PendingTokens, "ready", lambda _: False),
+        patch.object(PendingResult, "ready", lambda _: False),
         patch.object(Runner, "_forward", lambda _, embeddings, __: embeddings),
     ):
         lengths = [context - number % 16 for number in range(SEQUENCES)]
@@ -42,13 +46,13 @@ def engine_step_ms(model: str, context: int) -> float:
                     allowed_token_ids=np.array([5]),
                 )
             )
-        while not engine.scheduler.running.decoding.all():
+        while not engine.scheduler.running.can_decode.all():
             engine.step()
         times = []
         for _ in range(STEPS):
-            began = time.perf_counter()
+            began = time.thread_time()
             batches = engine.step()
-            times.append(time.perf_counter() - began)
+            times.append(time.thread_time() - began)
     assert len(batches[0].token_ids) == SEQUENCES
     return 1e3 * mean(times[2:])
 
@@ -59,18 +63,21 @@ def pool_step_ms() -> tuple[float, float]:
         SEQUENCES, -1
     )
     table, ids = StreamTable(vocabulary), np.arange(SEQUENCES)
+    tail, text = [vocabulary.anchor], TextParams(stop=STOPS)
     for number in range(SEQUENCES):
-        table.open(Open(number, 1, [vocabulary.anchor], TextParams(STOPS), 0, 0))
+        table.open(Open(first_id=number, n=1, prompt_tail=tail, text=text, engine=0, reply_to=0))
     streams = [DecodeStream([vocabulary.anchor]) for _ in range(SEQUENCES)]
     tokenizer, ours, bare = vocabulary.tokenizer, [], []
     for column in tokens.T:
-        batch, began = TokenBatch(ids, column, np.zeros(SEQUENCES, np.uint8)), time.perf_counter()
+        finishes = np.zeros(SEQUENCES, np.uint8)
+        batch = TokenBatch(sequence_ids=ids, token_ids=column, finishes=finishes)
+        began = time.thread_time()
         table.process(batch, 0, 0)
         deltas = table.take_outgoing().deltas_by_ingress[0]
-        ours.append((middle := time.perf_counter()) - began)
+        ours.append((middle := time.thread_time()) - began)
         for stream, token in zip(streams, column.tolist(), strict=True):
             stream.step(tokenizer, token)
-        bare.append(time.perf_counter() - middle)
+        bare.append(time.thread_time() - middle)
     assert len(deltas) == SEQUENCES
     return 1e3 * median(ours), 1e3 * median(bare)
 

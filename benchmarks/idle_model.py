@@ -8,9 +8,10 @@ TOKEN = 260  # " the"
 def install() -> None:
     import torch
 
-    from engine.execution.runner import PendingTokens, Runner
+    from engine.execution.outputs.pending import PendingResult
+    from engine.execution.runner import Runner
 
-    Runner.launch = lambda _, plan: PendingTokens(
+    Runner.launch = lambda _, plan: PendingResult(
         torch.full((len(plan.sample_rows),), TOKEN), [], []
     )
 

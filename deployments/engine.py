@@ -22,9 +22,10 @@ from deployments.config import Config, usable_cores
 from deployments.log import log
 from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
-from deployments.transport.routing import MARKS_REMEMBERED, Remember
+from deployments.transport.routing import PREFIXES_REMEMBERED, Remember
 from engine.config import StartupError
 from engine.messages import Abort, Generate, Survivors, TokenBatch, VisionSpec
+from engine.snapshot import EngineSnapshot
 
 if TYPE_CHECKING:
     from engine import core
@@ -67,7 +68,10 @@ class Engine(ActorHost):
 
 
 class EngineActor(Endpoint[tuple[float, TokenBatch]]):
-    """The engine lives on a thread of its own, so calls are answered during a step."""
+    """The engine lives on a thread of its own, so that calls are answered during a step.
+
+    The event loop passes work to that thread as commands. Of the engine it reads only the snapshot.
+    """
 
     deployment = "Engine"
     _engine: "core.Engine"
@@ -87,8 +91,8 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         self._failure: BaseException | None = None
         self._step_began: float | None = None
         self._stored_batches = self._inline_batches = 0
-        self._marks: deque[int] = deque(maxlen=MARKS_REMEMBERED)
-        self._marks_told = 0
+        self._prefix_hashes: deque[int] = deque(maxlen=PREFIXES_REMEMBERED)
+        self._num_hashes_told = 0
         self._judge: int | None = None
         if replica_gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = replica_gpus
@@ -112,8 +116,8 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         commands: list[_Command] = []
         for message in messages:
             if isinstance(message, Remember):
-                self._marks += message.marks
-                self._marks_told += len(message.marks)
+                self._prefix_hashes += message.prefix_hashes
+                self._num_hashes_told += len(message.prefix_hashes)
             else:
                 if isinstance(message, Generate) and message.images:
                     message = await _with_pixels(message)
@@ -132,52 +136,55 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         return ray.put(batch)
 
     async def load(self) -> float:
-        return self._engine.demand() / self._config.engine_target_load
+        return self._engine.snapshot.demand / self._config.engine_target_load
 
     async def stats(self) -> dict[str, Any]:
         if not hasattr(self, "_engine"):
             return await super().stats()
         batches = {"stored_batches": self._stored_batches, "inline_batches": self._inline_batches}
-        return await super().stats() | self._engine.stats() | batches
+        return await super().stats() | self._engine.snapshot.stats() | batches
 
     def _has_news(self, claim: Claim) -> bool:
         return (
-            claim.has_suspects or claim.marks_heard < self._marks_told or super()._has_news(claim)
+            claim.has_suspects
+            or claim.num_hashes_heard < self._num_hashes_told
+            or super()._has_news(claim)
         )
 
     def _report(self, claim: Claim) -> Report:
-        self._update_tally()
+        snapshot = self._engine.snapshot
+        stats = snapshot.stats()
+        for stat, name in _METRIC_OF_STAT.items():
+            self._tally.set(name, stats[stat])
         # One ingress at a time tries its suspects here, so that a death points to one request.
         asking = [key for key, hold in self._holds.items() if hold.claim.has_suspects]
         if self._judge not in asking:
             self._judge = next(iter(asking), None)
-        unheard = islice(reversed(self._marks), self._marks_told - claim.marks_heard)
-        report = super()._report(claim)
-        return report._replace(
-            seats=self._engine.scheduler.limits.max_sequences,
-            kv_blocks=self._engine.scheduler.pool.capacity,
-            may_try_suspects=claim.holder == self._judge,
-            marks=tuple(unheard)[::-1],
-            marks_told=self._marks_told,
+        unheard = islice(
+            reversed(self._prefix_hashes), self._num_hashes_told - claim.num_hashes_heard
         )
-
-    def _update_tally(self) -> None:
-        stats, timings, tally = self._engine.stats(), self._engine.scheduler.timings, self._tally
-        for stat, name in _METRIC_OF_STAT.items():
-            tally.set(name, stats[stat])
-        while timings:
-            queue, prefill, decode = timings.popleft()
-            tally.observe("vllm:request_queue_time_seconds", queue)
-            tally.observe("vllm:request_prefill_time_seconds", prefill)
-            tally.observe("vllm:request_decode_time_seconds", decode)
-            tally.observe("vllm:request_inference_time_seconds", prefill + decode)
+        return replace(
+            super()._report(claim),
+            num_slots=snapshot.max_sequences,
+            kv_blocks=snapshot.kv_blocks,
+            may_try_suspects=claim.holder == self._judge,
+            prefix_hashes=tuple(unheard)[::-1],
+            num_hashes_told=self._num_hashes_told,
+        )
 
     def _forget(self, receiver: int) -> None:
         self._commands.put([partial(self._engine.abort_destination, receiver)])
 
-    def _post(self, batches: dict[int, TokenBatch]) -> None:
+    def _post(self, batches: dict[int, TokenBatch], snapshot: EngineSnapshot) -> None:
         for destination, batch in batches.items():
             self._mailboxes[destination].put((time.monotonic(), batch))
+        # A sequence ends only with a batch, so no snapshot that has timings is missed here.
+        tally = self._tally
+        for timing in snapshot.timings:
+            tally.observe("vllm:request_queue_time_seconds", timing.queue)
+            tally.observe("vllm:request_prefill_time_seconds", timing.prefill)
+            tally.observe("vllm:request_decode_time_seconds", timing.decode)
+            tally.observe("vllm:request_inference_time_seconds", timing.prefill + timing.decode)
 
     def _run(self, loop: asyncio.AbstractEventLoop, warm: Future[None]) -> None:
         try:
@@ -201,7 +208,7 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         self._step_began = time.monotonic()
         for command in (*commands, self._engine.step):
             if batches := command():
-                loop.call_soon_threadsafe(self._post, batches)
+                loop.call_soon_threadsafe(self._post, batches, self._engine.snapshot)
         self._step_began = None
 
 
@@ -221,9 +228,8 @@ def _start_engine(config: Config, vision: VisionSpec | None, packed_tokens: byte
     on_cpu = config.device == "cpu"
     # Ray sets OMP_NUM_THREADS from the actor's own CPUs, which are none.
     torch.set_num_threads(_cpu_threads(config) if on_cpu else 1)
-    shares_cores = on_cpu and not config.engine_threads and usable_cores() <= _FEW_CORES
     token_bytes = pickle.loads(zlib.decompress(packed_tokens))
-    return core.Engine.start(config, vision, token_bytes, shares_cores)
+    return core.Engine.start(config, vision, token_bytes)
 
 
 def _cpu_threads(config: Config) -> int:

@@ -1,116 +1,101 @@
-"""The engine: a scheduler that runs one step ahead of a runner."""
+"""The engine: a scheduler that plans one step ahead of an executor."""
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Self
 
-import torch
-
 from engine.config import EngineConfig
-from engine.constraints.guides import Guides
-from engine.execution.runner import PendingTokens, Runner
-from engine.execution.startup import start_runner
+from engine.constraints.states import Grammars
+from engine.execution.executor import LocalExecutor
 from engine.messages import Abort, Generate, Survivors, VisionSpec
-from engine.scheduling.plan import StepPlan
-from engine.scheduling.scheduler import BatchesByDestination, Scheduler
-from engine.scheduling.tiles import TileCache
+from engine.scheduling.outbox import BatchesByDestination
+from engine.scheduling.planning.draft import ScheduledStep
+from engine.scheduling.scheduler import Scheduler
+from engine.step.executor import Executor, PendingStep
 
 
 class Engine:
-    """Not thread-safe: one thread makes it and calls it, save for `demand` and `stats`."""
+    """One thread makes an engine and calls it. Other threads may only read `snapshot`."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
         self.scheduler = scheduler
-        self.runner = runner
-        self._in_flight: deque[tuple[StepPlan, PendingTokens]] = deque()
+        self.executor = executor
+        # Replaced by a new one at the end of each `receive` and `step`.
+        self.snapshot = scheduler.take_snapshot()
+        self._in_flight: deque[tuple[ScheduledStep, PendingStep]] = deque()
+        # Whether the last step found nothing to do, and no message has come since.
         self._stalled = False
 
     @classmethod
-    @torch.inference_mode()
     def start(
         cls,
         config: EngineConfig,
         vision: VisionSpec | None = None,
         token_bytes: Sequence[bytes] = (),
-        shares_cores: bool = False,
     ) -> Self:
-        """`token_bytes` are for constraints, as `Compiler` takes them.
-
-        `shares_cores` says that torch's threads leave no core for other processes.
-        """
-        runner, num_blocks = start_runner(config, vision, shares_cores)
-        tower, caching = runner.tower, config.enable_prefix_caching
-        tiles = TileCache(tower.spec, len(tower.cache), tower.tiles_per_step) if tower else None
-        return cls(
-            Scheduler(runner.limits, num_blocks, caching, tiles, Guides(token_bytes)), runner
-        )
+        """Load the model and warm it up. Constraints need `token_bytes`, each token's text."""
+        executor = LocalExecutor.start(config, vision)
+        grammars = Grammars(token_bytes)
+        return cls(Scheduler(executor.capacity, config.enable_prefix_caching, grammars), executor)
 
     @property
     def idle(self) -> bool:
-        """Whether a step would do nothing before the next message. Searches may await one."""
+        """Whether a step would do nothing before the next message.
+
+        An idle engine may still hold searches that wait for the pool to name their survivors.
+        """
         scheduler = self.scheduler
-        stalled = self._stalled and not scheduler.guides.outstanding
+        stalled = self._stalled and not scheduler.grammars.outstanding
         return stalled or not (scheduler.sequences or self._in_flight)
 
     def receive(self, message: Generate | Abort | Survivors) -> BatchesByDestination:
         self._stalled = False
+        batches: BatchesByDestination = {}
         if isinstance(message, Abort):
-            return self.scheduler.abort(message.sequence_ids)
-        if isinstance(message, Survivors):
+            batches = self.scheduler.abort(message.sequence_ids)
+        elif isinstance(message, Survivors):
             self.scheduler.searches.keep(message)
-            return {}
-        return self.scheduler.add(message)
+        else:
+            batches = self.scheduler.add(message)
+        self._publish()
+        return batches
 
     def abort_destination(self, destination: int) -> BatchesByDestination:
+        """End every sequence whose tokens go to this postprocess actor."""
         sequences = self.scheduler.sequences.values()
         orphans = [one.id for one in sequences if one.request.destination == destination]
         return self.receive(Abort(orphans))
 
-    @torch.inference_mode()
     def step(self) -> BatchesByDestination:
-        """Launch the next step, and only then wait for the one before it.
+        """Submit the next step, and only then wait for the one before it.
 
         The device thus has work queued while the host delivers tokens and plans again. A step
         that is already over, as every step is on the CPU, is committed without that delay.
         """
+        batches = self._take_masks() or self._advance()
+        self._publish()
+        return batches
+
+    def _take_masks(self) -> BatchesByDestination:
+        if not self.scheduler.grammars.outstanding:
+            return {}
+        stalled, self._stalled = self._stalled, False
+        return self.scheduler.take_masks(idle=stalled)
+
+    def _advance(self) -> BatchesByDestination:
         in_flight = self._in_flight
-        if self.scheduler.guides.outstanding:
-            stalled, self._stalled = self._stalled, False
-            if stuck := self.scheduler.take_masks(stalled):
-                return stuck
-        over = in_flight and in_flight[0][1].ready()
-        if not over and (plan := self.scheduler.schedule()):
-            in_flight.append((plan, self.runner.launch(plan)))
+        oldest_is_over = bool(in_flight) and in_flight[0][1].ready()
+        if not oldest_is_over and (step := self.scheduler.schedule()):
+            # On the CPU, `submit` lasts as long as the step. Readers should see what it runs.
+            self._publish()
+            in_flight.append((step, self.executor.submit(step.plan)))
             if len(in_flight) == 1:
                 return {}
         if not in_flight:
             self._stalled = True
             return {}
-        plan, pending = in_flight.popleft()
-        tokens = pending.wait()
-        ranked = self.runner.selector.rank(pending.shortlists)
-        return self.scheduler.commit(plan, tokens, ranked, pending.scores())
+        step, pending = in_flight.popleft()
+        return self.scheduler.commit(step, pending.result())
 
-    def demand(self) -> float:
-        """How many engines the running and queued work would fill, by seats, beams or blocks."""
-        scheduler, limits = self.scheduler, self.scheduler.limits
-        # Copied in one step, since another thread may change it. Forks share one array.
-        queued = {id(one.tokens): len(one.tokens) for one in list(scheduler.waiting.by_id.values())}
-        blocks = scheduler.pool.used + limits.blocks_for(sum(queued.values()))
-        beams = sum(one.request.width for one in list(scheduler.sequences.values()))
-        return max(
-            len(scheduler.sequences) / limits.max_sequences,
-            beams / limits.max_beams,
-            blocks / scheduler.pool.capacity,
-        )
-
-    def stats(self) -> dict[str, int]:
-        scheduler = self.scheduler
-        running = len(scheduler.running.sequences) + len(scheduler.searches.running)
-        return asdict(scheduler.counters) | {
-            "running": running,
-            "waiting": max(len(scheduler.sequences) - running, 0),
-            "kv_blocks": scheduler.pool.capacity,
-            "kv_blocks_used": scheduler.pool.used,
-        }
+    def _publish(self) -> None:
+        self.snapshot = self.scheduler.take_snapshot()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ class Catalogue:
     starts: TokenIds
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Constraint:
     """Rules for the next token that depend on the output so far."""
 
@@ -33,7 +33,7 @@ class Constraint:
     bad_words: tuple[tuple[int, ...], ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
     """How tokens are chosen and when a sequence ends. The sender has validated the values."""
 
@@ -78,9 +78,9 @@ class SearchParams:
     pool_chooses: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class VisionSpec:
-    """How a model sees: in square tiles, each of which stands for a run of prompt tokens."""
+    """How a model sees: in square image tiles, each standing for a run of prompt tokens."""
 
     tile_size: int
     tile_tokens: int
@@ -103,7 +103,7 @@ class Image:
     starts: Sequence[int]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Generate:
     """Asks for `n` samples of one prompt, as the sequences numbered from `first_id`."""
 
@@ -124,13 +124,22 @@ class Generate:
     salt: bytes = b""
 
     def samples(self) -> dict[int, Sequence[int]]:
-        """Each with its output so far. Backwards for a replay, as each jumps the queue."""
+        """The index of each sample to generate, and its output so far.
+
+        Those of a resumed request come in reverse, because each is put at the head of the queue.
+        """
         if self.outputs is None:
             return dict.fromkeys(range(self.n), ())
         return dict(sorted(self.outputs.items(), reverse=True))
 
     @property
+    def resumed(self) -> bool:
+        """Whether it began on other actors, and goes on here."""
+        return self.outputs is not None
+
+    @property
     def width(self) -> int:
+        """The number of beams, which is 0 unless it is a search."""
         return self.search.width if self.search else 0
 
 
@@ -143,7 +152,7 @@ class Abort:
 
 @dataclass(frozen=True, slots=True)
 class Survivors:
-    """Answers a `BeamStep` with the ranks of the candidates that go on."""
+    """The pool's answer to a `BeamStep`, if it chooses: the ranks of the candidates that go on."""
 
     sequence_id: int
     attempt: int
@@ -160,7 +169,9 @@ class Finish(IntEnum):
     STUCK = 4
 
 
-class Fact(IntEnum):
+class ScoreKind(IntEnum):
+    """What a row of `TokenScores` reports."""
+
     # `position` tokens of the prompt were in the prefix cache.
     CACHED = 0
     # The score of the prompt's token at `position`. After a preemption they start again.
@@ -171,7 +182,7 @@ class Fact(IntEnum):
     ALTERNATIVE = 3
 
 
-FACT = np.dtype(
+TOKEN_SCORE = np.dtype(
     [
         ("sequence", "i8"),
         ("kind", "i4"),
@@ -181,25 +192,33 @@ FACT = np.dtype(
         ("rank", "i4"),
     ]
 )
-Facts = NDArray[np.void]
+# Rows of TOKEN_SCORE. A token's alternatives follow its own row.
+TokenScores = NDArray[np.void]
 
 
-# A beam and one more token. `parent` is the beam's place among the last step's survivors, `score`
-# the adjusted sum over all its tokens, and `logprob` the model's own for this one.
+# A candidate is a beam plus one more token.
 CANDIDATE = np.dtype(
-    [("parent", "i4"), ("token", "i4"), ("score", "f4"), ("logprob", "f4"), ("finish", "i4")]
+    [
+        ("parent", "i4"),  # the beam's index among the survivors of the step before
+        ("token", "i4"),
+        ("score", "f4"),  # the sum of the adjusted log-probabilities of all its tokens
+        ("logprob", "f4"),  # the model's own, for this token
+        ("finish", "i2"),
+        ("survives", "i2"),  # whether the engine has made it a beam of the next step
+    ]
 )
 ALTERNATIVE = np.dtype([("token", "i4"), ("logprob", "f4")])
 Candidates = NDArray[np.void]
 
 
-class BeamStep(NamedTuple):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BeamStep:
     """One step of one search. A preempted search starts again, at length 1 of a new attempt."""
 
     sequence_id: int
     attempt: int
     length: int
-    # Best first. Unless the pool chooses, the first `width` that do not finish go on.
+    # Best first. If the pool is to choose the survivors, none is marked as one.
     candidates: Candidates
     alternatives: NDArray[np.void]  # [beams, alternatives]
 
@@ -208,7 +227,7 @@ class BeamStep(NamedTuple):
 class BeamSteps:
     """Many `BeamStep`s as three flat arrays."""
 
-    # For each: its three numbers, its count of candidates, and the shape of its alternatives.
+    # For each step: sequence id, attempt, length, number of candidates, shape of alternatives.
     headers: NDArray[np.int64]
     candidates: Candidates
     alternatives: NDArray[np.void]
@@ -217,8 +236,12 @@ class BeamSteps:
     def pack(cls, steps: Sequence[BeamStep]) -> Self | None:
         if not steps:
             return None
+        headers = [
+            (one.sequence_id, one.attempt, one.length, len(one.candidates), *one.alternatives.shape)
+            for one in steps
+        ]
         return cls(
-            np.array([(*one[:3], len(one.candidates), *one.alternatives.shape) for one in steps]),
+            np.array(headers),
             # As bytes, because NumPy joins structured arrays through Python, field by field.
             np.frombuffer(b"".join(one.candidates.tobytes() for one in steps), CANDIDATE),
             np.frombuffer(b"".join(one.alternatives.tobytes() for one in steps), ALTERNATIVE),
@@ -227,8 +250,13 @@ class BeamSteps:
     def __iter__(self) -> Iterator[BeamStep]:
         candidates, alternatives = self.candidates, self.alternatives
         for sequence_id, attempt, length, count, beams, each in self.headers.tolist():
-            table = alternatives[: beams * each].reshape(beams, each)
-            yield BeamStep(sequence_id, attempt, length, candidates[:count], table)
+            yield BeamStep(
+                sequence_id=sequence_id,
+                attempt=attempt,
+                length=length,
+                candidates=candidates[:count],
+                alternatives=alternatives[: beams * each].reshape(beams, each),
+            )
             candidates, alternatives = candidates[count:], alternatives[beams * each :]
 
     @property
@@ -236,7 +264,7 @@ class BeamSteps:
         return self.headers.nbytes + self.candidates.nbytes + self.alternatives.nbytes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TokenBatch:
     """One row per generated token, in order within each sequence."""
 
@@ -245,30 +273,30 @@ class TokenBatch:
     finishes: NDArray[np.uint8]
     # A search has no rows but the one that confirms its abort, which follows its steps.
     beams: BeamSteps | None = None
-    # What the rows and steps need beside their tokens. To be read before them.
-    facts: Facts | None = None
+    # Log-probabilities and prefix cache hits. They are to be read before the rows and steps.
+    scores: TokenScores | None = None
 
     @classmethod
     def concatenate(cls, batches: Sequence[Self]) -> Self:
-        facts = b"".join(batch.facts.tobytes() for batch in batches if batch.facts is not None)
+        scores = b"".join(batch.scores.tobytes() for batch in batches if batch.scores is not None)
         return cls(
-            np.concatenate([batch.sequence_ids for batch in batches]),
-            np.concatenate([batch.token_ids for batch in batches]),
-            np.concatenate([batch.finishes for batch in batches]),
-            BeamSteps.pack([step for batch in batches for step in batch.beams or ()]),
-            np.frombuffer(facts, FACT) if facts else None,
+            sequence_ids=np.concatenate([batch.sequence_ids for batch in batches]),
+            token_ids=np.concatenate([batch.token_ids for batch in batches]),
+            finishes=np.concatenate([batch.finishes for batch in batches]),
+            beams=BeamSteps.pack([step for batch in batches for step in batch.beams or ()]),
+            scores=np.frombuffer(scores, TOKEN_SCORE) if scores else None,
         )
 
     @classmethod
     def aborted(cls, sequence_ids: Sequence[int], why: Finish = Finish.ABORTED) -> Self:
         count = len(sequence_ids)
         return cls(
-            np.array(sequence_ids, np.int64),
-            np.zeros(count, np.int32),
-            np.full(count, why, np.uint8),
+            sequence_ids=np.array(sequence_ids, np.int64),
+            token_ids=np.zeros(count, np.int32),
+            finishes=np.full(count, why, np.uint8),
         )
 
     @property
     def nbytes(self) -> int:
-        parts = self.sequence_ids, self.token_ids, self.finishes, self.beams, self.facts
+        parts = self.sequence_ids, self.token_ids, self.finishes, self.beams, self.scores
         return sum(part.nbytes for part in parts if part is not None)

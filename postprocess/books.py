@@ -32,16 +32,14 @@ class Books:
         self._lengths = np.empty(0, np.int64)
         self._scores = np.empty(0)
 
-    def record(self, step: BeamStep, ends: NDArray[np.bool_]) -> NDArray[np.int64]:
-        """Enter a step whose first candidates end or not. Returns the ranks of the survivors."""
-        width = self._params.width
-        ranks = np.flatnonzero(~ends)[:width]
+    def record(self, step: BeamStep, survivors: NDArray[np.intp], ended: NDArray[np.intp]) -> None:
+        """Enter a step, given the ranks of the candidates that go on and of those that end."""
         # Copies, because the step lies in the object store.
-        self._survivors.append(step.candidates.take(ranks))
+        self._survivors.append(step.candidates.take(survivors))
         self._alternatives.append(step.alternatives.copy())
-        if len(ending := np.flatnonzero(ends[:width])):
-            self._set_aside(step.candidates.take(ending), step.length)
-        return ranks
+        # As in transformers, a candidate counts as a finished beam only if it ranks in the width.
+        if len(finished := ended[ended < self._params.width]):
+            self._set_aside(step.candidates.take(finished), step.length)
 
     @property
     def settled(self) -> bool:

@@ -19,7 +19,7 @@ class Markup:
     tool_names: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TextParams:
     stop: tuple[str, ...] = ()
     include_stop_str_in_output: bool = False
@@ -32,7 +32,7 @@ class TextParams:
     logprobs: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RankingParams:
     """How a beam search's finished beams are scored, and when it has enough of them."""
 
@@ -43,7 +43,7 @@ class RankingParams:
     logprobs: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Open:
     """Announces the sequences that an engine has been asked to generate for one prompt."""
 
@@ -92,7 +92,10 @@ class CallDelta(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """What one sequence has gained since its last delta."""
+    """What one sequence has gained since its last delta.
+
+    The pool makes one for nearly every token, so it is a tuple, which is quick to build and send.
+    """
 
     sequence_id: int
     text: str
@@ -109,3 +112,14 @@ class Delta(NamedTuple):
     prompt: PromptReport | None = None
     reasoning: str = ""
     calls: tuple[CallDelta, ...] = ()
+
+    @staticmethod
+    def empty(sequence_id: int, finish_reason: FinishReason | None = None) -> "Delta":
+        return Delta(
+            sequence_id=sequence_id,
+            text="",
+            token_ids=[],
+            total_tokens=0,
+            finish_reason=finish_reason,
+            stop_reason=None,
+        )

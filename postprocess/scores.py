@@ -1,17 +1,20 @@
-"""The engine's facts about one sequence, kept until they can go out with its tokens."""
+"""The engine's scores for one sequence, kept until they can go out with its tokens."""
 
 from collections import deque
 from collections.abc import Iterable
 
-from engine.messages import Fact
+from engine.messages import ScoreKind
 from postprocess.detokenizer import Detokenizer
 from postprocess.messages import Open, PromptReport, TokenLogprob
 from postprocess.vocabulary import Vocabulary
 
-# A row of `FACT`.
-FactRow = tuple[int, int, int, int, float, int]
+# A row of `TOKEN_SCORE`.
+ScoreRow = tuple[int, int, int, int, float, int]
 
-_CACHED, _PROMPT_TOKEN, _ALTERNATIVE = map(int, (Fact.CACHED, Fact.PROMPT_TOKEN, Fact.ALTERNATIVE))
+# Plain ints, since looking up an enum member for each row is slow.
+_CACHED = int(ScoreKind.CACHED)
+_PROMPT_TOKEN = int(ScoreKind.PROMPT_TOKEN)
+_ALTERNATIVE = int(ScoreKind.ALTERNATIVE)
 
 
 def floored(logprob: float) -> float:
@@ -31,8 +34,8 @@ class ScoreSheet:
         if scores_prompt:
             self._begin_prompt()
 
-    def note(self, facts: Iterable[FactRow]) -> None:
-        for _, kind, position, token, logprob, rank in facts:
+    def note(self, scores: Iterable[ScoreRow]) -> None:
+        for _, kind, position, token, logprob, rank in scores:
             raw = self._vocabulary[token].bytes
             if kind == _ALTERNATIVE:
                 self._latest.top.append((raw, floored(logprob), token))

@@ -9,7 +9,7 @@ from engine.messages import BeamStep, Finish, Survivors
 from postprocess.books import Books, Path
 from postprocess.detokenizer import Detokenizer
 from postprocess.messages import Delta, FinishReason, Open, RankingParams, TokenLogprob
-from postprocess.scores import FactRow, ScoreSheet, floored
+from postprocess.scores import ScoreRow, ScoreSheet, floored
 from postprocess.stops import StopStrings
 from postprocess.stream import FAILURES, TextStream
 from postprocess.vocabulary import Vocabulary
@@ -28,17 +28,25 @@ class TextSearch:
         self._beams: list[Delta] | None = None
         self._sheet = ScoreSheet(vocabulary, request, scores_prompt=False)
 
-    def note(self, facts: Iterable[FactRow]) -> None:
-        self._sheet.note(facts)
+    def note(self, scores: Iterable[ScoreRow]) -> None:
+        self._sheet.note(scores)
 
     def advance(self, step: BeamStep) -> Survivors | None:
-        """Returns what the engine is waiting for, if it is."""
+        """Enter a step. Returns the survivors if the engine is waiting to hear them.
+
+        The engine chooses the survivors and marks them, unless the request has stop strings. It
+        cannot see those, so then the choice is made here.
+        """
         if step.length == 1:
             self._books = Books(self._params)
             # The text of each live beam, kept only to watch for stop strings.
             self._texts = [self._new_text()] if self.request.text.stop else []
-        ends = self._read(step) if self._texts else step.candidates["finish"] != 0
-        ranks = self._books.record(step, ends)
+        if self.request.text.stop:
+            survivors, ended = self._choose_by_text(step)
+        else:
+            survivors = np.flatnonzero(step.candidates["survives"])
+            ended = np.flatnonzero(step.candidates["finish"])
+        self._books.record(step, survivors, ended)
         if self._books.settled:
             self._beams = list(map(self._describe, self._books.ranking()))
             self.finish_reason = "stop"
@@ -46,8 +54,8 @@ class TextSearch:
                 self._beams[0] = self._beams[0]._replace(prompt=self._sheet.take_report())
             else:
                 self.push(0, Finish.STUCK)
-        elif self._texts:
-            return Survivors(step.sequence_id, step.attempt, ranks)
+        elif self.request.text.stop:
+            return Survivors(step.sequence_id, step.attempt, survivors)
         return None
 
     def push(self, token_id: int, finish: int) -> None:
@@ -58,24 +66,28 @@ class TextSearch:
         self.finish_reason, self._failure = "error", cause
 
     def take_delta(self, sequence_id: int) -> Delta:
-        return Delta(sequence_id, "", [], 0, self.finish_reason, self._failure, beams=self._beams)
+        delta = Delta.empty(sequence_id, self.finish_reason)
+        return delta._replace(stop_reason=self._failure, beams=self._beams)
 
     def _new_text(self) -> TextStream:
         return TextStream(self._vocabulary, self.request, self._stops)
 
-    def _read(self, step: BeamStep) -> NDArray[np.bool_]:
-        """Whether each candidate ends, for as many as it takes to fill the width."""
-        ends, live = [], []
-        for parent, token, _, _, finish in step.candidates.tolist():
+    def _choose_by_text(self, step: BeamStep) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Read candidates until the width is full. Returns the ranks that go on, and that end."""
+        survivors, ended, texts = [], [], []
+        candidates = step.candidates[["parent", "token", "finish"]].tolist()
+        for rank, (parent, token, finish) in enumerate(candidates):
             text = self._texts[parent].fork()
             text.push(token, finish)
-            ends.append(text.finish_reason is not None)
-            if not ends[-1]:
-                live.append(text)
-                if len(live) == self._params.width:
-                    break
-        self._texts = live
-        return np.array(ends, bool)
+            if text.finish_reason:
+                ended.append(rank)
+                continue
+            survivors.append(rank)
+            texts.append(text)
+            if len(survivors) == self._params.width:
+                break
+        self._texts = texts
+        return np.array(survivors, np.intp), np.array(ended, np.intp)
 
     def _describe(self, path: Path) -> Delta:
         text, tokens = self._new_text(), path.candidates["token"].tolist()

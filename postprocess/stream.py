@@ -8,7 +8,7 @@ from engine.messages import Finish
 from postprocess.detokenizer import Detokenizer
 from postprocess.markup.message import MessageParser
 from postprocess.messages import Delta, FinishReason, Open
-from postprocess.scores import FactRow, ScoreSheet
+from postprocess.scores import ScoreRow, ScoreSheet
 from postprocess.stops import StopStrings
 from postprocess.vocabulary import Vocabulary
 
@@ -57,9 +57,9 @@ class TextStream:
         self._sheet = ScoreSheet(vocabulary, request, scores_prompt) if scored else None
         self._parser = MessageParser(request.text.markup) if request.text.markup else None
 
-    def note(self, facts: Iterable[FactRow]) -> None:
+    def note(self, scores: Iterable[ScoreRow]) -> None:
         self._sheet = self._sheet or ScoreSheet(self._vocabulary, self.request, False)
-        self._sheet.note(facts)
+        self._sheet.note(scores)
 
     def replay(self, delivered: Iterable[int]) -> None:
         """Rebuilds the pending bytes, held text and offsets, exactly as they were."""

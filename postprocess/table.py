@@ -9,7 +9,7 @@ from operator import itemgetter
 
 from engine.messages import BeamStep, BeamSteps, Finish, Survivors, TokenBatch
 from postprocess.messages import Close, Delta, Open
-from postprocess.scores import FactRow
+from postprocess.scores import ScoreRow
 from postprocess.search import TextSearch
 from postprocess.stops import StopStrings
 from postprocess.stream import TextStream
@@ -36,7 +36,7 @@ class _Unclaimed:
     since: float
     rows: list[Row] = field(default_factory=list)
     steps: list[BeamStep] = field(default_factory=list)
-    facts: list[FactRow] = field(default_factory=list)
+    scores: list[ScoreRow] = field(default_factory=list)
 
 
 class StreamTable:
@@ -55,7 +55,7 @@ class StreamTable:
 
     def open(self, request: Open) -> None:
         if request.ranking:
-            self._seat(request.first_id, TextSearch(self._vocabulary, request, request.ranking))
+            self._register(request.first_id, TextSearch(self._vocabulary, request, request.ranking))
             return
         stops = StopStrings(request.text.stop)
         outputs = request.outputs or dict.fromkeys(range(request.n), ())
@@ -64,7 +64,7 @@ class StreamTable:
             stream = TextStream(self._vocabulary, request, stops, scores_prompt)
             if delivered:
                 stream.replay(delivered)
-            self._seat(request.first_id + sample, stream)
+            self._register(request.first_id + sample, stream)
 
     def close(self, message: Close) -> None:
         for sequence_id in message.sequence_ids:
@@ -72,12 +72,12 @@ class StreamTable:
                 self._outgoing.aborts_by_engine[stream.request.engine].append(sequence_id)
 
     def process(self, batch: TokenBatch, engine: int, now: float) -> None:
-        if batch.facts is not None:
-            for sequence_id, facts in groupby(batch.facts.tolist(), itemgetter(0)):
+        if batch.scores is not None:
+            for sequence_id, scores in groupby(batch.scores.tolist(), itemgetter(0)):
                 if stream := self.streams.get(sequence_id):
-                    stream.note(facts)
+                    stream.note(scores)
                 else:
-                    self.unclaimed.setdefault(sequence_id, _Unclaimed(engine, now)).facts += facts
+                    self.unclaimed.setdefault(sequence_id, _Unclaimed(engine, now)).scores += scores
         self._advance_searches(batch.beams or (), engine, now)
         columns = batch.sequence_ids.tolist(), batch.token_ids.tolist(), batch.finishes.tolist()
         self._advance(zip(*columns, strict=True), engine, now)
@@ -98,11 +98,11 @@ class StreamTable:
         outgoing, self._outgoing = self._outgoing, Outgoing()
         return outgoing
 
-    def _seat(self, sequence_id: int, stream: _Stream) -> None:
+    def _register(self, sequence_id: int, stream: _Stream) -> None:
         self.streams[sequence_id] = stream
         if early := self.unclaimed.pop(sequence_id, None):
-            if early.facts:
-                stream.note(early.facts)
+            if early.scores:
+                stream.note(early.scores)
             self._advance_searches(early.steps, early.engine, early.since)
             self._advance(early.rows, early.engine, early.since)
 

@@ -27,10 +27,22 @@ def messages(
 ):
     params = SearchParams(width, logprobs or 0, pool_chooses=bool(stop))
     generate = request(prompt, max_tokens, 1, number, None, params, stop_token_ids=eos, **sampling)
-    text = TextParams(stop, min_tokens=generate.sampling.min_tokens)
-    ranking = RankingParams(width, max_tokens, length_penalty, early_stopping, logprobs is not None)
+    text = TextParams(stop=stop, min_tokens=generate.sampling.min_tokens)
+    ranking = RankingParams(
+        width=width,
+        max_tokens=max_tokens,
+        length_penalty=length_penalty,
+        early_stopping=early_stopping,
+        logprobs=logprobs is not None,
+    )
     return generate, Open(
-        number, 1, [vocabulary_of("byte-level").anchor], text, 0, 0, None, ranking
+        first_id=number,
+        n=1,
+        prompt_tail=[vocabulary_of("byte-level").anchor],
+        text=text,
+        engine=0,
+        reply_to=0,
+        ranking=ranking,
     )
 
 
@@ -49,7 +61,7 @@ def search(engine, jobs, lag=0):
             results |= {one.sequence_id: one.beams for one in outgoing.deltas_by_ingress[0]}
             for reply in (*outgoing.survivors_by_engine[0], Abort(outgoing.aborts_by_engine[0])):
                 batches += engine.receive(reply).values()
-    stats = engine.stats()
+    stats = engine.snapshot.stats()
     assert (
         stats["kv_blocks_used"] == stats["running"] == stats["waiting"] == len(table.streams) == 0
     )

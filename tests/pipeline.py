@@ -32,7 +32,7 @@ class Pipeline:
             **{"num_gpu_blocks_override": 2000} | settings,
         )
         self.table = StreamTable(vocabulary)
-        blocks = self.engine.scheduler.pool.capacity // 2
+        blocks = self.engine.scheduler.kv.capacity // 2
         self.jobs = JobBuilder(config, card, *load_preprocessing(config, tokenizer), lambda: blocks)
         self._next_id = 0
 
@@ -66,7 +66,7 @@ class Pipeline:
                 generation._inbox.items.clear()
             if (steps := steps + 1) == lose_after:
                 place()
-        assert self.engine.stats()["kv_blocks_used"] == len(self.table.streams) == 0
+        assert self.engine.snapshot.stats()["kv_blocks_used"] == len(self.table.streams) == 0
         return [
             _chunks(reply, updates[generation])
             if streamed

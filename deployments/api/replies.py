@@ -82,7 +82,7 @@ class CompletionReply:
         if delta.prompt:
             self._reports.setdefault(index // self._job.n, delta.prompt)
         if self._request.max_tokens == 0:
-            return Delta(delta.sequence_id, "", [], 0, "length", None)
+            return Delta.empty(delta.sequence_id, finish_reason="length")
         return delta
 
     def _payload(self, index: int, delta: Delta, first: bool) -> dict[str, Any]:
@@ -180,7 +180,7 @@ class ChatReply(CompletionReply):
         )
 
     def _opening_choices(self, index: int) -> list[dict[str, Any]]:
-        choice = self._choice(index, Delta(0, "", [], 0, None, None), first=False)
+        choice = self._choice(index, Delta.empty(0), first=False)
         return [choice | {"delta": {"role": "assistant", "content": ""}, "logprobs": None}]
 
     def _holder_of_prompt_fields(self, body: dict[str, Any]) -> dict[str, Any]:

@@ -122,7 +122,7 @@ class Dispatcher:
         await asyncio.gather(self._engines.close(), self._pool.close())
 
     def _with_room(self, engines: list[Member]) -> list[Member]:
-        return [one for one in engines if one.load < one.seats + self._config.max_queue_length]
+        return [one for one in engines if one.load < one.num_slots + self._config.max_queue_length]
 
     def _place(self, generation: Generation, engines: list[Member], pool: list[Member]) -> None:
         prompt = generation.job.prompts[0].fingerprint()

@@ -56,29 +56,31 @@ class Mailbox(Generic[Item]):
         return items
 
 
-class Claim(NamedTuple):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
     """What an ingress replica tells each actor that it holds."""
 
     holder: int
     renewal: bool = False
     sequences: int = 0
-    marks_heard: int = 0
+    num_hashes_heard: int = 0
     has_suspects: bool = False
 
 
-class Report(NamedTuple):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
     """What an actor tells each ingress replica that holds it."""
 
     draining: bool
     sequences_of_others: int
     snapshot: Snapshot
     # The rest is an engine's alone.
-    seats: int = 0
+    num_slots: int = 0
     kv_blocks: int = 0
     may_try_suspects: bool = False
-    # The prefix marks that the holder has not heard, and the count of all so far.
-    marks: tuple[int, ...] = ()
-    marks_told: int = 0
+    # The prefix hashes that the holder has not heard, and the count of all so far.
+    prefix_hashes: tuple[int, ...] = ()
+    num_hashes_told: int = 0
 
 
 class _Hold(NamedTuple):
@@ -141,7 +143,11 @@ class Endpoint(Generic[Item]):
 
     def _report(self, claim: Claim) -> Report:
         self._tally.set("rayloom:replicas", int(not self._draining), self.deployment)
-        return Report(self._draining, self._sequences_of_others(claim), self._tally.snapshot())
+        return Report(
+            draining=self._draining,
+            sequences_of_others=self._sequences_of_others(claim),
+            snapshot=self._tally.snapshot(),
+        )
 
     def _sequences_of_others(self, claim: Claim) -> int:
         return sum(hold.claim.sequences for key, hold in self._holds.items() if key != claim.holder)

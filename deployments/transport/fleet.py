@@ -15,7 +15,7 @@ from deployments.transport.routing import (
     KnownPrefixes,
     Remember,
     choose,
-    prefix_marks,
+    hash_prefixes,
     worth_remembering,
 )
 from engine.messages import TokenIds
@@ -31,7 +31,7 @@ class Member(Link):
         self.accepting = False
         # When it last said that it takes work.
         self.open_until = 0.0
-        self.seats = self.kv_blocks = 0
+        self.num_slots = self.kv_blocks = 0
         self.may_try_suspects = False
         self.open_sequences = 0
         self.prefixes = KnownPrefixes()
@@ -42,19 +42,25 @@ class Member(Link):
         return self.open_sequences + self._sequences_of_others
 
     async def hold_until_drained(self, owner: "Owner") -> None:
-        renewal, marks_heard = False, 0
+        renewal, num_hashes_heard = False, 0
         while self.accepting or self.open_sequences or not renewal:
             suspects = owner.has_suspects
             self.may_try_suspects &= suspects
-            claim = Claim(self.reply_to, renewal, self.open_sequences, marks_heard, suspects)
+            claim = Claim(
+                holder=self.reply_to,
+                renewal=renewal,
+                sequences=self.open_sequences,
+                num_hashes_heard=num_hashes_heard,
+                has_suspects=suspects,
+            )
             async with asyncio.timeout(CALL_TIMEOUT_S):
                 report: Report = await self.actor.hold.remote(claim)
-            renewal, marks_heard = True, report.marks_told
+            renewal, num_hashes_heard = True, report.num_hashes_told
             self.accepting = not report.draining
-            self.seats, self.kv_blocks = report.seats, report.kv_blocks
+            self.num_slots, self.kv_blocks = report.num_slots, report.kv_blocks
             self.may_try_suspects = report.may_try_suspects
             self._sequences_of_others = report.sequences_of_others
-            self.prefixes.add(report.marks)
+            self.prefixes.add(report.prefix_hashes)
             if self.accepting:
                 self.open_until = time.monotonic()
             owner.on_report(self, report)
@@ -92,10 +98,10 @@ class Fleet:
         """By load, and by the prompt's prefix if one is given. Ties go in turn."""
         if len(self._members) == 1:
             return candidates[0]
-        marks = [] if prompt is None else prefix_marks(prompt)
-        chosen = choose(candidates, marks)
+        prefix_hashes = [] if prompt is None else hash_prefixes(prompt)
+        chosen = choose(candidates, prefix_hashes)
         self._members[chosen.address] = self._members.pop(chosen.address)
-        if kept := worth_remembering(marks):
+        if kept := worth_remembering(prefix_hashes):
             chosen.prefixes.add(kept)
             chosen.send(Remember(kept))
         return chosen

@@ -1,6 +1,6 @@
 """A request in flight, with all that it takes to go on with it on other actors."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from deployments.metrics.tally import Tally
@@ -14,6 +14,8 @@ _DELTA_BYTES = 200
 
 # A choice's index, and what it has gained.
 Update = tuple[int, Delta]
+# The tokens delivered so far, for each unfinished sample of a prompt.
+_Outputs = Mapping[int, Sequence[int]]
 
 
 class GenerationFailed(Exception):
@@ -29,7 +31,7 @@ class Unavailable(GenerationFailed):
         super().__init__("No engine or postprocess replica became ready. Try again shortly.")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Prompt:
     token_ids: TokenIds
     tail: list[int]
@@ -49,7 +51,7 @@ class Prompt:
         return marked
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     """A validated request. Choice `i` is sample or beam `i % n` of prompt `i // n`."""
 
@@ -113,21 +115,11 @@ class Generation:
         A search has delivered nothing until it is over, so it starts again.
         """
         self.placement = placement
-        job, engine, pool = self.job, placement.engine, placement.pool
-        n, links = job.sequences_per_prompt, (engine.address, pool.reply_to)
-        for number, prompt in enumerate(job.prompts):
+        n = self.job.sequences_per_prompt
+        for number, prompt in enumerate(self.job.prompts):
             outputs = self._outputs(number * n) if self._begun else None
-            if outputs == {}:
-                continue
-            first, ids, sampling = (
-                placement.first_id + number * n,
-                prompt.token_ids,
-                prompt.sampling,
-            )
-            extras = outputs, prompt.search, prompt.images, job.priority, job.salt
-            engine.send(Generate(first, n, ids, sampling, pool.address, *extras))
-            start = None if sampling.prompt_logprobs is None else int(ids[0])
-            pool.send(Open(first, n, prompt.tail, job.text, *links, outputs, prompt.ranking, start))
+            if outputs != {}:
+                self._send_prompt(placement, prompt, placement.first_id + number * n, outputs)
         self._begun = True
         self._book(placement, len(self.unfinished))
         return [placement.first_id + index for index in self.unfinished]
@@ -176,6 +168,37 @@ class Generation:
             )
         if delta.finish_reason:
             self._count_finish(index, choice, delta.finish_reason)
+
+    def _send_prompt(
+        self, placement: Placement, prompt: Prompt, first_id: int, outputs: _Outputs | None
+    ) -> None:
+        job, engine, pool = self.job, placement.engine, placement.pool
+        scored = prompt.sampling.prompt_logprobs is not None
+        generate = Generate(
+            first_id=first_id,
+            n=job.sequences_per_prompt,
+            prompt=prompt.token_ids,
+            sampling=prompt.sampling,
+            destination=pool.address,
+            outputs=outputs,
+            search=prompt.search,
+            images=prompt.images,
+            priority=job.priority,
+            salt=job.salt,
+        )
+        opening = Open(
+            first_id=first_id,
+            n=job.sequences_per_prompt,
+            prompt_tail=prompt.tail,
+            text=job.text,
+            engine=engine.address,
+            reply_to=pool.reply_to,
+            outputs=outputs,
+            ranking=prompt.ranking,
+            scored_prompt_start=int(prompt.token_ids[0]) if scored else None,
+        )
+        engine.send(generate)
+        pool.send(opening)
 
     def _outputs(self, first: int) -> dict[int, list[int]]:
         samples = range(self.job.sequences_per_prompt)

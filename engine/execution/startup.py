@@ -5,13 +5,12 @@ import torch
 
 from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
-from engine.execution.threads import SharedCores
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.interface import Kernels
 from engine.messages import VisionSpec
 from engine.models.info import read_info
 from engine.models.loading import Loader
-from engine.scheduling.slots import Limits
+from engine.step.limits import Limits
 
 # Sequences and tokens per step. A CPU gains nothing from more, and its steps would only drag.
 _DEFAULT_STEP = {"cuda": (512, 8192), "cpu": (128, 512)}
@@ -36,9 +35,7 @@ def choose_kernels(device: torch.device) -> Kernels:
     return TritonKernels()
 
 
-def start_runner(
-    config: EngineConfig, vision: VisionSpec | None, shares_cores: bool
-) -> tuple[Runner, int]:
+def start_runner(config: EngineConfig, vision: VisionSpec | None) -> tuple[Runner, int]:
     """The runner and the number of KV blocks that it holds."""
     info, device = read_info(config), choose_device(config)
     loader = Loader(config, info, vision)
@@ -47,7 +44,13 @@ def start_runner(
     sequences, tokens = _DEFAULT_STEP[device.type]
     tokens = config.max_num_batched_tokens or max(tokens, config.max_num_seqs or 0)
     sequences = min(config.max_num_seqs or sequences, tokens)
-    limits = Limits(info.max_model_len, sequences, tokens, config.block_size, config.max_num_beams)
+    limits = Limits(
+        max_model_len=info.max_model_len,
+        max_sequences=sequences,
+        max_step_tokens=tokens,
+        block_size=config.block_size,
+        max_beams=config.max_num_beams,
+    )
 
     free_at_start = allowance = _free_bytes(device)
     if on_gpu:
@@ -81,8 +84,6 @@ def start_runner(
             "too little memory on the GPU: lower gpu_memory_utilization, "
             "max_num_batched_tokens or max_num_seqs"
         ) from error
-    if shares_cores:
-        runner.shared_cores = SharedCores(torch.get_num_threads(), runner.model.shape, parameters)
     return runner, num_blocks
 
 
@@ -109,7 +110,7 @@ def _activation_bytes(runner: Runner) -> int:
     runner.rehearse(0, limits.max_step_tokens, limits.max_sequences, limits.max_beams)
     if runner.tower:
         runner.tower.rehearse(runner.tower.tiles_per_step)
-    # Twice, because CUDA graphs keep their activations in a pool of their own.
+    # Twice, because CUDA graphs keep their activations in memory of their own.
     return 2 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
 
 

@@ -13,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.kernels.sampling import SamplingKernels
+
 Linear = Callable[[Tensor], Tensor]
 
 
@@ -61,32 +63,6 @@ class BatchLayout:
         return blocks * self.block_size + self.positions % self.block_size
 
 
-# The columns of `SamplingTables.settings`. Float64 holds the integers among them exactly.
-(
-    TEMPERATURE,
-    TOP_K,
-    TOP_P,
-    MIN_P,
-    SEED_LOW,
-    SEED_HIGH,
-    ADJUSTED,  # whether the columns below, and the slot's bias and history, apply
-    REPETITION_PENALTY,
-    PRESENCE_PENALTY,
-    FREQUENCY_PENALTY,
-    MIN_LENGTH,  # stop tokens are barred while the sequence is shorter than this
-    NUM_SETTINGS,
-) = range(12)
-
-# An entry of `SamplingTables.history` is two flags plus OUTPUT_UNIT per time it was generated.
-STOP_FLAG, PROMPT_FLAG, OUTPUT_UNIT = 1, 2, 4
-
-
-class SamplingTables(NamedTuple):
-    settings: Tensor  # [slots, NUM_SETTINGS], float64
-    bias: Tensor  # [slots, vocabulary], float32
-    history: Tensor  # [slots, vocabulary], int32
-
-
 class Attention(Protocol):
     """Causal attention over the paged cache, prepared once for all the layers of a step."""
 
@@ -106,7 +82,7 @@ class Attention(Protocol):
         """
 
 
-class Kernels(Protocol):
+class Kernels(SamplingKernels, Protocol):
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
         """Takes over the weight, and may repack it unless it is shared with something else."""
 
@@ -129,16 +105,6 @@ class Kernels(Protocol):
         """From query, key and value heads side by side: caches K and V, and returns Q."""
 
     def attention(self, layout: BatchLayout, group_size: int) -> Attention: ...
-
-    def sample(
-        self, logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
-    ) -> Tensor:
-        """For each row, the token after `positions`, under the settings of its slot.
-
-        Bias, penalties, temperature, top-k, top-p and min-p apply in that order. The draw is
-        the argmax of scores plus Gumbel noise, and the noise is a hash of seed, position and
-        token id alone, the same on every device.
-        """
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:

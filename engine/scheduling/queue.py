@@ -1,30 +1,42 @@
-"""Sequences that wait: the lowest priority value first, and within one in their order."""
+"""A queue of sequences: the lowest priority value first, and within a priority in their order."""
 
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 
-from engine.scheduling.plan import Sequence
+from engine.scheduling.sequence import Sequence
 
 
 class Queue:
     def __init__(self) -> None:
-        self.by_id: dict[int, Sequence] = {}
-        self._lines: dict[int, OrderedDict[int, Sequence]] = defaultdict(OrderedDict)
+        self._by_priority: dict[int, OrderedDict[int, Sequence]] = defaultdict(OrderedDict)
+        # The tokens that wait to be prefilled. The samples of one prompt share one array and one
+        # prefill, so each array counts once.
+        self.num_tokens = 0
+        self._users_by_array: Counter[int] = Counter()
 
     def __len__(self) -> int:
-        return len(self.by_id)
+        return sum(map(len, self._by_priority.values()))
 
     @property
     def head(self) -> Sequence | None:
-        return next(iter(self._lines[min(self._lines)].values())) if self._lines else None
+        lines = self._by_priority
+        return next(iter(lines[min(lines)].values())) if lines else None
 
     def add(self, sequence: Sequence, first: bool) -> None:
-        line = self._lines[sequence.request.priority]
-        self.by_id[sequence.id] = line[sequence.id] = sequence
+        line = self._by_priority[sequence.request.priority]
+        line[sequence.id] = sequence
         line.move_to_end(sequence.id, last=not first)
+        array = id(sequence.tokens)
+        if array not in self._users_by_array:
+            self.num_tokens += len(sequence.tokens)
+        self._users_by_array[array] += 1
 
-    def discard(self, sequence_id: int) -> None:
-        if sequence := self.by_id.pop(sequence_id, None):
-            line = self._lines[sequence.request.priority]
-            del line[sequence_id]
-            if not line:
-                del self._lines[sequence.request.priority]
+    def remove(self, sequence: Sequence) -> None:
+        line = self._by_priority[sequence.request.priority]
+        del line[sequence.id]
+        if not line:
+            del self._by_priority[sequence.request.priority]
+        array = id(sequence.tokens)
+        self._users_by_array[array] -= 1
+        if not self._users_by_array[array]:
+            del self._users_by_array[array]
+            self.num_tokens -= len(sequence.tokens)

@@ -1,77 +1,83 @@
 """The batching policy: running sequences decode first, and the rest of a step goes to prefill.
 
-Prompts are admitted by priority and arrival. When blocks run out, the youngest sequence or search
-gives its own up and waits at the head of the queue to be computed again.
+Prompts are admitted by priority, and then by arrival. When KV blocks run out, the youngest sequence
+or search is preempted: it gives up its blocks, and waits at the head of the queue to be computed
+again.
 
 `schedule` needs no token values, so it can plan a step while the one before is still running.
-Only a constrained sequence sits out, from one token until the mask for its next is ready.
+`commit` records a step's result. Two kinds of work do depend on the last result, and sit out until
+it is known: a search, and a sequence whose constraint needs a new mask.
 """
 
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
+from numpy.typing import NDArray
 
-from engine.constraints.guides import Guides
-from engine.messages import FACT, BeamStep, BeamSteps, Fact, Finish, Generate, TokenBatch, TokenIds
-from engine.scheduling.blocks import BlockPool
-from engine.scheduling.plan import Indices, Ranked, Sequence, StepPlan, TilePlan
+from engine.constraints.states import Grammars
+from engine.messages import TOKEN_SCORE, Finish, Generate, ScoreKind, TokenBatch, TokenIds
+from engine.scheduling.kv.manager import KVManager
+from engine.scheduling.outbox import BatchesByDestination, Outbox
+from engine.scheduling.planning.draft import ScheduledStep, StepDraft
+from engine.scheduling.planning.image_tiles import ImageTileCache
 from engine.scheduling.queue import Queue
-from engine.scheduling.scoring import FactsByDestination, Scores, plan_scores, score_facts
 from engine.scheduling.searches import SearchTable
-from engine.scheduling.slots import Limits, SlotTable
-from engine.scheduling.tiles import TileCache
+from engine.scheduling.sequence import Sequence, Status
+from engine.scheduling.slots import SlotTable
+from engine.snapshot import EngineSnapshot, Timing
+from engine.step.limits import Capacity
+from engine.step.plan import Indices
+from engine.step.result import StepResult
 
-BatchesByDestination = dict[int, TokenBatch]
 
-
-@dataclass
+@dataclass(kw_only=True)
 class Counters:
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
     prefilled_tokens: int = 0
-    encoded_tiles: int = 0
+    encoded_image_tiles: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
 
 
 class Scheduler:
     def __init__(
-        self,
-        limits: Limits,
-        num_blocks: int,
-        prefix_caching: bool,
-        tiles: TileCache | None = None,
-        guides: Guides | None = None,
+        self, capacity: Capacity, prefix_caching: bool, grammars: Grammars | None = None
     ) -> None:
-        self.limits = limits
-        self._tiles = tiles
-        self.pool = BlockPool(num_blocks)
-        self.running = SlotTable(limits, self.pool, prefix_caching)
-        self.guides = guides or Guides([])
-        self.searches = SearchTable(limits, self.pool, self.guides)
-        self.waiting = Queue()
+        self.limits = limits = capacity.limits
+        self.kv = KVManager(limits, capacity.num_blocks, prefix_caching)
+        self.grammars = grammars or Grammars([])
+        # Every sequence that has not finished, by id. Its status says where else it is.
         self.sequences: dict[int, Sequence] = {}
-        self.counters = Counters()
-        # Seconds queued, in prefill and decoding, for each sequence that has ended.
-        self.timings: deque[tuple[float, float, float]] = deque(maxlen=2**16)
+        self.waiting = Queue()
+        self.running = SlotTable(limits)
+        self.searches = SearchTable(limits, self.kv, self.grammars)
+        self._image_tiles = ImageTileCache(capacity.image_tiles) if capacity.image_tiles else None
         # Only the last chunk of a step can be cut short, so at most one prefill is unfinished.
-        self._prefilling: int | None = None
+        self._prefilling: Sequence | None = None
+        self._counters = Counters()
+        self._num_requested_beams = 0
+        self._timings: list[Timing] = []
 
     def add(self, request: Generate) -> BatchesByDestination:
         if request.search and not self.searches.can_ever_run(request):
             return {request.destination: TokenBatch.aborted([request.first_id])}
-        guides = self.guides.begin(request) if request.sampling.constraint else {}
+        grammars = self.grammars.begin(request) if request.sampling.constraint else {}
         for sample, output in request.samples().items():
-            tokens = (
-                np.append(request.prompt, np.array(output, np.int32)) if output else request.prompt
-            )
-            sequence = Sequence(request.first_id + sample, request, tokens)
-            sequence.guide = guides.get(sequence.id)
+            tokens = request.prompt
+            if output:
+                tokens = np.append(tokens, np.array(output, np.int32))
+            sequence = Sequence(id=request.first_id + sample, request=request, tokens=tokens)
             self.sequences[sequence.id] = sequence
-            if not guides:
+            self._num_requested_beams += request.width
+            if grammars:
+                sequence.grammar = grammars[sequence.id]
+                sequence.status = Status.WAITING_FOR_GRAMMAR
+            else:
                 self._enqueue(sequence)
         return {}
 
@@ -80,224 +86,190 @@ class Scheduler:
     ) -> BatchesByDestination:
         aborted = defaultdict(list)
         for sequence_id in sequence_ids:
-            if (sequence := self.sequences.get(sequence_id)) is None:
-                continue
-            self._forget(sequence)
-            self.waiting.discard(sequence_id)
-            self.searches.remove(sequence_id)
-            if sequence.slot is not None:
-                self._vacate(sequence.slot)
-            aborted[sequence.request.destination].append(sequence_id)
+            if sequence := self.sequences.get(sequence_id):
+                self._finish(sequence)
+                aborted[sequence.request.destination].append(sequence_id)
         return {destination: TokenBatch.aborted(ids, why) for destination, ids in aborted.items()}
 
     def take_masks(self, idle: bool) -> BatchesByDestination:
-        """Let the sequences whose masks are ready go on. Ends those that no token can follow."""
+        """Let the sequences whose masks are ready go on, and end those that no token can follow."""
         stuck = []
-        for guide in self.guides.collect(idle):
-            if (sequence := self.sequences.get(guide.sequence_id)) is None:
+        for grammar in self.grammars.collect(idle):
+            if (sequence := self.sequences.get(grammar.sequence_id)) is None:
                 continue
-            # A search is over when all its beams are, and may have finished ones to show.
-            if not guide.masks.size or not (sequence.request.search or guide.masks.any()):
+            # A search with no way forward ends by itself, and may have finished beams to show.
+            if grammar.failed or not (sequence.request.search or grammar.masks.any()):
                 stuck.append(sequence.id)
-            elif not sequence.seated_at:
+            elif sequence.status is Status.WAITING_FOR_GRAMMAR:
                 self._enqueue(sequence)
-            elif sequence.slot is not None:
-                self.running.decoding[sequence.slot] = True
+            elif sequence.status is Status.DECODING:
+                self.running.can_decode[sequence.slot] = True
         return self.abort(stuck, Finish.STUCK)
 
-    def schedule(self) -> StepPlan | None:
-        running = self.running
-        preemptions = self.counters.preemptions
+    def schedule(self) -> ScheduledStep | None:
+        """Plan the next step, or return None if nothing can run."""
         for sequence in self.searches.grant_slots():
-            self.waiting.add(sequence, first=sequence.request.outputs is not None)
-        decodes = self._make_room_to_decode()
-        beams = self.searches.plan(first_row=len(decodes))
-        slots = [np.concatenate([decodes, *beams.slots])]
-        positions = [np.concatenate([running.computed[decodes], *beams.positions])]
-        running.computed[decodes] += 1
+            self._await_admission(sequence)
+        preemptions = self._counters.preemptions
+        draft = self._schedule_decodes()
+        # A step that had to preempt has no blocks to spare for a newcomer.
+        self._schedule_prefills(draft, may_admit=self._counters.preemptions == preemptions)
+        return self._close(draft) if draft.num_rows else None
 
-        rows = len(slots[0])
-        # Beams have a budget of their own, so that a wide search starves no prompt.
-        most_rows = self.limits.max_step_tokens + rows - len(decodes)
-        first_rows: list[int] = []
-        first_slots: list[int] = []
-        handed_over: list[int] = []
-        tiles = TilePlan()
-        while rows < most_rows:
-            if self._prefilling is None and self.counters.preemptions == preemptions:
-                self._prefilling = self._admit()
-            if (slot := self._prefilling) is None:
-                break
-            if not len(chunk := self._next_chunk(slot, rows, most_rows, tiles)):
-                break
-            slots.append(np.full(len(chunk), slot))
-            positions.append(chunk)
-            rows += len(chunk)
-            if running.computed[slot] < running.known[slot]:
-                break
-            self._prefilling = None
-            if (sequence := running.sequences[slot]).request.search:
-                ticket = int(running.ticket[slot])
-                self.searches.begin(sequence, ticket, running.blocks_of(slot), rows - 1, beams)
-                handed_over.append(slot)
-            else:
-                family = [slot, *self._fork(slot)]
-                running.decoding[family] = True
-                first_rows += [rows - 1] * len(family)
-                first_slots += family
-        if rows == 0:
-            return None
-
-        sample_slots = np.append(decodes, np.array(first_slots, np.int64))
-        plan = StepPlan(
-            slots=np.concatenate(slots),
-            positions=np.concatenate(positions),
-            sample_rows=np.append(np.arange(len(decodes)), np.array(first_rows, np.int64)),
-            sample_slots=sample_slots,
-            sample_tickets=running.ticket[sample_slots],
-            chunk_lengths=np.array([len(chunk) for chunk in positions[1:]], np.int64),
-            starting=[running.sequences[slot] for slot in first_slots],
-            beams=beams,
-            tiles=tiles,
+    def commit(self, step: ScheduledStep, result: StepResult) -> BatchesByDestination:
+        """Record a step's result. Steps must be committed in the order they were scheduled."""
+        running, outbox = self.running, Outbox()
+        still_running = running.admission_id[step.plan.sample_slots] == step.admission_ids
+        slots, tokens = step.plan.sample_slots[still_running], result.token_ids[still_running]
+        self._commit_scores(step, result, outbox)
+        for sequence in step.starting:
+            if sequence.status is Status.DECODING:
+                _note_first_token(sequence, outbox)
+        finishes = self._commit_tokens(slots, tokens)
+        self._commit_searches(step, result, outbox)
+        return outbox.batches(
+            destinations=running.destination[slots],
+            sequence_ids=running.sequence_id[slots],
+            token_ids=tokens,
+            finishes=finishes,
         )
-        self.counters.encoded_tiles += len(tiles.pixels)
-        chunks = slice(len(slots[0]), None)
-        chunk_tokens = running.tokens[plan.slots[chunks], plan.positions[chunks]]
-        plan.chunk_token_ids = chunk_tokens.astype(np.int64)
-        plan.table_cells, plan.table_blocks = running.take_table_changes()
-        plan.copy_sources, plan.copy_targets = running.take_copies()
-        plan.scores = plan_scores(plan, running)
-        guided = sample_slots[running.guided[sample_slots]]
-        running.decoding[guided] = False
-        plan.guided = [running.sequences[slot] for slot in guided.tolist()]
-        for slot in handed_over:
-            self._vacate(slot)
-        return plan
 
-    def commit(
-        self,
-        plan: StepPlan,
-        sampled: TokenIds,
-        ranked: Iterable[Ranked] = (),
-        scores: Scores | None = None,
-    ) -> BatchesByDestination:
-        """Record a finished step's tokens. Plans must be committed in the order they were made."""
-        running = self.running
-        still_here = running.ticket[plan.sample_slots] == plan.sample_tickets
-        slots, tokens = plan.sample_slots[still_here], sampled[still_here]
-        running.tokens[slots, running.known[slots]] = tokens
-        running.known[slots] += 1
-        self.counters.generated_tokens += len(slots)
+    def take_snapshot(self) -> EngineSnapshot:
+        """Reads only running totals, so its cost does not grow with the number of sequences."""
+        limits, kv = self.limits, self.kv
+        num_running = len(self.running.sequences) + len(self.searches.running)
+        blocks_wanted = kv.num_used + limits.blocks_for(self.waiting.num_tokens)
+        timings, self._timings = tuple(self._timings), []
+        return EngineSnapshot(
+            num_running=num_running,
+            num_waiting=len(self.sequences) - num_running,
+            max_sequences=limits.max_sequences,
+            kv_blocks=kv.capacity,
+            kv_blocks_used=kv.num_used,
+            demand=max(
+                len(self.sequences) / limits.max_sequences,
+                self._num_requested_beams / max(limits.max_beams, 1),
+                blocks_wanted / kv.capacity,
+            ),
+            counters=MappingProxyType(vars(self._counters).copy()),
+            timings=timings,
+        )
 
-        facts: FactsByDestination = defaultdict(list)
-        if plan.scores and scores:
-            facts |= score_facts(plan.scores, scores, running)
-        for sequence in plan.starting:
-            if sequence.slot is not None:
-                _note_first_token(sequence, facts)
-
-        finishes = np.zeros(len(slots), np.uint8)
-        finishes[running.known[slots] == running.max_length[slots]] = Finish.LENGTH
-        finishes[(running.stop_tokens[slots] == tokens[:, None]).any(axis=1)] = Finish.STOP_TOKEN
-        for slot in slots[finishes != Finish.RUNNING].tolist():
-            self._forget(self._vacate(slot))
-
-        going_on = running.guided[slots] & (finishes == Finish.RUNNING)
-        for slot, token in zip(slots[going_on].tolist(), tokens[going_on].tolist(), strict=True):
-            if guide := running.sequences[slot].guide:
-                self.guides.advance(guide, [0], [token])
-
-        ids, destinations = running.sequence_id[slots], running.destination[slots]
-        steps = self._commit_searches(ranked, facts)
-        batches = {}
-        for destination in {*np.unique(destinations).tolist(), *steps, *facts}:
-            rows, beams = destinations == destination, BeamSteps.pack(steps.get(destination, ()))
-            known = np.concatenate(facts[destination]) if destination in facts else None
-            batches[destination] = TokenBatch(ids[rows], tokens[rows], finishes[rows], beams, known)
-        return batches
-
-    def _commit_searches(
-        self, ranked: Iterable[Ranked], facts: FactsByDestination
-    ) -> dict[int, list[BeamStep]]:
-        steps = defaultdict(list)
-        for result in ranked:
-            if step := self.searches.commit(result):
-                sequence = result.selection.sequence
-                _note_first_token(sequence, facts)
-                steps[sequence.request.destination].append(step)
-                if sequence.id not in self.searches.running:
-                    self._forget(sequence)
-        return steps
+    # Waiting
 
     def _enqueue(self, sequence: Sequence) -> None:
-        queue = self.searches.queued if sequence.request.search else self.waiting
-        # One that began elsewhere has waited its turn, and may be in the middle of a stream.
-        queue.add(sequence, first=sequence.request.outputs is not None)
+        if sequence.request.search:
+            sequence.status = Status.WAITING_FOR_BEAM_SLOTS
+            self.searches.queued.add(sequence, first=sequence.request.resumed)
+        else:
+            self._await_admission(sequence)
 
-    def _make_room_to_decode(self) -> Indices:
+    def _await_admission(self, sequence: Sequence) -> None:
+        sequence.status = Status.WAITING
+        # One that began on another engine has waited its turn, and its client is mid-stream.
+        self.waiting.add(sequence, first=sequence.request.resumed)
+
+    # Decoding
+
+    def _schedule_decodes(self) -> StepDraft:
+        """Give a row to every sequence and beam that can go on, preempting until they all fit."""
         running = self.running
         while True:
-            # A sequence whose last token is already being sampled needs no further step.
-            slots = np.flatnonzero(running.decoding & (running.computed + 1 < running.max_length))
-            growing, sharing = running.needing_blocks(slots)
-            if len(growing) + len(sharing) + self.searches.blocks_needed() <= self.pool.available:
-                break
+            decoding, searches = running.decodable(), self.searches.ready()
+            slots = np.concatenate([decoding, *(search.live_slots for search in searches)])
+            positions = np.concatenate(
+                [running.num_computed[decoding], *(search.positions for search in searches)]
+            )
+            if self.kv.reserve(slots, positions):
+                running.num_computed[decoding] += 1
+                return StepDraft(slots, positions, searches, self.limits.max_step_tokens)
             self._preempt_youngest()
-        running.append_blocks(growing)
-        for slot in sharing.tolist():
-            running.copy_on_write(slot)
-        return slots
 
     def _preempt_youngest(self) -> None:
-        slot = int(self.running.ticket.argmax())
-        search = max(self.searches.running.values(), key=lambda one: one.ticket, default=None)
-        if search and search.ticket > self.running.ticket[slot]:
-            self.waiting.add(self.searches.preempt(search), first=True)
+        slot = int(self.running.admission_id.argmax())
+        searches = self.searches.running.values()
+        search = max(searches, key=lambda one: one.admission_id, default=None)
+        if search and search.admission_id > self.running.admission_id[slot]:
+            sequence = search.sequence
+            self.searches.preempt(search)
         else:
-            self.waiting.add(self._vacate(slot), first=True)
-        self.counters.preemptions += 1
+            sequence = self.running.sequences[slot]
+            self._vacate(sequence)
+        sequence.status = Status.PREEMPTED
+        self.waiting.add(sequence, first=True)
+        self._counters.preemptions += 1
 
-    def _admit(self) -> int | None:
+    # Prefill
+
+    def _schedule_prefills(self, draft: StepDraft, may_admit: bool) -> None:
+        """Fill the rest of the step with prompts. The last may be cut short, to go on next time."""
+        while draft.rows_left > 0:
+            if self._prefilling is None and may_admit:
+                self._prefilling = self._admit_next()
+            sequence = self._prefilling
+            if sequence is None or not self._schedule_chunk(sequence, draft):
+                return
+            self._prefilling = None
+            if sequence.request.search:
+                admission_id = int(self.running.admission_id[sequence.slot])
+                draft.start_search(self.searches.begin(sequence, admission_id))
+            else:
+                self._start_decoding(sequence, draft)
+
+    def _admit_next(self) -> Sequence | None:
+        """Give the head of the queue a slot, and blocks for all its tokens, if there is room."""
         if (sequence := self._next_in_line()) is None:
             return None
-        cached = self.running.cached_blocks(sequence)
-        held_by_others = int(np.count_nonzero(self.pool.references[cached]))
+        prefix = self.kv.find_prefix(sequence)
         blocks = self.limits.blocks_for(len(sequence.tokens))
         if sequence.request.search:
             blocks = self.searches.blocks_to_start(sequence)
-        if not self._can_spare(blocks - held_by_others):
+        if not self._can_spare(blocks - self.kv.count_in_use(prefix)):
             return None
-        self.waiting.discard(sequence.id)
-        cached_tokens = len(cached) * self.limits.block_size
-        if not sequence.seated_at:
-            sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt))
-        self.counters.prefix_cache_queries += len(sequence.tokens)
-        self.counters.prefix_cache_hits += cached_tokens
-        return self.running.occupy(sequence, cached, cached_tokens)
 
-    def _next_chunk(self, slot: int, row: int, most_rows: int, plan: TilePlan) -> Indices:
-        start = int(self.running.computed[slot])
-        end = min(int(self.running.known[slot]), start + most_rows - row)
-        if self._tiles and (images := self.running.sequences[slot].request.images):
-            end = self._tiles.fit_chunk(images, start, end, row, plan)
-        self.running.computed[slot] = end
-        self.running.publish(slot, since=start)
-        self.counters.prefilled_tokens += end - start
-        return np.arange(start, end)
+        num_cached = len(prefix) * self.limits.block_size
+        if sequence.status is Status.WAITING:
+            sequence.num_cached_tokens = min(num_cached, len(sequence.request.prompt))
+        self._counters.prefix_cache_queries += len(sequence.tokens)
+        self._counters.prefix_cache_hits += num_cached
+        self._occupy(sequence, num_computed=num_cached)
+        self.kv.allocate(sequence.slot, len(sequence.tokens), prefix)
+        return sequence
 
-    def _fork(self, slot: int) -> list[int]:
-        """Seat a prefilled prompt's other samples on its blocks. Any left over wait their turn."""
-        parent, forks = self.running.sequences[slot], []
+    def _schedule_chunk(self, sequence: Sequence, draft: StepDraft) -> bool:
+        """Add as many of a sequence's tokens as fit. Returns whether that was all of them."""
+        start = int(self.running.num_computed[sequence.slot])
+        end = min(len(sequence.tokens), start + draft.rows_left)
+        if self._image_tiles and (images := sequence.request.images):
+            end = self._image_tiles.fit_chunk(images, start, end, draft.num_rows, draft.image_tiles)
+        if end > start:
+            draft.add_chunk(sequence.slot, start, end)
+            self.running.num_computed[sequence.slot] = end
+            self.kv.cache_prefix(sequence, start, end)
+            self._counters.prefilled_tokens += end - start
+        return end == len(sequence.tokens)
+
+    def _start_decoding(self, prefilled: Sequence, draft: StepDraft) -> None:
+        for sequence in (prefilled, *self._fork_other_samples(prefilled)):
+            sequence.status = Status.DECODING
+            self.running.can_decode[sequence.slot] = True
+            draft.start_sampling(sequence)
+
+    def _fork_other_samples(self, parent: Sequence) -> list[Sequence]:
+        """Admit a prompt's other samples on its blocks. Any that do not fit wait their turn."""
+        forks = []
         while (
             (sibling := self._next_in_line()) is not None
             and sibling.request is parent.request
             and not (parent.has_output or sibling.has_output)
             and self._can_spare(1)
         ):
-            self.waiting.discard(sibling.id)
-            sibling.block_hashes = parent.block_hashes.copy()
-            blocks = self.running.blocks_of(slot)
-            forks.append(self.running.occupy(sibling, blocks, len(parent.tokens)))
+            self._occupy(sibling, num_computed=len(parent.tokens))
+            sibling.prefix_hashes = parent.prefix_hashes.copy()
+            forks.append(sibling)
+        if forks:
+            slots = np.array([sequence.slot for sequence in (parent, *forks)])
+            self.kv.fork(slots, np.zeros_like(slots), len(parent.tokens))
         return forks
 
     def _next_in_line(self) -> Sequence | None:
@@ -306,24 +278,101 @@ class Scheduler:
 
     def _can_spare(self, blocks: int) -> bool:
         # One block stays free per sequence and beam, or a newcomer would be preempted at once.
-        reserve = len(self.running.sequences) + self.searches.running_beams
-        return blocks + reserve <= self.pool.available
+        headroom = len(self.running.sequences) + self.searches.num_running_beams
+        return blocks + headroom <= self.kv.num_free
 
-    def _forget(self, sequence: Sequence) -> None:
-        del self.sequences[sequence.id]
-        if first := sequence.first_token_at:
-            queued = sequence.seated_at - sequence.arrived_at
-            self.timings.append((queued, first - sequence.seated_at, time.monotonic() - first))
+    def _close(self, draft: StepDraft) -> ScheduledStep:
+        step = draft.finish(self.running, self.kv)
+        self._counters.encoded_image_tiles += len(draft.image_tiles.pixels)
+        if masks := step.plan.masks:
+            # Their next masks depend on the tokens that this step samples.
+            self.running.can_decode[masks.slots] = False
+        # Only now, because this step's rows still use the slots that the prompts were prefilled in.
+        for search in draft.new_searches:
+            self._vacate(search.sequence)
+        return step
 
-    def _vacate(self, slot: int) -> Sequence:
-        if slot == self._prefilling:
+    # Results
+
+    def _commit_scores(self, step: ScheduledStep, result: StepResult, outbox: Outbox) -> None:
+        if step.scored and result.logprobs:
+            found = step.scored.by_destination(result.logprobs, self.running)
+            for destination, scores in found.items():
+                outbox.scores[destination].append(scores)
+
+    def _commit_tokens(self, slots: Indices, tokens: TokenIds) -> NDArray[np.uint8]:
+        """Returns a `Finish` for each token."""
+        running = self.running
+        finishes = running.append(slots, tokens)
+        self._counters.generated_tokens += len(slots)
+        going_on = finishes == Finish.RUNNING
+        for slot in slots[~going_on].tolist():
+            self._finish(running.sequences[slot])
+        masked = going_on & running.constrained[slots]
+        for slot, token in zip(slots[masked].tolist(), tokens[masked].tolist(), strict=True):
+            if grammar := running.sequences[slot].grammar:
+                self.grammars.advance(grammar, parents=[0], tokens=[token])
+        return finishes
+
+    def _commit_searches(self, step: ScheduledStep, result: StepResult, outbox: Outbox) -> None:
+        for search, found in zip(step.searches, result.searches, strict=True):
+            if not self.searches.is_running(search):
+                continue
+            sequence = search.sequence
+            _note_first_token(sequence, outbox)
+            beam_step = self.searches.commit(search, found)
+            outbox.beam_steps[sequence.request.destination].append(beam_step)
+            if not self.searches.is_running(search):
+                self._finish(sequence)
+
+    # Entering and leaving a slot
+
+    def _occupy(self, sequence: Sequence, num_computed: int) -> None:
+        self.waiting.remove(sequence)
+        if sequence.status is Status.WAITING:
+            sequence.admitted_at = time.monotonic()
+        sequence.status = Status.PREFILLING
+        self.running.occupy(sequence, num_computed)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        """Free a sequence's slot and blocks. Their KV stays in the prefix cache for a while."""
+        if sequence is self._prefilling:
             self._prefilling = None
-        return self.running.vacate(slot)
+        num_computed = int(self.running.num_computed[sequence.slot])
+        self.running.vacate(sequence)
+        self.kv.cache_prefix(sequence, 0, min(num_computed, len(sequence.tokens)))
+        self.kv.free(sequence.slot)
+
+    def _finish(self, sequence: Sequence) -> None:
+        """The one way out, which frees all that a sequence holds."""
+        if sequence.status in (Status.WAITING, Status.PREEMPTED):
+            self.waiting.remove(sequence)
+        elif sequence.status in (Status.PREFILLING, Status.DECODING):
+            self._vacate(sequence)
+        if sequence.request.search:
+            self.searches.remove(sequence)
+        sequence.status = Status.FINISHED
+        del self.sequences[sequence.id]
+        self._num_requested_beams -= sequence.request.width
+        if sequence.has_first_token:
+            self._timings.append(_timing(sequence))
 
 
-def _note_first_token(sequence: Sequence, facts: FactsByDestination) -> None:
-    if not sequence.first_token_at:
-        sequence.first_token_at = time.monotonic()
-        if sequence.cached_tokens and sequence.id == sequence.request.first_id:
-            fact = sequence.id, Fact.CACHED, sequence.cached_tokens, 0, 0, 0
-            facts[sequence.request.destination].append(np.array([fact], FACT))
+def _note_first_token(sequence: Sequence, outbox: Outbox) -> None:
+    """Stop the prefill's clock, and tell the pool how much of the prompt was cached."""
+    if sequence.has_first_token:
+        return
+    sequence.has_first_token, sequence.first_token_at = True, time.monotonic()
+    if sequence.num_cached_tokens and sequence.id == sequence.request.first_id:
+        note = np.zeros(1, TOKEN_SCORE)
+        note["sequence"], note["kind"] = sequence.id, ScoreKind.CACHED
+        note["position"] = sequence.num_cached_tokens
+        outbox.scores[sequence.request.destination].append(note)
+
+
+def _timing(sequence: Sequence) -> Timing:
+    return Timing(
+        queue=sequence.admitted_at - sequence.arrived_at,
+        prefill=sequence.first_token_at - sequence.admitted_at,
+        decode=time.monotonic() - sequence.first_token_at,
+    )

@@ -1,20 +1,24 @@
-"""Beam searches: the slots that their beams decode in, and the KV blocks that the beams share.
+"""Beam searches: the slots that their beams decode in, and which beams go on after each step.
 
-A search's prompt is prefilled as an ordinary sequence. From then on the search holds the blocks.
-Which beams fork depends on a step's result, so a search sits out until its step is committed.
+A search's prompt is prefilled like any sequence. From then on, each of its beams has a slot and a
+decode row. Which beams fork depends on a step's result, so a search joins no further step until
+its last one is committed.
 """
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import numpy as np
-from numpy.typing import NDArray
 
-from engine.constraints.guides import Guides
-from engine.messages import BeamStep, Candidates, Finish, Generate, Survivors
-from engine.scheduling.blocks import BlockPool
-from engine.scheduling.plan import BeamPlan, Indices, Ranked, Selection, Sequence
+from engine.constraints.states import Grammars
+from engine.messages import CANDIDATE, BeamStep, Candidates, Finish, Generate, Survivors
+from engine.scheduling.kv.manager import KVManager
+from engine.scheduling.planning.sampling import adjustments_of
 from engine.scheduling.queue import Queue
-from engine.scheduling.slots import Limits
+from engine.scheduling.sequence import Sequence, Status
+from engine.step.limits import Limits
+from engine.step.plan import Adjustments, Indices, SearchPlan
+from engine.step.result import SearchResult
 
 
 def longest_search(prompt_tokens: int, width: int, blocks: int, block_size: int) -> int:
@@ -26,56 +30,92 @@ def longest_search(prompt_tokens: int, width: int, blocks: int, block_size: int)
     return max((blocks - full_blocks) // width * block_size - rest, 0) + 1
 
 
-@dataclass(slots=True, eq=False)
+class Phase(Enum):
+    # Its next beams are chosen and forked.
+    READY = auto()
+    # It is part of a step whose result has not come back.
+    IN_STEP = auto()
+    # Only the postprocess pool can see stop strings, so it is choosing among the candidates.
+    AWAITING_SURVIVORS = auto()
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
 class Search:
     """One attempt at a search, from the end of its prefill until it ends or is preempted."""
 
     sequence: Sequence
-    ticket: int
+    admission_id: int
+    # As many as its width. The live beams are in the first of them.
     slots: Indices
-    prompt_blocks: NDArray[np.int32]
-    # For each live beam: its blocks past the prompt's full ones, and its output if penalised.
-    tails: NDArray[np.int32]
-    outputs: Indices = field(default_factory=lambda: np.empty((1, 0), np.int64))
+    adjustments: Adjustments | None
+    phase: Phase = Phase.READY
+    # How many tokens each beam has generated.
     length: int = 0
-    # The last step's candidates while the pool chooses among them, and then those chosen.
-    offered: Candidates | None = None
-    survivors: Candidates | None = None
+    # The last token and the score of each live beam. At first the prompt is the only beam.
+    beams: Candidates = field(default_factory=lambda: np.zeros(1, CANDIDATE))
+    # All the tokens of each live beam, kept only if penalties need them.
+    output_tokens: Indices = field(default_factory=lambda: np.empty((1, 0), np.int64))
+    # The candidates that the pool is choosing among.
+    offered: Candidates = field(default_factory=lambda: np.zeros(0, CANDIDATE))
 
     @property
-    def position(self) -> int:
-        """Of the token that the next step feeds."""
-        return len(self.sequence.request.prompt) + self.length - 1
+    def live_slots(self) -> Indices:
+        return self.slots[: len(self.beams)]
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.sequence.request.prompt)
+
+    @property
+    def positions(self) -> Indices:
+        """For each live beam, the position of its last token, which the next step feeds."""
+        return np.full(len(self.beams), self.num_prompt_tokens + self.length - 1)
+
+    def join_step(self, first_row: int) -> SearchPlan:
+        self.phase = Phase.IN_STEP
+        request, grammar = self.sequence.request, self.sequence.grammar
+        assert request.search is not None
+        return SearchPlan(
+            first_row=first_row,
+            num_prompt_tokens=self.num_prompt_tokens,
+            scores=self.beams["score"],
+            # Enough for a full width to go on, even if every beam offers every stop token.
+            num_candidates=max(2, 1 + len(request.sampling.stop_token_ids)) * request.width,
+            num_alternatives=request.search.alternatives,
+            adjustments=self.adjustments,
+            output_tokens=self.output_tokens,
+            masks=grammar.masks if grammar else None,
+        )
 
 
 class SearchTable:
-    def __init__(self, limits: Limits, pool: BlockPool, guides: Guides) -> None:
-        self._guides = guides
+    def __init__(self, limits: Limits, kv: KVManager, grammars: Grammars) -> None:
         self._limits = limits
-        self._pool = pool
-        self._vacant = list(range(limits.spare_slot + 1, limits.slots))
-        # A search waits for slots apart from the scheduler's queue, and holds up no sampling.
+        self._kv = kv
+        self._grammars = grammars
+        self._vacant = list(range(limits.spare_slot + 1, limits.num_slots))
+        # Searches wait for beam slots here, so that they hold up nobody in the scheduler's queue.
         self.queued = Queue()
-        # Kept through a preemption, like the blocks that the search had reached.
+        self.running: dict[int, Search] = {}
+        self.num_running_beams = 0
+        # These two are by sequence id, and last through a preemption.
         self._slots: dict[int, Indices] = {}
         self._blocks_reached: dict[int, int] = {}
-        self.running: dict[int, Search] = {}
-        self.running_beams = 0
 
     def can_ever_run(self, request: Generate) -> bool:
         width, limits = request.width, self._limits
-        longest = longest_search(len(request.prompt), width, self._pool.capacity, limits.block_size)
+        longest = longest_search(len(request.prompt), width, self._kv.capacity, limits.block_size)
         return width <= limits.max_beams and request.sampling.max_tokens <= longest
 
     def grant_slots(self) -> list[Sequence]:
-        """Give slots to searches in their order, and return those that got them."""
+        """Give beam slots to the queued searches in their order. Returns those that got them."""
         granted = []
         while sequence := self.queued.head:
             if (width := sequence.request.width) > len(self._vacant):
                 break
             self._slots[sequence.id] = np.array(self._vacant[-width:])
             del self._vacant[-width:]
-            self.queued.discard(sequence.id)
+            self.queued.remove(sequence)
             granted.append(sequence)
         return granted
 
@@ -83,124 +123,100 @@ class SearchTable:
         """A preempted search starts from nothing, so it waits until it can get further."""
         prompt_blocks = self._limits.blocks_for(len(sequence.tokens))
         reached = self._blocks_reached.get(sequence.id, prompt_blocks)
-        return min(reached + sequence.request.width, self._pool.capacity)
+        return min(reached + sequence.request.width, self._kv.capacity)
 
-    def begin(
-        self, sequence: Sequence, ticket: int, blocks: list[int], row: int, plan: BeamPlan
-    ) -> None:
-        """Take over a prompt whose last token is in this row of the step."""
-        self._pool.share(blocks)
-        full = len(sequence.tokens) // self._limits.block_size
-        prompt_blocks, tail = np.split(np.array(blocks, np.int32), [full])
-        search = Search(sequence, ticket, self._slots[sequence.id], prompt_blocks, tail[None])
-        self.running[sequence.id] = search
-        self.running_beams += len(search.slots)
-        plan.fork_sources.append(np.array([sequence.slot]))
-        plan.fork_targets.append(search.slots[:1])
-        plan.selections.append(_selection(search, row, np.zeros(1, np.float32)))
+    def begin(self, sequence: Sequence, admission_id: int) -> Search:
+        """Make a prefilled prompt the first beam of its search."""
+        search = self.running[sequence.id] = Search(
+            sequence=sequence,
+            admission_id=admission_id,
+            slots=self._slots[sequence.id],
+            adjustments=adjustments_of(sequence.request),
+        )
+        sequence.status = Status.SEARCHING
+        self.num_running_beams += len(search.slots)
+        pair = np.array([sequence.slot, search.slots[0]])
+        self._kv.fork(pair, np.zeros(2, np.int64), search.num_prompt_tokens)
+        return search
 
-    def blocks_needed(self) -> int:
-        return sum(len(self._needing_blocks(search)) for search in self.running.values())
+    def ready(self) -> list[Search]:
+        """The searches that can join the next step."""
+        return [
+            search
+            for search in self.running.values()
+            if search.phase is Phase.READY and not search.sequence.awaits_mask
+        ]
 
-    def plan(self, first_row: int) -> BeamPlan:
-        """A row for each beam that can go on. `blocks_needed` blocks must be available."""
-        plan = BeamPlan()
-        for search in self.running.values():
-            if (beams := search.survivors) is None or search.sequence.awaits_mask:
-                continue
-            needy = self._needing_blocks(search)
-            fresh = np.array(self._pool.allocate(len(needy)), np.int32)
-            if search.position % self._limits.block_size == 0:
-                search.tails = np.column_stack([search.tails, fresh])
-            else:
-                plan.copy_sources.append(search.tails[needy, -1])
-                plan.copy_targets.append(fresh)
-                search.tails[needy, -1] = fresh
-            plan.fork_sources.append(search.slots[beams["parent"]])
-            plan.fork_targets.append(search.slots[: len(beams)])
-            plan.slots.append(search.slots[: len(beams)])
-            plan.positions.append(np.full(len(beams), search.position))
-            plan.tokens.append(beams["token"])
-            plan.blocks.append(search.tails[:, -1].copy())
-            plan.selections.append(_selection(search, first_row, beams["score"]))
-            first_row += len(beams)
-            search.survivors = None
-        return plan
+    def is_running(self, search: Search) -> bool:
+        """False for an attempt that was aborted or preempted."""
+        return self.running.get(search.sequence.id) is search
 
-    def commit(self, ranked: Ranked) -> BeamStep | None:
-        """Fork the best candidates that go on. Returns what the pool needs of them."""
-        sequence, candidates = ranked.selection.sequence, ranked.candidates
-        search, request = self.running.get(sequence.id), sequence.request
-        if search is None or search.ticket != ranked.selection.ticket:
-            return None
+    def commit(self, search: Search, result: SearchResult) -> BeamStep:
+        """Choose the beams that go on, or ask the pool to. The search ends if there are none."""
+        request, candidates = search.sequence.request, result.candidates
         search.length += 1
-        if search.length == request.sampling.max_tokens:
-            candidates["finish"] = Finish.LENGTH
-        stopping = np.isin(candidates["token"], request.sampling.stop_token_ids, kind="sort")
-        candidates["finish"][stopping] = Finish.STOP_TOKEN
-        going_on = np.flatnonzero(candidates["finish"] == 0)[: request.width]
-        if not len(going_on):
+        _mark_finishes(candidates, request, search.length)
+        unfinished = np.flatnonzero(candidates["finish"] == Finish.RUNNING)
+        if not len(unfinished):
             candidates = candidates[: request.width]
-            self.remove(sequence.id)
+            self._release(search)
         elif request.search and request.search.pool_chooses:
-            search.offered = candidates
+            search.offered, search.phase = candidates, Phase.AWAITING_SURVIVORS
         else:
-            self._fork(search, candidates[going_on])
-            candidates = candidates[: max(going_on[-1] + 1, request.width)]
-        return BeamStep(sequence.id, search.ticket, search.length, candidates, ranked.alternatives)
+            survivors = unfinished[: request.width]
+            candidates["survives"][survivors] = True
+            self._fork(search, candidates[survivors])
+            # The pool needs the survivors, and the best `width`, since only those may finish.
+            candidates = candidates[: max(survivors[-1] + 1, request.width)]
+        return BeamStep(
+            sequence_id=search.sequence.id,
+            attempt=search.admission_id,
+            length=search.length,
+            candidates=candidates,
+            alternatives=result.alternatives,
+        )
 
     def keep(self, message: Survivors) -> None:
+        """Go on with the beams that the pool chose, unless its answer is to an earlier attempt."""
         search = self.running.get(message.sequence_id)
-        if search and search.ticket == message.attempt and search.offered is not None:
+        current = search and search.admission_id == message.attempt
+        if search and current and search.phase is Phase.AWAITING_SURVIVORS:
             self._fork(search, search.offered[message.ranks])
-            search.offered = None
 
-    def preempt(self, search: Search) -> Sequence:
-        self._blocks_reached[search.sequence.id] = self._release(search)
-        if guide := search.sequence.guide:
-            guide.restart()
-        return search.sequence
+    def preempt(self, search: Search) -> None:
+        self._blocks_reached[search.sequence.id] = self._kv.count_distinct(search.live_slots)
+        self._release(search)
+        if grammar := search.sequence.grammar:
+            grammar.restart()
 
-    def remove(self, sequence_id: int) -> None:
-        self.queued.discard(sequence_id)
-        if search := self.running.get(sequence_id):
+    def remove(self, sequence: Sequence) -> None:
+        """Free all that a search holds here, whatever its status."""
+        if sequence.status is Status.WAITING_FOR_BEAM_SLOTS:
+            self.queued.remove(sequence)
+        if search := self.running.get(sequence.id):
             self._release(search)
-        if (slots := self._slots.pop(sequence_id, None)) is not None:
+        if (slots := self._slots.pop(sequence.id, None)) is not None:
             self._vacant += slots.tolist()
-        self._blocks_reached.pop(sequence_id, None)
+        self._blocks_reached.pop(sequence.id, None)
 
-    def _fork(self, search: Search, beams: Candidates) -> None:
-        tails = search.tails[beams["parent"]]
-        self._pool.narrow(search.tails, tails)
-        search.tails, search.survivors = tails, beams
-        if guide := search.sequence.guide:
-            self._guides.advance(guide, beams["parent"].tolist(), beams["token"].tolist())
+    def _fork(self, search: Search, survivors: Candidates) -> None:
+        parents, tokens = survivors["parent"].astype(np.int64), survivors["token"]
+        self._kv.fork(search.slots, parents, search.num_prompt_tokens)
+        search.beams, search.phase = survivors, Phase.READY
+        if grammar := search.sequence.grammar:
+            self._grammars.advance(grammar, parents.tolist(), tokens.tolist())
         if search.sequence.request.sampling.penalised:
-            search.outputs = np.column_stack([search.outputs[beams["parent"]], beams["token"]])
+            search.output_tokens = np.column_stack([search.output_tokens[parents], tokens])
 
-    def _needing_blocks(self, search: Search) -> Indices:
-        """Every beam at a block's start. Else all but one of each parent's, which keeps its own."""
-        if search.survivors is None or search.sequence.awaits_mask:
-            return np.empty(0, np.int64)
-        parents = search.survivors["parent"]
-        beams = np.arange(len(parents))
-        if search.position % self._limits.block_size == 0:
-            return beams
-        heirs = np.empty(len(search.slots), np.int64)
-        heirs[parents] = beams
-        return beams[heirs[parents] != beams]
-
-    def _release(self, search: Search) -> int:
+    def _release(self, search: Search) -> None:
         del self.running[search.sequence.id]
-        self.running_beams -= len(search.slots)
-        blocks = np.append(search.prompt_blocks, np.unique(search.tails))
-        self._pool.release(blocks)
-        return len(blocks)
+        self.num_running_beams -= len(search.slots)
+        self._kv.free_forks(search.slots, search.num_prompt_tokens)
 
 
-def _selection(search: Search, first_row: int, scores: NDArray[np.float32]) -> Selection:
-    sequence = search.sequence
-    masks = sequence.guide.masks if sequence.guide else None
-    return Selection(
-        sequence, search.ticket, search.length, first_row, scores, search.outputs, masks
-    )
+def _mark_finishes(candidates: Candidates, request: Generate, length: int) -> None:
+    if length == request.sampling.max_tokens:
+        candidates["finish"] = Finish.LENGTH
+    if stop_tokens := request.sampling.stop_token_ids:
+        stopping = np.isin(candidates["token"], stop_tokens, kind="sort")
+        candidates["finish"][stopping] = Finish.STOP_TOKEN

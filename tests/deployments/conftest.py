@@ -1,6 +1,6 @@
 import pytest
 
-from engine.execution.runner import PendingTokens
+from engine.execution.outputs.pending import PendingResult
 from tests.engine.driving import capture_stand_in_graphs
 from tests.pipeline import Pipeline
 
@@ -16,6 +16,6 @@ def cramped(request, small_model, monkeypatch):
     settings = {"max_num_batched_tokens": 13, "num_gpu_blocks_override": 128, "max_num_beams": 64}
     pipeline = Pipeline(small_model.name, **settings)
     if request.param == "as on a GPU":
-        monkeypatch.setattr(PendingTokens, "ready", lambda _: False)
+        monkeypatch.setattr(PendingResult, "ready", lambda _: False)
         capture_stand_in_graphs(pipeline.engine)
     return pipeline

@@ -85,7 +85,7 @@ def test_a_seeded_answer_is_the_same_in_a_cramped_crowd_and_after_a_replay(
         assert [choice["text"] for choice in crowded["choices"]] == [
             choice["text"] for choice in alone
         ]
-    assert cramped.engine.stats()["preemptions"] > 0
+    assert cramped.engine.snapshot.stats()["preemptions"] > 0
 
 
 def test_enough_beams_rank_a_catalogue_as_exhaustive_scoring_does(pipeline, small_model):
@@ -121,7 +121,7 @@ def test_a_slow_mask_holds_up_no_other_request(pipeline, monkeypatch):
     engine, release = pipeline.engine, threading.Event()
     monkeypatch.setattr(GrammarMatcher, "consume", lambda *_: release.wait(60))
     _, job = pipeline.jobs.completion(json.dumps(body(regex="a+")).encode())
-    slow = Constraint(job.prompts[0].sampling.constraint.grammar, ending=EOS)
+    slow = Constraint(grammar=job.prompts[0].sampling.constraint.grammar, ending=EOS)
     engine.receive(request([5], 2, constraint=slow))
     seen = []
     while not seen:

@@ -32,7 +32,7 @@ class Stage(AsyncExitStack):
     def _join(self, fleet):
         member = Member(next(self._addresses))
         fleet._members[member.address] = member
-        member.seats, member.may_try_suspects = 2, True
+        member.num_slots, member.may_try_suspects = 2, True
         self.hear(member)
         return member
 
@@ -45,16 +45,18 @@ class Stage(AsyncExitStack):
         member.accepting = not draining
         if not draining:
             member.open_until = time.monotonic()
-        self.dispatcher.on_report(member, Report(draining, 0, None))
+        self.dispatcher.on_report(
+            member, Report(draining=draining, sequences_of_others=0, snapshot=None)
+        )
 
     def kill(self, engine):
         del self.dispatcher._engines._members[engine.address]
         self.dispatcher.on_lost(engine)
 
     async def start(self, prompts=1, n=1):
-        job = Job(
-            [Prompt(np.array([5], np.int32), [5], SamplingParams(9))] * prompts, n, TextParams()
-        )
+        sampling = SamplingParams(max_tokens=9)
+        prompt = Prompt(token_ids=np.array([5], np.int32), tail=[5], sampling=sampling)
+        job = Job(prompts=[prompt] * prompts, n=n, text=TextParams())
         return await self.enter_async_context(self.dispatcher.run("id", job, time.monotonic()))
 
     def emit(self, generation, choice=0, token=7, text="x", finish=None):
@@ -187,7 +189,7 @@ async def test_the_queue_limit_grows_with_the_engines():
     async with Stage(max_queue_length=3) as stage:
         for _ in range(2):
             engine = stage.engine()
-            for _ in range(engine.seats + 3):
+            for _ in range(engine.num_slots + 3):
                 await stage.start()
             with pytest.raises(QueueFull):
                 await stage.start()

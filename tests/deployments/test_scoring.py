@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from engine.execution import scorer
+from engine.execution.outputs import scorer
 from tests.engine.driving import random_prompts, request, start
 from tests.models import SERVABLE_VOCABULARY
 
@@ -45,11 +45,11 @@ def test_scores_survive_chunks_a_warm_cache_preemption_and_a_replay(
             small_model.tokenizer.decode(part, True) for part in (tokens[:-120], tokens[-120:])
         )
         assert choice["logprobs"]["text_offset"] == sorted(choice["logprobs"]["text_offset"])
-    assert cramped.engine.stats()["preemptions"] > 0
+    assert cramped.engine.snapshot.stats()["preemptions"] > 0
 
 
 def test_a_long_prompt_is_scored_a_few_rows_at_a_time(pipeline, small_model):
-    model, [prompt] = pipeline.engine.runner.model, prompts(700)
+    model, [prompt] = pipeline.engine.executor.runner.model, prompts(700)
     with patch.object(model, "logits", wraps=model.logits) as logits:
         [choice] = pipeline.ask(prompt=prompt, max_tokens=0, **SCORING)["choices"]
     assert max(len(call.args[0]) for call in logits.call_args_list) == scorer.MAX_ROWS

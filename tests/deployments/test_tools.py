@@ -107,7 +107,7 @@ def test_a_form_applies_after_the_reasoning(pipelines):
     for fields, thinking in (({}, "begun"), ({"reasoning_effort": "none"}, None)):
         job = pipelines["thinking"].jobs.chat(json.dumps(body | fields).encode())[1]
         assert (job.text.markup and job.text.markup.thinking) == thinking
-        [matcher] = pipelines["thinking"].engine.scheduler.guides._compiler.matchers(
+        [matcher] = pipelines["thinking"].engine.scheduler.grammars._compiler.matchers(
             job.prompts[0].sampling.constraint
         )
         for text, fits in (

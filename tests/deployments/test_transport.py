@@ -62,37 +62,52 @@ async def test_an_engine_drops_the_work_of_a_pool_that_has_gone_silent(tiny_llam
 @in_event_loop
 async def test_a_drain_waits_for_holds_and_an_expired_hold_cannot_be_renewed(tiny_llama):
     actor = await started_actor(tiny_llama)
-    assert not (await actor.hold(Claim(1))).draining
+    assert not (await actor.hold(Claim(holder=1))).draining
     assert not await actor.drain()
-    assert (await actor.hold(Claim(2))).draining
+    assert (await actor.hold(Claim(holder=2))).draining
     await actor.release(2)
     assert not await actor.drain()
     actor._sweep(before=time.monotonic())
     assert await actor.drain()
     with pytest.raises(TimeoutError, match="expired"):
-        await actor.hold(Claim(1, renewal=True))
+        await actor.hold(Claim(holder=1, renewal=True))
 
 
 @in_event_loop
 async def test_a_holder_hears_of_the_others_load_and_of_each_prefix_once(tiny_llama):
     actor = await started_actor(tiny_llama, max_num_seqs=9)
-    await actor.hold(Claim(1, sequences=30))
+    await actor.hold(Claim(holder=1, sequences=30))
     await actor.deliver([Remember([11, 12])])
-    report = await actor.hold(Claim(2, sequences=5))
-    assert (report.sequences_of_others, report.seats, report.marks) == (30, 9, (11, 12))
+    report = await actor.hold(Claim(holder=2, sequences=5))
+    assert (report.sequences_of_others, report.num_slots, report.prefix_hashes) == (30, 9, (11, 12))
     await actor.deliver([Remember([13])])
-    assert (await actor.hold(Claim(2, marks_heard=report.marks_told))).marks == (13,)
+    assert (
+        await actor.hold(Claim(holder=2, num_hashes_heard=report.num_hashes_told))
+    ).prefix_hashes == (13,)
+
+
+@in_event_loop
+async def test_every_sequence_that_ends_is_timed(tiny_llama):
+    actor, observed = await started_actor(tiny_llama, max_num_seqs=2), []
+    actor._tally.observe = lambda name, _: observed.append(name)
+    await actor.deliver([request([5, 6], 3, n=5)])
+
+    async def all_timed():
+        return observed.count("vllm:request_decode_time_seconds") == 5
+
+    await until(all_timed)
+    assert await actor.load() == 0
 
 
 @in_event_loop
 async def test_one_ingress_at_a_time_may_try_suspects(tiny_llama):
     actor = await started_actor(tiny_llama)
     turns = [(2, False), (1, True), (2, True), (1, True), (1, False), (2, True), (1, True)]
-    reports = [await actor.hold(Claim(holder, has_suspects=has)) for holder, has in turns]
+    reports = [await actor.hold(Claim(holder=holder, has_suspects=has)) for holder, has in turns]
     assert [report.may_try_suspects for report in reports] == [0, 1, 0, 1, 0, 1, 0]
 
 
-@pytest.mark.parametrize(
+@pytest.prefix_hash.parametrize(
     ("launch", "report"),
     [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: time.sleep(2), "a step has run for more")],
     ids=["crashed", "hung"],
@@ -101,7 +116,7 @@ async def test_one_ingress_at_a_time_may_try_suspects(tiny_llama):
 async def test_a_broken_engine_fails_its_health_check(tiny_llama, launch, report):
     actor = await started_actor(tiny_llama, engine_step_timeout_s=0.5)
     await actor.check_health()
-    actor._engine.runner.launch = launch
+    actor._engine.executor.runner.launch = launch
     await actor.deliver([request([5], 5)])
 
     async def failing():
@@ -110,4 +125,4 @@ async def test_a_broken_engine_fails_its_health_check(tiny_llama, launch, report
 
     await until(failing)
     with pytest.raises((RuntimeError, TimeoutError)):
-        await actor.hold(Claim(1))
+        await actor.hold(Claim(holder=1))

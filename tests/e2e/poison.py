@@ -11,10 +11,10 @@ def install():
 
     occupy = SlotTable.occupy
 
-    def occupy_or_die(self, sequence, *rest):
+    def occupy_or_die(self, sequence, num_computed):
         if sequence.tokens.tolist() == POISON:
             os._exit(1)
-        return occupy(self, sequence, *rest)
+        return occupy(self, sequence, num_computed)
 
     SlotTable.occupy = occupy_or_die
 

@@ -1,6 +1,6 @@
 import pytest
 
-from engine.execution.runner import PendingTokens
+from engine.execution.outputs.pending import PendingResult
 from tests.engine.driving import capture_stand_in_graphs, start
 
 
@@ -8,7 +8,7 @@ from tests.engine.driving import capture_stand_in_graphs, start
 def engine_of(request, tiny_llama, monkeypatch):
     """The last two take the host's side of the GPU path, with the CPU's kernels."""
     if request.param != "in step":
-        monkeypatch.setattr(PendingTokens, "ready", lambda _: False)
+        monkeypatch.setattr(PendingResult, "ready", lambda _: False)
 
     def make(**settings):
         engine = start(tiny_llama.name, **{"max_num_beams": 80} | settings)

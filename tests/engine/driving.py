@@ -14,7 +14,12 @@ from engine.messages import Generate, SamplingParams
 
 
 def start(model, vision=None, token_bytes=(), **settings):
-    defaults = {"device": "cpu", "num_gpu_blocks_override": 200, "block_size": 8}
+    defaults = {
+        "device": "cpu",
+        "dtype": "float32",
+        "num_gpu_blocks_override": 200,
+        "block_size": 8,
+    }
     return Engine.start(EngineConfig(model=str(model), **defaults | settings), vision, token_bytes)
 
 
@@ -25,7 +30,7 @@ def capture_stand_in_graphs(engine, replayed=lambda work: work, with_prefill=Fal
         return SimpleNamespace(replay=replayed(work), pool=int)
 
     with patch.object(graphs, "capture", capture):
-        engine.runner.capture_graphs(with_prefill)
+        engine.executor.runner.capture_graphs(with_prefill)
 
 
 def request(
@@ -40,9 +45,18 @@ def request(
     salt=b"",
     **sampling,
 ):
-    params = SamplingParams(max_tokens, **{"temperature": 0} | sampling)
+    params = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
     return Generate(
-        first_id, n, np.array(prompt, np.int32), params, 0, outputs, search, images, priority, salt
+        first_id=first_id,
+        n=n,
+        prompt=np.array(prompt, np.int32),
+        sampling=params,
+        destination=0,
+        outputs=outputs,
+        search=search,
+        images=images,
+        priority=priority,
+        salt=salt,
     )
 
 
@@ -58,13 +72,13 @@ def generate(engine, jobs):
         for batch in engine.step().values():
             for sequence_id, token in zip(batch.sequence_ids, batch.token_ids, strict=True):
                 outputs[sequence_id].append(int(token))
-    assert engine.stats()["kv_blocks_used"] == 0
+    assert engine.snapshot.stats()["kv_blocks_used"] == 0
     return [outputs[sequence_id] for sequence_id in range(next_id)]
 
 
 def logits_seen(engine, job):
     """The logits at every position of one job that runs alone, and its output."""
-    model, states = engine.runner.model, []
+    model, states = engine.executor.runner.model, []
     forward = model.forward
     with patch.object(model, "forward", lambda *a: states.append(forward(*a)) or states[-1]):
         [output] = generate(engine, [job])

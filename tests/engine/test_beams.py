@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from engine.execution import selector, startup
+from engine.execution import startup
+from engine.execution.outputs import selector
 from tests.beams import assert_same_beams, messages, plain_search, scored, search
 from tests.engine.driving import generate, random_prompts, request, start
 from tests.models import save_tiny
@@ -58,7 +59,7 @@ def test_the_grid_survives_preemption_beside_sampling(engine_of, tiny_llama):
         engine.receive(request(prompt, 200, first_id=1000 + number))
     for beams, wanted in zip(search(engine, jobs, lag=1), expected, strict=True):
         assert_same_beams(scored(beams), wanted)
-    assert engine.stats()["preemptions"] > 0
+    assert engine.snapshot.stats()["preemptions"] > 0
 
 
 @pytest.mark.parametrize("stop", [(), ("zzz",)], ids=["running ahead", "waiting for the pool"])
@@ -67,7 +68,7 @@ def test_a_preempted_search_starts_again_unseen(engine_of, tiny_llama, stop):
     engine = engine_of(num_gpu_blocks_override=36)
     for beams in search(engine, [job | {"stop": stop}] * 5, lag=1):
         assert_same_beams(scored(beams), tiny_llama.beams(**job))
-    assert engine.stats()["preemptions"] > 0
+    assert engine.snapshot.stats()["preemptions"] > 0
 
 
 def test_sampling_is_undisturbed_by_searches_in_its_steps(engine_of, tiny_llama):
@@ -166,8 +167,8 @@ def test_the_prompt_is_prefilled_and_held_once(tiny_llama):
     engine.receive(messages(0, random_prompts([160])[0], width=30, max_tokens=8)[0])
     while not engine.idle:
         engine.step()
-        used.append(engine.stats()["kv_blocks_used"])
-    assert engine.stats()["prefilled_tokens"] == 160
+        used.append(engine.snapshot.stats()["kv_blocks_used"])
+    assert engine.snapshot.stats()["prefilled_tokens"] == 160
     assert max(used) == 160 // 8 + 30
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from engine.execution import startup
-from engine.execution.runner import PendingTokens
+from engine.execution.outputs.pending import PendingResult
 from engine.messages import Abort, Finish
 from tests.engine.driving import generate, random_prompts, request, start
 
@@ -27,7 +27,7 @@ def test_greedy_equals_transformers(engine_of, tiny_llama, settings):
 def test_greedy_survives_preemption(engine_of, tiny_llama):
     engine = engine_of(**CRAMPED)
     assert generate(engine, GREEDY) == [tiny_llama.greedy(prompt, 30) for prompt in PROMPTS]
-    assert engine.stats()["preemptions"] > 0
+    assert engine.snapshot.stats()["preemptions"] > 0
 
 
 def test_a_seeded_request_goes_on_in_another_engine_with_the_same_tokens(engine_of):
@@ -43,21 +43,21 @@ def test_a_second_turn_reuses_the_first_prompt_and_its_output(engine_of, tiny_ll
     [output] = generate(engine, [{"prompt": prompt, "max_tokens": 30}])
     again = [*prompt, *output, 9, 9]
     assert generate(engine, [{"prompt": again, "max_tokens": 9}]) == [tiny_llama.greedy(again, 9)]
-    assert engine.stats()["prefix_cache_hits"] == (33 + 29) // 8 * 8
+    assert engine.snapshot.stats()["prefix_cache_hits"] == (33 + 29) // 8 * 8
 
 
 def test_prompts_of_one_step_share_their_prefix(engine_of, tiny_llama):
     engine, prompts = engine_of(), [[*PROMPTS[6][:64], last] for last in (3, 4, 5)]
     outputs = generate(engine, [{"prompt": prompt, "max_tokens": 5} for prompt in prompts])
     assert outputs == [tiny_llama.greedy(prompt, 5) for prompt in prompts]
-    assert engine.stats()["prefilled_tokens"] == 64 + 3
+    assert engine.snapshot.stats()["prefilled_tokens"] == 64 + 3
 
 
 def test_forks_prefill_once_and_equal_unforked_samples(engine_of):
     job = {"prompt": PROMPTS[5], "max_tokens": 20, "n": 6, "temperature": 1, "seed": 1}
     forking = engine_of(enable_prefix_caching=False)
     forked = generate(forking, [job])
-    assert forking.stats()["prefilled_tokens"] == 33
+    assert forking.snapshot.stats()["prefilled_tokens"] == 33
     assert len(set(map(tuple, forked))) == 6
     assert forked == generate(engine_of(max_num_seqs=1, enable_prefix_caching=False), [job])
 
@@ -69,7 +69,7 @@ def test_a_seeded_request_ignores_crowds_and_preemption(engine_of):
     roomy, cramped = engine_of(), engine_of(**CRAMPED)
     alone = [output for job in jobs for output in generate(roomy, [job])]
     assert generate(cramped, jobs) == alone
-    assert cramped.stats()["preemptions"] > 0
+    assert cramped.snapshot.stats()["preemptions"] > 0
 
 
 def test_stop_tokens_and_min_tokens_equal_transformers(engine_of, tiny_llama):
@@ -106,10 +106,10 @@ def test_a_slot_forgets_its_last_tenant(engine_of, tiny_llama):
 
 def test_the_next_step_is_launched_before_the_last_is_awaited(tiny_llama, monkeypatch):
     engine, order = start(tiny_llama.name), []
-    launch, wait = engine.runner.launch, PendingTokens.wait
-    monkeypatch.setattr(PendingTokens, "ready", lambda _: False)
-    monkeypatch.setattr(PendingTokens, "wait", lambda self: order.append("wait") or wait(self))
-    monkeypatch.setattr(engine.runner, "launch", lambda plan: order.append("go") or launch(plan))
+    submit, wait = engine.executor.submit, PendingResult.result
+    monkeypatch.setattr(PendingResult, "ready", lambda _: False)
+    monkeypatch.setattr(PendingResult, "result", lambda self: order.append("wait") or wait(self))
+    monkeypatch.setattr(engine.executor, "submit", lambda plan: order.append("go") or submit(plan))
     generate(engine, [{"prompt": [5, 6], "max_tokens": 3}])
     assert order == ["go", "go", "wait", "go", "wait", "wait"]
 

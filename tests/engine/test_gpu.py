@@ -85,6 +85,7 @@ def test_a_cache_sized_from_free_memory_leaves_room_for_full_steps(tiny_llama, e
     engine = start(
         tiny_llama.name,
         device="cuda",
+        dtype="auto",
         enforce_eager=eager,
         num_gpu_blocks_override=None,
         block_size=128,

@@ -45,12 +45,15 @@ def test_the_prefix_cache_keys_on_the_image_and_tiles_are_encoded_once(tiny_visi
     chats.append(chat(["Another start ", A]))
     engine, seen = start(tiny_vision.name, job_for(tiny_vision, chats[0])[1]), []
     for messages in chats:
-        before = engine.stats()
+        before = engine.snapshot.stats()
         assert generate(engine, [job_for(tiny_vision, messages)[0]]) == [
             greedy(tiny_vision, messages)
         ]
         seen.append(
-            [engine.stats()[key] - before[key] for key in ("prefix_cache_hits", "encoded_tiles")]
+            [
+                engine.snapshot.stats()[key] - before[key]
+                for key in ("prefix_cache_hits", "encoded_image_tiles")
+            ]
         )
     [job, _], (hits, encoded) = job_for(tiny_vision, chats[0]), zip(*seen, strict=True)
     assert greedy(tiny_vision, chats[0]) != greedy(tiny_vision, chats[1])
@@ -69,7 +72,7 @@ def test_a_crowd_with_forks_survives_preemption_and_a_small_cache(tiny_vision):
     )
     outputs = generate(engine, [job | {"n": 2} for job in jobs])
     assert outputs == [greedy(tiny_vision, one, 60) for one in chats for _ in range(2)]
-    assert engine.stats()["preemptions"] > 0
+    assert engine.snapshot.stats()["preemptions"] > 0
 
 
 def test_other_streams_get_a_token_for_each_tile_encoded(tiny_vision):
@@ -79,8 +82,11 @@ def test_other_streams_get_a_token_for_each_tile_encoded(tiny_vision):
     engine.receive(request(**job))
     while not engine.idle:
         engine.step()
-        assert engine.stats()["encoded_tiles"] <= engine.stats()["generated_tokens"] + 1
-    assert engine.stats()["encoded_tiles"] >= 3
+        assert (
+            engine.snapshot.stats()["encoded_image_tiles"]
+            <= engine.snapshot.stats()["generated_tokens"] + 1
+        )
+    assert engine.snapshot.stats()["encoded_image_tiles"] >= 3
 
 
 def test_beams_on_an_image_equal_transformers(tiny_vision):

@@ -61,5 +61,7 @@ def test_an_image_is_seen_both_ways(tiny_vision_models, replays):
     generate(engine, [{"prompt": prompt.token_ids, "images": prompt.images, "max_tokens": 1}])
     assert replays == [(0, [len(ids)])]
     with torch.inference_mode():
-        logits = engine.runner.model.logits(engine.runner._prefill_graphs._rows[: len(ids)])
+        logits = engine.executor.runner.model.logits(
+            engine.executor.runner._prefill_graphs._rows[: len(ids)]
+        )
     torch.testing.assert_close(logits, reference.logits(ids, **inputs), atol=3e-4, rtol=1e-4)

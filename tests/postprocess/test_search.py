@@ -1,5 +1,7 @@
 """A search's life in the table. tests/engine/test_beams.py checks its results."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from engine.messages import ALTERNATIVE, CANDIDATE, BeamStep, BeamSteps, Finish, TokenBatch
@@ -12,18 +14,28 @@ ONE, TWO, END = encode("byte-level", " one two.")
 
 
 def opening(number=0, **text):
-    ranking = RankingParams(2, 9, length_penalty=0)
-    return Open(number, 1, [ONE], TextParams(**text), ENGINE, INGRESS, ranking=ranking)
+    ranking = RankingParams(width=2, max_tokens=9, length_penalty=0)
+    return Open(
+        first_id=number,
+        n=1,
+        prompt_tail=[ONE],
+        text=TextParams(**text),
+        engine=ENGINE,
+        reply_to=INGRESS,
+        ranking=ranking,
+    )
 
 
-def batch(length, *candidates, numbers=(0,), attempt=0):
+def batch(length, *candidates, numbers=(0,), attempt=0, survivors=None):
     rows = [
-        (parent, token, score, 0, Finish.STOP_TOKEN * (token == END))
+        (parent, token, score, 0, Finish.STOP_TOKEN * (token == END), 0)
         for parent, token, score in candidates
     ]
-    arrays = np.array(rows, CANDIDATE), np.empty((2, 0), ALTERNATIVE)
-    steps = BeamSteps.pack([BeamStep(number, attempt, length, *arrays) for number in numbers])
-    return TokenBatch(np.empty(0, int), np.empty(0, np.int32), np.empty(0, np.uint8), steps)
+    ranked = np.array(rows, CANDIDATE)
+    ranked["survives"][survivors or np.flatnonzero(ranked["finish"] == 0)[:2]] = True
+    fields = {"attempt": attempt, "length": length, "alternatives": np.empty((2, 0), ALTERNATIVE)}
+    steps = [BeamStep(sequence_id=number, candidates=ranked, **fields) for number in numbers]
+    return replace(TokenBatch.aborted([]), beams=BeamSteps.pack(steps))
 
 
 FIRST = batch(1, (0, ONE, -1), (0, TWO, -2))
@@ -51,6 +63,15 @@ def test_a_new_attempt_starts_with_empty_books():
     table.open(opening())
     for step in (batch(1, (0, END, -0.1), (0, TWO, -2)), FIRST, SETTLING):
         table.process(step, ENGINE, 0)
+    assert results(table) == ([(" two", -2.5), (" one", -3)], [0])
+
+
+def test_the_pool_follows_the_survivors_that_the_engine_has_marked():
+    table = StreamTable(vocabulary_of("byte-level"))
+    table.open(opening())
+    first = batch(1, (0, TWO, -0.5), (0, ONE, -1), (0, TWO, -2), survivors=[1, 2])
+    table.process(first, ENGINE, 0)
+    table.process(SETTLING, ENGINE, 0)
     assert results(table) == ([(" two", -2.5), (" one", -3)], [0])
 
 

@@ -19,14 +19,27 @@ ENGINE, INGRESS = 7, 8
 def opened(kind="byte-level", n=1, **params):
     table = StreamTable(vocabulary_of(kind))
     text = TextParams(**params)
-    table.open(Open(0, n, encode(kind, "ab")[-2:], text, ENGINE, INGRESS))
+    table.open(
+        Open(
+            first_id=0,
+            n=n,
+            prompt_tail=encode(kind, "ab")[-2:],
+            text=text,
+            engine=ENGINE,
+            reply_to=INGRESS,
+        )
+    )
     return table
 
 
 def batch(tokens, last=Finish.RUNNING, sequence_id=0):
     finishes = np.zeros(len(tokens), np.uint8)
     finishes[-1] = last
-    return TokenBatch(np.full(len(tokens), sequence_id), np.array(tokens, np.int32), finishes)
+    return TokenBatch(
+        sequence_ids=np.full(len(tokens), sequence_id),
+        token_ids=np.array(tokens, np.int32),
+        finishes=finishes,
+    )
 
 
 def feed(table, tokens, cuts=(), last=Finish.LENGTH):
@@ -136,7 +149,9 @@ def test_a_stop_string_aborts_the_engine_and_late_tokens_are_dropped():
 def test_tokens_that_outrun_their_request_are_kept_for_it():
     table = StreamTable(vocabulary_of("byte-level"))
     table.process(batch(encode("byte-level", " one two"), Finish.LENGTH), ENGINE, now=0)
-    table.open(Open(0, 1, [], TextParams(), ENGINE, INGRESS))
+    table.open(
+        Open(first_id=0, n=1, prompt_tail=[], text=TextParams(), engine=ENGINE, reply_to=INGRESS)
+    )
     [delta] = table.take_outgoing().deltas_by_ingress[INGRESS]
     assert (delta.text, delta.finish_reason) == (" one two", "length")
     assert not table.unclaimed

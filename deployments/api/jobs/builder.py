@@ -173,7 +173,9 @@ class JobBuilder:
             # An item of a catalogue is a text of its own, with no space ahead of its first word.
             alone = sampling.constraint and sampling.constraint.catalogue
             tail = [] if alone else self._encoder.tail(token_ids, request.skip_special_tokens)
-            prompt = Prompt(token_ids, tail, fitted, echo=echo if request.echo else "")
+            prompt = Prompt(
+                token_ids=token_ids, tail=tail, sampling=fitted, echo=echo if request.echo else ""
+            )
             if request.use_beam_search:
                 prompt = as_search(prompt, request, config, self._kv_blocks())
             prompts.append(prompt)
@@ -192,7 +194,13 @@ class JobBuilder:
             markup=markup,
             logprobs=sampling.logprobs is not None and not request.use_beam_search,
         )
-        return Job(prompts, request.n, text, request.priority, (request.cache_salt or "").encode())
+        return Job(
+            prompts=prompts,
+            n=request.n,
+            text=text,
+            priority=request.priority,
+            salt=(request.cache_salt or "").encode(),
+        )
 
     @contextmanager
     def _blaming(self, field: str, output: int) -> Iterator[None]:

@@ -44,7 +44,12 @@ class Constraints:
             for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
                 if getattr(request, name):
                     raise invalid(name, "excludes structured output and enforced tool calls")
-            return Constraint(grammar, catalogue, self._ending(request, prompt), bad_words)
+            return Constraint(
+                grammar=grammar,
+                catalogue=catalogue,
+                ending=self._ending(request, prompt),
+                bad_words=bad_words,
+            )
         return Constraint(bad_words=bad_words) if bad_words else None
 
     def _grammar(

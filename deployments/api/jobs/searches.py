@@ -34,6 +34,10 @@ def as_search(prompt: Prompt, request: GenerationRequest, config: Config, kv_blo
         sampling=replace(prompt.sampling, max_tokens=max_tokens, logprobs=None),
         search=SearchParams(width, alternatives, pool_chooses=bool(request.stop)),
         ranking=RankingParams(
-            width, max_tokens, request.length_penalty, request.early_stopping, logprobs
+            width=width,
+            max_tokens=max_tokens,
+            length_penalty=request.length_penalty,
+            early_stopping=request.early_stopping,
+            logprobs=logprobs,
         ),
     )

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.cpu.attention import GroupedAttention
-from engine.kernels.cpu.sampling import sample
+from engine.kernels.cpu.sampling import adjust_scores, sample
 from engine.kernels.interface import HeadNorms, Linear
+from engine.kernels.sampling import torch_log_softmax, torch_top_k
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 _HAS_FBGEMM = "fbgemm" in torch.backends.quantized.supported_engines
@@ -38,7 +39,10 @@ _as_tensor = cache(torch.tensor)
 
 class CpuKernels:
     attention = GroupedAttention
+    adjust_scores = staticmethod(adjust_scores)
     sample = staticmethod(sample)
+    log_softmax = staticmethod(torch_log_softmax)
+    top_k = staticmethod(torch_top_k)
 
     def linear(self, weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
         if not _HAS_ONEDNN or weight.dtype != torch.float32:

@@ -5,24 +5,31 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.kernels import interface as column
-from engine.kernels.interface import OUTPUT_UNIT, PROMPT_FLAG, STOP_FLAG, SamplingTables
+from engine.kernels import sampling as column
+from engine.kernels.sampling import OUTPUT_UNIT, PROMPT_FLAG, STOP_FLAG, SamplingTables
 
 Scores = NDArray[np.float32]
 
 
-def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:
-    scores = logits.float().numpy()
-    settings = tables.settings[slots].numpy()
-    slot_of, position_of = slots.numpy(), positions.numpy()
-
+def adjust_scores(scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> None:
+    settings, slot_of, values = tables.settings[slots].numpy(), slots.numpy(), scores.numpy()
     if len(rows := np.flatnonzero(settings[:, column.ADJUSTED])):
-        biased = scores[rows] + tables.bias.numpy()[slot_of[rows]]
+        biased = tables.bias.numpy()[slot_of[rows]]
+        biased += values if len(rows) == len(values) else values[rows]
         history = tables.history.numpy()[slot_of[rows]]
-        scores[rows] = _penalise(biased, history, settings[rows], position_of[rows])
-    tokens = scores.argmax(axis=1)
+        values[rows] = _penalise(biased, history, settings[rows], positions.numpy()[rows])
+
+
+def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:
+    settings = tables.settings[slots].numpy()
+    adjusted = bool(settings[:, column.ADJUSTED].any())
+    scores = logits.to(torch.float32, copy=adjusted)
+    if adjusted:
+        adjust_scores(scores, tables, slots, positions)
+    values = scores.numpy()
+    tokens = values.argmax(axis=1)
     if len(rows := np.flatnonzero(settings[:, column.TEMPERATURE])):
-        tokens[rows] = _draw(scores[rows], settings[rows], position_of[rows])
+        tokens[rows] = _draw(values[rows], settings[rows], positions.numpy()[rows])
     return torch.from_numpy(tokens)
 
 
@@ -32,7 +39,8 @@ def _penalise(
     settings: NDArray[np.float64],
     positions: NDArray[np.int64],
 ) -> Scores:
-    rows, tokens = np.nonzero(history)
+    # NumPy finds true values in a flat array many times faster than integers in a table.
+    rows, tokens = np.divmod(np.flatnonzero(history != 0), history.shape[1])
     entry, score = history[rows, tokens], scores[rows, tokens]
     setting = settings.astype(np.float32)[rows].T
     repetition = np.where(entry >= PROMPT_FLAG, setting[column.REPETITION_PENALTY], 1)

@@ -8,28 +8,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels import interface
-from engine.kernels.interface import SamplingTables
+from engine.kernels import sampling
+from engine.kernels.sampling import SamplingTables
 
 # A kernel may read only globals that are marked as constants.
-_TEMPERATURE = tl.constexpr(interface.TEMPERATURE)
-_TOP_K = tl.constexpr(interface.TOP_K)
-_TOP_P = tl.constexpr(interface.TOP_P)
-_MIN_P = tl.constexpr(interface.MIN_P)
-_SEED_LOW = tl.constexpr(interface.SEED_LOW)
-_SEED_HIGH = tl.constexpr(interface.SEED_HIGH)
-_ADJUSTED = tl.constexpr(interface.ADJUSTED)
-_REPETITION_PENALTY = tl.constexpr(interface.REPETITION_PENALTY)
-_PRESENCE_PENALTY = tl.constexpr(interface.PRESENCE_PENALTY)
-_FREQUENCY_PENALTY = tl.constexpr(interface.FREQUENCY_PENALTY)
-_MIN_LENGTH = tl.constexpr(interface.MIN_LENGTH)
-_NUM_SETTINGS = tl.constexpr(interface.NUM_SETTINGS)
-_STOP_FLAG = tl.constexpr(interface.STOP_FLAG)
-_PROMPT_FLAG = tl.constexpr(interface.PROMPT_FLAG)
-_OUTPUT_UNIT = tl.constexpr(interface.OUTPUT_UNIT)
+_TEMPERATURE = tl.constexpr(sampling.TEMPERATURE)
+_TOP_K = tl.constexpr(sampling.TOP_K)
+_TOP_P = tl.constexpr(sampling.TOP_P)
+_MIN_P = tl.constexpr(sampling.MIN_P)
+_SEED_LOW = tl.constexpr(sampling.SEED_LOW)
+_SEED_HIGH = tl.constexpr(sampling.SEED_HIGH)
+_ADJUSTED = tl.constexpr(sampling.ADJUSTED)
+_REPETITION_PENALTY = tl.constexpr(sampling.REPETITION_PENALTY)
+_PRESENCE_PENALTY = tl.constexpr(sampling.PRESENCE_PENALTY)
+_FREQUENCY_PENALTY = tl.constexpr(sampling.FREQUENCY_PENALTY)
+_MIN_LENGTH = tl.constexpr(sampling.MIN_LENGTH)
+_NUM_SETTINGS = tl.constexpr(sampling.NUM_SETTINGS)
+_STOP_FLAG = tl.constexpr(sampling.STOP_FLAG)
+_PROMPT_FLAG = tl.constexpr(sampling.PROMPT_FLAG)
+_OUTPUT_UNIT = tl.constexpr(sampling.OUTPUT_UNIT)
 
-_TILE = 4096
-_SEARCH_TILE = 1024
+_BLOCK = 4096
+_SEARCH_BLOCK = 1024
 
 
 @triton.jit
@@ -42,10 +42,12 @@ def _score(
     slots: tl.tensor,
     positions: tl.tensor,
     VOCABULARY: tl.constexpr,
-    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WITH_TEMPERATURE: tl.constexpr,
 ) -> None:
+    """Store the adjusted logits as float32 scores. The two may be the same tensor."""
     row = tl.program_id(0).to(tl.int64)
-    tokens = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = tokens < VOCABULARY
     slot = tl.load(slots + row)
     setting = settings + slot * _NUM_SETTINGS
@@ -61,9 +63,10 @@ def _score(
         score -= tl.minimum(times, 1.0) * tl.load(setting + _PRESENCE_PENALTY).to(tl.float32)
         too_short = tl.load(positions + row) + 1 < tl.load(setting + _MIN_LENGTH).to(tl.int64)
         score = tl.where(too_short & ((entry & _STOP_FLAG) > 0), float("-inf"), score)
-    temperature = tl.load(setting + _TEMPERATURE).to(tl.float32)
-    if temperature > 0:
-        score /= temperature
+    if WITH_TEMPERATURE:
+        temperature = tl.load(setting + _TEMPERATURE).to(tl.float32)
+        if temperature > 0:
+            score /= temperature
     tl.store(scores + row * VOCABULARY + tokens, score, inside)
 
 
@@ -75,7 +78,7 @@ def _widest_gap(
     wanted: tl.tensor,
     BY_MASS: tl.constexpr,
     VOCABULARY: tl.constexpr,
-    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """How far below the peak one must go to collect `wanted` tokens, or that share of the mass.
 
@@ -88,9 +91,9 @@ def _widest_gap(
         shift = tl.cast(28 - 4 * settled, tl.uint32)
         # For each value of the next digit, the largest gap that has it.
         bounds = found + ((digits + 1) << shift) - 1
-        collected = tl.zeros([16, TILE], tl.float32)
-        for start in range(0, VOCABULARY, TILE):
-            tokens = start + tl.arange(0, TILE)
+        collected = tl.zeros([16, BLOCK], tl.float32)
+        for start in range(0, VOCABULARY, BLOCK):
+            tokens = start + tl.arange(0, BLOCK)
             score = tl.load(scores + tokens, tokens < VOCABULARY, other=float("-inf"))
             gap = tl.abs(peak - score)
             weight = tl.where(gap <= limit, tl.exp(-gap) if BY_MASS else 1.0, 0.0)
@@ -110,7 +113,7 @@ def _find_cutoff(
     settings: tl.tensor,
     slots: tl.tensor,
     VOCABULARY: tl.constexpr,
-    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Store each row's peak score, and how far below it top-k, top-p and min-p reach."""
     row = tl.program_id(0).to(tl.int64)
@@ -119,18 +122,18 @@ def _find_cutoff(
     peak = tl.zeros([], tl.float32)
     reach = tl.full([], float("inf"), tl.float32)
     if tl.load(setting + _TEMPERATURE) > 0:
-        peaks = tl.full([TILE], float("-inf"), tl.float32)
-        for start in range(0, VOCABULARY, TILE):
-            tokens = start + tl.arange(0, TILE)
+        peaks = tl.full([BLOCK], float("-inf"), tl.float32)
+        for start in range(0, VOCABULARY, BLOCK):
+            tokens = start + tl.arange(0, BLOCK)
             score = tl.load(row_scores + tokens, tokens < VOCABULARY, other=float("-inf"))
             peaks = tl.maximum(peaks, score)
         peak = tl.max(peaks)
         top_k = tl.load(setting + _TOP_K).to(tl.float32)
         if top_k > 0:
-            reach = _widest_gap(row_scores, peak, reach, top_k, False, VOCABULARY, TILE)
+            reach = _widest_gap(row_scores, peak, reach, top_k, False, VOCABULARY, BLOCK)
         top_p = tl.load(setting + _TOP_P).to(tl.float32)
         if top_p < 1:
-            reach = _widest_gap(row_scores, peak, reach, top_p, True, VOCABULARY, TILE)
+            reach = _widest_gap(row_scores, peak, reach, top_p, True, VOCABULARY, BLOCK)
         min_p = tl.load(setting + _MIN_P).to(tl.float32)
         if min_p > 0:
             reach = tl.minimum(reach, tl.abs(tl.log(min_p)))
@@ -155,11 +158,11 @@ def _draw(
     slots: tl.tensor,
     positions: tl.tensor,
     VOCABULARY: tl.constexpr,
-    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Store the winner of each tile of each row."""
-    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    tokens = tile * TILE + tl.arange(0, TILE)
+    """Store the winner of each block of each row."""
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    tokens = block * BLOCK + tl.arange(0, BLOCK)
     setting = settings + tl.load(slots + row) * _NUM_SETTINGS
     score = tl.load(scores + row * VOCABULARY + tokens, tokens < VOCABULARY, other=float("-inf"))
     if tl.load(setting + _TEMPERATURE) > 0:
@@ -175,21 +178,27 @@ def _draw(
         survives = gap <= tl.load(cutoffs + 2 * row + 1)
         score = tl.where(survives, -gap - tl.log(exponential), float("-inf"))
     best, index = tl.max(score, axis=0, return_indices=True)
-    cell = row * tl.num_programs(1) + tile
+    cell = row * tl.num_programs(1) + block
     tl.store(best_scores + cell, best)
     # Whatever an overflowing model computes, the next step must get an id that it can embed.
-    tl.store(best_tokens + cell, tl.minimum(tile * TILE + index, VOCABULARY - 1))
+    tl.store(best_tokens + cell, tl.minimum(block * BLOCK + index, VOCABULARY - 1))
+
+
+def adjust_scores(scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> None:
+    rows, vocabulary = scores.shape
+    grid = (rows, triton.cdiv(vocabulary, _BLOCK))
+    _score[grid](scores, scores, *tables, slots, positions, vocabulary, _BLOCK, False, num_warps=8)
 
 
 def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
-    grid = (rows, triton.cdiv(vocabulary, _TILE))
+    grid = (rows, triton.cdiv(vocabulary, _BLOCK))
     scores = torch.empty_like(logits, dtype=torch.float32)
     cutoffs = scores.new_empty(rows, 2)
     best_scores, best_tokens = scores.new_empty(grid), slots.new_empty(grid)
     settings = tables.settings
-    _score[grid](logits, scores, *tables, slots, positions, vocabulary, _TILE, num_warps=8)
-    _find_cutoff[(rows,)](scores, cutoffs, settings, slots, vocabulary, _SEARCH_TILE, num_warps=8)
+    _score[grid](logits, scores, *tables, slots, positions, vocabulary, _BLOCK, True, num_warps=8)
+    _find_cutoff[(rows,)](scores, cutoffs, settings, slots, vocabulary, _SEARCH_BLOCK, num_warps=8)
     _draw[grid](
         scores,
         cutoffs,
@@ -199,7 +208,7 @@ def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Ten
         slots,
         positions,
         vocabulary,
-        _TILE,
+        _BLOCK,
         num_warps=8,
     )
     return best_tokens.gather(1, best_scores.argmax(dim=1, keepdim=True)).squeeze(1)

@@ -16,7 +16,7 @@ from engine.execution.runner import Runner
 from engine.kernels.gpu.backend import TritonKernels
 from engine.models.decoder import Decoder
 from engine.models.spec import DecoderSpec
-from engine.scheduling.slots import Limits
+from engine.step.limits import Limits
 
 # Heads, KV heads, head size, vocabulary, window and Q/K norms.
 SHAPES = {
@@ -58,12 +58,13 @@ def rehearse(shape, dtype):
     kernels.sample = lambda *args: TritonKernels.sample(*args).zero_()
     no_weights = SimpleNamespace(fill=lambda *_: None)
     model = Decoder(spec, no_weights, kernels, torch.device("cpu"), dtype)
-    runner = Runner(model, None, kernels, Limits(8192, 256, 512, 16), torch.device("cpu"), dtype)
-    runner.rehearse(decodes=1, prefill_tokens=32, samples=1)
+    limits = Limits(max_model_len=8192, max_sequences=256, max_step_tokens=512, block_size=16)
+    runner = Runner(model, None, kernels, limits, torch.device("cpu"), dtype)
+    runner.rehearse(decodes=1, prefill_tokens=32, samples=1, beams=1)
     runner.rehearse(decodes=256, prefill_tokens=0, samples=256)
     warm = len(compiled)
     for decodes, prefill_tokens in [(3, 7), (16, 0), (33, 200), (0, 1), (255, 1)]:
-        runner.rehearse(decodes, prefill_tokens, samples=decodes + 1)
+        runner.rehearse(decodes, prefill_tokens, samples=decodes + 1, beams=decodes % 5)
     assert len(compiled) == warm, "a step's shape caused a compilation after the warm-up"
 
 

@@ -6,9 +6,11 @@ import torch
 import transformers
 from scipy.stats import chi2_contingency, chisquare
 
-from engine.execution.sampler import Sampler
+from engine.execution.outputs.sampler import Sampler
+from engine.execution.outputs.tables import beam_tables
 from engine.kernels.cpu.backend import CpuKernels
-from engine.scheduling.plan import Sequence
+from engine.scheduling.planning.sampling import adjustments_of, sampler_setup
+from engine.scheduling.sequence import Sequence
 from tests.engine.driving import request
 
 PROMPT = [1, 2, 2, 3]
@@ -36,12 +38,16 @@ def draw(kernels, logits, settings, positions=None, output=()):
     rows, device = len(settings), logits.device
     sampler = Sampler(kernels, rows, logits.shape[-1], device)
     tokens = np.array([*PROMPT, *output], np.int32)
-    sampler.start(
-        [Sequence(i, request(PROMPT, 99, **s), tokens, slot=i) for i, s in enumerate(settings)]
-    )
+    sequences = [
+        Sequence(id=row, request=request(PROMPT, 99, **one), tokens=tokens, slot=row)
+        for row, one in enumerate(settings)
+    ]
+    sampler.set_up(list(map(sampler_setup, sequences)))
     positions = torch.full((rows,), len(tokens) - 1) if positions is None else positions
-    logits = logits.expand(rows, -1).clone()
-    return sampler.sample(logits, torch.arange(rows, device=device), positions.to(device)).cpu()
+    given = logits.expand(rows, -1).clone()
+    drawn = sampler.sample(given, torch.arange(rows, device=device), positions.to(device))
+    assert torch.equal(given, logits.expand(rows, -1)), "the logits may be scored afterwards"
+    return drawn.cpu()
 
 
 def probabilities(logits, settings):
@@ -116,3 +122,37 @@ def test_a_tie_goes_to_the_lowest_id(backend):
     logits = torch.zeros(9000, device=backend.device, dtype=backend.dtype)
     logits[[4100, 4200, 8500]] = 1
     assert draw(backend.kernels, logits, [{"temperature": 0}]).tolist() == [4100]
+
+
+@pytest.mark.parametrize("position", [5, 6], ids=["too short to stop", "long enough"])
+@pytest.mark.parametrize("outputs", [[[], []], [[5, 5, 2], [7, 8, 4999]]], ids=["alike", "apart"])
+def test_adjusted_scores_equal_a_plain_loop(backend, position, outputs):
+    settings = {"repetition_penalty": 1.5, "presence_penalty": 0.3, "frequency_penalty": 0.2}
+    settings |= {"logit_bias": {2: 4.0, 4500: -1.0}, "min_tokens": 3, "stop_token_ids": (4, 8)}
+    scores = backend.random(2, 5000).float()
+    expected = scores.cpu().clone()
+    for row, output in zip(expected, outputs, strict=True):
+        for token, bias in settings["logit_bias"].items():
+            row[token] += bias
+        for token in {*PROMPT, *output}:
+            row[token] *= 1 / 1.5 if row[token] > 0 else 1.5
+            row[token] -= 0.3 * (token in output) + 0.2 * output.count(token)
+        if position + 1 < len(PROMPT) + 3:
+            row[[4, 8]] = -torch.inf
+
+    adjustments = adjustments_of(request(PROMPT, 99, **settings))
+    tables, rows = beam_tables(adjustments, np.array(outputs, np.int64), None, scores)
+    backend.kernels.adjust_scores(scores, tables, rows, torch.full_like(rows, position))
+    torch.testing.assert_close(scores.cpu(), expected)
+
+
+def test_log_softmax_and_top_k_equal_torch(backend):
+    logits = backend.random(3, 5000)
+    logprobs = backend.kernels.log_softmax(logits)
+    torch.testing.assert_close(logprobs, logits.float().log_softmax(1))
+    logprobs[0, 4:] = -torch.inf
+    for k in (1, 7, 5000):
+        values, indices = backend.kernels.top_k(logprobs, k)
+        assert torch.equal(values, logprobs.topk(k).values)
+        assert torch.equal(values, logprobs.gather(1, indices))
+        assert all(len(set(row)) == k for row in indices.tolist())

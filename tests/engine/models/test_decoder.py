@@ -42,7 +42,7 @@ def test_logits_equal_transformers_at_every_position(name, tmp_path):
     reference = save_tiny(tmp_path, family, **changes)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     engine = start(tmp_path, max_num_batched_tokens=29)
-    assert isinstance(engine.runner.model, Decoder)
+    assert isinstance(engine.executor.runner.model, Decoder)
     [prompt] = random_prompts([100])
     logits, output = logits_seen(engine, {"prompt": prompt, "max_tokens": 40})
     expected = reference.logits(prompt + output[:-1])
@@ -116,4 +116,4 @@ def test_the_cache_is_sized_from_free_memory(tiny_llama, monkeypatch):
     monkeypatch.setattr("engine.execution.startup._free_bytes", lambda _: 2**26)
     engine = start(tiny_llama.name, num_gpu_blocks_override=None)
     block_bytes = 2 * 2 * 2 * 16 * 4 * 8
-    assert engine.stats()["kv_blocks"] == 2**26 // 4 // block_bytes
+    assert engine.snapshot.stats()["kv_blocks"] == 2**26 // 4 // block_bytes

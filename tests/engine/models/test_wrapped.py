@@ -43,7 +43,7 @@ def tiny(folder, family, **changes):
 def test_logits_and_batches_equal_transformers(name, tmp_path):
     reference = tiny(tmp_path, ARCHITECTURES[name][0], **ARCHITECTURES[name][1])
     engine = start(tmp_path, max_num_batched_tokens=29)
-    assert isinstance(engine.runner.model, WrappedDecoder)
+    assert isinstance(engine.executor.runner.model, WrappedDecoder)
     prompt, *others = random_prompts([100, 3, 40, 17])
     logits, output = logits_seen(engine, {"prompt": prompt, "max_tokens": 20})
     expected = reference.logits(prompt + output[:-1])
@@ -52,7 +52,7 @@ def test_logits_and_batches_equal_transformers(name, tmp_path):
     crowd = [*others, prompt[:50]]
     outputs = generate(engine, [{"prompt": one, "max_tokens": 9} for one in crowd])
     assert outputs == [reference.greedy(one, 9) for one in crowd]
-    assert engine.stats()["prefix_cache_hits"] == 48
+    assert engine.snapshot.stats()["prefix_cache_hits"] == 48
 
 
 def test_beams_equal_transformers(tmp_path):

@@ -5,7 +5,10 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from engine.messages import ALTERNATIVE, CANDIDATE
-from engine.scheduling.plan import Ranked, joined
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Status
+from engine.step.limits import Capacity, Limits
+from engine.step.result import SearchResult, StepResult
 
 VOCABULARY = 9
 
@@ -15,8 +18,22 @@ def logprobs_after(context):
     return [-1.0 - hash((*context, token)) % 99991 for token in range(VOCABULARY)]
 
 
-def next_token(context, sequence_id):
-    return hash((tuple(context), sequence_id % 3)) % VOCABULARY
+def next_token(context, sample_index):
+    return hash((tuple(context), sample_index)) % VOCABULARY
+
+
+def limits_of(max_model_len, max_sequences, max_step_tokens, block_size, max_beams=0):
+    return Limits(
+        max_model_len=max_model_len,
+        max_sequences=max_sequences,
+        max_step_tokens=max_step_tokens,
+        block_size=block_size,
+        max_beams=max_beams,
+    )
+
+
+def scheduler_of(limits, num_blocks, prefix_caching):
+    return Scheduler(Capacity(limits=limits, num_blocks=num_blocks), prefix_caching)
 
 
 class Device:
@@ -24,9 +41,9 @@ class Device:
 
     def __init__(self, limits):
         self.limits = limits
-        self.table = np.zeros((limits.slots, limits.blocks_per_sequence), int)
+        self.table = np.zeros((limits.num_slots, limits.blocks_per_sequence), int)
         self.cache = defaultdict(lambda: [None] * limits.block_size)
-        self.last_token, self.tenant = {}, {}
+        self.last_token, self.sample_index = {}, {}
 
     def cell(self, slot, position):
         column, offset = divmod(position, self.limits.block_size)
@@ -37,49 +54,75 @@ class Device:
         assert all(prefix == prefixes[-1][: p + 1] for p, prefix in enumerate(prefixes))
         return prefixes[-1]
 
-    def run(self, plan):
-        """The sampled tokens, and the searches' candidates."""
-        beams = plan.beams
-        assert 0 < len(plan.slots) <= self.limits.max_step_tokens + len(joined(beams.slots))
-        self.table.ravel()[plan.table_cells] = plan.table_blocks
-        self.table[joined(beams.fork_targets)] = self.table[joined(beams.fork_sources)]
-        columns = joined(beams.positions) // self.limits.block_size
-        self.table[joined(beams.slots), columns] = joined(beams.blocks)
-        self.last_token |= dict(zip(joined(beams.slots), joined(beams.tokens), strict=True))
-        sources = joined([plan.copy_sources, *beams.copy_sources])
-        targets = joined([plan.copy_targets, *beams.copy_targets])
-        for source, target in zip(sources, targets, strict=True):
+    def catch_up(self, changes, copies):
+        self.table[changes.target_rows] = self.table[changes.source_rows]
+        self.table.ravel()[changes.cells] = changes.blocks
+        assert not {*copies.sources} & {*copies.targets}
+        for source, target in zip(copies.sources, copies.targets, strict=True):
             self.cache[target] = self.cache[source].copy()
-        self.tenant |= {sequence.slot: sequence.id for sequence in plan.starting}
+
+    def write(self, slot, position, token):
+        block, offset = self.cell(slot, position)
+        block[offset] = (*(self.context(slot, position - 1) if position else ()), token)
+
+    def run(self, plan):
+        assert 0 < len(plan.slots) <= self.limits.max_step_tokens + len(plan.beam_slots)
+        self.catch_up(plan.table_changes, plan.block_copies)
+        self.last_token |= dict(zip(plan.beam_slots, plan.beam_token_ids, strict=True))
+        self.sample_index |= {setup.slot: setup.sample_index for setup in plan.sampler_setups}
         tokens = [self.last_token[slot] for slot in plan.slots[: plan.num_decodes]]
         tokens += plan.chunk_token_ids.tolist()
         for slot, position, token in zip(plan.slots, plan.positions, tokens, strict=True):
-            block, offset = self.cell(slot, position)
-            block[offset] = (*(self.context(slot, position - 1) if position else ()), token)
+            self.write(slot, position, token)
         for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
             context = self.context(plan.slots[row], plan.positions[row])
-            self.last_token[slot] = next_token(context, self.tenant[slot])
-        sampled = np.array([self.last_token[slot] for slot in plan.sample_slots], np.int32)
-        return sampled, [self.rank(plan, selection) for selection in beams.selections]
+            self.last_token[slot] = next_token(context, self.sample_index[slot])
+        return StepResult(
+            token_ids=np.array([self.last_token[slot] for slot in plan.sample_slots], np.int32),
+            searches=[self.rank(plan, search) for search in plan.searches],
+        )
 
-    def rank(self, plan, selection):
+    def rank(self, plan, search):
         found = []
-        for beam, score in enumerate(selection.scores):
-            row = selection.first_row + beam
+        for beam, score in enumerate(search.scores):
+            row = search.first_row + beam
             logprobs = logprobs_after(self.context(plan.slots[row], plan.positions[row]))
-            found += [(beam, token, score + one, one, 0) for token, one in enumerate(logprobs)]
-        best = sorted(found, key=lambda one: -one[2])[: 2 * selection.sequence.request.width]
-        alternatives = np.empty((len(selection.scores), 0), ALTERNATIVE)
-        return Ranked(selection, np.array(best, CANDIDATE), alternatives)
+            found += [(beam, token, score + one, one, 0, 0) for token, one in enumerate(logprobs)]
+        best = sorted(found, key=lambda one: -one[2])[: search.num_candidates]
+        alternatives = np.empty((len(search.scores), 0), ALTERNATIVE)
+        return SearchResult(candidates=np.array(best, CANDIDATE), alternatives=alternatives)
+
+
+def audit_blocks(kv, slots):
+    """Each block has one reference for each of these slots that holds it, and no other."""
+    held = Counter(block for slot in slots for block in kv.blocks_of(slot).tolist())
+    assert kv._allocator.references.tolist() == [held[block] for block in range(kv.capacity + 1)]
+    assert kv.num_free == kv.capacity - len(held)
 
 
 def audit(scheduler):
-    running, pool = scheduler.running, scheduler.pool
-    held = Counter(block for slot in running.sequences for block in running.blocks_of(slot))
-    searches = scheduler.searches
-    for search in searches.running.values():
-        held.update({*search.prompt_blocks, *search.tails.ravel()})
-    assert pool.references.tolist() == [held[block] for block in range(pool.capacity + 1)]
-    assert pool.available == pool.capacity - len(held)
+    running, searches = scheduler.running, scheduler.searches
+    beam_slots = [slot for search in searches.running.values() for slot in search.live_slots]
+    audit_blocks(scheduler.kv, [*running.sequences, *beam_slots])
     places = running.sequences, scheduler.waiting, searches.running, searches.queued
     assert len(scheduler.sequences) == sum(map(len, places))
+
+    def having(*statuses):
+        return [one for one in scheduler.sequences.values() if one.status in statuses]
+
+    waiting = having(Status.WAITING, Status.PREEMPTED)
+    assert len(waiting) == len(scheduler.waiting)
+    assert len(having(Status.WAITING_FOR_BEAM_SLOTS)) == len(searches.queued)
+    assert {
+        one.slot: one for one in having(Status.PREFILLING, Status.DECODING)
+    } == running.sequences
+    assert {one.id for one in having(Status.SEARCHING)} == set(searches.running)
+
+    # The snapshot's running totals equal a walk over every sequence.
+    limits, kv = scheduler.limits, scheduler.kv
+    queued_tokens = sum({id(one.tokens): len(one.tokens) for one in waiting}.values())
+    assert scheduler.take_snapshot().demand == max(
+        len(scheduler.sequences) / limits.max_sequences,
+        sum(one.request.width for one in scheduler.sequences.values()) / (limits.max_beams or 1),
+        (kv.num_used + limits.blocks_for(queued_tokens)) / kv.capacity,
+    )

@@ -3,20 +3,19 @@ from collections import defaultdict, deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.messages import Finish
-from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.slots import Limits
+from engine.messages import Finish, SearchParams
+from engine.scheduling.sequence import Status
 from tests.engine.driving import request
-from tests.engine.scheduling.device import Device, audit, next_token
+from tests.engine.scheduling.device import Device, audit, limits_of, next_token, scheduler_of
 
 STOP = 0
 MAX_LENGTH = 32
 
 
-def expected_output(message, sequence_id):
+def expected_output(message, sample_index):
     output = []
     while len(output) < message.sampling.max_tokens and STOP not in output:
-        output.append(next_token(message.prompt.tolist() + output, sequence_id))
+        output.append(next_token(message.prompt.tolist() + output, sample_index))
     return output
 
 
@@ -38,8 +37,8 @@ arrivals = st.tuples(
 def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
     events, block_size, sequences, spare_tokens, spare_blocks, caching, ahead
 ):
-    limits = Limits(MAX_LENGTH, sequences, sequences + spare_tokens, block_size)
-    scheduler = Scheduler(limits, limits.blocks_per_sequence + spare_blocks, caching)
+    limits = limits_of(MAX_LENGTH, sequences, sequences + spare_tokens, block_size)
+    scheduler = scheduler_of(limits, limits.blocks_per_sequence + spare_blocks, caching)
     device, in_flight = Device(limits), deque()
     expected, outputs, finishes = [], defaultdict(list), {}
 
@@ -54,9 +53,9 @@ def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
                     finishes[sequence_id] = finish
 
     def step():
-        if plan := scheduler.schedule():
-            in_flight.append((plan, *device.run(plan)))
-        if len(in_flight) > (ahead if plan else 0):
+        if scheduled := scheduler.schedule():
+            in_flight.append((scheduled, device.run(scheduled.plan)))
+        if len(in_flight) > (ahead if scheduled else 0):
             record(scheduler.commit(*in_flight.popleft()))
         audit(scheduler)
 
@@ -64,7 +63,7 @@ def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
         if isinstance(event, tuple):
             message = request(*event, first_id=len(expected), stop_token_ids=(STOP,))
             scheduler.add(message)
-            expected += [expected_output(message, message.first_id + i) for i in range(message.n)]
+            expected += [expected_output(message, i) for i in range(message.n)]
         elif event is not None:
             record(scheduler.abort([event]))
         step()
@@ -72,7 +71,7 @@ def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
         if scheduler.sequences or in_flight:
             step()
 
-    assert scheduler.pool.available == scheduler.pool.capacity
+    assert scheduler.kv.num_free == scheduler.kv.capacity
     assert len(finishes) == len(expected)
     for sequence_id, output in enumerate(expected):
         if finishes[sequence_id] == Finish.ABORTED:
@@ -83,23 +82,53 @@ def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
 
 
 def test_forks_hold_the_prompt_once():
-    limits = Limits(64, 8, 64, 4)
-    scheduler, device = Scheduler(limits, 100, prefix_caching=False), Device(limits)
+    limits = limits_of(64, 8, 64, 4)
+    scheduler, device = scheduler_of(limits, 100, prefix_caching=False), Device(limits)
     scheduler.add(request([1] * 18, 9, n=8))
     used = []
     for _ in range(2):
-        plan = scheduler.schedule()
-        scheduler.commit(plan, *device.run(plan))
-        used.append(100 - scheduler.pool.available)
+        step = scheduler.schedule()
+        scheduler.commit(step, device.run(step.plan))
+        used.append(100 - scheduler.kv.num_free)
     assert used == [5, 4 + 8]
 
 
 def test_a_long_prompt_does_not_pause_running_sequences():
-    limits = Limits(128, 4, 10, 4)
-    scheduler = Scheduler(limits, 100, prefix_caching=False)
+    limits = limits_of(128, 4, 10, 4)
+    scheduler = scheduler_of(limits, 100, prefix_caching=False)
     scheduler.add(request([1], 50))
     scheduler.schedule()
     scheduler.add(request([2] * 20, 5, first_id=1))
-    plans = [scheduler.schedule() for _ in range(3)]
+    plans = [scheduler.schedule().plan for _ in range(3)]
     shapes = [(plan.num_decodes, plan.chunk_lengths.tolist()) for plan in plans]
     assert shapes == [(1, [9]), (1, [9]), (1, [2])]
+
+
+def statuses_over_time(scheduler):
+    """For each sequence, the statuses that it has between steps."""
+    device = Device(scheduler.limits)
+    histories = {sequence: [sequence.status] for sequence in scheduler.sequences.values()}
+    while step := scheduler.schedule():
+        scheduler.commit(step, device.run(step.plan))
+        for sequence, history in histories.items():
+            if sequence.status is not history[-1]:
+                history.append(sequence.status)
+    return list(histories.values())
+
+
+def test_the_statuses_of_a_sequence_that_is_preempted():
+    scheduler = scheduler_of(limits_of(32, 2, 4, 2), 12, prefix_caching=False)
+    scheduler.add(request([1], 20))
+    scheduler.add(request([2] * 6, 12, first_id=1))
+    older, younger = statuses_over_time(scheduler)
+    running = [Status.PREFILLING, Status.DECODING]
+    assert older == [Status.WAITING, Status.DECODING, Status.FINISHED]
+    assert younger == [Status.WAITING, *running, Status.PREEMPTED, *running, Status.FINISHED]
+
+
+def test_the_statuses_of_a_search():
+    scheduler = scheduler_of(limits_of(32, 2, 4, 2, max_beams=3), 40, prefix_caching=False)
+    scheduler.add(request([1] * 6, 4, search=SearchParams(3)))
+    assert statuses_over_time(scheduler) == [
+        [Status.WAITING_FOR_BEAM_SLOTS, Status.PREFILLING, Status.SEARCHING, Status.FINISHED]
+    ]

@@ -5,11 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.messages import Finish, SearchParams, Survivors
-from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.searches import longest_search
-from engine.scheduling.slots import Limits
 from tests.engine.driving import request
-from tests.engine.scheduling.device import Device, audit, logprobs_after
+from tests.engine.scheduling.device import Device, audit, limits_of, logprobs_after, scheduler_of
 
 STOP, MAX_LENGTH, MAX_BEAMS = 0, 32, 8
 
@@ -51,9 +49,9 @@ arrivals = st.tuples(
 def test_random_searches_samples_and_aborts_get_right_candidates_and_leak_nothing(
     events, block_size, sequences, spare_tokens, spare_blocks, caching, ahead
 ):
-    limits = Limits(MAX_LENGTH, sequences, sequences + spare_tokens, block_size, MAX_BEAMS)
+    limits = limits_of(MAX_LENGTH, sequences, sequences + spare_tokens, block_size, MAX_BEAMS)
     capacity = limits.blocks_per_sequence + spare_blocks
-    scheduler, device = Scheduler(limits, capacity, caching), Device(limits)
+    scheduler, device = scheduler_of(limits, capacity, caching), Device(limits)
     sent, aborted, seen, in_flight, replies = [], set(), defaultdict(list), deque(), []
 
     def record(batches):
@@ -65,16 +63,18 @@ def test_random_searches_samples_and_aborts_get_right_candidates_and_leak_nothin
                 scores = one.candidates["score"][: params.width].tolist()
                 seen[one.sequence_id][one.length - 1 :] = [scores]
                 ranks = np.flatnonzero(one.candidates["finish"] == 0)[: params.width]
+                marked = np.flatnonzero(one.candidates["survives"]).tolist()
+                assert marked == ([] if params.pool_chooses else ranks.tolist())
                 if params.pool_chooses and len(ranks):
                     replies.append(Survivors(one.sequence_id, one.attempt, ranks))
             aborted.update(batch.sequence_ids[batch.finishes == Finish.ABORTED])
 
     def step():
-        if plan := scheduler.schedule():
-            in_flight.append((plan, *device.run(plan)))
+        if scheduled := scheduler.schedule():
+            in_flight.append((scheduled, device.run(scheduled.plan)))
         while replies:
             scheduler.searches.keep(replies.pop())
-        if len(in_flight) > (ahead if plan else 0):
+        if len(in_flight) > (ahead if scheduled else 0):
             record(scheduler.commit(*in_flight.popleft()))
         audit(scheduler)
 
@@ -93,7 +93,7 @@ def test_random_searches_samples_and_aborts_get_right_candidates_and_leak_nothin
         if scheduler.sequences or in_flight:
             step()
 
-    assert (scheduler.sequences, scheduler.pool.used) == ({}, 0)
+    assert (scheduler.sequences, scheduler.kv.num_used) == ({}, 0)
     assert len(set(scheduler.searches._vacant)) == MAX_BEAMS
     for number, message in enumerate(sent):
         if message.search:
@@ -104,14 +104,14 @@ def test_random_searches_samples_and_aborts_get_right_candidates_and_leak_nothin
 
 
 def test_searches_that_wait_for_beams_hold_up_no_sampling():
-    limits = Limits(64, 4, 64, 4, max_beams=6)
-    scheduler, device = Scheduler(limits, 200, prefix_caching=False), Device(limits)
+    limits = limits_of(64, 4, 64, 4, max_beams=6)
+    scheduler, device = scheduler_of(limits, 200, prefix_caching=False), Device(limits)
     for number in range(5):
         scheduler.add(request([1, 2], 20, first_id=number, search=SearchParams(6)))
     scheduler.add(request([3], 20, first_id=5))
     shapes = []
     for _ in range(3):
-        plan = scheduler.schedule()
-        scheduler.commit(plan, *device.run(plan))
-        shapes.append((len(plan.slots), len(plan.sample_slots)))
+        step = scheduler.schedule()
+        scheduler.commit(step, device.run(step.plan))
+        shapes.append((len(step.plan.slots), len(step.plan.sample_slots)))
     assert shapes == [(2 + 1, 1), (6 + 1, 1), (6 + 1, 1)]

@@ -1,0 +1,1 @@
+"""From a step's hidden states to its result: tokens, log-probabilities and beam candidates."""

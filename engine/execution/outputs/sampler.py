@@ -1,0 +1,75 @@
+"""Each slot's sampling state, kept on the device so that a decode step uploads none of it."""
+
+import struct
+from hashlib import blake2b
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.execution.outputs.tables import (
+    adjustment_settings,
+    apply_masks,
+    new_tables,
+    write_bias,
+    write_history,
+)
+from engine.kernels import sampling as column
+from engine.kernels.interface import upload
+from engine.kernels.sampling import OUTPUT_UNIT, SamplingKernels
+from engine.step.plan import MaskPlan, SamplerSetup
+
+# Rows whose masks are unpacked at once, which bounds the memory that it takes.
+_MASK_ROWS = 64
+
+
+class Sampler:
+    def __init__(
+        self, kernels: SamplingKernels, slots: int, vocabulary: int, device: torch.device
+    ) -> None:
+        self._kernels = kernels
+        self._vocabulary = vocabulary
+        self._device = device
+        self._tables = new_tables(slots, vocabulary, device)
+        self._units = torch.full((slots,), OUTPUT_UNIT, dtype=torch.int32, device=device)
+
+    def set_up(self, setups: list[SamplerSetup]) -> None:
+        """Give slots to new sequences, in place of whatever their last holders left."""
+        settings = np.stack([self._settings(setup) for setup in setups])
+        slots = upload(np.array([setup.slot for setup in setups]), self._device)
+        self._tables.settings.index_copy_(0, slots, upload(settings, self._device))
+        for setup in setups:
+            if adjustments := setup.adjustments:
+                write_bias(self._tables.bias[setup.slot], adjustments.bias)
+                write_history(self._tables.history[setup.slot], adjustments, setup.output_tokens)
+
+    def set_masks(self, plan: MaskPlan) -> None:
+        """Put each mask in its slot's row of the bias, where a CUDA graph finds it too."""
+        for start in range(0, len(plan.slots), _MASK_ROWS):
+            some = slice(start, start + _MASK_ROWS)
+            rows = self._tables.bias.new_zeros(len(plan.slots[some]), self._vocabulary)
+            for index, bias in enumerate(plan.biases[some]):
+                if bias:
+                    write_bias(rows[index], bias)
+            apply_masks(rows, plan.masks[some])
+            self._tables.bias.index_copy_(0, upload(plan.slots[some], self._device), rows)
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """Draw a token for each row, and count it in its slot's history."""
+        tokens = self._kernels.sample(logits, self._tables, slots, positions)
+        cells = torch.add(tokens, slots, alpha=self._vocabulary)
+        self._tables.history.view(-1).index_add_(0, cells, self._units[: len(slots)])
+        return tokens
+
+    def _settings(self, setup: SamplerSetup) -> NDArray[np.float64]:
+        identity = struct.pack("<qq", setup.seed, setup.sample_index)
+        row = adjustment_settings(setup.adjustments)
+        row[column.TEMPERATURE] = setup.temperature
+        row[column.TOP_K] = setup.top_k if setup.top_k < self._vocabulary else 0
+        row[column.TOP_P] = setup.top_p
+        row[column.MIN_P] = setup.min_p
+        row[column.SEED_LOW], row[column.SEED_HIGH] = struct.unpack(
+            "<II", blake2b(identity, digest_size=8).digest()
+        )
+        return row

@@ -1,0 +1,71 @@
+"""What the engine needs from a device to turn logits into tokens and log-probabilities."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# The columns of `SamplingTables.settings`. Float64 holds the integers among them exactly.
+(
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    MIN_P,
+    SEED_LOW,
+    SEED_HIGH,
+    ADJUSTED,  # whether the columns below, and the slot's bias and history, apply
+    REPETITION_PENALTY,
+    PRESENCE_PENALTY,
+    FREQUENCY_PENALTY,
+    MIN_LENGTH,  # stop tokens are barred while the sequence is shorter than this
+    NUM_SETTINGS,
+) = range(12)
+
+# An entry of `SamplingTables.history` is two flags, plus OUTPUT_UNIT per time it was generated.
+STOP_FLAG, PROMPT_FLAG, OUTPUT_UNIT = 1, 2, 4
+
+
+class SamplingTables(NamedTuple):
+    settings: Tensor  # [slots, NUM_SETTINGS], float64
+    bias: Tensor  # [slots, vocabulary], float32
+    history: Tensor  # [slots, vocabulary], int32
+
+
+class SamplingKernels(Protocol):
+    """`slots` and `positions` have an entry per row: its row of the tables, and its position."""
+
+    def adjust_scores(
+        self, scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
+    ) -> None:
+        """Apply bias and masks, then penalties, then min_tokens, in place.
+
+        `scores` is contiguous float32 [rows, vocabulary]. Several rows may name the same slot.
+        """
+
+    def sample(
+        self, logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
+    ) -> Tensor:
+        """The next token of each row. The logits stay as they are, since they may be scored next.
+
+        What `adjust_scores` does comes first, and then temperature, top-k, top-p and min-p. The
+        draw is the argmax of scores plus Gumbel noise. The noise is a hash of seed, position and
+        token id alone, and is the same on every device.
+        """
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """A new float32 [rows, vocabulary] of log-probabilities, whatever the logits' dtype."""
+
+    def top_k(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The k largest values of each row, best first, and their int64 indices.
+
+        `scores` is contiguous float32 [rows, n], and may hold -inf. k is from 1 to n.
+        """
+
+
+def torch_log_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(1, dtype=torch.float32)
+
+
+def torch_top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, indices = scores.topk(k)
+    return values, indices

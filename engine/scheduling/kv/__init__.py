@@ -1,0 +1,1 @@
+"""The host's account of the KV cache: which block holds what, and who uses it."""

@@ -1,0 +1,72 @@
+"""Hands out KV blocks, counts their references, and finds full ones again by prefix hash."""
+
+from collections import OrderedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The rows that pad a step write their KV here, so this block is never handed out.
+SCRATCH_BLOCK = 0
+
+Blocks = NDArray[np.int32]
+
+
+class BlockAllocator:
+    """A block with no references is free. If it holds a prefix, it is reused as late as can be."""
+
+    def __init__(self, capacity: int) -> None:
+        self.references = np.zeros(capacity + 1, np.int64)
+        self._blank = list(range(capacity, SCRATCH_BLOCK, -1))
+        # Free blocks that still hold a prefix, least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def allocate(self, count: int) -> Blocks:
+        taken = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        blocks = np.array(taken, np.int32)
+        self.references[blocks] = 1
+        return blocks
+
+    def claim_cached(self, blocks: list[int]) -> None:
+        """Take a reference to blocks that `longest_prefix` found. They may be free."""
+        for block in blocks:
+            self._evictable.pop(block, None)
+        self.references[blocks] += 1
+
+    def retain(self, blocks: Blocks, times: int = 1) -> None:
+        """Add references to blocks that are in use. A block may be listed more than once."""
+        np.add.at(self.references, blocks, times)
+
+    def release(self, blocks: Blocks, times: int = 1) -> None:
+        """Drop references. A block may be listed more than once."""
+        np.subtract.at(self.references, blocks, times)
+        # Backwards, so that the end of a prefix is evicted before the start that it depends on.
+        for block in dict.fromkeys(blocks[self.references[blocks] == 0][::-1].tolist()):
+            if block in self._hash_by_block:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)
+
+    def remember(self, prefix_hashes: list[bytes], blocks: list[int]) -> None:
+        for prefix_hash, block in zip(prefix_hashes, blocks, strict=True):
+            if prefix_hash not in self._block_by_hash:
+                self._block_by_hash[prefix_hash] = block
+                self._hash_by_block[block] = prefix_hash
+
+    def longest_prefix(self, prefix_hashes: list[bytes]) -> list[int]:
+        blocks = []
+        for prefix_hash in prefix_hashes:
+            if (block := self._block_by_hash.get(prefix_hash)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_by_hash[self._hash_by_block.pop(block)]
+        return block

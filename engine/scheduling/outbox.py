@@ -1,0 +1,39 @@
+"""Sorts what a step has produced into one batch for each postprocess actor."""
+
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.messages import BeamStep, BeamSteps, TokenBatch, TokenIds, TokenScores
+from engine.step.plan import Indices
+
+# A destination is the address of a postprocess actor.
+BatchesByDestination = dict[int, TokenBatch]
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.beam_steps: dict[int, list[BeamStep]] = defaultdict(list)
+        self.scores: dict[int, list[TokenScores]] = defaultdict(list)
+
+    def batches(
+        self,
+        *,
+        destinations: Indices,
+        sequence_ids: Indices,
+        token_ids: TokenIds,
+        finishes: NDArray[np.uint8],
+    ) -> BatchesByDestination:
+        """The arguments have an entry for each sampled token."""
+        batches = {}
+        for destination in {*np.unique(destinations).tolist(), *self.beam_steps, *self.scores}:
+            rows, scores = destinations == destination, self.scores.get(destination)
+            batches[destination] = TokenBatch(
+                sequence_ids=sequence_ids[rows],
+                token_ids=token_ids[rows],
+                finishes=finishes[rows],
+                beams=BeamSteps.pack(self.beam_steps.get(destination, ())),
+                scores=np.concatenate(scores) if scores else None,
+            )
+        return batches

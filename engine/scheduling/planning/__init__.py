@@ -1,0 +1,1 @@
+"""Turns the scheduler's decisions for one step into the plain arrays of a `StepPlan`."""

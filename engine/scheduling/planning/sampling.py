@@ -1,0 +1,59 @@
+"""A request's sampling parameters, as the records that a plan carries."""
+
+import numpy as np
+
+from engine.messages import Generate, SamplingParams
+from engine.scheduling.sequence import Sequence
+from engine.step.plan import Adjustments, MaskPlan, SamplerSetup, TokenBias
+
+
+def sampler_setup(sequence: Sequence) -> SamplerSetup:
+    request, sampling = sequence.request, sequence.request.sampling
+    return SamplerSetup(
+        slot=sequence.slot,
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        seed=sampling.seed,
+        sample_index=sequence.id - request.first_id,
+        adjustments=adjustments_of(request),
+        output_tokens=sequence.tokens[len(request.prompt) :].astype(np.int64),
+    )
+
+
+def adjustments_of(request: Generate) -> Adjustments | None:
+    """None if the request takes the model's scores as they are."""
+    sampling = request.sampling
+    if not sampling.adjusted:
+        return None
+    penalised_prompt = request.prompt if sampling.repetition_penalty != 1 else request.prompt[:0]
+    return Adjustments(
+        bias=_bias_of(sampling),
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        prompt_tokens=np.unique(penalised_prompt).astype(np.int64),
+        stop_tokens=np.unique(np.array(sampling.stop_token_ids, np.int64)),
+        min_length=len(request.prompt) + sampling.min_tokens,
+    )
+
+
+def plan_masks(constrained: list[Sequence]) -> MaskPlan | None:
+    if not constrained:
+        return None
+    samplings = [sequence.request.sampling for sequence in constrained]
+    return MaskPlan(
+        slots=np.array([sequence.slot for sequence in constrained]),
+        masks=np.concatenate([one.grammar.masks for one in constrained if one.grammar]),
+        biases=[_bias_of(sampling) if sampling.logit_bias else None for sampling in samplings],
+    )
+
+
+def _bias_of(sampling: SamplingParams) -> TokenBias:
+    bias, allowed = sampling.logit_bias or {}, sampling.allowed_token_ids
+    return TokenBias(
+        tokens=np.fromiter(bias, np.int64),
+        values=np.fromiter(bias.values(), np.float32),
+        allowed_tokens=None if allowed is None else allowed.astype(np.int64),
+    )

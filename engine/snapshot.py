@@ -1,0 +1,40 @@
+"""What other threads may know of an engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timing:
+    """The seconds that a sequence spent in each stage of its life."""
+
+    queue: float
+    prefill: float
+    decode: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineSnapshot:
+    """The engine at one moment. It never changes, so any thread can read it without a lock."""
+
+    num_running: int
+    num_waiting: int
+    max_sequences: int
+    kv_blocks: int
+    kv_blocks_used: int
+    # How many engines the running and waiting work would fill: by slots, beams or KV blocks,
+    # whichever is most.
+    demand: float
+    # Totals since the engine started.
+    counters: Mapping[str, int]
+    # Of the sequences that have ended since the snapshot before this one.
+    timings: tuple[Timing, ...]
+
+    def stats(self) -> dict[str, int]:
+        return {
+            **self.counters,
+            "running": self.num_running,
+            "waiting": self.num_waiting,
+            "kv_blocks": self.kv_blocks,
+            "kv_blocks_used": self.kv_blocks_used,
+        }

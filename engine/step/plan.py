@@ -1,0 +1,177 @@
+"""One step's work, as the scheduler hands it to the device.
+
+A plan holds only arrays, numbers and small records of those, so it can be sent to another process.
+Nothing changes it once it is made.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+# [rows, vocabulary / 8]: one bit for each token id, lowest first, set if that token may come next.
+Masks = NDArray[np.uint8]
+
+
+def no_indices() -> Indices:
+    return np.empty(0, np.int64)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BlockTableChanges:
+    """Brings the device's block table up to date. The table has a row of block ids per slot."""
+
+    # First, each target row becomes what its source row was before any of these changes.
+    source_rows: Indices = field(default_factory=no_indices)
+    target_rows: Indices = field(default_factory=no_indices)
+    # Then single cells are set. A cell is an index into the flattened table.
+    cells: Indices = field(default_factory=no_indices)
+    blocks: Indices = field(default_factory=no_indices)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BlockCopies:
+    """KV blocks to copy before the forward pass. No block is both a source and a target."""
+
+    sources: Indices = field(default_factory=no_indices)
+    targets: Indices = field(default_factory=no_indices)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TokenBias:
+    """What a request adds to the scores of tokens, the same at every position."""
+
+    tokens: Indices
+    values: NDArray[np.float32]
+    # If given, every other token is barred.
+    allowed_tokens: Indices | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Adjustments:
+    """How a request changes the model's scores before a token is chosen."""
+
+    bias: TokenBias
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    # The distinct tokens of the prompt, if the repetition penalty needs them.
+    prompt_tokens: Indices
+    # The distinct stop tokens. They are barred until prompt and output have `min_length` tokens.
+    stop_tokens: Indices
+    min_length: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplerSetup:
+    """Settings for a sequence that is about to sample in its slot for the first time."""
+
+    slot: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    # Which of its request's `n` samples the sequence is. Each draws its own noise.
+    sample_index: int
+    adjustments: Adjustments | None
+    # What it generated before it was preempted or moved, which penalties count.
+    output_tokens: Indices
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MaskPlan:
+    """The tokens that constrained sequences may sample in this step. One entry for each."""
+
+    slots: Indices
+    masks: Masks
+    # A mask overwrites its slot's bias, so a sequence that has a `logit_bias` sends it again.
+    biases: list[TokenBias | None]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SearchPlan:
+    """Asks for the best continuations of one search's beams, which are adjacent rows of the step.
+
+    In a search's first step it has one beam, whose row is the last of the prompt.
+    """
+
+    first_row: int
+    num_prompt_tokens: int
+    # Each beam's score so far.
+    scores: NDArray[np.float32]
+    # How many continuations to return in all, and how many likely tokens to report per beam.
+    num_candidates: int
+    num_alternatives: int
+    adjustments: Adjustments | None
+    # [beams, length]: each beam's tokens. It has no columns unless penalties need them.
+    output_tokens: Indices
+    masks: Masks | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ImageTilePlan:
+    """An image tile is a square of pixels that stands for a run of prompt tokens."""
+
+    # The image tiles to encode, and the entry of the encoder cache in which to keep each.
+    pixels: list[NDArray[np.uint8]]
+    cache_entries: Indices
+    # The rows that take an image embedding. For each: which of the cache's embeddings it takes,
+    # and the last position that it attends to.
+    rows: Indices
+    embeddings: Indices
+    last_visible: Indices
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScorePlan:
+    """The tokens whose log-probabilities are wanted."""
+
+    # Tokens sampled in this step, as indices into `StepPlan.sample_rows`.
+    samples: Indices
+    # Rows of prompts, and the prompt token that follows each.
+    prompt_rows: Indices
+    prompt_tokens: Indices
+    # How many of the likeliest tokens to report beside each.
+    num_alternatives: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepPlan:
+    """A row is one token that goes through the model.
+
+    The decode rows come first: those of sequences, and then those of beams. The rows of prefill
+    chunks follow. A chunk is a run of one sequence's tokens, and has a row for each.
+    """
+
+    # For each row: whose token it is, and the token's position in that sequence.
+    slots: Indices
+    positions: Indices
+    chunk_lengths: Indices
+    # The tokens that go in. The decode row of a sequence takes the token last sampled for its
+    # slot. That token is still on the device, and the host may not have seen it yet.
+    chunk_token_ids: Indices
+    beam_token_ids: Indices = field(default_factory=no_indices)
+
+    table_changes: BlockTableChanges = field(default_factory=BlockTableChanges)
+    block_copies: BlockCopies = field(default_factory=BlockCopies)
+    image_tiles: ImageTilePlan | None = None
+
+    # For each token to sample: the row whose logits it is drawn from, and the slot that gets it.
+    # The rows ascend, and the `n` samples of one prompt repeat a row.
+    sample_rows: Indices
+    sample_slots: Indices
+    sampler_setups: list[SamplerSetup] = field(default_factory=list)
+    masks: MaskPlan | None = None
+    scores: ScorePlan | None = None
+    searches: list[SearchPlan] = field(default_factory=list)
+
+    @property
+    def num_decodes(self) -> int:
+        return len(self.slots) - len(self.chunk_token_ids)
+
+    @property
+    def beam_slots(self) -> Indices:
+        """The slot of each of `beam_token_ids`."""
+        return self.slots[self.num_decodes - len(self.beam_token_ids) : self.num_decodes]

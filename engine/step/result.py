@@ -1,0 +1,37 @@
+"""What the device answers to a `StepPlan`. Like the plan, it is plain data."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.messages import Candidates, TokenIds
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Logprobs:
+    """A row for each token of a `ScorePlan`: the sampled ones, and then those of prompts."""
+
+    # [rows, 1 + alternatives]: the scored token in column 0, and then the likeliest ones.
+    tokens: NDArray[np.int64]
+    values: NDArray[np.float32]
+    # The rank of the scored token, which is 1 for the likeliest.
+    ranks: NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SearchResult:
+    # Best first. The scheduler fills in which of them finish and which survive.
+    candidates: Candidates
+    # [beams, alternatives] of `ALTERNATIVE`.
+    alternatives: NDArray[np.void]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepResult:
+    # One for each of the plan's `sample_rows`. They go by row and not by sequence, so the format
+    # does not limit a sequence to one token a step.
+    token_ids: TokenIds
+    logprobs: Logprobs | None = None
+    # One for each of the plan's `searches`.
+    searches: list[SearchResult] = field(default_factory=list)
