@@ -107,7 +107,7 @@ async def test_one_ingress_at_a_time_may_try_suspects(tiny_llama):
     assert [report.may_try_suspects for report in reports] == [0, 1, 0, 1, 0, 1, 0]
 
 
-@pytest.prefix_hash.parametrize(
+@pytest.mark.parametrize(
     ("launch", "report"),
     [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: time.sleep(2), "a step has run for more")],
     ids=["crashed", "hung"],
