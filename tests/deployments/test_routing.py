@@ -38,7 +38,7 @@ def test_with_no_prefix_known_the_lightest_is_chosen():
     assert choose(engines, hash_prefixes(TOKENS)) is engines[1]
 
 
-def test_the_least_recent_marks_are_forgotten():
+def test_the_least_recent_prefix_hashes_are_forgotten():
     known = KnownPrefixes()
     known.add([1, 2, 1])
     known.add(range(3, routing.PREFIXES_REMEMBERED + 2))

@@ -133,7 +133,8 @@ class KVManager:
         columns = positions // self._limits.block_size
         starts_block = columns == self._num_blocks[slots]
         current = self._table[slots, columns]
-        copying = self._must_copy(current, np.flatnonzero(~starts_block))
+        shared = (self._allocator.references[current] > 1) & ~starts_block
+        copying = self._must_copy(current, np.flatnonzero(shared))
         needy = np.concatenate([copying, np.flatnonzero(starts_block)])
         if len(needy) > self.num_free:
             return False
@@ -167,17 +168,15 @@ class KVManager:
         self._copy_sources = self._copy_targets = no_indices()
         return changes, copies
 
-    def _must_copy(self, blocks: Blocks, writers: Indices) -> Indices:
-        """Of these indices into `blocks`, those that may not write to their block in place.
+    def _must_copy(self, blocks: Blocks, sharers: Indices) -> Indices:
+        """Of these indices of shared `blocks`, those whose writer needs a copy.
 
-        A shared block must be copied. But if all its users write now, one keeps the original.
+        That is all of them, except that if every user of a block writes now, one keeps it.
         """
-        references = self._allocator.references
-        sharers = writers[references[blocks[writers]] > 1]
         if not len(sharers):
             return sharers
         shared, first, count = np.unique(blocks[sharers], return_index=True, return_counts=True)
-        return np.delete(sharers, first[count == references[shared]])
+        return np.delete(sharers, first[count == self._allocator.references[shared]])
 
     def _clear(self, slots: int | Indices) -> None:
         self._num_blocks[slots] = self._num_synced[slots] = 0
