@@ -1,0 +1,1 @@
+"""Turns kernels that are written in Python into machine code, through LLVM."""
