@@ -56,7 +56,7 @@ class Config(EngineConfig):
     engine_replicas: int = Field(1, ge=1, description="Replicas of Engine, or the fewest.")
     engine_max_replicas: int | None = Field(None, description="Autoscale Engine up to this.")
     engine_target_load: float = Field(
-        0.8, gt=0, description="The share of an engine's seats or KV that autoscaling aims to fill."
+        0.8, gt=0, description="The share of an engine's slots or KV that autoscaling aims to fill."
     )
     engine_cpus: float = Field(1, ge=0, description="CPUs that Ray reserves for each.")
     engine_gpus: float = Field(1, gt=0, le=1, description="The share of a GPU reserved for each.")

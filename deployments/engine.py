@@ -220,6 +220,8 @@ async def _with_pixels(request: Generate) -> Generate:
 
 
 def _start_engine(config: Config, vision: VisionSpec | None, packed_tokens: bytes) -> "core.Engine":
+    # torch's threads spin for milliseconds after each operation, on cores that our kernels need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     # Imported here, so that the replica, which shares this module, never loads torch.
     import torch
 
@@ -234,6 +236,6 @@ def _start_engine(config: Config, vision: VisionSpec | None, packed_tokens: byte
 
 def _cpu_threads(config: Config) -> int:
     cores = usable_cores()
-    # Every thread waits for the slowest, so a larger machine leaves room for the text work.
+    # A machine that can afford it leaves two cores to the text work.
     usable = cores - 2 if cores > _FEW_CORES else cores
     return config.engine_threads or max(usable // config.sizing("Engine").most, 1)

@@ -25,7 +25,7 @@ class EngineConfig(BaseModel):
         "auto", description="auto is the GPU if torch finds one."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="auto is bfloat16 on a GPU and float32 on the CPU."
+        "auto", description="auto is bfloat16 where the device has instructions for it."
     )
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens of prompt plus output. Default: the model's own."
@@ -53,7 +53,7 @@ class EngineConfig(BaseModel):
     num_gpu_blocks_override: int | None = Field(
         None, ge=1, description="The KV cache's size in blocks, on either device."
     )
-    enforce_eager: bool = Field(False, description="Do not capture CUDA graphs.")
+    enforce_eager: bool = Field(False, description="Launch kernels one by one, with no graphs.")
     encoder_cache_bytes: int = Field(
         256 * 2**20, ge=0, description="Memory for the embeddings of recent image tiles."
     )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from engine.execution.outputs.stage import OutputStage, Samples
-from engine.kernels.gpu.tiles import prefill_tiles, tile_tokens
+from engine.kernels.gpu.query_blocks import split_chunks, tokens_per_block
 from engine.kernels.interface import PaddedRows, upload
 from engine.step.limits import Limits
 from engine.step.plan import Indices, StepPlan
@@ -108,7 +108,7 @@ class PrefillGraphs:
         launch_bound = max(_LAUNCH_BOUND_WORK // len(row) ** 2, 1)
         self._max_rows = max_rows = min(launch_bound, _MAX_PREFILL_ROWS, limits.max_step_tokens)
         self._group_size = group_size
-        # Slots, positions, decode positions, and then two lines of tiles.
+        # Slots, positions, decode positions, and then two lines of query blocks.
         self._padding = np.zeros((5, max_rows + max_rows % 2), np.int64)
         self._padding[0], self._padding[2] = limits.spare_slot, -1
         self._inputs = inputs = upload(self._padding.copy(), row.device)
@@ -118,8 +118,8 @@ class PrefillGraphs:
 
         def run_forward(size: int) -> None:
             decodes = min(size, limits.max_sequences + limits.max_beams)
-            tiles = min(size // tile_tokens(group_size) + _MAX_CHUNKS, size)
-            padded = PaddedRows(inputs[2, :decodes], inputs[3:].view(-1, 2)[:tiles])
+            query_blocks = min(size // tokens_per_block(group_size) + _MAX_CHUNKS, size)
+            padded = PaddedRows(inputs[2, :decodes], inputs[3:].view(-1, 2)[:query_blocks])
             rows[:size] = forward(
                 rows[:size], inputs[0, :size], inputs[1, :size], last_visible, padded
             )
@@ -132,10 +132,10 @@ class PrefillGraphs:
     def replay(self, plan: StepPlan, embeddings: Tensor, last_visible: Tensor) -> Tensor:
         """Each row's hidden state. Valid until the next replay."""
         rows, decodes, inputs = len(plan.slots), plan.num_decodes, self._padding.copy()
-        tiles = prefill_tiles(decodes, plan.chunk_lengths, self._group_size)
+        query_blocks = split_chunks(decodes, plan.chunk_lengths, self._group_size)
         inputs[:2, :rows] = plan.slots, plan.positions
         inputs[2, :decodes] = plan.positions[:decodes]
-        inputs[3:].reshape(-1, 2)[: len(tiles)] = tiles
+        inputs[3:].reshape(-1, 2)[: len(query_blocks)] = query_blocks
         self._inputs.copy_(upload(inputs, self._inputs.device))
         self._rows[:rows], self._last_visible[:rows] = embeddings, last_visible
         self._forward.replay(rows)

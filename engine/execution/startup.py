@@ -6,6 +6,7 @@ import torch
 from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
 from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.cpu.compiler.target import host_target
 from engine.kernels.interface import Kernels
 from engine.messages import VisionSpec
 from engine.models.info import read_info
@@ -26,13 +27,13 @@ def choose_device(config: EngineConfig) -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def choose_kernels(device: torch.device) -> Kernels:
+def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cpu":
-        return CpuKernels()
+        return CpuKernels(dtype, torch.get_num_threads())
     # Imported late, because a CPU build of torch comes without Triton.
     from engine.kernels.gpu.backend import TritonKernels
 
-    return TritonKernels()
+    return TritonKernels(device, dtype)
 
 
 def start_runner(config: EngineConfig, vision: VisionSpec | None) -> tuple[Runner, int]:
@@ -64,8 +65,8 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None) -> tuple[Runne
         )
 
     try:
-        kernels = choose_kernels(device)
-        runner = Runner(*loader.load(kernels, device, dtype), kernels, limits, device, dtype)
+        kernels = choose_kernels(device, dtype)
+        runner = Runner(*loader.load(kernels, dtype), kernels, limits)
         if on_gpu:
             headroom = _activation_bytes(runner)
             free = _free_bytes(device)
@@ -76,9 +77,8 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None) -> tuple[Runne
         num_blocks = _count_blocks(config, runner, budget, free)
         runner.allocate_kv_cache(num_blocks)
         _warm_up(runner)
-        graphs_wanted = on_gpu and not config.enforce_eager
-        if graphs_wanted and (info.native or not runner.decode_waits_for_the_device()):
-            runner.capture_graphs()
+        if not config.enforce_eager:
+            _capture_graphs(runner, kernels, is_native=info.native is not None)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "too little memory on the GPU: lower gpu_memory_utilization, "
@@ -91,7 +91,7 @@ def _choose_dtype(config: EngineConfig, device: torch.device) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     if device.type == "cpu":
-        return torch.float32
+        return torch.bfloat16 if host_target().bfloat16_dot else torch.float32
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float16
 
@@ -115,7 +115,7 @@ def _activation_bytes(runner: Runner) -> int:
 
 
 def _count_blocks(config: EngineConfig, runner: Runner, budget: int, free: int) -> int:
-    block_bytes, limits = runner.block_bytes, runner.limits
+    block_bytes, limits = runner.kv_spec.block_bytes, runner.limits
     blocks = max(config.kv_cache_memory_bytes or budget, 0) // block_bytes
     blocks = config.num_gpu_blocks_override or blocks
     if blocks * block_bytes > free:
@@ -139,6 +139,14 @@ def _warm_up(runner: Runner) -> None:
     if runner.device.type == "cuda":
         rows = runner.limits.max_sequences
         runner.rehearse(decodes=rows, prefill_tokens=0, samples=rows)
+
+
+def _capture_graphs(runner: Runner, kernels: Kernels, is_native: bool) -> None:
+    if runner.device.type == "cuda":
+        if is_native or not runner.decode_waits_for_the_device():
+            runner.capture_graphs()
+    elif is_native and isinstance(kernels, CpuKernels):
+        runner.capture_cpu_graph()
 
 
 def _gib(size: int) -> str:

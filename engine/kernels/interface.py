@@ -1,11 +1,7 @@
-"""What the decoder and the runner need from a device.
+"""What the layers and the runner need from a device."""
 
-A layer's KV cache is [2, kv_heads, blocks * block_size, head_dim]: keys, then values. A token's
-place along the third axis is its location.
-"""
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,8 +10,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.kernels.sampling import SamplingKernels
+from engine.kv_cache import LayerCache
 
-Linear = Callable[[Tensor], Tensor]
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    """How one layer's queries weigh their keys."""
+
+    # What a dot product is multiplied by. It is usually head_dim ** -0.5.
+    scale: float
+    # How many tokens a query sees, itself included. 0 is all of them.
+    window: int = 0
+    # If set, tanh bends each scaled score to within this distance of 0.
+    softcap: float = 0.0
 
 
 class HeadNorms(NamedTuple):
@@ -37,74 +44,77 @@ class PaddedRows(NamedTuple):
 
     # For the first rows. -1 where the row is no decode.
     decode_positions: Tensor
-    # As `gpu.tiles.prefill_tiles` gives them, and then zeros.
-    tiles: Tensor
+    # As `gpu.query_blocks.split_chunks` gives them, and then zeros.
+    query_blocks: Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class BatchLayout:
     """Which sequence each row of a step belongs to: decode rows first, then prefill chunks."""
 
     slots: Tensor
     positions: Tensor
-    num_decodes: int
-    chunk_lengths: NDArray[np.int64]
     block_table: Tensor
     block_size: int
+    num_decodes: int = 0
+    chunk_lengths: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     # A back end may use these to read less.
     shared_prefixes: Sequence[SharedPrefix] = ()
     # The last position that each row sees, if not its own. It lies within the row's chunk.
-    horizons: Tensor | None = None
+    last_visible: Tensor | None = None
     # Only for the GPU, in place of `num_decodes` and `chunk_lengths`.
     padded: PaddedRows | None = None
-
-    def locations(self) -> Tensor:
-        blocks = self.block_table[self.slots, self.positions // self.block_size]
-        return blocks * self.block_size + self.positions % self.block_size
 
 
 class Attention(Protocol):
     """Causal attention over the paged cache, prepared once for all the layers of a step."""
 
-    locations: Tensor
-
-    def __call__(
-        self,
-        queries: Tensor,
-        cache: Tensor,
-        window: int,
-        scale: float | None = None,
-        softcap: float = 0.0,
+    def rotate_and_store(
+        self, heads: Tensor, rope_table: Tensor | None, norms: HeadNorms | None, cache: LayerCache
     ) -> Tensor:
-        """[tokens, heads, head_dim] in and out. A window of 0 is the whole context.
+        """Normalises and rotates queries and keys, caches keys and values, and returns queries.
 
-        Scores are scaled, by default by head_dim ** -0.5, then bent by tanh to within any softcap.
+        `heads` is [rows, heads, head_dim], with the query, key and value heads side by side. A
+        row of `rope_table` has one position's cosines, and then its sines.
         """
+
+    def attend(self, queries: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
+        """[rows, heads, head_dim] in and out."""
+
+
+class Matrix(Protocol):
+    """A weight of [outputs, inputs] and its bias, in the form that the device computes with."""
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """As `torch.nn.functional.linear`."""
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """The weight's rows, as an embedding looks them up."""
 
 
 class Kernels(SamplingKernels, Protocol):
-    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
-        """Takes over the weight, and may repack it unless it is shared with something else."""
+    """Each back end chooses the dtypes of what it returns. None is narrower than the model's."""
+
+    device: torch.device
+    cache_dtype: torch.dtype
+    # Whether its attention reads keys with the tokens of a block as their last axis.
+    transposed_keys: bool
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        """Takes them in any float dtype and on any device."""
 
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
-        """Adds the update to the residual in place, and returns the normalised sum."""
+        """Adds the update to the residual in place, and returns the normalised sum.
+
+        The weight is float32.
+        """
 
     def silu_multiply(self, gate_up: Tensor) -> Tensor: ...
 
-    def rotate_and_store(
-        self,
-        heads: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        norms: HeadNorms | None,
-        cache: Tensor,
-        locations: Tensor,
-    ) -> Tensor:
-        """From query, key and value heads side by side: caches K and V, and returns Q."""
-
-    def attention(self, layout: BatchLayout, group_size: int) -> Attention: ...
+    def attention(self, layout: BatchLayout, group_size: int) -> Attention:
+        """`group_size` is the number of query heads for each KV head."""
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:

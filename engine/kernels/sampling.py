@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 # The columns of `SamplingTables.settings`. Float64 holds the integers among them exactly.
@@ -60,12 +59,3 @@ class SamplingKernels(Protocol):
 
         `scores` is contiguous float32 [rows, n], and may hold -inf. k is from 1 to n.
         """
-
-
-def torch_log_softmax(logits: Tensor) -> Tensor:
-    return logits.log_softmax(1, dtype=torch.float32)
-
-
-def torch_top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    values, indices = scores.topk(k)
-    return values, indices

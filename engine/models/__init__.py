@@ -1,1 +1,1 @@
-"""The decoder, its configuration and its weights."""
+"""From a model's files to something that the runner can run."""

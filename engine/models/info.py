@@ -6,18 +6,19 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from engine.config import EngineConfig, StartupError
+from engine.models.families import FAMILIES, Family
 from engine.models.files import one_line, read_json
-from engine.models.spec import DecoderSpec, native_spec, refuse_unless
+from engine.models.refusals import refuse_unless
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     # transformers' config, of the whole model.
     source: Any
     vocab_size: int
     max_model_len: int
     # None if the text runs through the transformers class.
-    native: DecoderSpec | None
+    native: Family | None
 
 
 def read_info(config: EngineConfig) -> ModelInfo:
@@ -34,18 +35,32 @@ def read_info(config: EngineConfig) -> ModelInfo:
         raise StartupError("config.json gives no context length; set max_model_len")
     if longest and max_model_len > longest:
         raise StartupError(f"max_model_len is {max_model_len}, over the model's {longest}{why}")
-    return ModelInfo(source, text.vocab_size, max_model_len, _choose_native(config, source))
+    return ModelInfo(
+        source=source,
+        vocab_size=text.vocab_size,
+        max_model_len=max_model_len,
+        native=_choose_native(config, source),
+    )
 
 
-def _choose_native(config: EngineConfig, source: Any) -> DecoderSpec | None:
+def _choose_native(config: EngineConfig, source: Any) -> Family | None:
     if config.model_impl == "transformers":
         return None
     try:
-        return native_spec(source)
+        return _native_family(source)
     except StartupError:
         if config.model_impl == "native":
             raise
         return None
+
+
+def _native_family(source: Any) -> Family:
+    text = source.get_text_config()
+    refuse_unless("model_type", text.model_type, tuple(FAMILIES))
+    family = FAMILIES[text.model_type]
+    if text is source:
+        refuse_unless("architectures", source.architectures, (None, [family.architecture]))
+    return family(text)
 
 
 def _read_config(config: EngineConfig) -> Any:

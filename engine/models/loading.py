@@ -1,6 +1,5 @@
 """From a model's files to a decoder on the device, and to a vision tower if it has one."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,12 +7,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engine.config import EngineConfig, StartupError
 from engine.kernels.interface import Kernels
+from engine.layers.context import Scope
 from engine.messages import VisionSpec
-from engine.models.decoder import Decoder, parameter_count
 from engine.models.files import one_line
 from engine.models.info import ModelInfo
 from engine.models.interface import Model
-from engine.models.spec import refuse_unless
+from engine.models.refusals import refuse_unless
 from engine.models.tower import VisionTower
 from engine.models.weights import ModuleWeights, open_weights
 from engine.models.wrapped import WrappedDecoder
@@ -31,7 +30,7 @@ class Loader:
     def count_parameters(self) -> int:
         """Also refuses a class that cannot be served, before any weights are fetched."""
         if self._direct:
-            return parameter_count(self._direct)
+            return self._direct.count_parameters()
         source = self._info.source
         try:
             with torch.device("meta"):
@@ -45,19 +44,16 @@ class Loader:
             raise StartupError(f"{name} does not support transformers' attention interface")
         return model.num_parameters()
 
-    def load(
-        self, kernels: Kernels, device: torch.device, dtype: torch.dtype
-    ) -> tuple[Model, VisionTower | None]:
-        if self._direct:
-            weights = open_weights(self._config, device)
-            return Decoder(self._direct, weights, kernels, device, dtype), None
+    def load(self, kernels: Kernels, dtype: torch.dtype) -> tuple[Model, VisionTower | None]:
+        device, max_model_len = kernels.device, self._info.max_model_len
+        if family := self._direct:
+            scope = Scope(open_weights(self._config, device), kernels)
+            return family.load(scope, max_model_len, family.config.tie_word_embeddings), None
         model = self._load_with_transformers(dtype).eval()
         decoder: Model
-        if spec := self._info.native:
+        if family := self._info.native:
             text = ModuleWeights(model)
-            decoder = Decoder(
-                replace(spec, tied_embeddings=text.tied), text, kernels, device, dtype
-            )
+            decoder = family.load(Scope(text, kernels), max_model_len, text.tied)
             model.to(device)
         else:
             decoder = WrappedDecoder(model.to(device))

@@ -1,21 +1,18 @@
-"""Where weights come from. Each source fills a tensor that the model has already placed."""
+"""Where weights come from. Each source is a `Weights`, which layers read by name."""
 
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine.config import EngineConfig, StartupError
+from engine.layers.context import Weights
 from engine.models.files import model_file, read_json
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-
-
-class Weights(Protocol):
-    def fill(self, name: str, target: Tensor) -> None: ...
 
 
 class RandomWeights:
@@ -24,13 +21,12 @@ class RandomWeights:
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def fill(self, name: str, target: Tensor) -> None:
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        # In the dtype that most checkpoints have, since a CPU's speed depends on it.
+        values = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
         if "norm" in name:
-            target.fill_(1)
-        else:
-            # With a checkpoint's precision, which a CPU runs faster.
-            values = torch.empty_like(target, dtype=torch.bfloat16)
-            target.copy_(values.uniform_(-0.03, 0.03, generator=self._generator))
+            return values.fill_(1)
+        return values.uniform_(-0.03, 0.03, generator=self._generator)
 
 
 class Checkpoint:
@@ -46,18 +42,18 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read the weights in {name}: {error}") from error
 
-    def fill(self, name: str, target: Tensor) -> None:
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._file_of:
             raise StartupError(f"the checkpoint lacks the tensor {name}")
         # A mapping per tensor: one held open would keep the whole shard resident.
         with safe_open(self._file_of[name], "pt") as shard:
             stored = shard.get_tensor(name)
-            if stored.shape != target.shape:
-                raise StartupError(
-                    f"{name} has shape {list(stored.shape)} in the checkpoint, "
-                    f"but config.json implies {list(target.shape)}"
-                )
-            target.copy_(stored)
+        if stored.shape != shape:
+            raise StartupError(
+                f"{name} has shape {list(stored.shape)} in the checkpoint, "
+                f"but config.json implies {list(shape)}"
+            )
+        return stored
 
 
 class ModuleWeights:
@@ -69,10 +65,10 @@ class ModuleWeights:
         self._parameters = dict(model.get_decoder().named_parameters("model"))
         self._parameters["lm_head.weight"] = head
 
-    def fill(self, name: str, target: Tensor) -> None:
-        stored = self._parameters[name]
-        target.copy_(stored)
-        stored.data = stored.new_empty(0)
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        parameter = self._parameters[name]
+        stored, parameter.data = parameter.data, parameter.new_empty(0)
+        return stored
 
 
 def open_weights(config: EngineConfig, device: torch.device) -> Weights:

@@ -12,10 +12,11 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from engine.config import StartupError
-from engine.kernels.interface import Attention
+from engine.kernels.interface import AttentionSpec
+from engine.layers.context import ForwardContext
+from engine.layers.shape import ModelShape
 from engine.models.files import one_line
-from engine.models.interface import Shape
-from engine.models.spec import refuse_unless
+from engine.models.refusals import refuse_unless
 
 _NAME = "rayloom"
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
@@ -40,12 +41,6 @@ class _Call(NamedTuple):
     mask: Tensor | None = None
 
 
-class _Rule(NamedTuple):
-    window: int
-    scale: float | None
-    softcap: float
-
-
 class WrappedDecoder:
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -64,18 +59,18 @@ class WrappedDecoder:
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._embedding(token_ids)
 
-    def forward(
-        self, embeddings: Tensor, positions: Tensor, attention: Attention, kv_cache: Tensor
-    ) -> Tensor:
-        layers = zip(kv_cache, self._rules, strict=True)
+    def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
+        layers = zip(context.kv_cache.layers, self._specs, strict=True)
 
         def attend(call: _Call) -> Tensor:
-            cache, rule = next(layers)
-            cache[:, :, attention.locations] = torch.cat([call.key, call.value]).to(cache.dtype)
-            queries = call.query[0].transpose(0, 1).to(cache.dtype).contiguous()
-            return attention(queries, cache, *rule)[None]
+            cache, spec = next(layers)
+            parts = [part[0].transpose(0, 1) for part in (call.query, call.key, call.value)]
+            heads = torch.cat(parts, dim=1).contiguous()
+            # The class has applied its own norms and rotation.
+            queries = context.attention.rotate_and_store(heads, None, None, cache)
+            return context.attention.attend(queries, cache, spec).to(embeddings.dtype)[None]
 
-        return self._run(embeddings, positions, attend).last_hidden_state[0]
+        return self._run(embeddings, context.positions, attend).last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
@@ -85,7 +80,7 @@ class WrappedDecoder:
         return self._decode(**inputs, use_cache=False, **{_NAME: attend})
 
     def _probe(self) -> None:
-        """Learn each layer's shape and rule, from passes in which a token sees only itself."""
+        """Learn each layer's shape and spec, from passes in which a token sees only itself."""
         positions = torch.arange(_PROBE_TOKENS, device=self._model.device)
         tokens = positions + len(self._embedding.weight) // 2
         calls: list[_Call] = []
@@ -96,13 +91,13 @@ class WrappedDecoder:
             return call.value.repeat_interleave(group, 1).transpose(1, 2)
 
         output = self._run(self.embed(tokens), positions, attend)
-        self._rules = [self._read_rule(layer, call) for layer, call in enumerate(calls)]
+        self._specs = [self._read_spec(layer, call) for layer, call in enumerate(calls)]
         shapes = sorted({(one.query.shape[1], *one.key.shape[1::2]) for one in calls})
         refuse_unless("mix of attention shapes", shapes, (shapes[:1],))
         backwards = self._run(self.embed(tokens.flip(0)), positions.flip(0), attend)
         pairs = (
             (output.last_hidden_state[0], backwards.last_hidden_state[0]),
-            (calls[0].query.transpose(0, 2), calls[len(self._rules)].query.transpose(0, 2)),
+            (calls[0].query.transpose(0, 2), calls[len(self._specs)].query.transpose(0, 2)),
         )
         if any((one - other.flip(0)).norm() > 0.03 * one.norm() for one, other in pairs):
             raise StartupError(
@@ -114,10 +109,19 @@ class WrappedDecoder:
             last_hidden_state=inputs_embeds
         )
         hidden = output.last_hidden_state[0]
-        vocab_size = self.logits(hidden).shape[1]
-        self.shape = Shape(vocab_size, hidden.shape[1], len(self._rules), *shapes[0])
+        num_heads, num_kv_heads, head_dim = shapes[0]
+        if head_dim % 2:
+            raise StartupError(f"the model's head size is odd, which is not supported: {head_dim}")
+        self.shape = ModelShape(
+            vocab_size=self.logits(hidden).shape[1],
+            hidden_size=hidden.shape[1],
+            num_layers=len(self._specs),
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+        )
 
-    def _read_rule(self, layer: int, call: _Call) -> _Rule:
+    def _read_spec(self, layer: int, call: _Call) -> AttentionSpec:
         options = call.options
         refuse_unless("value head size", call.value.shape[3], (call.key.shape[3],))
         for name, value in (options | {"attention_mask": call.mask}).items():
@@ -131,4 +135,8 @@ class WrappedDecoder:
         slides = not kinds or kinds[layer] == "sliding_attention"
         window = getattr(config, "sliding_window", None) if slides else None
         window = options.get("sliding_window", window)
-        return _Rule(window or 0, options.get("scaling"), options.get("softcap") or 0.0)
+        return AttentionSpec(
+            scale=float(options.get("scaling") or call.key.shape[3] ** -0.5),
+            window=window or 0,
+            softcap=options.get("softcap") or 0.0,
+        )

@@ -29,7 +29,7 @@ def capture_stand_in_graphs(engine, replayed=lambda work: work, with_prefill=Fal
     def capture(work, _):
         return SimpleNamespace(replay=replayed(work), pool=int)
 
-    with patch.object(graphs, "capture", capture):
+    with patch.object(graphs, "capture", capture), torch.inference_mode():
         engine.executor.runner.capture_graphs(with_prefill)
 
 
@@ -78,12 +78,14 @@ def generate(engine, jobs):
 
 def logits_seen(engine, job):
     """The logits at every position of one job that runs alone, and its output."""
-    model, states = engine.executor.runner.model, []
-    forward = model.forward
-    with patch.object(model, "forward", lambda *a: states.append(forward(*a)) or states[-1]):
+    runner, states = engine.executor.runner, []
+    forward = runner._forward
+    with patch.object(
+        runner, "_forward", lambda *a: states.append(forward(*a).clone()) or states[-1]
+    ):
         [output] = generate(engine, [job])
     with torch.inference_mode():
-        return model.logits(torch.cat(states)), output
+        return runner.model.logits(torch.cat(states)), output
 
 
 def random_prompts(lengths, vocabulary=211, seed=0):

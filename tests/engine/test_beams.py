@@ -185,7 +185,7 @@ def test_an_engine_refuses_a_search_that_cannot_fit_and_runs_one_that_just_does(
 def test_the_triton_kernels_find_the_same_beams(tiny_llama, monkeypatch):
     from engine.kernels.gpu.backend import TritonKernels
 
-    monkeypatch.setattr(startup, "choose_kernels", lambda _: TritonKernels())
+    monkeypatch.setattr(startup, "choose_kernels", TritonKernels)
     job = {"prompt": PROMPT, "width": 3, "max_tokens": 6}
     [beams] = search(start(tiny_llama.name), [job])
     assert_same_beams(scored(beams), tiny_llama.beams(**job))

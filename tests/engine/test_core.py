@@ -131,5 +131,5 @@ def test_the_triton_kernels_generate_what_the_cpu_does(tiny_llama, monkeypatch):
     sampled = {"prompt": PROMPTS[3], "max_tokens": 5, "n": 2, "temperature": 1, "top_k": 20}
     jobs = [{"prompt": PROMPTS[5], "max_tokens": 5}, sampled | {"repetition_penalty": 1.2}]
     expected = generate(start(tiny_llama.name), jobs)
-    monkeypatch.setattr(startup, "choose_kernels", lambda _: TritonKernels())
+    monkeypatch.setattr(startup, "choose_kernels", TritonKernels)
     assert generate(start(tiny_llama.name, max_num_batched_tokens=20), jobs) == expected

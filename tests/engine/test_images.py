@@ -101,7 +101,7 @@ def test_beams_on_an_image_equal_transformers(tiny_vision):
 def test_the_triton_kernels_attend_both_ways_inside_an_image(tiny_vision_models, monkeypatch):
     from engine.kernels.gpu.backend import TritonKernels
 
-    monkeypatch.setattr(startup, "choose_kernels", lambda _: TritonKernels())
+    monkeypatch.setattr(startup, "choose_kernels", TritonKernels)
     reference, messages = tiny_vision_models("gemma3"), chat(["a", A, B])
     job, vision = job_for(reference, messages, max_tokens=1)
     logits, _ = logits_seen(start(reference.name, vision), job)

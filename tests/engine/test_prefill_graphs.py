@@ -21,8 +21,8 @@ pytestmark = [
 @pytest.fixture
 def replays(monkeypatch):
     """The decodes and chunks of each replayed step. Rows that attention skips hold NaN."""
-    kernels = pytest.importorskip("engine.kernels.gpu.backend").TritonKernels()
-    monkeypatch.setattr(startup, "choose_kernels", lambda _: kernels)
+    kernels = pytest.importorskip("engine.kernels.gpu.backend").TritonKernels
+    monkeypatch.setattr(startup, "choose_kernels", kernels)
     poisoned = SimpleNamespace(
         empty_like=partial(torch.full_like, fill_value=torch.nan), float32=torch.float32
     )

@@ -1,1 +1,1 @@
-"""Batched PyTorch and NumPy operations for the CPU."""
+"""Vector kernels for the CPU. docs/kernels.md explains how they are written and run."""

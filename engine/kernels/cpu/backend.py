@@ -1,95 +1,89 @@
-"""The CPU's implementation of `Kernels`."""
-
-import os
-import platform
-from functools import cache, partial
+"""The CPU's implementation of `Kernels`. It cuts each kernel's work into tasks and launches it."""
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from engine.kernels.cpu.attention import GroupedAttention
-from engine.kernels.cpu.sampling import adjust_scores, sample
-from engine.kernels.interface import HeadNorms, Linear
-from engine.kernels.sampling import torch_log_softmax, torch_top_k
-
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-_HAS_FBGEMM = "fbgemm" in torch.backends.quantized.supported_engines
-# oneDNN picks a layout for an expected number of rows. The result serves any other well, too.
-_TYPICAL_ROWS = 32
-# Two caches keep a kernel for each shape and number of rows, and by default grow past 300 MiB.
-for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "64")
-
-
-def _fits_float16(weight: Tensor) -> bool:
-    """To within float32's own rounding, as those of most 16-bit checkpoints do."""
-    lost = torch.stack([(rows - rows.half()).norm() for rows in weight.split(4096)]).norm()
-    return bool(lost <= 2**-24 * weight.norm())
-
-
-def _widen_and_multiply(halves: torch.ScriptObject, x: Tensor) -> Tensor:
-    # Or torch asks the packed weight for an override, which costs a C++ exception on each call.
-    with torch.DisableTorchFunctionSubclass():
-        return torch.ops.quantized.linear_dynamic_fp16.default(x, halves)
-
-
-_as_tensor = cache(torch.tensor)
+from engine.kernels.cpu.attention.paged import PagedAttention
+from engine.kernels.cpu.compiler.target import Target, host_target
+from engine.kernels.cpu.launcher import Grid, Launcher
+from engine.kernels.cpu.layers import ADD_RMS_NORM, SILU_MULTIPLY
+from engine.kernels.cpu.linear import PackedMatrix
+from engine.kernels.cpu.sampling import ADJUST_SCORES, LOG_SOFTMAX, SAMPLE, top_k
+from engine.kernels.interface import BatchLayout
+from engine.kernels.sampling import ADJUSTED, SamplingTables
 
 
 class CpuKernels:
-    attention = GroupedAttention
-    adjust_scores = staticmethod(adjust_scores)
-    sample = staticmethod(sample)
-    log_softmax = staticmethod(torch_log_softmax)
-    top_k = staticmethod(torch_top_k)
+    """The model's dtype applies to the weights and the cache. Sums are always float32.
 
-    def linear(self, weight: Tensor, bias: Tensor | None, shared: bool) -> Linear:
-        if not _HAS_ONEDNN or weight.dtype != torch.float32:
-            return lambda x: functional.linear(x, weight, bias)
-        if _HAS_FBGEMM and _fits_float16(weight):
-            # It computes in float32 all the same, and a decode step reads half the bytes.
-            return partial(
-                _widen_and_multiply, torch.ops.quantized.linear_prepack_fp16(weight, bias)
-            )
-        # The operators that torch.compile emits. Plain `linear` repacks the weight on each call.
-        onednn = torch.ops.mkldnn
-        packed = weight if shared else onednn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        multiply = onednn._linear_pointwise.default
-        return lambda x: multiply(x, packed, bias, "none", [], "")
+    So are activations, except that the inputs of matrix products are bfloat16 when the model is
+    and the CPU has an instruction to multiply them.
+    """
+
+    device = torch.device("cpu")
+    transposed_keys = True
+    top_k = staticmethod(top_k)
+
+    def __init__(self, dtype: torch.dtype, threads: int = 1, target: Target | None = None) -> None:
+        self.launcher = Launcher(target or host_target(), threads)
+        self._dtype = dtype
+        self.cache_dtype = self._readable(dtype)
+        has_dot = dtype == torch.bfloat16 and self.launcher.target.bfloat16_dot
+        self._operand_dtype = torch.bfloat16 if has_dot else torch.float32
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
+        if self._dtype.itemsize == 2:
+            weight = weight.to(self._dtype)
+        elif weight.dtype.itemsize > 2:
+            # Products are float32 either way, and a decode step reads half as much from bfloat16.
+            narrow = weight.bfloat16()
+            weight = narrow if torch.equal(narrow, weight) else weight.float()
+        weight = weight.to(self._readable(weight.dtype))
+        return PackedMatrix(self.launcher, weight, bias, self._operand_dtype)
 
     def add_rms_norm(
         self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
-        if update is not None:
-            residual += update
-        # Torch's own has no fused kernel for the CPU, and takes twice as long as this.
-        norms = torch.linalg.vector_norm(residual, dim=1, keepdim=True, dtype=torch.float32)
-        scales = torch.addcmul(_as_tensor(eps), norms, norms, value=1 / residual.shape[1]).rsqrt_()
-        return (residual * scales).mul_(weight).to(residual.dtype)
+        rows, width = residual.shape
+        output = self.launcher.empty(rows, width, self._operand_dtype)
+        arguments = residual, update, weight, output, float(eps)
+        self.launcher.launch(ADD_RMS_NORM, Grid.by_rows(rows, width), *arguments, width=width)
+        return output
 
     def silu_multiply(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return functional.silu(gate).mul_(up)
+        rows, width = len(gate_up), gate_up.shape[1] // 2
+        output = self.launcher.empty(rows, width, self._operand_dtype)
+        self.launcher.launch(SILU_MULTIPLY, Grid.by_rows(rows, width), gate_up, output, width=width)
+        return output
 
-    def rotate_and_store(
-        self,
-        heads: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        norms: HeadNorms | None,
-        cache: Tensor,
-        locations: Tensor,
+    def attention(self, layout: BatchLayout, group_size: int) -> PagedAttention:
+        return PagedAttention(self.launcher, layout, group_size, self._operand_dtype)
+
+    def adjust_scores(
+        self, scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
+    ) -> None:
+        rows, vocabulary = scores.shape
+        arguments = scores, *tables, slots.contiguous(), positions.contiguous()
+        self.launcher.launch(ADJUST_SCORES, Grid(rows), *arguments, vocabulary=vocabulary)
+
+    def sample(
+        self, logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
     ) -> Tensor:
-        kv_heads = cache.shape[1]
-        queries, keys_values = heads.tensor_split([-2 * kv_heads], dim=1)
-        if norms is not None:
-            for part, weight in ((queries, norms.query), (keys_values[:, :kv_heads], norms.key)):
-                part.copy_(functional.rms_norm(part, weight.shape, weight, norms.eps))
-        first, second = heads[:, :-kv_heads].chunk(2, dim=2)
-        cos, sin = cos[:, None], sin[:, None]
-        carried = first * sin
-        first.mul_(cos).addcmul_(second, sin, value=-1)
-        second.mul_(cos).add_(carried)
-        cache.flatten(0, 1)[:, locations] = keys_values.transpose(0, 1)
-        return queries
+        (rows, vocabulary), scores = logits.shape, logits.float().contiguous()
+        if tables.settings.numpy()[slots.numpy(), ADJUSTED].any():
+            self.adjust_scores(scores := scores.clone(), tables, slots, positions)
+        tokens = torch.empty(rows, dtype=torch.int64)
+        arguments = scores, tables.settings, slots.contiguous(), positions.contiguous(), tokens
+        self.launcher.launch(SAMPLE, Grid(rows), *arguments, vocabulary=vocabulary)
+        return tokens
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        rows, vocabulary = logits.shape
+        output = self.launcher.empty(rows, vocabulary, torch.float32)
+        scores = logits.float().contiguous()
+        self.launcher.launch(LOG_SOFTMAX, Grid(rows), scores, output, vocabulary=vocabulary)
+        return output
+
+    def _readable(self, dtype: torch.dtype) -> torch.dtype:
+        unreadable = dtype == torch.float16 and not self.launcher.target.converts_float16
+        return torch.float32 if unreadable else dtype

@@ -1,97 +1,205 @@
-"""Sampling in NumPy, whose sort and argmax are vectorised where torch's are not."""
+"""Kernels over the vocabulary. A task takes one row, and none of them sorts it."""
 
-import numpy as np
+import math
+import struct
+from collections.abc import Callable
+
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.kernels import sampling as column
-from engine.kernels.sampling import OUTPUT_UNIT, PROMPT_FLAG, STOP_FLAG, SamplingTables
+from engine.kernels.cpu.compiler.control import Span, loop, spans, when
+from engine.kernels.cpu.compiler.functions import (
+    LOG2_E,
+    any_of,
+    exp2,
+    lane_numbers,
+    log1p,
+    max_of,
+    maximum,
+    minimum,
+    sum_of,
+    vector,
+    where,
+)
+from engine.kernels.cpu.compiler.memory import Pointer
+from engine.kernels.cpu.compiler.values import Value, Variable, target
+from engine.kernels.cpu.launcher import Kernel
+from engine.kernels.cpu.threads import Task
+from engine.kernels.sampling import NUM_SETTINGS, OUTPUT_UNIT, PROMPT_FLAG, STOP_FLAG
 
-Scores = NDArray[np.float32]
+# A long sum is taken in so many vectors at once, so that no addition waits for the one before.
+_PARALLEL_SUMS = 4
+_BITS_OF_ONE = int.from_bytes(struct.pack("<f", 1.0), "little")
+_SEGMENT = 64
 
 
-def adjust_scores(scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> None:
-    settings, slot_of, values = tables.settings[slots].numpy(), slots.numpy(), scores.numpy()
-    if len(rows := np.flatnonzero(settings[:, column.ADJUSTED])):
-        biased = tables.bias.numpy()[slot_of[rows]]
-        biased += values if len(rows) == len(values) else values[rows]
-        history = tables.history.numpy()[slot_of[rows]]
-        values[rows] = _penalise(biased, history, settings[rows], positions.numpy()[rows])
+def _wide_lanes() -> int:
+    return _PARALLEL_SUMS * target().lanes
 
 
-def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:
-    settings = tables.settings[slots].numpy()
-    adjusted = bool(settings[:, column.ADJUSTED].any())
-    scores = logits.to(torch.float32, copy=adjusted)
-    if adjusted:
-        adjust_scores(scores, tables, slots, positions)
-    values = scores.numpy()
-    tokens = values.argmax(axis=1)
-    if len(rows := np.flatnonzero(settings[:, column.TEMPERATURE])):
-        tokens[rows] = _draw(values[rows], settings[rows], positions.numpy()[rows])
-    return torch.from_numpy(tokens)
+def _peak(scores: Pointer, vocabulary: int) -> Value:
+    peaks = Variable(vector(-math.inf, _wide_lanes()))
+    for span in spans(vocabulary, _wide_lanes()):
+        peaks.set(maximum(peaks, scores.load(span, padding=-math.inf)))
+    return max_of(peaks)
 
 
-def _penalise(
-    scores: Scores,
-    history: NDArray[np.int32],
-    settings: NDArray[np.float64],
-    positions: NDArray[np.int64],
-) -> Scores:
-    # NumPy finds true values in a flat array many times faster than integers in a table.
-    rows, tokens = np.divmod(np.flatnonzero(history != 0), history.shape[1])
-    entry, score = history[rows, tokens], scores[rows, tokens]
-    setting = settings.astype(np.float32)[rows].T
-    repetition = np.where(entry >= PROMPT_FLAG, setting[column.REPETITION_PENALTY], 1)
-    score = np.where(score > 0, score / repetition, score * repetition)
-    times = (entry // OUTPUT_UNIT).astype(np.float32)
-    score -= times * setting[column.FREQUENCY_PENALTY]
-    score -= (times > 0) * setting[column.PRESENCE_PENALTY]
-    too_short = positions + 1 < settings[:, column.MIN_LENGTH]
-    score[(entry & STOP_FLAG > 0) & too_short[rows]] = -np.inf
-    scores[rows, tokens] = score
-    return scores
+def _adjust_scores(
+    task: Task,
+    scores: Pointer,
+    settings: Pointer,
+    bias: Pointer,
+    history: Pointer,
+    slots: Pointer,
+    positions: Pointer,
+    *,
+    vocabulary: int,
+) -> None:
+    row = task.first_row
+    scores += row * vocabulary
+    bias += slots[row] * vocabulary
+    history += slots[row] * vocabulary
+    setting = settings + slots[row] * NUM_SETTINGS
+    repetition = setting[column.REPETITION_PENALTY]
+    frequency, presence = setting[column.FREQUENCY_PENALTY], setting[column.PRESENCE_PENALTY]
+    barring_flag = where(positions[row] + 1 < setting.integer(column.MIN_LENGTH), STOP_FLAG, 0)
+    with when(setting[column.ADJUSTED] > 0):
+        for span in spans(vocabulary):
+            score, entry = Variable(scores[span] + bias[span]), history[span]
+            with when(any_of(entry != 0)):
+                repeated = where(score > 0, score / repetition, score * repetition)
+                score.set(where(entry >= PROMPT_FLAG, repeated, score))
+                times = (entry // OUTPUT_UNIT).to_float()
+                score.set(score - times * frequency - minimum(times, 1) * presence)
+                score.set(where((entry & barring_flag) != 0, -math.inf, score))
+            scores[span] = score
+
+
+def _sample(
+    task: Task,
+    scores: Pointer,
+    settings: Pointer,
+    slots: Pointer,
+    positions: Pointer,
+    tokens: Pointer,
+    *,
+    vocabulary: int,
+) -> None:
+    row = task.first_row
+    scores += row * vocabulary
+    setting = settings + slots[row] * NUM_SETTINGS
+    peak, temperature = _peak(scores, vocabulary), setting[column.TEMPERATURE]
+    # Whatever an overflowing model computes, the next step must get an id that it can embed.
+    tokens[row] = 0
+    with when(temperature == 0):
+        tokens[row] = _first_with_score(scores, peak, vocabulary)
+    with when(temperature > 0):
+        # A token's weight is its probability over that of the likeliest.
+        weights = Pointer.on_stack(vocabulary)
+        for span in spans(vocabulary):
+            weights[span] = exp2((scores[span] - peak) / temperature * LOG2_E)
+        cutoff = _lowest_surviving_weight(weights, setting, vocabulary)
+        tokens[row] = _draw(weights, cutoff, setting, positions[row], vocabulary)
+
+
+def _first_with_score(scores: Pointer, wanted: Value, vocabulary: int) -> Value:
+    first = Variable(vocabulary - 1)
+    for span in spans(vocabulary, _wide_lanes()):
+        with when(any_of(scores[span] == wanted)):
+            for token in loop(span.start, span.start + span.size):
+                first.set(where(scores[token] == wanted, minimum(first, token), first))
+    return first
+
+
+def _lowest_surviving_weight(weights: Pointer, setting: Pointer, vocabulary: int) -> Value:
+    """Under top-k, then top-p, and then min-p. Ties with it survive too."""
+
+    def total_from(cutoff: Value, counting: bool) -> Value:
+        totals = Variable(vector(0.0, _wide_lanes()))
+        for span in spans(vocabulary, _wide_lanes()):
+            some = weights.load(span, padding=-1)
+            totals += where(some >= cutoff, vector(1.0, span.lanes) if counting else some, 0)
+        return sum_of(totals)
+
+    cutoff, top_k, top_p = Variable(0.0), setting[column.TOP_K], setting[column.TOP_P]
+    with when(top_k > 0):
+        cutoff.set(_highest_cutoff(lambda trial: total_from(trial, counting=True) >= top_k))
+    with when(top_p < 1):
+        wanted = top_p * total_from(cutoff, counting=False)
+        nucleus = _highest_cutoff(lambda trial: total_from(trial, counting=False) >= wanted)
+        cutoff.set(maximum(cutoff, nucleus))
+    return maximum(cutoff, setting[column.MIN_P])
+
+
+def _highest_cutoff(keeps_enough: Callable[[Value], Value]) -> Value:
+    """Exactly, up to 1. Weights order as their bits do, so each trial settles one bit."""
+    found, bits = Variable(0), _BITS_OF_ONE.bit_length()
+    for settled in loop(0, bits):
+        trial = found | (Variable(1 << bits - 1) >> settled)
+        found.set(where(keeps_enough(trial.from_bits()), trial, found))
+    return minimum(found, _BITS_OF_ONE).from_bits()
 
 
 def _draw(
-    scores: Scores, settings: NDArray[np.float64], positions: NDArray[np.int64]
-) -> NDArray[np.intp]:
-    scores /= settings[:, column.TEMPERATURE, None].astype(np.float32)
-    scores -= scores.max(axis=1, keepdims=True)
-    with np.errstate(divide="ignore"):
-        cutoffs = np.log(settings[:, column.MIN_P]).astype(np.float32)
-    ranked = (settings[:, column.TOP_K] > 0) | (settings[:, column.TOP_P] < 1)
-    if ranked.any():
-        cutoffs[ranked] = np.maximum(cutoffs[ranked], _cutoffs(scores[ranked], settings[ranked]))
-
-    seed_low, seed_high = settings[:, [column.SEED_LOW, column.SEED_HIGH]].astype(np.uint32).T
-    keys = _mix(seed_low + _mix(seed_high + positions.astype(np.uint32)))
-    bits = _mix(_mix(np.arange(scores.shape[1], dtype=np.uint32)) ^ keys[:, None])
-    # Tokens win by drawing near 0, where floats are dense, so rare ones keep their true odds.
-    uniform = (bits.astype(np.float32) + 0.5) * 2.0**-32
-    exponential = -np.log1p(-np.minimum(uniform, 1 - 2.0**-24))
-    return np.where(scores >= cutoffs[:, None], scores - np.log(exponential), -np.inf).argmax(1)
-
-
-def _cutoffs(scores: Scores, settings: NDArray[np.float64]) -> Scores:
-    """The lowest score that survives top-k and then top-p. Ties with it survive too."""
-    rows, vocabulary = np.arange(len(scores)), scores.shape[1]
-    descending = np.sort(scores, axis=1)[:, ::-1]
-    top_k = settings[:, column.TOP_K].astype(np.int64)
-    kth = descending[rows, np.where(top_k > 0, top_k, vocabulary) - 1]
-    weights = torch.from_numpy(np.exp(descending) * (descending >= kth[:, None]))
-    mass = weights.cumsum_(dim=1).numpy()
-    wanted = settings[:, column.TOP_P].astype(np.float32) * mass[:, -1]
-    nucleus = descending[rows, (mass >= wanted[:, None]).argmax(axis=1)]
-    return np.where(settings[:, column.TOP_P] < 1, nucleus, kth)
+    weights: Pointer, cutoff: Value, setting: Pointer, position: Value, vocabulary: int
+) -> Value:
+    """The token with the most weight for its exponential noise, which is the Gumbel-max draw."""
+    seed_low, seed_high = setting.integer(column.SEED_LOW), setting.integer(column.SEED_HIGH)
+    key = _mix(_mix(vector(seed_high + position)) + seed_low)
+    winner, best = Variable(0), Variable(0.0)
+    for span in spans(vocabulary):
+        weight = weights[span]
+        with when(any_of(weight >= cutoff)):
+            uniform = _uniform(span, key)
+            # The noise is at least the uniform draw, so this rules out nearly every token.
+            with when(any_of(weight > best * uniform)):
+                for lane in loop(0, span.size):
+                    odds = weight[lane] / (0 - log1p(0 - uniform[lane]))
+                    with when((weight[lane] >= cutoff) & (odds > best)):
+                        winner.set(lane + span.start)
+                        best.set(odds)
+    return winner
 
 
-def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """MurmurHash3's finaliser, in place: each input bit flips each output bit half of the time."""
-    x ^= x >> 16
-    x *= np.uint32(0x85EBCA6B)
-    x ^= x >> 13
-    x *= np.uint32(0xC2B2AE35)
-    x ^= x >> 16
-    return x
+def _uniform(tokens: Span, key: Value) -> Value:
+    """Tokens win by drawing near 0, where floats are dense, so rare ones keep their true odds."""
+    bits = _mix(_mix(lane_numbers() + tokens.start) ^ key)
+    return minimum((bits.unsigned_to_float() + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
+def _mix(x: Value) -> Value:
+    """MurmurHash3's finaliser: each input bit flips each output bit half of the time."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+def _log_softmax(task: Task, logits: Pointer, output: Pointer, *, vocabulary: int) -> None:
+    logits += task.first_row * vocabulary
+    output += task.first_row * vocabulary
+    peak, totals = _peak(logits, vocabulary), Variable(vector(0.0, _wide_lanes()))
+    for span in spans(vocabulary, _wide_lanes()):
+        totals += exp2((logits.load(span, padding=-math.inf) - peak) * LOG2_E)
+    log_total = log1p(sum_of(totals) - 1)
+    for span in spans(vocabulary):
+        output[span] = logits[span] - peak - log_total
+
+
+ADJUST_SCORES, SAMPLE, LOG_SOFTMAX = Kernel(_adjust_scores), Kernel(_sample), Kernel(_log_softmax)
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """torch's own `topk` is slow on long rows, so it gets only the segments that can matter.
+
+    The k best scores all lie in the k segments whose own best are highest, or in the ragged end.
+    """
+    rows, length = scores.shape
+    whole = length - length % _SEGMENT
+    if k * _SEGMENT >= whole:
+        return scores.topk(k)
+    segments = scores[:, :whole].unflatten(1, (-1, _SEGMENT)).amax(2).topk(k).indices
+    inside = (segments[:, :, None] * _SEGMENT + torch.arange(_SEGMENT)).flatten(1)
+    shortlist = torch.cat([inside, torch.arange(whole, length).expand(rows, -1)], dim=1)
+    values, places = scores.gather(1, shortlist).topk(k)
+    return values, shortlist.gather(1, places)

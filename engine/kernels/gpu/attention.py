@@ -1,6 +1,6 @@
 """Flash attention over the paged cache. One kernel serves prefill and decode.
 
-A program takes one KV head and a tile of rows, each row being one query head of one token, so
+A program takes one KV head and a block of rows, each row being one query head of one token, so
 the heads that share KV read it once. When there are too few decodes to fill the GPU, each
 context is split over several programs and a second kernel merges their results.
 """
@@ -12,8 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.tiles import prefill_tiles, tile_rows
-from engine.kernels.interface import BatchLayout, upload
+from engine.kernels.gpu.query_blocks import queries_per_block, split_chunks
+from engine.kernels.gpu.rotation import rotate_and_store
+from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, upload
+from engine.kv_cache import LayerCache
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MIN_DOT_SIZE = 16
@@ -25,16 +27,17 @@ _PROGRAMS_WANTED = 512
 @triton.jit
 def _attend(
     queries: tl.tensor,
-    cache: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
     output: tl.tensor,
     log_totals: tl.tensor,  # None unless contexts are split
-    tiles: tl.tensor,  # first token and token count of each; None for decodes
+    query_blocks: tl.tensor,  # first token and token count of each; None for decodes
     slots: tl.tensor,
     positions: tl.tensor,
-    horizons: tl.tensor,
+    last_visible: tl.tensor,
     block_table: tl.tensor,
     table_stride: int,
-    cache_head_stride: int,
+    block_stride: int,
     scale: float,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -47,12 +50,12 @@ def _attend(
     KEYS: tl.constexpr,
 ) -> None:
     kv_head = tl.program_id(1).to(tl.int64)
-    if tiles is None:
+    if query_blocks is None:
         first_token = tl.program_id(0).to(tl.int64)
         token_count = 1
     else:
-        first_token = tl.load(tiles + 2 * tl.program_id(0))
-        token_count = tl.load(tiles + 2 * tl.program_id(0) + 1).to(tl.int32)
+        first_token = tl.load(query_blocks + 2 * tl.program_id(0))
+        token_count = tl.load(query_blocks + 2 * tl.program_id(0) + 1).to(tl.int32)
     first_position = tl.load(positions + first_token).to(tl.int32)
     blocks = block_table + tl.load(slots + first_token) * table_stride
 
@@ -65,13 +68,13 @@ def _attend(
     q = tl.load(queries + heads[:, None] * HEAD_DIM + dims, inside, other=0.0)
 
     begin = 0
-    if tiles is None:
-        row_horizons = row_positions
+    if query_blocks is None:
+        row_last_visible = row_positions
         end = first_position + 1
     else:
-        row_horizons = tl.load(horizons + first_token + rows // GROUP, live, other=0)
-        row_horizons = row_horizons.to(tl.int32)[:, None]
-        end = tl.max(row_horizons) + 1
+        row_last_visible = tl.load(last_visible + first_token + rows // GROUP, live, other=0)
+        row_last_visible = row_last_visible.to(tl.int32)[:, None]
+        end = tl.max(row_last_visible) + 1
     if WINDOW:
         begin = tl.maximum(first_position - WINDOW + 1, 0) // KEYS * KEYS
     if log_totals is not None:
@@ -79,8 +82,8 @@ def _attend(
         begin += tl.program_id(2) * span
         end = tl.minimum(end, begin + span)
 
-    key_head = cache + kv_head * cache_head_stride
-    value_head = cache + (KV_HEADS + kv_head) * cache_head_stride
+    key_head = key_cache + kv_head * BLOCK_SIZE * HEAD_DIM
+    value_head = value_cache + kv_head * BLOCK_SIZE * HEAD_DIM
     # A finite floor, so that a row that has seen no key yet subtracts no infinities.
     peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
@@ -88,12 +91,12 @@ def _attend(
     for start in range(begin, end, KEYS):
         keys = start + tl.arange(0, KEYS)
         block = tl.load(blocks + keys // BLOCK_SIZE, keys < end, other=0).to(tl.int64)
-        cells = (block * BLOCK_SIZE + keys % BLOCK_SIZE)[:, None] * HEAD_DIM + dims
+        cells = (block * block_stride + keys % BLOCK_SIZE * HEAD_DIM)[:, None] + dims
         present = (keys < end)[:, None] & (dims < HEAD_DIM)
         k = tl.load(key_head + cells, present, other=0.0)
         v = tl.load(value_head + cells, present, other=0.0)
 
-        visible = keys[None, :] <= row_horizons
+        visible = keys[None, :] <= row_last_visible
         if WINDOW:
             visible &= keys[None, :] > row_positions - WINDOW
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -139,53 +142,50 @@ def _merge_splits(
 
 class PagedAttention:
     def __init__(self, layout: BatchLayout, group_size: int) -> None:
-        self.locations = layout.locations()
         self._layout = layout
         self._group_size = group_size
         self._decode_rows = max(triton.next_power_of_2(group_size), _MIN_DOT_SIZE)
         padded, decodes = layout.padded, layout.num_decodes
         self._decode_positions = padded.decode_positions if padded else layout.positions[:decodes]
-        self._tiles = padded.tiles if padded else None
+        self._query_blocks = padded.query_blocks if padded else None
         if len(layout.chunk_lengths):
-            tiles = prefill_tiles(decodes, layout.chunk_lengths, group_size)
-            self._tiles = upload(tiles, layout.slots.device)
+            query_blocks = split_chunks(decodes, layout.chunk_lengths, group_size)
+            self._query_blocks = upload(query_blocks, layout.slots.device)
 
-    def __call__(
-        self,
-        queries: Tensor,
-        cache: Tensor,
-        window: int,
-        scale: float | None = None,
-        softcap: float = 0.0,
+    def rotate_and_store(
+        self, heads: Tensor, rope_table: Tensor | None, norms: HeadNorms | None, cache: LayerCache
     ) -> Tensor:
-        layout, (_, heads, head_dim), kv_heads = self._layout, queries.shape, cache.shape[1]
+        return rotate_and_store(heads, rope_table, norms, cache, self._layout)
+
+    def attend(self, queries: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
+        layout, (_, heads, head_dim), kv_heads = self._layout, queries.shape, cache.keys.shape[1]
         padded_dim = max(triton.next_power_of_2(head_dim), _MIN_DOT_SIZE)
-        # Tiles must fit the 99 KiB of shared memory that the smaller GPUs give a program.
+        # Blocks must fit the 99 KiB of shared memory that the smaller GPUs give a program.
         wide = padded_dim * queries.element_size() > 256
         output = torch.empty_like(queries)
 
-        def attend(
+        def launch(
             grid: tuple[int, ...],
             rows: int,
             target: Tensor,
             logs: Tensor | None = None,
-            tiles: Tensor | None = None,
+            query_blocks: Tensor | None = None,
         ) -> None:
             _attend[grid](
                 queries,
-                cache,
+                *cache,
                 target,
                 logs,
-                tiles,
+                query_blocks,
                 layout.slots,
-                self._decode_positions if tiles is None else layout.positions,
-                layout.positions if layout.horizons is None else layout.horizons,
+                self._decode_positions if query_blocks is None else layout.positions,
+                layout.positions if layout.last_visible is None else layout.last_visible,
                 layout.block_table,
                 layout.block_table.stride(0),
-                cache.stride(1),
-                float(scale or head_dim**-0.5),
-                SOFTCAP=softcap,
-                WINDOW=window,
+                cache.keys.stride(0),
+                spec.scale,
+                SOFTCAP=spec.softcap,
+                WINDOW=spec.window,
                 KV_HEADS=kv_heads,
                 GROUP=self._group_size,
                 HEAD_DIM=head_dim,
@@ -200,15 +200,20 @@ class PagedAttention:
         if decodes := len(self._decode_positions):
             splits = min(_PROGRAMS_WANTED // (decodes * kv_heads), _MAX_SPLITS)
             if splits <= 1:
-                attend((decodes, kv_heads), self._decode_rows, output)
+                launch((decodes, kv_heads), self._decode_rows, output)
             else:
                 partials = queries.new_empty(decodes, heads, splits, head_dim, dtype=torch.float32)
                 logs = partials.new_empty(decodes, heads, splits)
-                attend((decodes, kv_heads, splits), self._decode_rows, partials, logs)
+                launch((decodes, kv_heads, splits), self._decode_rows, partials, logs)
                 _merge_splits[(decodes * heads,)](
                     partials, logs, output, splits, head_dim, padded_dim, _MAX_SPLITS
                 )
         # Last, because in a padded step the decode programs write zeros to the chunks' rows.
-        if (tiles := self._tiles) is not None:
-            attend((len(tiles), kv_heads), tile_rows(self._group_size), output, tiles=tiles)
+        if (query_blocks := self._query_blocks) is not None:
+            launch(
+                (len(query_blocks), kv_heads),
+                queries_per_block(self._group_size),
+                output,
+                query_blocks=query_blocks,
+            )
         return output

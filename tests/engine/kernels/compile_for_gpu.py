@@ -6,16 +6,18 @@ compiling and interpreting when it is imported.
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from engine.execution.runner import Runner
 from engine.kernels.gpu.backend import TritonKernels
-from engine.models.decoder import Decoder
-from engine.models.spec import DecoderSpec
+from engine.layers.context import Scope
+from engine.models.families import FAMILIES
 from engine.step.limits import Limits
 
 # Heads, KV heads, head size, vocabulary, window and Q/K norms.
@@ -27,39 +29,45 @@ SHAPES = {
 }
 
 
-class CappedAttention(TritonKernels.attention):
-    def __call__(self, *arguments):
-        return super().__call__(*arguments, scale=0.0625, softcap=50.0)
+class AsInTransformers(TritonKernels.attention):
+    """As Gemma's class calls it: with a soft cap, and with heads that it has rotated itself."""
+
+    def rotate_and_store(self, heads, _, norms, cache):
+        return super().rotate_and_store(heads, None, norms, cache)
+
+    def attend(self, queries, cache, spec):
+        return super().attend(queries, cache, replace(spec, softcap=50.0))
 
 
 def rehearse(shape, dtype):
     heads, kv_heads, head_dim, vocabulary, window, qk_norm = SHAPES[shape]
-    spec = DecoderSpec(
+    config = AutoConfig.for_model(
+        "qwen3" if qk_norm else "mistral",
         vocab_size=vocabulary,
         hidden_size=heads * head_dim,
         intermediate_size=1536,
-        num_heads=heads,
-        num_kv_heads=kv_heads,
+        num_hidden_layers=1,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
         head_dim=head_dim,
-        norm_eps=1e-5,
-        rope={"rope_type": "default", "rope_theta": 1e4},
-        windows=(window,),
-        tied_embeddings=True,
-        qkv_bias=False,
-        output_bias=False,
-        mlp_bias=False,
-        qk_norm=qk_norm,
+        sliding_window=window or None,
+        **{"use_sliding_window": True, "max_window_layers": 0} if qk_norm else {},
     )
-    kernels = TritonKernels()
+    family = FAMILIES[config.model_type](config)
+    assert family.window(0) == window
+    kernels = TritonKernels(torch.device("cpu"), dtype)
     if shape == "gemma-capped":
-        kernels.attention = CappedAttention
+        kernels.attention = AsInTransformers
     # Nothing runs, so only shapes matter, and ids must not be taken from uninitialised memory.
-    kernels.linear = lambda weight, *_, **__: lambda x: x.new_empty(len(x), len(weight))
+    kernels.pack = lambda weight, _: SimpleNamespace(
+        multiply=lambda x: x.new_empty(len(x), len(weight)),
+        rows=lambda ids: torch.empty(len(ids), weight.shape[1], dtype=dtype),
+    )
     kernels.sample = lambda *args: TritonKernels.sample(*args).zero_()
-    no_weights = SimpleNamespace(fill=lambda *_: None)
-    model = Decoder(spec, no_weights, kernels, torch.device("cpu"), dtype)
+    no_weights = SimpleNamespace(read=lambda _, shape: torch.zeros((), dtype=dtype).expand(shape))
+    model = family.load(Scope(no_weights, kernels), 8192, tied_embeddings=True)
     limits = Limits(max_model_len=8192, max_sequences=256, max_step_tokens=512, block_size=16)
-    runner = Runner(model, None, kernels, limits, torch.device("cpu"), dtype)
+    runner = Runner(model, None, kernels, limits)
     runner.rehearse(decodes=1, prefill_tokens=32, samples=1, beams=1)
     runner.rehearse(decodes=256, prefill_tokens=0, samples=256)
     warm = len(compiled)

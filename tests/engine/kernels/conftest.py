@@ -1,49 +1,104 @@
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.cpu.compiler.target import host_target, target_for
+from engine.kv_cache import KVCache, KVCacheSpec
 
 HAS_GPU = torch.cuda.is_available()
+HOST = host_target()
+_SSE2 = frozenset({"64bit", "cmov", "cx8", "sse", "sse2"})
+_AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c"}
+CPU_TARGETS = {
+    "host": HOST,
+    "avx2": HOST if HOST.lanes == 8 else target_for("haswell", _AVX2),
+    # Four lanes, no fused multiply-add and no float16, as on the oldest CPUs.
+    "sse2": target_for("x86-64", _SSE2),
+    # The shapes and the bfloat16 pairs of AVX-512, in whatever instructions this CPU has.
+    "wide": replace(HOST, lanes=16, registers=32, bfloat16_dot=True),
+}
 
 
 class Backend(NamedTuple):
     kernels: object
-    device: torch.device
     dtype: torch.dtype
     tolerance: float
 
+    @property
+    def device(self):
+        return self.kernels.device
+
     def random(self, *shape):
-        return torch.randn(shape).to(self.device, self.dtype)
+        """Values of the model's dtype, as the kernels pass activations to each other."""
+        values = torch.randn(shape).to(self.device, self.dtype)
+        return values.float() if isinstance(self.kernels, CpuKernels) else values
+
+    def random_cache(self, blocks, kv_heads, block_size, dim):
+        """One layer's cache, and a view of it as [2, blocks, kv_heads, tokens, dim]."""
+        spec = KVCacheSpec(
+            num_layers=2,
+            num_kv_heads=kv_heads,
+            head_dim=dim,
+            block_size=block_size,
+            dtype=self.kernels.cache_dtype,
+            transposed_keys=self.kernels.transposed_keys,
+        )
+        cache = KVCache(spec, blocks, self.device).layers[1]
+        for part in cache:
+            part.copy_(self.random(*part.shape))
+        return cache, (cache.keys.mT if spec.transposed_keys else cache.keys, cache.values)
 
     def assert_close(self, actual, expected):
-        assert actual.dtype == self.dtype
+        on_cpu = isinstance(self.kernels, CpuKernels)
+        assert actual.dtype in ((self.dtype, torch.float32) if on_cpu else (self.dtype,))
         torch.testing.assert_close(
             actual.double().cpu(), expected.double().cpu(), atol=self.tolerance, rtol=self.tolerance
         )
 
 
+@cache
+def _backend(name):
+    kind, dtype_name = name.split("-")
+    dtype = getattr(torch, dtype_name)
+    tolerance = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2.5e-2}[dtype_name]
+    if kind == "triton":
+        kernels = pytest.importorskip("engine.kernels.gpu.backend").TritonKernels
+        return Backend(kernels(torch.device("cuda" if HAS_GPU else "cpu"), dtype), dtype, tolerance)
+    if not CPU_TARGETS[kind].features <= HOST.features:
+        pytest.skip(f"this CPU has no {kind}")
+    return Backend(CpuKernels(dtype, threads=3, target=CPU_TARGETS[kind]), dtype, tolerance)
+
+
+_CPU_BACKENDS = [
+    "host-float32",
+    "host-bfloat16",
+    "host-float16",
+    # Where AVX2 is the host's best, those three have covered it.
+    *(["avx2-float32", "avx2-bfloat16"] if CPU_TARGETS["avx2"] != HOST else []),
+    "sse2-float16",
+    "wide-float32",
+    "wide-bfloat16",
+]
 # Triton's interpreter gets bf16 wrong, so that runs only on a GPU.
 _needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+_TRITON_BACKENDS = [
+    pytest.param("triton-float32", marks=pytest.mark.gpu),
+    pytest.param("triton-float16", marks=pytest.mark.gpu),
+    pytest.param("triton-bfloat16", marks=[pytest.mark.gpu, _needs_gpu]),
+]
 
 
-@pytest.fixture(
-    params=[
-        "cpu-float32",
-        "cpu-bfloat16",
-        "cpu-float16",
-        pytest.param("triton-float32", marks=pytest.mark.gpu),
-        pytest.param("triton-float16", marks=pytest.mark.gpu),
-        pytest.param("triton-bfloat16", marks=[pytest.mark.gpu, _needs_gpu]),
-    ]
-)
+@pytest.fixture(params=_CPU_BACKENDS + _TRITON_BACKENDS)
 def backend(request):
     torch.manual_seed(0)
-    kind, dtype = request.param.split("-")
-    tolerance = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2.5e-2}[dtype]
-    if kind == "cpu":
-        return Backend(CpuKernels(), torch.device("cpu"), getattr(torch, dtype), tolerance)
-    kernels = pytest.importorskip("engine.kernels.gpu.backend").TritonKernels()
-    device = torch.device("cuda" if HAS_GPU else "cpu")
-    return Backend(kernels, device, getattr(torch, dtype), tolerance)
+    return _backend(request.param)
+
+
+@pytest.fixture(params=_CPU_BACKENDS)
+def cpu_backend(request):
+    torch.manual_seed(0)
+    return _backend(request.param)

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from engine.kernels.cpu.attention import _group_by_shape
-from engine.kernels.interface import BatchLayout, SharedPrefix
+from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, SharedPrefix
+from tests.engine.kernels.test_layers import rms_norm
 
 # Each sequence as (tokens already cached, tokens in this step). Decodes come first.
 BATCHES = {
@@ -14,19 +17,7 @@ BATCHES = {
 }
 
 
-def check(
-    backend,
-    decodes,
-    chunks,
-    heads,
-    kv_heads,
-    dim,
-    window=0,
-    block_size=16,
-    shared=(),
-    two_way=None,
-    **rule,
-):
+def make_layout(device, decodes, chunks, block_size=16, shared=(), two_way=None):
     spans = [(cached, 1) for cached in decodes] + chunks
     width = max(sum(span) for span in spans) // block_size + 1
     table = torch.randperm(len(spans) * width).view(len(spans), width).int()
@@ -36,44 +27,49 @@ def check(
         table[order[first : first + rows], full] = table[order[first], full].clone()
     slots = order.repeat_interleave(torch.tensor([length for _, length in spans]))
     positions = torch.cat([cached + torch.arange(length) for cached, length in spans])
-    cache = backend.random(2, kv_heads, table.numel() * block_size, dim)
-    queries = backend.random(len(slots), heads, dim)
-
-    expected = []
-    horizons = positions.clone()
+    last_visible = positions.clone()
     if two_way:
-        horizons[two_way] = horizons[two_way].max()
-    for query, slot, position, last in zip(
-        queries.double().cpu(), slots, positions, horizons, strict=True
-    ):
-        seen = torch.arange(max(position + 1 - window, 0) if window else 0, last + 1)
-        cells = table[slot, seen // block_size] * block_size + seen % block_size
-        keys, values = cache.cpu()[:, :, cells].double().repeat_interleave(heads // kv_heads, 1)
-        scores = torch.einsum("hd,hkd->hk", query, keys) * rule.get("scale", dim**-0.5)
-        cap = rule.get("softcap")
-        weights = ((scores / cap).tanh() * cap if cap else scores).softmax(dim=1)
-        expected.append(torch.einsum("hk,hkd->hd", weights, values))
-
-    slots, positions, table = (x.to(backend.device) for x in (slots, positions, table))
-    lengths = np.array([length for _, length in chunks], np.int64)
-    layout = BatchLayout(
-        slots,
-        positions,
-        len(decodes),
-        lengths,
-        table,
-        block_size,
-        shared,
-        horizons.to(backend.device),
+        last_visible[two_way] = last_visible[two_way].max()
+    return BatchLayout(
+        slots=slots.to(device),
+        positions=positions.to(device),
+        num_decodes=len(decodes),
+        chunk_lengths=np.array([length for _, length in chunks], np.int64),
+        block_table=table.to(device),
+        block_size=block_size,
+        shared_prefixes=shared,
+        last_visible=last_visible.to(device),
     )
+
+
+def check(backend, layout, heads, kv_heads, dim, **rule):
+    """Cells that no sequence has written hold NaN, as they may after another request."""
+    spec, size = AttentionSpec(**{"scale": dim**-0.5} | rule), layout.block_size
+    cache, parts = backend.random_cache(layout.block_table.numel(), kv_heads, size, dim)
+    queries = backend.random(len(layout.slots), heads, dim)
+    table, stored = layout.block_table.cpu(), torch.stack(parts).double().cpu()
+    written, expected = torch.zeros(table.numel(), size, dtype=torch.bool), []
+    rows = (layout.slots.tolist(), layout.positions.tolist(), layout.last_visible.tolist())
+    for query, slot, position, last in zip(queries.double().cpu(), *rows, strict=True):
+        seen = torch.arange(last + 1)
+        written[table[slot, seen // size], seen % size] = True
+        seen = seen[max(position + 1 - spec.window, 0) if spec.window else 0 :]
+        pairs = stored[:, table[slot, seen // size], :, seen % size]
+        keys, values = pairs.repeat_interleave(heads // kv_heads, 2).unbind(1)
+        scores, cap = torch.einsum("hd,khd->hk", query, keys) * spec.scale, spec.softcap
+        weights = ((scores / cap).tanh() * cap if cap else scores).softmax(dim=1)
+        expected.append(torch.einsum("hk,khd->hd", weights, values))
+    for part in parts:
+        part.masked_fill_(~written[:, None, :, None].to(backend.device), torch.nan)
+
     attention = backend.kernels.attention(layout, heads // kv_heads)
-    backend.assert_close(attention(queries, cache, window, **rule), torch.stack(expected))
+    backend.assert_close(attention.attend(queries, cache, spec), torch.stack(expected))
 
 
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("window", [0, 21])
 def test_batches_match_dense_attention(backend, batch, window):
-    check(backend, *BATCHES[batch], heads=6, kv_heads=2, dim=32, window=window)
+    check(backend, make_layout(backend.device, *BATCHES[batch]), 6, 2, 32, window=window)
 
 
 @pytest.mark.parametrize(
@@ -81,32 +77,104 @@ def test_batches_match_dense_attention(backend, batch, window):
     [(2, 2, 64, 8), (7, 1, 128, 32), (24, 1, 24, 128), (4, 1, 8, 16)],
 )
 def test_head_shapes_match_dense_attention(backend, heads, kv_heads, dim, block_size):
-    check(backend, *BATCHES["mixed"], heads, kv_heads, dim, block_size=block_size)
+    check(backend, make_layout(backend.device, *BATCHES["mixed"], block_size), heads, kv_heads, dim)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton-float32", "triton-float16"], indirect=True)
 @pytest.mark.parametrize("programs", [1, 24], ids=["whole", "three splits"])
 def test_decodes_in_a_full_gpu_match_dense_attention(backend, programs, monkeypatch):
     monkeypatch.setattr("engine.kernels.gpu.attention._PROGRAMS_WANTED", programs)
-    check(backend, *BATCHES["decodes"], heads=8, kv_heads=2, dim=32)
-
-
-def test_one_long_sequence_does_not_pad_the_short_ones():
-    contexts = np.array([8000, *[100] * 100])
-    groups = _group_by_shape(np.ones_like(contexts), contexts)
-    assert sorted(np.concatenate(groups)) == list(range(101))
-    assert sum(len(group) * contexts[group].max() for group in groups) == contexts.sum()
+    check(backend, make_layout(backend.device, *BATCHES["decodes"]), heads=8, kv_heads=2, dim=32)
 
 
 @pytest.mark.parametrize("window", [0, 21, 60])
-@pytest.mark.parametrize("most_scores", [2**18, 1000], ids=["one call", "several"])
-def test_beams_on_a_shared_prompt_match_dense_attention(backend, window, most_scores, monkeypatch):
-    monkeypatch.setattr("engine.kernels.cpu.attention._MAX_SHARED_SCORES", most_scores)
+def test_beams_on_a_shared_prompt_match_dense_attention(backend, window):
     searches = [SharedPrefix(1, 9, 100), SharedPrefix(10, 2, 20), SharedPrefix(12, 7, 96)]
     decodes = [50, *[135] * 9, 22, 22, *[96] * 7]
-    check(backend, decodes, [(3, 20)], 6, 2, 32, window, shared=searches)
+    layout = make_layout(backend.device, decodes, [(3, 20)], shared=searches)
+    check(backend, layout, 6, 2, 32, window=window)
 
 
 @pytest.mark.parametrize("rule", [{"scale": 0.1}, {"scale": 0.3, "softcap": 1.5}], ids=str)
 @pytest.mark.parametrize("window", [0, 21])
 def test_scales_caps_and_two_way_spans_match_dense_attention(backend, rule, window):
-    check(backend, *BATCHES["mixed"], 6, 2, 32, window, two_way=slice(40, 140), **rule)
+    layout = make_layout(backend.device, *BATCHES["mixed"], two_way=slice(40, 140))
+    check(backend, layout, 6, 2, 32, window=window, **rule)
+
+
+@settings(max_examples=12)
+@given(
+    search=st.tuples(st.integers(1, 40), st.integers(1, 280), st.integers(0, 140)),
+    decodes=st.lists(st.integers(0, 400), max_size=3),
+    chunks=st.lists(st.tuples(st.integers(0, 270), st.integers(1, 40)), max_size=2),
+    window=st.just(0) | st.integers(1, 200),
+    scale=st.sampled_from([0.02, 0.2, 1.0]),
+)
+def test_random_steps_match_dense_attention(cpu_backend, search, decodes, chunks, window, scale):
+    beams, prompt, output = search
+    decodes, shared = [prompt + output] * beams + decodes, [SharedPrefix(0, beams, prompt)]
+    layout = make_layout("cpu", decodes, chunks, shared=shared)
+    check(cpu_backend, layout, 6, 2, 32, window=window, scale=scale)
+
+
+def test_a_token_gets_the_same_bits_in_prefill_and_in_decode(cpu_backend):
+    prefill, spec = make_layout("cpu", [], [(100, 200)]), AttentionSpec(scale=0.2, window=150)
+    decodes = BatchLayout(
+        slots=prefill.slots,
+        positions=prefill.positions,
+        num_decodes=200,
+        block_table=prefill.block_table,
+        block_size=16,
+    )
+    cache, _ = cpu_backend.random_cache(prefill.block_table.numel(), 2, 16, 32)
+    queries = cpu_backend.random(200, 6, 32)
+    outputs = (
+        cpu_backend.kernels.attention(layout, 3).attend(queries, cache, spec)
+        for layout in (prefill, decodes)
+    )
+    assert torch.equal(*outputs)
+
+
+def check_rotation(backend, layout, heads, kv_heads, dim, normed, rotated):
+    size, positions = layout.block_size, layout.positions
+    cache, parts = backend.random_cache(layout.block_table.numel(), kv_heads, size, dim)
+    packed = backend.random(len(positions), heads + 2 * kv_heads, dim)
+    angles = 6 * torch.rand(int(positions.max()) + 1, dim // 2, device=backend.device)
+    weights = backend.random(2, dim).float()
+
+    q, k, v = packed.double().split([heads, kv_heads, kv_heads], dim=1)
+    if normed:
+        q, k = rms_norm(q, weights[0]), rms_norm(k, weights[1])
+    if rotated:
+        own = angles[positions].repeat(1, 2)
+        q, k = apply_rotary_pos_emb(q, k, own.cos(), own.sin())
+    expected = torch.stack(parts).double()
+    blocks = layout.block_table[layout.slots, positions // size]
+    expected[:, blocks, :, positions % size] = torch.stack([k, v], dim=1)
+
+    table = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
+    attention = backend.kernels.attention(layout, heads // kv_heads)
+    norms = HeadNorms(*weights, 1e-5) if normed else None
+    backend.assert_close(attention.rotate_and_store(packed, table, norms, cache), q)
+    backend.assert_close(torch.stack(parts), expected)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (4, 4, 24), (8, 1, 128)])
+@pytest.mark.parametrize(("normed", "rotated"), [(False, True), (True, True), (False, False)])
+def test_rotate_and_store(backend, heads, kv_heads, dim, normed, rotated):
+    layout = make_layout(backend.device, [39, 0], [(15, 3)])
+    check_rotation(backend, layout, heads, kv_heads, dim, normed, rotated)
+
+
+@settings(max_examples=15)
+@given(
+    decodes=st.lists(st.integers(0, 70), max_size=20),
+    chunk=st.tuples(st.integers(0, 40), st.integers(1, 60)),
+    kv_heads=st.integers(1, 4),
+    group=st.integers(1, 5),
+    normed=st.booleans(),
+)
+def test_random_steps_are_rotated_and_stored(cpu_backend, decodes, chunk, kv_heads, group, normed):
+    layout = make_layout("cpu", decodes, [chunk])
+    check_rotation(cpu_backend, layout, group * kv_heads, kv_heads, 24, normed, rotated=True)

@@ -1,9 +1,15 @@
 """Draws against the distribution that transformers' logits processors give."""
 
+import struct
+from hashlib import blake2b
+
+import hypothesis
 import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import chi2_contingency, chisquare
 
 from engine.execution.outputs.sampler import Sampler
@@ -13,6 +19,7 @@ from engine.scheduling.planning.sampling import adjustments_of, sampler_setup
 from engine.scheduling.sequence import Sequence
 from tests.engine.driving import request
 
+CPU = CpuKernels(torch.float32)
 PROMPT = [1, 2, 2, 3]
 SETTINGS = [
     {"temperature": 1.0},
@@ -46,7 +53,8 @@ def draw(kernels, logits, settings, positions=None, output=()):
     positions = torch.full((rows,), len(tokens) - 1) if positions is None else positions
     given = logits.expand(rows, -1).clone()
     drawn = sampler.sample(given, torch.arange(rows, device=device), positions.to(device))
-    assert torch.equal(given, logits.expand(rows, -1)), "the logits may be scored afterwards"
+    unchanged = torch.allclose(given, logits.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
+    assert unchanged, "the logits may be scored afterwards"
     return drawn.cpu()
 
 
@@ -72,7 +80,7 @@ def probabilities(logits, settings):
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_draws_follow_the_distribution(settings):
     logits = torch.randn(40, generator=torch.Generator().manual_seed(1))
-    counts = np.bincount(draw(CpuKernels(), logits, [settings] * 10_000), minlength=40)
+    counts = np.bincount(draw(CPU, logits, [settings] * 10_000), minlength=40)
     expected = 10_000 * probabilities(logits, settings)
     assert counts[expected == 0].sum() == 0
     assert chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
@@ -80,7 +88,7 @@ def test_draws_follow_the_distribution(settings):
 
 def test_draws_at_neighbouring_positions_are_independent():
     logits, settings = torch.zeros(8), [{"temperature": 1.0}] * 10_000
-    first, second = (draw(CpuKernels(), logits, settings, torch.full((10_000,), p)) for p in (7, 8))
+    first, second = (draw(CPU, logits, settings, torch.full((10_000,), p)) for p in (7, 8))
     pairs = np.bincount(first * 8 + second).reshape(8, 8)
     assert chi2_contingency(pairs).pvalue > 1e-3
 
@@ -88,7 +96,7 @@ def test_draws_at_neighbouring_positions_are_independent():
 def test_a_long_tail_of_rare_tokens_keeps_its_mass():
     logits = torch.zeros(20_000)
     logits[0] = np.log(19_999 * 3)
-    from_tail = (draw(CpuKernels(), logits, [{"temperature": 1.0}] * 1_500) != 0).sum().item()
+    from_tail = (draw(CPU, logits, [{"temperature": 1.0}] * 1_500) != 0).sum().item()
     assert chisquare([from_tail, 1_500 - from_tail], [375, 1_125]).pvalue > 1e-3
 
 
@@ -98,7 +106,7 @@ def test_every_backend_draws_the_tokens_checked_above(backend, vocabulary):
     settings = [*SETTINGS, penalised] * (5 if vocabulary == 40 else 2)
     logits = 2 * backend.random(len(settings), vocabulary)
     positions = torch.arange(len(settings)) % 4 + 3
-    expected = draw(CpuKernels(), logits.cpu(), settings, positions, output=[5, 5, 5, 6])
+    expected = draw(CPU, logits.cpu(), settings, positions, output=[5, 5, 5, 6])
     actual = draw(backend.kernels, logits, settings, positions, output=[5, 5, 5, 6])
     assert actual.tolist() == expected.tolist()
 
@@ -156,3 +164,60 @@ def test_log_softmax_and_top_k_equal_torch(backend):
         assert torch.equal(values, logprobs.topk(k).values)
         assert torch.equal(values, logprobs.gather(1, indices))
         assert all(len(set(row)) == k for row in indices.tolist())
+
+
+def exponential_noise(seed, sample, position, vocabulary):
+    """What a seed means. A change to it would change every seeded request's text."""
+
+    def mix(x):
+        x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+        x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+        return x ^ (x >> 16)
+
+    digest = blake2b(struct.pack("<qq", seed, sample), digest_size=8).digest()
+    low, high = np.frombuffer(digest, "<u4")[:, None]
+    bits = mix(mix(np.arange(vocabulary, dtype=np.uint32)) ^ mix(low + mix(high + position)))
+    return -np.log1p(-(bits + 0.5) / 2**32)
+
+
+filters = st.fixed_dictionaries(
+    {"temperature": st.sampled_from([0.1, 0.7, 1.0, 2.0])},
+    optional={
+        "top_k": st.integers(1, 1200),
+        "top_p": st.floats(0.01, 0.99),
+        "min_p": st.floats(0.001, 0.9),
+        "repetition_penalty": st.sampled_from([0.5, 1.7]),
+        "logit_bias": st.dictionaries(st.integers(0, 1002), st.floats(-9, 9), max_size=4),
+    },
+)
+
+
+@hypothesis.settings(max_examples=20)
+@given(rows=st.lists(filters, min_size=1, max_size=12), seed=st.integers(0, 2**40))
+def test_random_draws_equal_a_sort_and_the_seeds_noise(cpu_backend, rows, seed):
+    logits = 2 * torch.randn(1003, generator=torch.Generator().manual_seed(seed))
+    expected = [
+        (probabilities(logits, one) / exponential_noise(seed, row, len(PROMPT) - 1, 1003)).argmax()
+        for row, one in enumerate(rows)
+    ]
+    drawn = draw(cpu_backend.kernels, logits, [one | {"seed": seed} for one in rows])
+    assert drawn.tolist() == expected
+
+
+@hypothesis.settings(max_examples=20)
+@given(rows=st.integers(1, 9), k=st.integers(1, 30), scale=st.sampled_from([0.0, 1.0, 40.0]))
+def test_random_rows_get_torchs_logprobs_and_top_k(cpu_backend, rows, k, scale):
+    logits = (scale * torch.randn(rows, 1003)).masked_fill(torch.rand(1003) < 0.1, -torch.inf)
+    logprobs = cpu_backend.kernels.log_softmax(logits)
+    torch.testing.assert_close(logprobs, logits.log_softmax(1))
+    for scores in (logprobs, logprobs.view(1, -1)):
+        values, indices = cpu_backend.kernels.top_k(scores, k)
+        assert torch.equal(values, scores.topk(k).values)
+        assert torch.equal(values, scores.gather(1, indices))
+
+
+def test_logits_that_are_not_finite_still_give_an_id_in_the_vocabulary(cpu_backend):
+    for value in (torch.nan, torch.inf, -torch.inf):
+        drawn = draw(cpu_backend.kernels, torch.full((1003,), value), [*SETTINGS, *EXTREMES])
+        assert drawn.min() >= 0
+        assert drawn.max() < 1003

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from engine.config import StartupError
-from engine.models.decoder import Decoder
+from engine.layers.decoder import Decoder
 from tests.engine.driving import generate, logits_seen, random_prompts, start
 from tests.models import save_tiny
 

@@ -6,32 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
-class Rope:
-    def __init__(self, parameters: dict[str, Any], head_dim: int, device: torch.device) -> None:
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        frequencies = 1.0 / parameters["rope_theta"] ** exponents
-        self._magnitude = 1.0
-        # Each scaling slows some share of each frequency by `factor`.
-        match parameters["rope_type"]:
-            case "linear":
-                slowed = torch.ones_like(frequencies)
-            case "llama3":
-                slowed = _llama3_share(parameters, frequencies)
-            case "yarn":
-                slowed = _yarn_share(parameters, head_dim)
-                self._magnitude = _yarn_magnitude(parameters)
-            case _:
-                slowed = torch.zeros_like(frequencies)
-        stretched = frequencies / parameters.get("factor", 1.0)
-        self._frequencies = (stretched * slowed + frequencies * (1 - slowed)).to(device)
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines in float32, each [tokens, head_dim / 2]."""
-        angles = positions[:, None] * self._frequencies
-        if self._magnitude == 1.0:
-            return angles.cos(), angles.sin()
-        return angles.cos() * self._magnitude, angles.sin() * self._magnitude
+def make_rope_table(config: Any, head_dim: int, positions: int) -> Tensor:
+    """[positions, head_dim] in float32: each position's cosines, and then its sines."""
+    parameters = dict(config.rope_parameters)
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    frequencies = 1.0 / parameters["rope_theta"] ** exponents
+    magnitude = 1.0
+    # Each scaling slows some share of each frequency by `factor`.
+    match parameters["rope_type"]:
+        case "linear":
+            slowed = torch.ones_like(frequencies)
+        case "llama3":
+            slowed = _llama3_share(parameters, frequencies)
+        case "yarn":
+            growth = config.max_position_embeddings / parameters["original_max_position_embeddings"]
+            parameters["factor"] = parameters.get("factor") or growth
+            slowed, magnitude = _yarn_share(parameters, head_dim), _yarn_magnitude(parameters)
+        case _:
+            slowed = torch.zeros_like(frequencies)
+    stretched = frequencies / parameters.get("factor", 1.0)
+    angles = torch.arange(positions)[:, None] * (stretched * slowed + frequencies * (1 - slowed))
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(magnitude)
 
 
 def _llama3_share(parameters: dict[str, Any], frequencies: Tensor) -> Tensor:

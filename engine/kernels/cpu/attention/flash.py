@@ -1,0 +1,233 @@
+"""Flash attention that reads the paged cache in place. One kernel serves prefill and decode.
+
+A task takes one query block (see `rows.py`) and one KV head. It walks the keys in runs. For each
+run it computes scores, folds them into a running softmax, and adds up the weighted values. Runs
+start at fixed positions, so a query's result does not depend on the other rows of its step.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from engine.kernels.cpu.attention.rows import Row, query_block_rows
+from engine.kernels.cpu.compiler.control import loop, repeat_while, spans, when
+from engine.kernels.cpu.compiler.functions import (
+    LOG2_E,
+    exp2,
+    lane_numbers,
+    max_of,
+    maximum,
+    minimum,
+    sigmoid,
+    sum_of,
+    vector,
+    where,
+)
+from engine.kernels.cpu.compiler.memory import CACHE_LINE_BYTES, Pointer
+from engine.kernels.cpu.compiler.values import Value, Variable, target
+from engine.kernels.cpu.launcher import Kernel
+from engine.kernels.cpu.register_blocks import BLOCK_ROWS, accumulate, block_vectors, row_blocks
+from engine.kernels.cpu.threads import Task
+
+# A multiple of every block size.
+_RUN_KEYS = 128
+# Scores are computed for at most so many keys at a time, and so for fewer past the last key.
+_SCORED_KEYS = 32
+# Finite, so that a query that has seen no key yet subtracts no infinities.
+_LOWEST_PEAK = -1e30
+
+
+@dataclass(frozen=True, kw_only=True)
+class _KVHead:
+    """One KV head's pages. A page is the head's keys, or its values, in one block."""
+
+    keys: Pointer
+    values: Pointer
+    block_stride: Value
+    head_dim: int
+    block_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Run:
+    """Up to `_RUN_KEYS` adjacent keys of one sequence, from the start of a block on."""
+
+    blocks: Pointer
+    start: Value
+    length: Value
+
+
+class _Queries:
+    """A task's queries, each being one head of one row, and their running softmax."""
+
+    def __init__(self, head: _KVHead, capacity: int, group_size: int, softcap: float) -> None:
+        self._head, self._group_size, self._softcap = head, group_size, softcap
+        self._scaled = Pointer.on_stack(capacity * head.head_dim)
+        self._weighted = Pointer.on_stack(capacity * head.head_dim)
+        self._peaks = Pointer.on_stack(capacity)
+        # A vector of partial sums for each query, which are added up only at the end.
+        self._totals = Pointer.on_stack(capacity * target().lanes)
+        self._first_visible = Pointer.on_stack(capacity, torch.int64)
+        self._last_visible = Pointer.on_stack(capacity, torch.int64)
+        # For the register block in hand.
+        self._scores = Pointer.on_stack(BLOCK_ROWS * _RUN_KEYS)
+        self._decays = Pointer.on_stack(BLOCK_ROWS)
+
+    def load(self, query: Value, source: Pointer, scale: Value, first: Value, last: Value) -> None:
+        at = query * self._head.head_dim
+        for span in spans(self._head.head_dim):
+            (self._scaled + at)[span] = source[span] * (scale * LOG2_E)
+            (self._weighted + at)[span] = vector(0.0)
+        self._peaks[query], self._totals[query * target().lanes] = _LOWEST_PEAK, vector(0.0)
+        self._first_visible[query], self._last_visible[query] = first, last
+
+    def attend(self, first_query: Value, end_query: Value, run: _Run) -> None:
+        for query, height in row_blocks(first_query, end_query, multiple_of=self._group_size):
+            self._score(query, height, run)
+            for offset in loop(0, height):
+                self._soften(query + offset, offset, run)
+            self._add_values(query, height, run)
+
+    def store(self, query: Value, output: Pointer) -> None:
+        total = sum_of(self._totals.vector(query * target().lanes))
+        for span in spans(self._head.head_dim):
+            output[span] = (self._weighted + query * self._head.head_dim)[span] / total
+
+    def _score(self, query: Value, height: int, run: _Run) -> None:
+        head, size = self._head, self._head.block_size
+        lanes = min(target().lanes, size)
+        vectors = block_vectors(target(), height, _SCORED_KEYS // lanes)
+        queries = [self._scaled + (query + offset) * head.head_dim for offset in range(height)]
+        for first_key in loop(0, run.length, vectors * lanes):
+            # Past the last key any vector will do, as its scores are masked.
+            last_vector = (run.length - 1) // lanes * lanes
+            keys = [run.start + minimum(first_key + i * lanes, last_vector) for i in range(vectors)]
+            starts = [run.blocks[key // size] * head.block_stride + key % size for key in keys]
+            sums = [[Variable(vector(0.0, lanes)) for _ in starts] for _ in queries]
+            line = min(CACHE_LINE_BYTES // head.values.dtype.itemsize, size)
+            for dim in loop(0, head.head_dim):
+                # Values are next, and their pages are as large as these.
+                for start in starts[:: max(line // lanes, 1)]:
+                    head.values.prefetch(start + dim * size)
+                columns = [head.keys.vector(start + dim * size, lanes) for start in starts]
+                accumulate(sums, [one[dim] for one in queries], columns)
+            for offset, row in enumerate(sums):
+                for index, scores in enumerate(row):
+                    self._scores[offset * _RUN_KEYS + first_key + index * lanes] = scores
+
+    def _soften(self, query: Value, offset: Value, run: _Run) -> None:
+        """Turn one query's scores into weights, relative to the highest that it has seen."""
+        lanes, scores = target().lanes, self._scores + offset * _RUN_KEYS
+        if cap := self._softcap * LOG2_E:
+            for key in loop(0, run.length, lanes):
+                scores[key] = (2 * sigmoid(scores.vector(key) * (2 / cap)) - 1) * cap
+        first = self._first_visible[query] - run.start
+        last = minimum(self._last_visible[query] - run.start, run.length - 1)
+        with when((first > 0) | (last < _RUN_KEYS - 1)):
+            for key in loop(0, run.length, lanes):
+                numbers = lane_numbers() + key
+                visible = (numbers >= first) & (numbers <= last)
+                scores[key] = where(visible, scores.vector(key), -math.inf)
+
+        earlier_peak = self._peaks[query]
+        peaks = Variable(vector(earlier_peak))
+        for key in loop(0, run.length, lanes):
+            peaks.set(maximum(scores.vector(key), peaks))
+        self._peaks[query] = peak = max_of(peaks)
+        self._decays[offset] = decay = exp2(earlier_peak - peak)
+        totals = Variable(self._totals.vector(query * lanes) * decay)
+        for key in loop(0, run.length, lanes):
+            scores[key] = weights = exp2(scores.vector(key) - peak)
+            totals += weights
+        self._totals[query * lanes] = totals
+
+    def _add_values(self, query: Value, height: int, run: _Run) -> None:
+        head, size = self._head, self._head.block_size
+        lanes = math.gcd(target().lanes, head.head_dim)
+        vectors = block_vectors(target(), height, head.head_dim // lanes)
+        offsets = range(0, vectors * lanes, lanes)
+        for dim in loop(0, head.head_dim, vectors * lanes):
+            weighted = [
+                self._weighted + (query + row) * head.head_dim + dim for row in range(height)
+            ]
+            sums = [
+                [Variable(earlier.vector(at, lanes) * self._decays[row]) for at in offsets]
+                for row, earlier in enumerate(weighted)
+            ]
+            # It stops at the last key. What an earlier sequence left beyond it may not be finite.
+            for first_key in loop(0, run.length, size):
+                page = head.values + run.blocks[(run.start + first_key) // size] * head.block_stride
+                weights = [self._scores + row * _RUN_KEYS + first_key for row in range(height)]
+                for key in loop(0, minimum(run.length - first_key, size)):
+                    values = [page.vector(key * head.head_dim + dim + at, lanes) for at in offsets]
+                    accumulate(sums, [one[key] for one in weights], values)
+            for output, row_sums in zip(weighted, sums, strict=True):
+                for at, total in zip(offsets, row_sums, strict=True):
+                    output[at] = total
+
+
+def _attend(
+    task: Task,
+    inputs: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    block_stride: Value,
+    output: Pointer,
+    row_table: Pointer,
+    block_table: Pointer,
+    num_kv_heads: Value,
+    window: Value,
+    scale: Value,
+    *,
+    group_size: int,
+    head_dim: int,
+    block_size: int,
+    softcap: float,
+) -> None:
+    page = task.column * block_size * head_dim
+    head = _KVHead(
+        keys=keys + page,
+        values=values + page,
+        block_stride=block_stride,
+        head_dim=head_dim,
+        block_size=block_size,
+    )
+    queries = _Queries(head, query_block_rows(group_size) * group_size, group_size, softcap)
+    leader = Row(row_table, task.first_row, block_table)
+    num_rows = leader.query_block_rows
+
+    def place_of(query: Value) -> Value:
+        row = task.first_row + query // group_size
+        return ((row * num_kv_heads + task.column) * group_size + query % group_size) * head_dim
+
+    def first_visible(row: Row) -> Value:
+        return where(window > 0, maximum(row.position + 1 - window, 0), 0)
+
+    with when(num_rows > 0):
+        end = Variable(0)
+        for query in loop(0, num_rows * group_size):
+            row = Row(row_table, task.first_row + query // group_size, block_table)
+            queries.load(
+                query, inputs + place_of(query), scale, first_visible(row), row.last_visible
+            )
+            end.set(maximum(end, row.last_visible + 1))
+
+        start = Variable(first_visible(leader) // _RUN_KEYS * _RUN_KEYS)
+        with repeat_while(lambda: start < end):
+            # All rows read a shared run together. Past a shared prompt, each beam has its own.
+            is_shared = start < leader.shared_keys
+            rows_at_once = where(is_shared, num_rows, 1)
+            limit = where(is_shared, minimum(end, leader.shared_keys), end)
+            length = minimum(limit - start, _RUN_KEYS)
+            for index in loop(0, num_rows, rows_at_once):
+                blocks = Row(row_table, task.first_row + index, block_table).blocks
+                run = _Run(blocks=blocks, start=start.get(), length=length)
+                queries.attend(index * group_size, (index + rows_at_once) * group_size, run)
+            start += length
+
+        for query in loop(0, num_rows * group_size):
+            queries.store(query, output + place_of(query))
+
+
+ATTEND = Kernel(_attend)

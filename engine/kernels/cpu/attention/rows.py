@@ -1,0 +1,62 @@
+"""The table that tells the attention kernels about each row of a step.
+
+Rows that read the same keys form a query block, which one task computes. A query block is a piece
+of a prefill chunk, some beams of one search, or a single decoding sequence.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels.cpu.compiler.memory import Pointer
+from engine.kernels.cpu.compiler.values import Value
+from engine.kernels.interface import BatchLayout
+
+_FIRST_CELL, _POSITION, _LAST_VISIBLE, _QUERY_BLOCK_ROWS, _SHARED_KEYS, _COLUMNS = range(6)
+_ALL_KEYS = 2**30
+# The query heads that one task takes, over all its rows.
+_QUERIES_PER_TASK = 96
+
+
+def query_block_rows(group_size: int) -> int:
+    return max(_QUERIES_PER_TASK // group_size, 1)
+
+
+def describe_rows(layout: BatchLayout, group_size: int) -> Tensor:
+    positions = layout.positions.numpy()
+    table = np.empty((len(positions), _COLUMNS), np.int64)
+    table[:, _FIRST_CELL] = layout.slots.numpy() * layout.block_table.stride(0)
+    table[:, _POSITION] = positions
+    table[:, _LAST_VISIBLE] = positions if layout.last_visible is None else layout.last_visible
+    table[:, _QUERY_BLOCK_ROWS], table[:, _SHARED_KEYS] = 1, _ALL_KEYS
+
+    most_rows = query_block_rows(group_size)
+
+    def join(first_row: int, rows: int, shared_keys: int) -> None:
+        joined = table[first_row : first_row + rows]
+        joined[:, _QUERY_BLOCK_ROWS], joined[:, _SHARED_KEYS] = 0, shared_keys
+        joined[::most_rows, _QUERY_BLOCK_ROWS] = np.arange(rows, 0, -most_rows).clip(max=most_rows)
+
+    for first_row, rows, tokens in layout.shared_prefixes:
+        if rows > 1:
+            join(first_row, rows, tokens - tokens % layout.block_size)
+    first_row = layout.num_decodes
+    for length in layout.chunk_lengths.tolist():
+        join(first_row, length, _ALL_KEYS)
+        first_row += length
+    return torch.from_numpy(table)
+
+
+class Row:
+    """One row of that table, as a kernel reads it."""
+
+    def __init__(self, row_table: Pointer, index: Value, block_table: Pointer) -> None:
+        cells = row_table + index * _COLUMNS
+        # The KV blocks of the row's sequence.
+        self.blocks = block_table + cells[_FIRST_CELL]
+        self.position = cells[_POSITION]
+        self.last_visible = cells[_LAST_VISIBLE]
+        # The size of the query block that starts at this row, or 0 if none does.
+        self.query_block_rows = cells[_QUERY_BLOCK_ROWS]
+        # All rows of the query block have so many of their first keys in the same KV blocks.
+        self.shared_keys = cells[_SHARED_KEYS]

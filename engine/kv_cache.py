@@ -1,0 +1,68 @@
+"""The KV cache on the device: its layout, its dtype, and copies between its blocks.
+
+Which block holds which tokens is for the host to know, in `scheduling/`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# A copy gathers its blocks first, in memory that the cache was not sized around.
+_BLOCKS_PER_COPY = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVCacheSpec:
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+    block_size: int
+    dtype: torch.dtype
+    # Whether a block's keys have the tokens as their last axis. The kernels choose.
+    transposed_keys: bool
+
+    @property
+    def block_bytes(self) -> int:
+        """Of one block's keys and values, in all layers."""
+        per_token = 2 * self.num_layers * self.num_kv_heads * self.head_dim
+        return per_token * self.block_size * self.dtype.itemsize
+
+
+class LayerCache(NamedTuple):
+    """Both are [blocks, KV heads, tokens, head_dim], or with the last two swapped for the keys.
+
+    Each block of each is contiguous, and `stride(0)` is the same for both.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+
+class KVCache:
+    def __init__(self, spec: KVCacheSpec, num_blocks: int, device: torch.device) -> None:
+        self.spec = spec
+        shape = spec.num_layers, num_blocks, 2, spec.num_kv_heads, spec.block_size, spec.head_dim
+        self._memory = _zeros(shape, spec.dtype, device)
+        self.layers = [self._split(layer) for layer in self._memory]
+
+    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
+        parts = sources.split(_BLOCKS_PER_COPY), targets.split(_BLOCKS_PER_COPY)
+        for some_sources, some_targets in zip(*parts, strict=True):
+            self._memory.index_copy_(1, some_targets, self._memory.index_select(1, some_sources))
+
+    def _split(self, layer: Tensor) -> LayerCache:
+        keys, values = layer.unbind(1)
+        return LayerCache(keys.view(keys.mT.shape) if self.spec.transposed_keys else keys, values)
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # NumPy's zeros take up host memory only as they are written. They start on no cache line.
+    size, line = math.prod(shape) * dtype.itemsize, 64
+    memory = torch.from_numpy(np.zeros(size + line, np.uint8))
+    return memory[-memory.data_ptr() % line :][:size].view(dtype).view(shape)

@@ -1,0 +1,5 @@
+"""The parts that native models are made of. Each loads its own tensors and applies them.
+
+A layer computes only through `Kernels`, and otherwise takes only views of tensors. On the CPU a
+forward pass is recorded once and replayed, and a torch operation would not be part of the record.
+"""

@@ -1,0 +1,18 @@
+"""The sizes of a model that its layers, its KV cache and its sampler depend on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelShape:
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @property
+    def group_size(self) -> int:
+        """How many query heads share a KV head."""
+        return self.num_heads // self.num_kv_heads

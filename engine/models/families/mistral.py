@@ -1,0 +1,10 @@
+"""Mistral. If the config has a sliding window, every layer uses it."""
+
+from engine.models.families.family import Family
+
+
+class Mistral(Family):
+    architecture = "MistralForCausalLM"
+
+    def window(self, layer: int) -> int:
+        return self.config.sliding_window or 0
