@@ -1,13 +1,12 @@
 """Runs every benchmark of speed, each in a process of its own: python -m benchmarks
 
-With a GPU, `benchmarks.gpu` goes first, and gets this command's flags.
+`benchmarks.peers` goes first if this command has flags, such as --peer, and gets them.
 """
 
-import shutil
 import subprocess
 import sys
 
-ON_THE_CPU = "serving host transport beams placeholders overload limits prompts"
+ON_THE_CPU = "steps serving host transport beams placeholders overload limits prompts"
 
 
 def run(name: str, *flags: str) -> None:
@@ -15,7 +14,7 @@ def run(name: str, *flags: str) -> None:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *flags], check=True)
 
 
-if shutil.which("nvidia-smi"):
-    run("gpu", *sys.argv[1:])
+if sys.argv[1:]:
+    run("peers", *sys.argv[1:])
 for name in ON_THE_CPU.split():
     run(name)
