@@ -38,7 +38,13 @@ def busy_step():
     """Act as a pool actor for one step of 100 sequences, and see how its batch arrives."""
     [engine] = [actor for actor, stats in live_actors() if "kv_blocks" in stats]
     address, before = new_address(), stored_objects()
-    request = Generate(address, 100, np.array([5, 6], np.int32), SamplingParams(1), address)
+    request = Generate(
+        first_id=address,
+        n=100,
+        prompt=np.array([5, 6], np.int32),
+        sampling=SamplingParams(max_tokens=1),
+        destination=address,
+    )
     ray.get(engine.deliver.remote([request]))
     while (parcel := ray.get(engine.fetch.remote(address))) is None:
         pass
