@@ -98,6 +98,7 @@ def parse_options() -> argparse.Namespace:
         default="vllm",
         help="A program that takes vLLM's `serve MODEL FLAGS`, or a whole command with {port}.",
     )
+    parser.add_argument("--peer-flags", default="", help="More flags for the peer alone.")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--workloads", nargs="+", help="Only those of these names.")
     parser.add_argument("--rounds", type=int, default=1, help="Turns of each server, for medians.")
@@ -124,9 +125,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model = save_shape(suite.model, Path(folder)) if suite.model in SHAPES else suite.model
             suite = replace(suite, model=model, workloads=chosen)
+            for_peer = replace(suite, flags=f"{suite.flags} {options.peer_flags}")
             for _ in range(options.rounds):
                 ours.append(serve_and_run(shlex.quote(str(BIN / "rayloom")), suite, options.share))
-                theirs.append(serve_and_run(options.peer, suite, options.share))
+                theirs.append(serve_and_run(options.peer, for_peer, options.share))
         for name, load in chosen.items():
             compare(name, load, ours, theirs)
 
