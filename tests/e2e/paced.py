@@ -6,15 +6,30 @@ Some tests need a stream to outlast a drain or a kill, which a tiny model on a f
 import sys
 import time
 from importlib.machinery import PathFinder
+from pathlib import Path
 
-SHORTEST_STEP_S = 0.004
+_DEFAULT_SHORTEST_STEP_S = 0.004
+# In the server's own home folder.
+_SETTING = "shortest-step"
+
+
+def set_shortest_step(server, seconds):
+    """Takes effect at the next step."""
+    draft = server.home / f"{_SETTING}.draft"
+    draft.write_text(str(seconds))
+    draft.replace(server.home / _SETTING)
+
+
+def shortest_step_s():
+    setting = Path.home() / _SETTING
+    return float(setting.read_text()) if setting.exists() else _DEFAULT_SHORTEST_STEP_S
 
 
 def slow_down(engine_class):
     step = engine_class.step
 
     def paced_step(self):
-        ends_at = time.monotonic() + SHORTEST_STEP_S
+        ends_at = time.monotonic() + shortest_step_s()
         batches = step(self)
         time.sleep(max(ends_at - time.monotonic(), 0))
         return batches

@@ -19,6 +19,7 @@ def server(reference):
     with Server(api_key=KEY) as server:
         server.environment["RAYLOOM_API_KEY"] = KEY
         server.run_in_every_process(paced)
+        paced.set_shortest_step(server, 0)
         server.serve_run(
             model=reference.name,
             dtype="float32",

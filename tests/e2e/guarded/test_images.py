@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from tests.beams import assert_same_beams
+from tests.e2e import paced
 from tests.e2e.server import wait_until
 from tests.vision import CHATS, TALL, WIDE, as_file, chat, image_part
 
@@ -33,6 +34,15 @@ def test_beams_equal_transformers(server, reference):
     assert_same_beams(beams, reference.beams(prompt, 2, 4, **inputs), tolerance=1e-3)
 
 
+@pytest.fixture
+def slow_steps(server):
+    """So that a stream outlasts the seconds that counting the store takes."""
+    paced.set_shortest_step(server, 0.1)
+    yield
+    paced.set_shortest_step(server, 0)
+
+
+@pytest.mark.usefixtures("slow_steps")
 def test_pixels_cross_the_object_store_and_leave_it(server):
     server.wait_until_idle()
     before = server.ask_probe("stored_objects")
