@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from deployments.config import Config, usable_cores
+from deployments.garbage import collection_paused
 from deployments.log import log
 from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
@@ -34,6 +35,14 @@ if TYPE_CHECKING:
 _Command = Callable[[], dict[int, TokenBatch]]
 
 _FEW_CORES = 4
+_TORCH_SETTINGS = {
+    # Its threads would spin for milliseconds after each operation, on cores that our kernels need.
+    "GOMP_SPINCOUNT": "2000",
+    # Two caches keep a kernel for each shape that a transformers class multiplies, and would grow
+    # past 300 MiB.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
 _METRIC_OF_STAT = {
     "running": "vllm:num_requests_running",
     "waiting": "vllm:num_requests_waiting",
@@ -220,12 +229,12 @@ async def _with_pixels(request: Generate) -> Generate:
 
 
 def _start_engine(config: Config, vision: VisionSpec | None, packed_tokens: bytes) -> "core.Engine":
-    # torch's threads spin for milliseconds after each operation, on cores that our kernels need.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.update(_TORCH_SETTINGS | os.environ)
     # Imported here, so that the replica, which shares this module, never loads torch.
-    import torch
+    with collection_paused():
+        import torch
 
-    from engine import core
+        from engine import core
 
     on_cpu = config.device == "cpu"
     # Ray sets OMP_NUM_THREADS from the actor's own CPUs, which are none.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# A copy gathers its blocks first, in memory that the cache was not sized around.
+# On a GPU, a copy gathers its blocks first, in memory that the cache was not sized around.
 _BLOCKS_PER_COPY = 32
 
 
@@ -50,6 +50,12 @@ class KVCache:
         self.layers = [self._split(layer) for layer in self._memory]
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
+        """No block may be both a source and a target."""
+        if self._memory.device.type == "cpu":
+            # A CPU pays for each byte that it moves, and a GPU for each call.
+            for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+                self._memory[:, target] = self._memory[:, source]
+            return
         parts = sources.split(_BLOCKS_PER_COPY), targets.split(_BLOCKS_PER_COPY)
         for some_sources, some_targets in zip(*parts, strict=True):
             self._memory.index_copy_(1, some_targets, self._memory.index_select(1, some_sources))

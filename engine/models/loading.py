@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+import transformers
 
 from engine.config import EngineConfig, StartupError
 from engine.kernels.interface import Kernels
@@ -15,7 +15,6 @@ from engine.models.interface import Model
 from engine.models.refusals import refuse_unless
 from engine.models.tower import VisionTower
 from engine.models.weights import ModuleWeights, open_weights
-from engine.models.wrapped import WrappedDecoder
 
 
 class Loader:
@@ -23,7 +22,6 @@ class Loader:
         self._config = config
         self._info = info
         self._vision = vision
-        self._auto: Any = AutoModelForImageTextToText if vision else AutoModelForCausalLM
         # A vision model's text part is native too if it can be, but transformers reads the files.
         self._direct = info.native if info.source.get_text_config() is info.source else None
 
@@ -56,9 +54,18 @@ class Loader:
             decoder = family.load(Scope(text, kernels), max_model_len, text.tied)
             model.to(device)
         else:
+            # Imported late, because transformers' model code takes seconds to load.
+            from engine.models.wrapped import WrappedDecoder
+
             decoder = WrappedDecoder(model.to(device))
         vision = self._vision
         return decoder, VisionTower(model, vision, self._config, dtype) if vision else None
+
+    @property
+    def _auto(self) -> Any:
+        if self._vision:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
 
     def _from_config(self, dtype: torch.dtype) -> Any:
         trusted = self._config.trust_remote_code
