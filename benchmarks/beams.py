@@ -30,7 +30,7 @@ def whole_requests() -> None:
     reference = Reference(SMOLLM)
     theirs = [timed(reference.beams, prompt, WIDTH, TOKENS) for prompt in prompts]
     with Server(show_log=False) as server:
-        server.serve_run()
+        server.serve_run(dtype="float32")
         fields = {"n": WIDTH, "use_beam_search": True}
         server.complete([5], 2, **fields)
         ours = [timed(server.complete, prompt, TOKENS, **fields) for prompt in prompts]

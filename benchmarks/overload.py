@@ -11,7 +11,7 @@ from tests.e2e.load import Outcome, completion, in_background
 from tests.e2e.server import Server
 from tests.models import save_servable
 
-SEATS, QUEUE, SECONDS = 16, 16, 20
+SLOTS, QUEUE, SECONDS = 16, 16, 20
 BODY = completion([5] * 32, 200)
 
 
@@ -37,9 +37,9 @@ def measure(server: Server, users: int) -> list[Outcome]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Server(show_log=False) as server:
         model = save_servable(Path(folder)).name
-        server.serve_run(model=model, max_num_seqs=SEATS, max_queue_length=QUEUE, engine_threads=1)
-        report("at capacity", measure(server, SEATS + QUEUE))
-        report("ten times capacity", measure(server, 10 * (SEATS + QUEUE)))
+        server.serve_run(model=model, max_num_seqs=SLOTS, max_queue_length=QUEUE, engine_threads=1)
+        report("at capacity", measure(server, SLOTS + QUEUE))
+        report("ten times capacity", measure(server, 10 * (SLOTS + QUEUE)))
 
         neighbour = completion([5], 16000, n=4, temperature=1)
         with in_background(server.url, [neighbour | {"hang_up_after": 40000}], users=1):

@@ -49,6 +49,7 @@ def main(file: str) -> None:
         cluster.start(
             engine_nodes=3,
             model=save_servable(Path(folder)).name,
+            dtype="float32",
             max_num_seqs=10,
             engine_max_replicas=3,
             ingress_max_replicas=2,

@@ -70,7 +70,8 @@ def main() -> None:
     bodies = mixed_bodies(rng)
     with tempfile.TemporaryDirectory() as folder, Cluster(show_log=False) as cluster:
         replicas = {f"{name}_replicas": 2 for name in ("ingress", "engine", "postprocess")}
-        cluster.start(engine_nodes=2, model=save_servable(Path(folder)).name, **replicas)
+        model = save_servable(Path(folder)).name
+        cluster.start(engine_nodes=2, model=model, dtype="float32", **replicas)
         cluster.wait_until_whole(2)
         expected = {one.body["user"]: one.answer for one in run_users(cluster.url, bodies, 1)}
         run_users(cluster.url, bodies * 4, USERS)

@@ -62,11 +62,8 @@ def isolated_environment(home: Path) -> dict[str, str]:
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     triton_cache = os.environ.get("TRITON_CACHE_DIR", Path.home() / ".triton" / "cache")
-    other_caches = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
     return {
         "HOME": str(home),
-        # Numba keeps compiled kernels here when it cannot write beside their source.
-        "XDG_CACHE_HOME": os.path.abspath(other_caches),
         "HF_HOME": os.path.abspath(hub.HF_HOME),
         "TRITON_CACHE_DIR": os.path.abspath(triton_cache),
         "PYTHONUSERBASE": site.getuserbase(),
