@@ -3,6 +3,7 @@
 import json
 from functools import cached_property, wraps
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -21,6 +22,11 @@ TINY = {
     "max_position_embeddings": 256,
     "initializer_range": 0.15,
 }
+
+
+def _exact_log_softmax(logits, dim):
+    """In float32, torch's sum drops a real vocabulary's tail, and is off by 2e-5 for each token."""
+    return logits.double().log_softmax(dim).float()
 
 
 def _kept_on_disk(method):
@@ -69,6 +75,7 @@ class Reference:
         return output[0, len(prompt) :].tolist()
 
     @_kept_on_disk
+    @patch("torch.nn.functional.log_softmax", _exact_log_softmax)
     def beams(self, prompt, width, max_tokens, eos=(), **options):
         """Each beam's tokens and score, best first."""
         ids = torch.tensor([list(prompt)])

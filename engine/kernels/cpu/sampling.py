@@ -178,9 +178,14 @@ def _mix(x: Value) -> Value:
 def _log_softmax(task: Task, logits: Pointer, output: Pointer, *, vocabulary: int) -> None:
     logits += task.first_row * vocabulary
     output += task.first_row * vocabulary
-    peak, totals = _peak(logits, vocabulary), Variable(vector(0.0, _wide_lanes()))
+    peak = _peak(logits, vocabulary)
+    totals, lost = (Variable(vector(0.0, _wide_lanes())) for _ in range(2))
     for span in spans(vocabulary, _wide_lanes()):
-        totals += exp2((logits.load(span, padding=-math.inf) - peak) * LOG2_E)
+        # Kahan's summation. Most terms are too small to change a total that holds the peak's.
+        terms = exp2((logits.load(span, padding=-math.inf) - peak) * LOG2_E) + lost
+        earlier = totals.get()
+        totals += terms
+        lost.set(terms - (totals - earlier))
     log_total = log1p(sum_of(totals) - 1)
     for span in spans(vocabulary):
         output[span] = logits[span] - peak - log_total

@@ -221,3 +221,10 @@ def test_logits_that_are_not_finite_still_give_an_id_in_the_vocabulary(cpu_backe
         drawn = draw(cpu_backend.kernels, torch.full((1003,), value), [*SETTINGS, *EXTREMES])
         assert drawn.min() >= 0
         assert drawn.max() < 1003
+
+
+def test_logprobs_count_a_long_tail_of_rare_tokens(cpu_backend):
+    logits = torch.full((1, 50_000), -17.0)
+    logits[0, 0] = 0
+    exact = logits.double().log_softmax(1)[0, 0]
+    assert abs(cpu_backend.kernels.log_softmax(logits)[0, 0] - exact) < 5e-7
