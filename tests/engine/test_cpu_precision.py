@@ -11,6 +11,7 @@ from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.compiler.target import host_target
 from tests.engine.driving import generate, logits_seen, random_prompts, start
 from tests.engine.kernels.conftest import CPU_TARGETS
+from tests.models import save_tiny
 
 TEXT = (
     "A loom holds one set of threads under tension, so that a second set can be woven across "
@@ -72,3 +73,12 @@ def test_every_path_runs_in_bfloat16(tiny_llama, model_impl):
     [output] = generate(engine, [{"prompt": prompt, "max_tokens": 20}])
     logits = tiny_llama.logits(prompt + output[:-1])[len(prompt) - 1 :]
     assert (logits.max(1).values - logits[range(20), output]).max() < 0.3
+
+
+def test_a_matrix_of_odd_depth_is_replayed_right_beside_bfloat16_pairs(tmp_path, monkeypatch):
+    save_tiny(tmp_path, "llama", intermediate_size=135)
+    kernels = CpuKernels(torch.bfloat16, target=CPU_TARGETS["wide"])
+    monkeypatch.setattr(startup, "choose_kernels", lambda *_: kernels)
+    job = {"prompt": random_prompts([20])[0], "max_tokens": 3}
+    engines = (start(tmp_path, dtype="bfloat16", enforce_eager=eager) for eager in (True, False))
+    assert torch.equal(*(logits_seen(engine, job)[0] for engine in engines))

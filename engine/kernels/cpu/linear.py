@@ -96,7 +96,7 @@ class _TaskWeights:
     def _add_step(
         self, sums: list[list[Variable]], inputs: list[Pointer], step: Value, weights: list[Pointer]
     ) -> None:
-        if inputs[0].dtype == torch.bfloat16:
+        if self._in_pairs and inputs[0].dtype == torch.bfloat16:
             for row, x in zip(sums, inputs, strict=True):
                 pair = x.view(torch.int32)[step]
                 for total, pairs in zip(row, weights, strict=True):
@@ -118,11 +118,11 @@ class PackedMatrix:
     def __init__(
         self, launcher: Launcher, weight: Tensor, bias: Tensor | None, input_dtype: torch.dtype
     ) -> None:
-        """Inputs in bfloat16 need a weight in bfloat16. Sums and results are always float32."""
+        """`input_dtype` is what the other kernels give it. Sums and results are float32."""
         self._launcher = launcher
         self._width, self._depth = weight.shape
         if weight.dtype == torch.bfloat16 and self._depth % 2:
-            weight, input_dtype = weight.float(), torch.float32
+            weight = weight.float()  # Its values do not pair up.
         self._input_dtype = input_dtype
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
         self._packed = _pack(weight, _panel_width(launcher.target))
