@@ -51,8 +51,8 @@ def test_random_rows_are_normalised_and_activated(cpu_backend, rows, width, addi
 
 @settings(max_examples=40)
 @given(
-    rows=st.integers(1, 13) | st.integers(90, 200),
-    depth=st.integers(1, 150),
+    rows=st.integers(1, 31) | st.integers(90, 200),
+    depth=st.integers(1, 150) | st.integers(510, 600),
     width=st.integers(1, 200),
     with_bias=st.booleans(),
 )
@@ -67,10 +67,10 @@ def test_random_products_equal_torchs(backend, rows, depth, width, with_bias):
 
 
 def test_a_rows_product_has_the_same_bits_in_any_batch(cpu_backend):
-    matrix = cpu_backend.kernels.pack(cpu_backend.random(130, 200).bfloat16(), None)
-    x = cpu_backend.random(110, 200)
+    matrix = cpu_backend.kernels.pack(cpu_backend.random(130, 600).bfloat16(), None)
+    x = cpu_backend.random(110, 600)
     together = matrix.multiply(x)
-    for rows in range(1, 14):
+    for rows in range(1, 32):
         assert torch.equal(matrix.multiply(x[-rows:]), together[-rows:])
 
 
