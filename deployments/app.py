@@ -29,15 +29,15 @@ def build(args: dict[str, Any]) -> serve.Application:
 def with_device_chosen(config: Config) -> Config:
     if config.device != "auto":
         return config
-    # Imported late, so that `model_card` is the first to load it, with garbage collection paused.
-    import torch
+    # Imported late, so that `model_card` loads torch first, with garbage collection paused.
+    from engine.execution.startup.device import choose_device
 
-    return config.model_copy(update={"device": "cuda" if torch.cuda.is_available() else "cpu"})
+    return config.model_copy(update={"device": choose_device(config).type})
 
 
 def assemble(config: Config, failure_note: Path | None = None) -> serve.Application:
     """With a `failure_note`, an engine that cannot start writes why there, and is not retried."""
-    config = config.with_key_from_environment()
+    config = config.with_key_from_environment().with_gpu_memory_shared()
     card, tokenizer = read_model(config)
     config = with_device_chosen(config)
 

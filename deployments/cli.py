@@ -17,7 +17,7 @@ from deployments import chat
 from deployments.config import Config
 from deployments.garbage import collection_paused
 from deployments.local_ray import isolated_environment, quiet_node_settings, serve_settings
-from engine.config import StartupError
+from engine.config import EngineConfig, StartupError
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -34,22 +34,36 @@ def make_parser() -> argparse.ArgumentParser:
     serve.add_argument("model", metavar="MODEL", help=Config.model_fields["model"].description)
     serve.add_argument("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
     serve.add_argument("--port", type=int, default=8000, help="Default: 8000.")
-    for name, field in Config.model_fields.items():
+    _add_config_flags(serve, Config)
+    check = commands.add_parser(
+        "check",
+        help="check the driver, the kernels and whole steps on this machine",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    check.add_argument(
+        "model", metavar="MODEL", nargs="?", help="Default: a built-in one with random weights."
+    )
+    _add_config_flags(check, EngineConfig)
+    return parser
+
+
+def _add_config_flags(command: argparse.ArgumentParser, keys: type[EngineConfig]) -> None:
+    for name, field in keys.model_fields.items():
         if field.is_required():
             continue
         flag = "--" + name.replace("_", "-")
         default = "" if field.default in (None, []) else f" Default: {field.default}."
         text = f"{field.description}{default}"
         if field.annotation is bool:
-            serve.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+            command.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         elif get_origin(field.annotation) is list:
-            serve.add_argument(flag, nargs="+", metavar="VALUE", help=text)
+            command.add_argument(flag, nargs="+", metavar="VALUE", help=text)
         elif get_origin(field.annotation) is Literal:
             choices = get_args(field.annotation)
-            serve.add_argument(flag, type=type(choices[0]), choices=choices, help=text)
+            command.add_argument(flag, type=type(choices[0]), choices=choices, help=text)
         else:
-            serve.add_argument(flag, metavar="VALUE", help=text)
-    return parser
+            command.add_argument(flag, metavar="VALUE", help=text)
 
 
 def main() -> None:
@@ -59,12 +73,22 @@ def main() -> None:
         _serve(vars(options))
         return
     try:
-        command = chat.chat if options.command == "chat" else getattr(bench, options.action)
+        command = {"chat": chat.chat, "check": _check}.get(options.command)
+        command = command or getattr(bench, options.action)
         sys.exit(command(options))
-    except (BenchError, OSError) as error:
+    except (BenchError, OSError, StartupError) as error:
         sys.exit(f"rayloom: {error}")
     except KeyboardInterrupt:
         sys.exit(bench.INTERRUPTED)
+
+
+def _check(options: argparse.Namespace) -> int:
+    settings = {key: value for key, value in vars(options).items() if key != "command"}
+    config = Config.parse({"model": "built-in"} | settings)
+    with collection_paused():
+        from engine.check.command import check
+
+    return check(config, built_in_model="model" not in settings)
 
 
 def _serve(settings: dict[str, Any]) -> None:

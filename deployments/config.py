@@ -152,6 +152,13 @@ class Config(EngineConfig):
         keys = self.api_key or [SecretStr(key) for key in found if key]
         return self.model_copy(update={"api_key": keys})
 
+    def with_gpu_memory_shared(self) -> Self:
+        """Engines that share a card share its memory too, unless the config says how."""
+        if "gpu_memory_utilization" in self.model_fields_set:
+            return self
+        share = self.gpu_memory_utilization * self.engine_gpus
+        return self.model_copy(update={"gpu_memory_utilization": share})
+
     def sizing(self, deployment: str) -> Sizing:
         fewest, most, cpus = (
             getattr(self, f"{deployment.lower()}_{key}")

@@ -165,6 +165,8 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         stats = snapshot.stats()
         for stat, name in _METRIC_OF_STAT.items():
             self._tally.set(name, stats[stat])
+        for part in self._engine.executor.fallbacks:
+            self._tally.set("rayloom:engine_fallbacks", 1, part)
         # One ingress at a time tries its suspects here, so that a death points to one request.
         asking = [key for key, hold in self._holds.items() if hold.claim.has_suspects]
         if self._judge not in asking:

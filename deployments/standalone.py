@@ -10,17 +10,17 @@ import ray
 import torch
 from ray import serve
 
-from deployments.app import assemble, with_device_chosen
+from deployments.app import assemble
 from deployments.config import Config
 from engine.config import StartupError
+from engine.execution.startup.device import choose_device
 
 _SHUTDOWN_S = 10
 
 
 def serve_forever(config: Config, host: str, port: int, home: Path) -> None:
-    config = with_device_chosen(config)
-    if config.device == "cuda" and not torch.cuda.is_available():
-        raise StartupError(f"device is cuda, but torch {torch.__version__} finds no GPU")
+    # This machine is the whole cluster, so a GPU that it lacks can be refused at once.
+    config = config.model_copy(update={"device": choose_device(config).type})
     gpus = config.sizing("Engine").most * config.engine_gpus
     if config.device == "cuda" and gpus > torch.cuda.device_count():
         raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")

@@ -54,6 +54,9 @@ class EngineConfig(BaseModel):
         None, ge=1, description="The KV cache's size in blocks, on either device."
     )
     enforce_eager: bool = Field(False, description="Launch kernels one by one, with no graphs.")
+    gpu_kernels: Literal["auto", "triton", "torch"] = Field(
+        "auto", description="auto takes each Triton kernel that agrees with its PyTorch twin."
+    )
     encoder_cache_bytes: int = Field(
         256 * 2**20, ge=0, description="Memory for the embeddings of recent image tiles."
     )

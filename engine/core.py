@@ -11,7 +11,7 @@ from engine.messages import Abort, Generate, Survivors, VisionSpec
 from engine.scheduling.outbox import BatchesByDestination
 from engine.scheduling.planning.draft import ScheduledStep
 from engine.scheduling.scheduler import Scheduler
-from engine.step.executor import Executor, PendingStep
+from engine.step.executor import Executor, PendingForward, PendingStep
 
 
 class Engine:
@@ -23,6 +23,8 @@ class Engine:
         # Replaced by a new one at the end of each `receive` and `step`.
         self.snapshot = scheduler.take_snapshot()
         self._in_flight: deque[tuple[ScheduledStep, PendingStep]] = deque()
+        # A step that comes after those in flight, and that cannot sample until it has its masks.
+        self._unmasked: tuple[ScheduledStep, PendingForward] | None = None
         # Whether the last step found nothing to do, and no message has come since.
         self._stalled = False
 
@@ -46,7 +48,7 @@ class Engine:
         """
         scheduler = self.scheduler
         stalled = self._stalled and not scheduler.grammars.outstanding
-        return stalled or not (scheduler.sequences or self._in_flight)
+        return stalled or not (scheduler.sequences or self._in_flight or self._unmasked)
 
     def receive(self, message: Generate | Abort | Survivors) -> BatchesByDestination:
         self._stalled = False
@@ -70,9 +72,10 @@ class Engine:
         """Submit the next step, and only then wait for the one before it.
 
         The device thus has work queued while the host delivers tokens and plans again. A step
-        that is already over, as every step is on the CPU, is committed without that delay.
+        that is already over, as every step is on the CPU, is committed without that delay. So is
+        one with a search, whose beams could not join the next step otherwise.
         """
-        batches = self._take_masks() or self._advance()
+        batches = self._submit_masks() if self._unmasked else self._take_masks() or self._advance()
         self._publish()
         return batches
 
@@ -82,14 +85,25 @@ class Engine:
         stalled, self._stalled = self._stalled, False
         return self.scheduler.take_masks(idle=stalled)
 
+    def _submit_masks(self) -> BatchesByDestination:
+        assert self._unmasked is not None
+        (step, forward), self._unmasked = self._unmasked, None
+        masks, batches = self.scheduler.plan_masks(step, forward.ready)
+        self._in_flight.append((step, forward.finish(masks)))
+        return batches
+
     def _advance(self) -> BatchesByDestination:
         in_flight = self._in_flight
-        oldest_is_over = bool(in_flight) and in_flight[0][1].ready()
-        if not oldest_is_over and (step := self.scheduler.schedule()):
+        commits_first = any(step.searches or pending.ready() for step, pending in in_flight)
+        if not commits_first and (step := self.scheduler.schedule()):
             # On the CPU, `submit` lasts as long as the step. Readers should see what it runs.
             self._publish()
-            in_flight.append((step, self.executor.submit(step.plan)))
-            if len(in_flight) == 1:
+            is_first = not in_flight
+            if step.all_grammars:
+                self._unmasked = step, self.executor.submit_forward(step.plan)
+            else:
+                in_flight.append((step, self.executor.submit(step.plan)))
+            if is_first:
                 return {}
         if not in_flight:
             self._stalled = True

@@ -1,4 +1,4 @@
-"""The KV cache on the device: its layout, its dtype, and copies between its blocks.
+"""The KV cache on the device: its layout and its dtype.
 
 Which block holds which tokens is for the host to know, in `scheduling/`.
 """
@@ -10,9 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-
-# On a GPU, a copy gathers its blocks first, in memory that the cache was not sized around.
-_BLOCKS_PER_COPY = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,19 +43,10 @@ class KVCache:
     def __init__(self, spec: KVCacheSpec, num_blocks: int, device: torch.device) -> None:
         self.spec = spec
         shape = spec.num_layers, num_blocks, 2, spec.num_kv_heads, spec.block_size, spec.head_dim
-        self._memory = _zeros(shape, spec.dtype, device)
-        self.layers = [self._split(layer) for layer in self._memory]
-
-    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        """No block may be both a source and a target."""
-        if self._memory.device.type == "cpu":
-            # A CPU pays for each byte that it moves, and a GPU for each call.
-            for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
-                self._memory[:, target] = self._memory[:, source]
-            return
-        parts = sources.split(_BLOCKS_PER_COPY), targets.split(_BLOCKS_PER_COPY)
-        for some_sources, some_targets in zip(*parts, strict=True):
-            self._memory.index_copy_(1, some_targets, self._memory.index_select(1, some_sources))
+        layers = _zeros(shape, spec.dtype, device)
+        # [layers, blocks, a block's elements], which is all that a copy of blocks needs to know.
+        self.memory = layers.flatten(2)
+        self.layers = [self._split(layer) for layer in layers]
 
     def _split(self, layer: Tensor) -> LayerCache:
         keys, values = layer.unbind(1)

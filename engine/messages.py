@@ -62,9 +62,9 @@ class SamplingParams:
 
     @property
     def adjusted(self) -> bool:
-        """Whether anything changes the model's scores before a token is chosen."""
-        masked = self.allowed_token_ids is not None or self.constraint is not None
-        return bool(self.penalised or self.min_tokens or self.logit_bias or masked)
+        """Whether anything but a constraint changes the model's scores."""
+        listed = self.allowed_token_ids is not None
+        return bool(self.penalised or self.min_tokens or self.logit_bias or listed)
 
 
 @dataclass(frozen=True, slots=True)

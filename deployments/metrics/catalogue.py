@@ -46,6 +46,9 @@ METRICS = {
     "rayloom:open_requests": Metric("gauge", "HTTP requests being answered."),
     "rayloom:kv_blocks": Metric("gauge", "KV blocks in all engines."),
     "rayloom:kv_blocks_used": Metric("gauge", "KV blocks that running choices hold."),
+    "rayloom:engine_fallbacks": Metric(
+        "gauge", "Engines that do without a GPU kernel, or without graphs, as it failed.", "part"
+    ),
     "rayloom:pool_lag_seconds": _seconds("How long a token batch waited for the pool."),
     "rayloom:pool_busy_seconds": Metric("counter", "The pool's time on text."),
     "rayloom:dropped_tokens": Metric("counter", "Tokens made after a stop string or disconnect."),

@@ -8,11 +8,9 @@ from typing import Protocol, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
-from engine.messages import Catalogue, Constraint, TokenIds
-
-Allowed = NDArray[np.bool_]
+from engine.masks import Masks, mask_of
+from engine.messages import Catalogue, SamplingParams, TokenIds
 
 
 class Matcher(Protocol):
@@ -20,34 +18,39 @@ class Matcher(Protocol):
 
     def consume(self, token: int) -> None: ...
 
-    def narrow(self, allowed: Allowed) -> None:
-        """Clear the tokens that may not come next."""
+    def mask(self) -> Masks:
+        """The tokens that may come next. The caller does not change it."""
 
 
 class GrammarMatcher:
-    def __init__(self, matcher: LLMatcher, ending: int) -> None:
+    def __init__(self, matcher: LLMatcher, ending: int, vocabulary: int) -> None:
         self._matcher = matcher
         self._ending = ending
+        self._vocabulary = vocabulary
 
     def fork(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._ending)
+        return type(self)(self._matcher.deep_copy(), self._ending, self._vocabulary)
 
     def consume(self, token: int) -> None:
         self._matcher.consume_token(token)
 
-    def narrow(self, allowed: Allowed) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        fitting = np.unpackbits(bits, count=len(allowed), bitorder="little").view(bool)
-        fitting[self._ending] = self._matcher.is_accepting() and not self._matcher.is_error()
-        allowed &= fitting
+    def mask(self) -> Masks:
+        """The request's own ending takes the place of llguidance's, which is past the real ids."""
+        bits, ending, own_end = self._matcher.compute_bitmask(), self._ending, self._vocabulary
+        if bits[own_end >> 3] >> (own_end & 7) & 1 or bits[ending >> 3] >> (ending & 7) & 1:
+            mask = np.frombuffer(bits, np.int32) & ~mask_of([ending, own_end], self._vocabulary)
+            is_whole = self._matcher.is_accepting() and not self._matcher.is_error()
+            return mask | mask_of([ending], self._vocabulary) if is_whole else mask
+        return np.frombuffer(bits, np.int32)
 
 
 class TrieMatcher:
     """Sorted items need no nodes: those that start alike are a range, in order of what follows."""
 
-    def __init__(self, catalogue: Catalogue, ending: int) -> None:
+    def __init__(self, catalogue: Catalogue, ending: int, vocabulary: int) -> None:
         self._tokens = catalogue.tokens
         self._ending = ending
+        self._vocabulary = vocabulary
         self._move_to(catalogue.starts)
 
     def fork(self) -> Self:
@@ -57,17 +60,20 @@ class TrieMatcher:
         first, end = self._next.searchsorted(np.array([token, token + 1], np.int32))
         self._move_to(self._places[first:end] + 1)
 
-    def narrow(self, allowed: Allowed) -> None:
-        fitting = np.zeros_like(allowed)
-        fitting[np.where(self._next == Catalogue.END, self._ending, self._next)] = True
-        allowed &= fitting
+    def mask(self) -> Masks:
+        tokens = np.where(self._next == Catalogue.END, self._ending, self._next)
+        return mask_of(tokens, self._vocabulary)
 
     def _move_to(self, places: TokenIds) -> None:
         self._places, self._next = places, self._tokens[places]
 
 
 class BadWordsMatcher:
-    def __init__(self, words: Sequence[tuple[int, ...]]) -> None:
+    def __init__(
+        self, words: Sequence[tuple[int, ...]], all_tokens: Masks, vocabulary: int
+    ) -> None:
+        self._all_tokens = all_tokens
+        self._vocabulary = vocabulary
         self._last_tokens = defaultdict(list)
         for word in words:
             self._last_tokens[word[:-1]].append(word[-1])
@@ -80,36 +86,59 @@ class BadWordsMatcher:
     def consume(self, token: int) -> None:
         self._recent = (*self._recent, token)[-self._lengths[-1] - 1 :]
 
-    def narrow(self, allowed: Allowed) -> None:
-        for length in self._lengths:
-            start = self._recent[max(len(self._recent) - length, 0) :]
-            allowed[self._last_tokens.get(start, [])] = False
+    def mask(self) -> Masks:
+        starts = (self._recent[max(len(self._recent) - length, 0) :] for length in self._lengths)
+        barred = [token for start in starts for token in self._last_tokens.get(start, ())]
+        return self._all_tokens & ~mask_of(barred, self._vocabulary)
+
+
+class FixedMatcher:
+    """Allows the same tokens at every position."""
+
+    def __init__(self, mask: Masks) -> None:
+        self._mask = mask
+
+    def fork(self) -> Self:
+        return self
+
+    def consume(self, token: int) -> None:
+        pass
+
+    def mask(self) -> Masks:
+        return self._mask
 
 
 class Compiler:
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         """A token that is not text starts with the byte 0xFF, and no grammar yields it."""
+        self._vocabulary = vocabulary = len(token_bytes)
+        self._all_tokens = mask_of(np.arange(vocabulary), vocabulary)
         # llguidance gets an EOS of its own, past the real ids, as each request names its own.
         self.tokens = [*token_bytes, b"\xff<end>"]
-        self.eos_token_id, self.bos_token_id = len(token_bytes), None
+        self.eos_token_id, self.bos_token_id = vocabulary, None
         self._tokenizer = LLTokenizer(TokenizerWrapper(self))
         del self.tokens
         self._compiled = lru_cache(64)(self._compile)
 
-    def __call__(self, text: bytes) -> list[int]:
+    def __call__(self, text: str) -> list[int]:
         """llguidance wants a way to tokenize, although our grammars force no tokens."""
-        return self._tokenizer.greedy_tokenize(text.decode())
+        return self._tokenizer.greedy_tokenize(text)
 
-    def matchers(self, constraint: Constraint) -> list[Matcher]:
+    def matchers(self, sampling: SamplingParams) -> list[Matcher]:
+        constraint, vocabulary = sampling.constraint, self._vocabulary
+        assert constraint is not None
         found: list[Matcher] = []
         if constraint.grammar is not None:
             matcher = self._compiled(constraint.grammar).deep_copy()
-            found.append(GrammarMatcher(matcher, constraint.ending))
+            found.append(GrammarMatcher(matcher, constraint.ending, vocabulary))
         if constraint.catalogue is not None:
-            found.append(TrieMatcher(constraint.catalogue, constraint.ending))
+            found.append(TrieMatcher(constraint.catalogue, constraint.ending, vocabulary))
         if constraint.bad_words:
-            found.append(BadWordsMatcher(constraint.bad_words))
-        return found
+            found.append(BadWordsMatcher(constraint.bad_words, self._all_tokens, vocabulary))
+        # The sampler's bias bars the others too, but only a mask shows that no token is left.
+        if sampling.allowed_token_ids is not None:
+            found.append(FixedMatcher(mask_of(sampling.allowed_token_ids, vocabulary)))
+        return found or [FixedMatcher(self._all_tokens)]
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)

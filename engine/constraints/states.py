@@ -1,44 +1,47 @@
 """How far each constrained sequence has got in its grammar, and its mask for the next token.
 
-"Grammar" here stands for any constraint: also a catalogue, or a list of bad words. Masks are worked
-out on threads of their own, so that a slow one holds up only its own sequence.
+"Grammar" here stands for any constraint: also a catalogue, or a list of bad words. A step's masks
+are worked out in one batch, on a thread, while the device runs that step's forward pass. If one
+mask is slow, another thread takes over the rest, so it holds up only its own sequence.
 """
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from threading import Event
 from typing import NamedTuple
 
 import numpy as np
 
 from engine.constraints.matchers import Compiler, Matcher
-from engine.messages import Generate, SamplingParams
-from engine.step.plan import Masks
+from engine.masks import Masks
+from engine.messages import Generate
 
 _log = logging.getLogger("rayloom")
 
-# A step waits this long for the masks that the last one asked for. Most take far less.
+# Once its forward pass is over, a step waits this long for its masks. Most take far less.
 _GRACE_S = 0.002
+# A batch that finishes no mask for this long gets another thread.
+_STALL_S = 0.0005
 
 
 class _Progress(NamedTuple):
     """The matchers and the mask of each beam. A plain sequence counts as one beam."""
 
     matchers: list[list[Matcher]]
-    masks: Masks
+    masks: list[Masks]
 
 
-_NOT_COMPILED = _Progress([], np.zeros((0, 0), np.uint8))
-_FAILED = _Progress([], np.zeros((0, 0), np.uint8))
+_NOT_COMPILED = _Progress([], [])
+_FAILED = _Progress([], [])
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class GrammarState:
     sequence_id: int
-    sampling: SamplingParams
     # False while a thread is working out the next masks.
     ready: bool = False
     current: _Progress = _NOT_COMPILED
@@ -49,7 +52,7 @@ class GrammarState:
     attempt: int = 0
 
     @property
-    def masks(self) -> Masks:
+    def masks(self) -> list[Masks]:
         assert self.ready
         return self.current.masks
 
@@ -57,9 +60,19 @@ class GrammarState:
     def failed(self) -> bool:
         return self.current is _FAILED
 
+    @property
+    def allows_a_token(self) -> bool:
+        return bool(np.count_nonzero(self.current.masks[0]))
+
     def restart(self) -> None:
         self.current, self.ready = self.initial, True
         self.attempt += 1
+
+
+# A state, and its new beams: for each, the old beam that it continues and the token that it adds.
+Move = tuple[GrammarState, Sequence[int], Sequence[int]]
+# A move, with the attempt and the progress that it starts from.
+_Job = tuple[Move, int, _Progress]
 
 
 class Grammars:
@@ -67,107 +80,122 @@ class Grammars:
 
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         self._compiler = Compiler(token_bytes)
-        self._vocabulary = len(token_bytes)
-        self._compiling, self._stepping = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
-        self._results: SimpleQueue[list[tuple[GrammarState, int, _Progress]]] = SimpleQueue()
-        # Jobs whose results have not been collected: in all, and since the last `collect`.
+        self._compiling, self._stepping = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
+        self._jobs: deque[_Job] = deque()
+        self._results: deque[tuple[GrammarState, int, _Progress]] = deque()
+        self._thread_finished = Event()
+        # How many results have not been collected.
         self.outstanding = 0
-        self._recent = 0
 
     def begin(self, request: Generate) -> dict[int, GrammarState]:
         """A state for each sequence id. Each comes back from `collect` with its first mask."""
-        sampling, outputs = request.sampling, request.samples()
-        constraint = sampling.constraint
-        assert constraint is not None
-        states = [
-            GrammarState(sequence_id=request.first_id + sample, sampling=sampling)
-            for sample in outputs
-        ]
+        outputs = request.samples()
+        states = [GrammarState(sequence_id=request.first_id + sample) for sample in outputs]
 
-        def work() -> Iterator[_Progress]:
-            start = self._with_masks([self._compiler.matchers(constraint)], sampling)
-            for output in outputs.values():
-                beams = [_after(start.matchers[0], output, fork=True)] if output else None
-                yield self._with_masks(beams, sampling) if beams else start
+        def compile_and_catch_up() -> None:
+            try:
+                matchers = self._compiler.matchers(request.sampling)
+                start = _Progress([matchers], [_joint_mask(matchers)])
+                found = [_after(start, output) if output else start for output in outputs.values()]
+            except Exception as error:
+                found = [_failure(error)] * len(states)
+            self._results += [(state, 0, one) for state, one in zip(states, found, strict=True)]
+            self._thread_finished.set()
 
-        self._submit(self._compiling, states, work)
+        self.outstanding += len(states)
+        self._compiling.submit(compile_and_catch_up)
         return {state.sequence_id: state for state in states}
 
-    def advance(self, state: GrammarState, parents: list[int], tokens: list[int]) -> None:
-        """Start on the masks of new beams, each of which is an old beam plus one token."""
-        assert state.ready
-        before, state.ready = state.current, False
-        # A parent's last child takes over its matchers, since a copy grows with the text.
-        last_child = {parent: child for child, parent in enumerate(parents)}
-        heirs = {} if before is state.initial else last_child
+    def advance(self, moves: list[Move]) -> None:
+        """Start on the masks that follow these moves."""
+        for move in moves:
+            state = move[0]
+            assert state.ready
+            state.ready = False
+            self._jobs.append((move, state.attempt, state.current))
+        self.outstanding += len(moves)
+        self._stepping.submit(self._do_jobs)
 
-        def work() -> Iterator[_Progress]:
-            beams = [
-                _after(before.matchers[parent], [token], fork=heirs.get(parent) != child)
-                for child, (parent, token) in enumerate(zip(parents, tokens, strict=True))
-            ]
-            yield self._with_masks(beams, state.sampling)
-
-        self._submit(self._stepping, [state], work)
-
-    def collect(self, idle: bool) -> Iterator[GrammarState]:
-        """The states that have got their masks.
-
-        It waits a moment for the jobs begun since the last call, or for any if the engine is idle.
-        """
-        deadline = time.monotonic() + _GRACE_S
-        awaited, self._recent = max(self._recent, idle), 0
-        while self.outstanding:
-            try:
-                results = self._results.get(awaited > 0, max(deadline - time.monotonic(), 0))
-            except Empty:
-                return
+    def collect(self, idle: bool) -> list[GrammarState]:
+        """The states that have got their masks. An idle engine waits a moment for one."""
+        if idle and not self._results:
+            self._pause(_GRACE_S)
+        collected = []
+        for _ in range(len(self._results)):
+            state, attempt, progress = self._results.popleft()
             self.outstanding -= 1
-            awaited -= 1
-            for state, attempt, progress in results:
-                if attempt == state.attempt:
-                    if state.initial is _NOT_COMPILED:
-                        state.initial = progress
-                    state.current, state.ready = progress, True
-                    yield state
+            if attempt == state.attempt:
+                if state.initial is _NOT_COMPILED:
+                    state.initial = progress
+                state.current, state.ready = progress, True
+                collected.append(state)
+        return collected
 
-    def _submit(
-        self,
-        threads: ThreadPoolExecutor,
-        states: list[GrammarState],
-        work: Callable[[], Iterator[_Progress]],
-    ) -> None:
-        attempts = [state.attempt for state in states]
+    def wait_for(
+        self, states: list[GrammarState], forward_is_over: Callable[[], bool]
+    ) -> list[GrammarState]:
+        """As `collect`, once these states are ready or it is too late for them."""
+        collected, deadline = self.collect(idle=False), np.inf
+        while (states := [one for one in states if not one.ready]) and time.monotonic() < deadline:
+            if deadline == np.inf and forward_is_over():
+                deadline = time.monotonic() + _GRACE_S
+            self._pause(_STALL_S)
+            collected += self.collect(idle=False)
+        return collected
 
-        def run() -> None:
+    def _pause(self, seconds: float) -> None:
+        self._thread_finished.wait(seconds)
+        self._thread_finished.clear()
+        if self._jobs and not self._results:
+            self._stepping.submit(self._do_jobs)
+
+    def _do_jobs(self) -> None:
+        while True:
             try:
-                results = list(work())
-            except Exception as error:  # its message may quote the client's grammar
-                _log.error("A constraint failed with %s", type(error).__name__)
-                results = [_FAILED] * len(states)
-            self._results.put(list(zip(states, attempts, results, strict=True)))
-
-        self.outstanding += 1
-        self._recent += 1
-        threads.submit(run)
-
-    def _with_masks(self, beams: list[list[Matcher]], sampling: SamplingParams) -> _Progress:
-        listed = sampling.allowed_token_ids
-        possible = np.full(self._vocabulary, listed is None)
-        if listed is not None:
-            possible[listed] = True
-        masks = []
-        for matchers in beams:
-            allowed = possible.copy()
-            for matcher in matchers:
-                matcher.narrow(allowed)
-            masks.append(np.packbits(allowed, bitorder="little"))
-        return _Progress(beams, np.stack(masks))
+                (state, parents, tokens), attempt, before = self._jobs.popleft()
+            except IndexError:
+                break
+            try:
+                progress = _advanced(before, parents, tokens, before is not state.initial)
+            except Exception as error:
+                progress = _failure(error)
+            self._results.append((state, attempt, progress))
+        self._thread_finished.set()
 
 
-def _after(matchers: list[Matcher], tokens: Sequence[int], fork: bool) -> list[Matcher]:
-    moved = [matcher.fork() for matcher in matchers] if fork else matchers
-    for matcher in moved:
+def _advanced(
+    before: _Progress, parents: Sequence[int], tokens: Sequence[int], may_reuse: bool
+) -> _Progress:
+    beams, masks = [], []
+    # A parent's last child takes over its matchers, since a copy grows with the text.
+    heirs = {parent: child for child, parent in enumerate(parents)} if may_reuse else {}
+    for child, parent in enumerate(parents):
+        matchers = before.matchers[parent]
+        if heirs.get(parent) != child:
+            matchers = [matcher.fork() for matcher in matchers]
+        for matcher in matchers:
+            matcher.consume(tokens[child])
+        beams.append(matchers)
+        masks.append(_joint_mask(matchers))
+    return _Progress(beams, masks)
+
+
+def _after(start: _Progress, tokens: Sequence[int]) -> _Progress:
+    matchers = [matcher.fork() for matcher in start.matchers[0]]
+    for matcher in matchers:
         for token in tokens:
             matcher.consume(token)
-    return moved
+    return _Progress([matchers], [_joint_mask(matchers)])
+
+
+def _joint_mask(matchers: list[Matcher]) -> Masks:
+    mask = matchers[0].mask()
+    for matcher in matchers[1:]:
+        mask = mask & matcher.mask()
+    return mask
+
+
+def _failure(error: Exception) -> _Progress:
+    # Not its message, which may quote the client's grammar.
+    _log.error("A constraint failed with %s", type(error).__name__)
+    return _FAILED

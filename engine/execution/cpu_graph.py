@@ -19,10 +19,10 @@ class CpuGraph:
         self, model: Model, kernels: CpuKernels, kv_cache: KVCache, largest: BatchLayout
     ) -> None:
         """`largest` has as many rows as any step that is to be replayed."""
-        self._launcher = kernels.launcher
-        self._embeddings = torch.empty(len(largest.slots), model.shape.hidden_size)
+        self._launcher, shape = kernels.launcher, model.shape
+        self._embeddings = torch.empty(len(largest.slots), shape.hidden_size)
         self._positions = largest.positions
-        self._attention = kernels.attention(largest, model.shape.group_size)
+        self._attention = kernels.attention(largest, shape.group_size, shape.num_kv_heads)
         context = ForwardContext(
             positions=self._positions, attention=self._attention, kv_cache=kv_cache
         )

@@ -6,16 +6,17 @@ import torch
 
 from engine.config import EngineConfig
 from engine.execution.runner import Runner
-from engine.execution.startup import start_runner
+from engine.execution.startup.runner import start_runner
 from engine.messages import VisionSpec
-from engine.step.executor import PendingStep
+from engine.step.executor import PendingForward, PendingStep
 from engine.step.limits import Capacity, ImageTileLimits
 from engine.step.plan import StepPlan
 
 
 class LocalExecutor:
-    def __init__(self, runner: Runner, num_blocks: int) -> None:
+    def __init__(self, runner: Runner, num_blocks: int, fallbacks: tuple[str, ...] = ()) -> None:
         self.runner = runner
+        self.fallbacks = fallbacks
         image_tiles = None
         if tower := runner.tower:
             image_tiles = ImageTileLimits(
@@ -28,8 +29,13 @@ class LocalExecutor:
     @classmethod
     @torch.inference_mode()
     def start(cls, config: EngineConfig, vision: VisionSpec | None) -> Self:
-        return cls(*start_runner(config, vision))
+        started = start_runner(config, vision)
+        return cls(started.runner, started.num_blocks, started.fallbacks)
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> PendingStep:
         return self.runner.launch(plan)
+
+    @torch.inference_mode()
+    def submit_forward(self, plan: StepPlan) -> PendingForward:
+        return self.runner.launch_forward(plan)

@@ -1,7 +1,8 @@
-"""CUDA graphs, which replay all of a step's kernels with one launch.
+"""CUDA graphs, which replay many kernels with one launch.
 
 A graph has fixed shapes. So there is one for each of some numbers of rows, and a step is padded to
-the next of them. The graphs share their memory, since only one runs at a time.
+the next of them. A step replays one graph for its forward pass, and another to sample. The graphs
+share their memory, since only one runs at a time.
 """
 
 from bisect import bisect_left
@@ -13,130 +14,124 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.execution.outputs.stage import OutputStage, Samples
-from engine.kernels.gpu.query_blocks import split_chunks, tokens_per_block
-from engine.kernels.interface import PaddedRows, upload
+from engine.kernels.gpu.tasks import TaskPlanner
+from engine.kernels.interface import TaskCounts, upload_into
 from engine.step.limits import Limits
-from engine.step.plan import Indices, StepPlan
+from engine.step.plan import Indices
 
-Forward = Callable[[Tensor, Tensor], Tensor]
-# From embeddings, slots, positions, last visible positions and the kinds of row.
-PaddedForward = Callable[[Tensor, Tensor, Tensor, Tensor, PaddedRows], Tensor]
+# From slots, positions and token ids, and attention's tasks, to hidden states.
+Forward = Callable[[Tensor, Tensor, Tensor, tuple[Tensor, TaskCounts]], Tensor]
+# From hidden states, slots and positions to tokens.
+Sample = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_MAX_PREFILL_ROWS, _MAX_CHUNKS = 2048, 64
-# Rows times hidden size squared at which a large GPU should take as long over a layer as Python
-# takes to launch it, about 0.2 ms. Past that, a graph would add only its padding.
-_LAUNCH_BOUND_WORK = 2**32
+# A larger step keeps a GPU busy for longer than Python takes to launch its kernels.
+_MAX_ROWS = 4096
+# Below each number of rows, the sizes are so far apart.
+_DECODE_SPACING = {8: 1, 128: 8, 512: 16, _MAX_ROWS: 64}
+_MIXED_SPACING = {256: 16, 1024: 32, 2048: 64, _MAX_ROWS: 256}
 
 
-def batch_sizes(largest: int) -> list[int]:
-    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 512, 16), *range(512, largest, 64)]
-    return [size for size in sizes if size < largest] + [largest]
+def _sizes(largest: int, spacing: dict[int, int]) -> list[int]:
+    sizes = [0]
+    for limit, step in spacing.items():
+        sizes += range(sizes[-1] + step, limit + 1, step)
+    return [size for size in sizes[1:] if size < largest] + [largest]
 
 
 def capture(work: Callable[[], object], memory: Any) -> torch.cuda.CUDAGraph:
     work()  # Triton compiles and cuBLAS allocates on first use, which a capture does not allow.
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=memory):
+    # The outer context restores the stream even after a failed capture, which torch's does not.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool=memory):
         work()
     return graph
 
 
+def _aligned(size: int) -> int:
+    """Each input starts on a multiple of 16 bytes, as Triton compiles anew for other addresses."""
+    return size + size % 2
+
+
 class _GraphsBySize:
-    def __init__(self, work: Callable[[int], None], max_rows: int, memory: Any = None) -> None:
-        self._sizes = batch_sizes(max_rows)
+    def __init__(self, work: Callable[[int], None], sizes: list[int], memory: Any) -> None:
+        self._sizes = sizes
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         # Largest first, so that the smaller graphs fit in the memory that it has reserved.
-        for size in reversed(self._sizes):
+        for size in reversed(sizes):
             self._graphs[size] = capture(partial(work, size), memory)
             memory = self._graphs[size].pool()
         self.memory = memory
 
-    def replay(self, rows: int) -> None:
-        self._graphs[self._sizes[bisect_left(self._sizes, rows)]].replay()
+    def size_for(self, rows: int) -> int:
+        return self._sizes[bisect_left(self._sizes, rows)]
+
+    def replay(self, size: int) -> None:
+        self._graphs[size].replay()
 
 
-class DecodeGraphs:
-    """For steps that have only decode rows.
-
-    The forward pass and the sampling are separate graphs, because beams take only the first.
-    """
-
-    def __init__(self, forward: Forward, outputs: OutputStage, limits: Limits, row: Tensor) -> None:
-        """`row` is like one row of what `forward` returns."""
-        max_rows = limits.max_sequences + limits.max_beams
-        # Slots, positions and sampled slots. Each starts on 16 bytes, as Triton compiles anew
-        # for others.
-        self._padding = np.zeros((3, max_rows + max_rows % 2), np.int64)
-        self._padding[::2] = limits.spare_slot
-        self._inputs = inputs = upload(self._padding.copy(), row.device)
-        self._hidden = hidden = row.new_zeros(max_rows, len(row))
-        self._tokens = tokens = inputs.new_zeros(limits.max_sequences)
-        # The logits outlast the graph, so that scoring a sampled token need not compute them again.
-        one_row = outputs.head.logits(hidden[:1])
-        self._logits = logits = one_row.new_empty(limits.max_sequences, one_row.shape[1])
-
-        def run_forward(size: int) -> None:
-            hidden[:size] = forward(inputs[0, :size], inputs[1, :size])
-
-        def run_sample(size: int) -> None:
-            logits[:size] = outputs.head.logits(hidden[:size])
-            tokens[:size] = outputs.sample(logits[:size], inputs[2, :size], inputs[1, :size])
-
-        self._forward = _GraphsBySize(run_forward, max_rows)
-        self._sample = _GraphsBySize(run_sample, limits.max_sequences, self._forward.memory)
-        self.memory = self._sample.memory
-
-    def replay(self, slots: Indices, positions: Indices, samples: int) -> tuple[Tensor, Samples]:
-        """Each row's hidden state, and the first rows' samples. Valid until the next replay."""
-        inputs = self._padding.copy()
-        inputs[:2, : len(slots)] = slots, positions
-        inputs[2, :samples] = slots[:samples]
-        self._inputs.copy_(upload(inputs, self._inputs.device))
-        self._forward.replay(len(slots))
-        if samples:
-            self._sample.replay(samples)
-        return self._hidden, Samples(self._tokens[:samples], self._logits[:samples])
-
-
-class PrefillGraphs:
-    """The forward pass of a small step that has prefill chunks, and perhaps decodes."""
-
+class StepGraphs:
     def __init__(
-        self, forward: PaddedForward, limits: Limits, row: Tensor, group_size: int, memory: Any
+        self, forward: Forward, sample: Sample, limits: Limits, planner: TaskPlanner, row: Tensor
     ) -> None:
-        launch_bound = max(_LAUNCH_BOUND_WORK // len(row) ** 2, 1)
-        self._max_rows = max_rows = min(launch_bound, _MAX_PREFILL_ROWS, limits.max_step_tokens)
-        self._group_size = group_size
-        # Slots, positions, decode positions, and then two lines of query blocks.
-        self._padding = np.zeros((5, max_rows + max_rows % 2), np.int64)
-        self._padding[0], self._padding[2] = limits.spare_slot, -1
-        self._inputs = inputs = upload(self._padding.copy(), row.device)
-        self._last_visible = last_visible = inputs.new_zeros(max_rows)
-        # Embeddings on the way in, and hidden states on the way out.
-        self._rows = rows = row.new_zeros(max_rows, len(row))
+        """`row` is like one row of what `forward` returns."""
+        self.planner = planner
+        self._limits = limits
+        self._forward, self._sample = forward, sample
+        self.max_rows = min(limits.max_step_tokens + limits.max_beams, _MAX_ROWS)
+        self._max_decodes = max_decodes = min(limits.max_sequences, self.max_rows)
+        self._hidden = row.new_zeros(self.max_rows, len(row))
+        indices = partial(row.new_zeros, dtype=torch.int64)
+        # Three numbers for each row, and then the tasks.
+        self._inputs = indices(3 * _aligned(self.max_rows) + planner.longest_table(self.max_rows))
+        self._sample_inputs = indices(3 * _aligned(limits.max_sequences))
+        self._tokens = indices(limits.max_sequences)
 
-        def run_forward(size: int) -> None:
-            decodes = min(size, limits.max_sequences + limits.max_beams)
-            query_blocks = min(size // tokens_per_block(group_size) + _MAX_CHUNKS, size)
-            padded = PaddedRows(inputs[2, :decodes], inputs[3:].view(-1, 2)[:query_blocks])
-            rows[:size] = forward(
-                rows[:size], inputs[0, :size], inputs[1, :size], last_visible, padded
-            )
+        # A capture runs its work once. With inputs of zero that has no tasks, and writes only to
+        # the scratch block and to what slot 0 will be given anew.
+        mixed_sizes = _sizes(self.max_rows, _MIXED_SPACING)
+        self._mixed = _GraphsBySize(partial(self._run_forward, True), mixed_sizes, None)
+        decode_sizes, memory = _sizes(max_decodes, _DECODE_SPACING), self._mixed.memory
+        self._decode = _GraphsBySize(partial(self._run_forward, False), decode_sizes, memory)
+        sample_sizes = _sizes(limits.max_sequences, _DECODE_SPACING)
+        self._sampling = _GraphsBySize(self._run_sample, sample_sizes, memory)
 
-        self._forward = _GraphsBySize(run_forward, max_rows, memory)
+    def forward(
+        self, slots: Indices, positions: Indices, tokens: Indices, tasks: tuple[Indices, TaskCounts]
+    ) -> Tensor:
+        """Each row's hidden state, and then padding. Valid until the next replay."""
+        table, counts = tasks
+        only_decodes = not counts.block_tasks and len(slots) <= self._max_decodes
+        graphs = self._decode if only_decodes else self._mixed
+        size = graphs.size_for(len(slots))
+        self._write(self._inputs, size, (slots, positions, tokens), table)
+        graphs.replay(size)
+        return self._hidden
 
-    def holds(self, plan: StepPlan) -> bool:
-        return len(plan.slots) <= self._max_rows and len(plan.chunk_lengths) <= _MAX_CHUNKS
+    def sample(self, rows: Indices, slots: Indices, positions: Indices) -> Tensor:
+        """A token for each of these rows of the last forward pass. Valid until the next replay."""
+        size = self._sampling.size_for(len(rows))
+        self._write(self._sample_inputs, size, (slots, positions, rows), rows[:0])
+        self._sampling.replay(size)
+        return self._tokens[: len(rows)]
 
-    def replay(self, plan: StepPlan, embeddings: Tensor, last_visible: Tensor) -> Tensor:
-        """Each row's hidden state. Valid until the next replay."""
-        rows, decodes, inputs = len(plan.slots), plan.num_decodes, self._padding.copy()
-        query_blocks = split_chunks(decodes, plan.chunk_lengths, self._group_size)
-        inputs[:2, :rows] = plan.slots, plan.positions
-        inputs[2, :decodes] = plan.positions[:decodes]
-        inputs[3:].reshape(-1, 2)[: len(query_blocks)] = query_blocks
-        self._inputs.copy_(upload(inputs, self._inputs.device))
-        self._rows[:rows], self._last_visible[:rows] = embeddings, last_visible
-        self._forward.replay(rows)
-        return self._rows
+    def _write(self, inputs: Tensor, size: int, lines: tuple[Indices, ...], rest: Indices) -> None:
+        """The first line has slots. A row of padding has the spare one, and zeros in the others."""
+        padded = np.zeros((len(lines), _aligned(size)), np.int64)
+        padded[0] = self._limits.spare_slot
+        padded[:, : len(lines[0])] = lines
+        packed = np.append(padded, rest)
+        upload_into(inputs[: len(packed)], packed)
+
+    def _read(self, inputs: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        """The three lines of `_write`, and the rest."""
+        end = 3 * _aligned(size)
+        return inputs[:end].view(3, -1)[:, :size], inputs[end:]
+
+    def _run_forward(self, with_blocks: bool, size: int) -> None:
+        (slots, positions, tokens), table = self._read(self._inputs, size)
+        counts = self.planner.counts_for_any(size, self._limits.max_sequences, with_blocks)
+        self._hidden[:size] = self._forward(slots, positions, tokens, (table, counts))
+
+    def _run_sample(self, size: int) -> None:
+        (slots, positions, rows), _ = self._read(self._sample_inputs, size)
+        self._tokens[:size] = self._sample(self._hidden.index_select(0, rows), slots, positions)

@@ -1,26 +1,56 @@
 """Launches plans on one device, and never waits for it."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.execution.cpu_graph import CpuGraph
-from engine.execution.graphs import DecodeGraphs, PrefillGraphs
-from engine.execution.outputs.pending import PendingResult
+from engine.execution.graphs import StepGraphs
+from engine.execution.outputs.pending import Milestone, PendingResult
 from engine.execution.outputs.stage import OutputStage
 from engine.execution.rehearsal import rehearsal_plan
 from engine.execution.uploads import upload_together
 from engine.kernels.cpu.backend import CpuKernels
-from engine.kernels.interface import BatchLayout, Kernels, PaddedRows, SharedPrefix
+from engine.kernels.gpu.tasks import TaskPlanner
+from engine.kernels.interface import BatchLayout, Kernels, SharedPrefix, TaskCounts
 from engine.kv_cache import KVCache, KVCacheSpec
 from engine.layers.context import ForwardContext
+from engine.layers.shape import ModelShape
 from engine.models.interface import Model
 from engine.models.tower import VisionTower
 from engine.step.limits import Limits
-from engine.step.plan import BlockTableChanges, ImageTilePlan, Indices, StepPlan
+from engine.step.plan import (
+    LAST_SAMPLED,
+    BlockTableChanges,
+    ImageTilePlan,
+    Indices,
+    MaskPlan,
+    StepPlan,
+)
+
+
+def kv_cache_spec(shape: ModelShape, kernels: Kernels, block_size: int) -> KVCacheSpec:
+    return KVCacheSpec(
+        num_layers=shape.num_layers,
+        num_kv_heads=shape.num_kv_heads,
+        head_dim=shape.head_dim,
+        block_size=block_size,
+        dtype=kernels.cache_dtype,
+        transposed_keys=kernels.transposed_keys,
+    )
+
+
+class LaunchedForward(NamedTuple):
+    """The runner's `PendingForward`."""
+
+    ready: Callable[[], bool]
+    finish: Callable[[MaskPlan], PendingResult]
 
 
 class Runner:
@@ -35,22 +65,14 @@ class Runner:
         self.device = device = kernels.device
         self.model = model
         self.tower = tower
-        self.kv_spec = KVCacheSpec(
-            num_layers=model.shape.num_layers,
-            num_kv_heads=model.shape.num_kv_heads,
-            head_dim=model.shape.head_dim,
-            block_size=limits.block_size,
-            dtype=kernels.cache_dtype,
-            transposed_keys=kernels.transposed_keys,
-        )
-        self._kernels = kernels
+        self.kv_spec = kv_cache_spec(model.shape, kernels, limits.block_size)
+        self.kernels = kernels
         self._outputs = OutputStage(model, kernels, limits, device)
         # The spare slot's row stays as it is, pointing at the scratch block.
         self._block_table = torch.zeros(
             limits.num_slots, limits.blocks_per_sequence, dtype=torch.int32, device=device
         )
-        self._graphs: DecodeGraphs | None = None
-        self._prefill_graphs: PrefillGraphs | None = None
+        self._graphs: StepGraphs | None = None
         self._cpu_graph: CpuGraph | None = None
         self.allocate_kv_cache(0)
 
@@ -60,29 +82,42 @@ class Runner:
 
     def decode_waits_for_the_device(self) -> bool:
         """If it does, no graph can hold it. A transformers class may, to route to experts."""
-        slots, positions = self._upload(np.full(2, self.limits.spare_slot), np.zeros(2, np.int64))
+        plan = rehearsal_plan(self.limits, decodes=2, prefill_tokens=0, samples=2, beams=0)
         with warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
-            self._outputs.head.logits(self._decode(slots, positions))
+            self.launch(plan)
             torch.cuda.set_sync_debug_mode("default")
         return any("called a synchronizing" in str(warning.message) for warning in raised)
 
-    def capture_graphs(self, with_prefill: bool = True) -> None:
+    def capture_graphs(self, planner: TaskPlanner) -> None:
         [token] = self._upload(np.zeros(1, np.int64))
-        row, group_size = self.model.embed(token)[0], self.model.shape.group_size
-        self._graphs = DecodeGraphs(self._decode, self._outputs, self.limits, row)
-        if with_prefill:
-            self._prefill_graphs = PrefillGraphs(
-                self._forward_padded, self.limits, row, group_size, self._graphs.memory
-            )
+        self._graphs = StepGraphs(
+            self._forward_padded,
+            self._outputs.sample_from,
+            self.limits,
+            planner,
+            row=self.model.embed(token)[0],
+        )
 
     def capture_cpu_graph(self) -> None:
-        assert isinstance(self._kernels, CpuKernels)
-        rows = self.limits.max_step_tokens + self.limits.max_beams
-        slots, positions = self._upload(*np.zeros((2, rows), np.int64))
-        largest = self._layout(slots, positions, num_decodes=rows)
-        self._cpu_graph = CpuGraph(self.model, self._kernels, self._kv_cache, largest)
+        assert isinstance(self.kernels, CpuKernels)
+        zeros = np.zeros(self.limits.max_step_tokens + self.limits.max_beams, np.int64)
+        largest = self._layout(*self._upload(zeros, zeros), host_positions=zeros)
+        self._cpu_graph = CpuGraph(self.model, self.kernels, self._kv_cache, largest)
+
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graphs or self._cpu_graph)
+
+    @contextmanager
+    def graphs_off(self) -> Iterator[None]:
+        graphs = self._graphs, self._cpu_graph
+        self._graphs = self._cpu_graph = None
+        try:
+            yield
+        finally:
+            self._graphs, self._cpu_graph = graphs
 
     def rehearse(self, decodes: int, prefill_tokens: int, samples: int, beams: int = 0) -> None:
         """Run a made-up step of this shape, and wait for it."""
@@ -96,15 +131,28 @@ class Runner:
         self.launch(plan).result()
 
     def launch(self, plan: StepPlan) -> PendingResult:
+        return self._launch_forward(plan)(None)
+
+    def launch_forward(self, plan: StepPlan) -> LaunchedForward:
+        finish = self._launch_forward(plan)
+        return LaunchedForward(Milestone(self.device).is_reached, torch.inference_mode()(finish))
+
+    def _launch_forward(self, plan: StepPlan) -> Callable[[MaskPlan | None], PendingResult]:
+        """Returns what launches the rest of the step."""
         self._update_block_table(plan.table_changes)
         if len((copies := plan.block_copies).sources):
-            self._kv_cache.copy_blocks(*self._upload(copies.sources, copies.targets))
-        self._outputs.prepare(plan)
-        if self._graphs is not None and not len(plan.chunk_lengths):
-            hidden, drawn = self._graphs.replay(plan.slots, plan.positions, len(plan.sample_rows))
-        else:
-            hidden, drawn = self._forward_mixed(plan), None
-        return self._outputs.finish(plan, hidden, drawn)
+            blocks = self._upload(copies.sources, copies.targets)
+            self.kernels.copy_blocks(self._kv_cache.memory, *blocks)
+        shared = [
+            SharedPrefix(search.first_row, len(search.scores), search.num_prompt_tokens)
+            for search in plan.searches
+        ]
+        graphs = self._graphs
+        if graphs and len(plan.slots) <= graphs.max_rows and not plan.image_tiles:
+            tasks = graphs.planner.plan(plan.positions, plan.chunk_lengths, shared)
+            hidden = graphs.forward(plan.slots, plan.positions, plan.token_ids, tasks)
+            return partial(self._outputs.finish, plan, hidden, graph=graphs.sample)
+        return partial(self._outputs.finish, plan, self._forward_unpadded(plan, shared), graph=None)
 
     def _update_block_table(self, changes: BlockTableChanges) -> None:
         if len(changes.target_rows):
@@ -114,27 +162,21 @@ class Runner:
             cells, blocks = self._upload(changes.cells, changes.blocks)
             self._block_table.view(-1).index_copy_(0, cells, blocks.int())
 
-    def _forward_mixed(self, plan: StepPlan) -> Tensor:
-        """The hidden states of any step: decode rows, prefill chunks, or both."""
-        slots, positions, chunk_tokens = self._upload(
-            plan.slots, plan.positions, plan.chunk_token_ids
-        )
-        decode_tokens = self._outputs.last_tokens[slots[: plan.num_decodes]]
-        embeddings = self.model.embed(torch.cat([decode_tokens, chunk_tokens]))
+    def _embed(self, slots: Tensor, tokens: Tensor) -> Tensor:
+        last_sampled = self._outputs.last_tokens.index_select(0, slots)
+        return self.model.embed(torch.where(tokens == LAST_SAMPLED, last_sampled, tokens))
+
+    def _forward_unpadded(self, plan: StepPlan, shared: list[SharedPrefix]) -> Tensor:
+        slots, positions, tokens = self._upload(plan.slots, plan.positions, plan.token_ids)
+        embeddings = self._embed(slots, tokens)
         last_visible = positions
         if plan.image_tiles:
             last_visible = positions.clone()
             self._place_images(plan.image_tiles, embeddings, last_visible)
-        if self._prefill_graphs and self._prefill_graphs.holds(plan):
-            return self._prefill_graphs.replay(plan, embeddings, last_visible)
-        shared = [
-            SharedPrefix(search.first_row, len(search.scores), search.num_prompt_tokens)
-            for search in plan.searches
-        ]
         layout = self._layout(
             slots,
             positions,
-            num_decodes=plan.num_decodes,
+            host_positions=plan.positions,
             chunk_lengths=plan.chunk_lengths,
             shared_prefixes=shared,
             last_visible=last_visible,
@@ -151,27 +193,21 @@ class Runner:
         embeddings[rows] = self.tower.cache.flatten(0, 1)[cached].to(embeddings.dtype)
         last_visible[rows] = visible
 
-    def _decode(self, slots: Tensor, positions: Tensor) -> Tensor:
-        layout = self._layout(slots, positions, num_decodes=len(slots))
-        return self._forward(self.model.embed(self._outputs.last_tokens[slots]), layout)
-
     def _forward_padded(
-        self,
-        embeddings: Tensor,
-        slots: Tensor,
-        positions: Tensor,
-        last_visible: Tensor,
-        rows: PaddedRows,
+        self, slots: Tensor, positions: Tensor, tokens: Tensor, tasks: tuple[Tensor, TaskCounts]
     ) -> Tensor:
-        layout = self._layout(slots, positions, last_visible=last_visible, padded=rows)
-        return self._forward(embeddings, layout)
+        # The host's positions differ in each replay, and reach attention only through its tasks.
+        unknown = np.zeros(len(slots), np.int64)
+        layout = self._layout(slots, positions, host_positions=unknown, tasks=tasks)
+        return self._forward(self._embed(slots, tokens), layout)
 
     def _forward(self, embeddings: Tensor, layout: BatchLayout) -> Tensor:
         if self._cpu_graph and self._cpu_graph.holds(layout):
             return self._cpu_graph.replay(embeddings, layout)
+        shape = self.model.shape
         context = ForwardContext(
             positions=layout.positions,
-            attention=self._kernels.attention(layout, self.model.shape.group_size),
+            attention=self.kernels.attention(layout, shape.group_size, shape.num_kv_heads),
             kv_cache=self._kv_cache,
         )
         return self.model.forward(embeddings, context)

@@ -39,13 +39,12 @@ class SharedPrefix(NamedTuple):
     tokens: int
 
 
-class PaddedRows(NamedTuple):
-    """A step's decodes and chunks as tensors of fixed sizes, which a CUDA graph can hold."""
+class TaskCounts(NamedTuple):
+    """How large the GPU's launches of attention are. `gpu/tasks.py` explains the words."""
 
-    # For the first rows. -1 where the row is no decode.
-    decode_positions: Tensor
-    # As `gpu.query_blocks.split_chunks` gives them, and then zeros.
-    query_blocks: Tensor
+    row_tasks: int
+    block_tasks: int
+    partials: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,16 +53,21 @@ class BatchLayout:
 
     slots: Tensor
     positions: Tensor
+    # The same, for a back end that plans its work without waiting for the device.
+    host_positions: NDArray[np.int64]
     block_table: Tensor
     block_size: int
-    num_decodes: int = 0
     chunk_lengths: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     # A back end may use these to read less.
     shared_prefixes: Sequence[SharedPrefix] = ()
     # The last position that each row sees, if not its own. It lies within the row's chunk.
     last_visible: Tensor | None = None
-    # Only for the GPU, in place of `num_decodes` and `chunk_lengths`.
-    padded: PaddedRows | None = None
+    # In a CUDA graph: the table of attention's tasks, which the host rewrites for each replay.
+    tasks: tuple[Tensor, TaskCounts] | None = None
+
+    @property
+    def num_decodes(self) -> int:
+        return len(self.host_positions) - int(self.chunk_lengths.sum())
 
 
 class Attention(Protocol):
@@ -113,8 +117,11 @@ class Kernels(SamplingKernels, Protocol):
 
     def silu_multiply(self, gate_up: Tensor) -> Tensor: ...
 
-    def attention(self, layout: BatchLayout, group_size: int) -> Attention:
+    def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> Attention:
         """`group_size` is the number of query heads for each KV head."""
+
+    def copy_blocks(self, memory: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """`memory` is a `KVCache`'s. No block may be both a source and a target."""
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
@@ -124,3 +131,17 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
         return tensor
     # torch keeps a pinned buffer from reuse until the copy that reads it is done.
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def upload_rows(rows: list[NDArray[np.int32]], device: torch.device) -> Tensor:
+    """As `upload` of the rows stacked, but with one copy less on the host."""
+    pinned = device.type != "cpu"
+    staged = torch.empty(len(rows) * len(rows[0]), dtype=torch.int32, pin_memory=pinned)
+    np.concatenate(rows, out=staged.numpy())
+    return staged.to(device, non_blocking=True).view(len(rows), -1)
+
+
+def upload_into(target: Tensor, array: NDArray[np.generic]) -> None:
+    """As `upload`, but into a tensor whose address a CUDA graph knows."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    target.copy_(tensor if target.is_cpu else tensor.pin_memory(), non_blocking=True)

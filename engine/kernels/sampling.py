@@ -12,13 +12,14 @@ from torch import Tensor
     MIN_P,
     SEED_LOW,
     SEED_HIGH,
+    MASKED,  # whether the slot's mask applies
     ADJUSTED,  # whether the columns below, and the slot's bias and history, apply
     REPETITION_PENALTY,
     PRESENCE_PENALTY,
     FREQUENCY_PENALTY,
     MIN_LENGTH,  # stop tokens are barred while the sequence is shorter than this
     NUM_SETTINGS,
-) = range(12)
+) = range(13)
 
 # An entry of `SamplingTables.history` is two flags, plus OUTPUT_UNIT per time it was generated.
 STOP_FLAG, PROMPT_FLAG, OUTPUT_UNIT = 1, 2, 4
@@ -28,6 +29,7 @@ class SamplingTables(NamedTuple):
     settings: Tensor  # [slots, NUM_SETTINGS], float64
     bias: Tensor  # [slots, vocabulary], float32
     history: Tensor  # [slots, vocabulary], int32
+    masks: Tensor  # [slots, words], int32, as in `engine/masks.py`
 
 
 class SamplingKernels(Protocol):
@@ -36,7 +38,7 @@ class SamplingKernels(Protocol):
     def adjust_scores(
         self, scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
     ) -> None:
-        """Apply bias and masks, then penalties, then min_tokens, in place.
+        """Apply bias, then penalties, then min_tokens and masks, in place.
 
         `scores` is contiguous float32 [rows, vocabulary]. Several rows may name the same slot.
         """

@@ -11,6 +11,8 @@ class ModelShape:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    # The width of the gated MLP. None for a transformers class, which has its own norms and MLPs.
+    intermediate_size: int | None = None
 
     @property
     def group_size(self) -> int:

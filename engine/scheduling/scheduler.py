@@ -5,32 +5,34 @@ or search is preempted: it gives up its blocks, and waits at the head of the que
 again.
 
 `schedule` needs no token values, so it can plan a step while the one before is still running.
-`commit` records a step's result. Two kinds of work do depend on the last result, and sit out until
-it is known: a search, and a sequence whose constraint needs a new mask.
+`commit` records a step's result. Two things do depend on the last result. A search needs it before
+it can be scheduled. A constrained sequence needs it only for its mask, which `plan_masks` adds to a
+step whose forward pass is under way.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.constraints.states import Grammars
+from engine.constraints.states import Grammars, GrammarState
 from engine.messages import TOKEN_SCORE, Finish, Generate, ScoreKind, TokenBatch, TokenIds
 from engine.scheduling.kv.manager import KVManager
 from engine.scheduling.outbox import BatchesByDestination, Outbox
 from engine.scheduling.planning.draft import ScheduledStep, StepDraft
 from engine.scheduling.planning.image_tiles import ImageTileCache
+from engine.scheduling.planning.masks import plan_masks
 from engine.scheduling.queue import Queue
-from engine.scheduling.searches import SearchTable
+from engine.scheduling.searches import Phase, SearchTable
 from engine.scheduling.sequence import Sequence, Status
 from engine.scheduling.slots import SlotTable
 from engine.snapshot import EngineSnapshot, Timing
 from engine.step.limits import Capacity
-from engine.step.plan import Indices
+from engine.step.plan import Indices, MaskPlan
 from engine.step.result import StepResult
 
 
@@ -92,19 +94,15 @@ class Scheduler:
         return {destination: TokenBatch.aborted(ids, why) for destination, ids in aborted.items()}
 
     def take_masks(self, idle: bool) -> BatchesByDestination:
-        """Let the sequences whose masks are ready go on, and end those that no token can follow."""
-        stuck = []
-        for grammar in self.grammars.collect(idle):
-            if (sequence := self.sequences.get(grammar.sequence_id)) is None:
-                continue
-            # A search with no way forward ends by itself, and may have finished beams to show.
-            if grammar.failed or not (sequence.request.search or grammar.masks.any()):
-                stuck.append(sequence.id)
-            elif sequence.status is Status.WAITING_FOR_GRAMMAR:
-                self._enqueue(sequence)
-            elif sequence.status is Status.DECODING:
-                self.running.can_decode[sequence.slot] = True
-        return self.abort(stuck, Finish.STUCK)
+        """Take in the masks that are ready, between steps."""
+        return self._act_on_masks(self.grammars.collect(idle))
+
+    def plan_masks(
+        self, step: ScheduledStep, forward_is_over: Callable[[], bool]
+    ) -> tuple[MaskPlan, BatchesByDestination]:
+        """Wait for a step's masks, but not for long. Every earlier step must be committed."""
+        batches = self._act_on_masks(self.grammars.wait_for(step.all_grammars, forward_is_over))
+        return plan_masks(step, self.running, self.searches), batches
 
     def schedule(self) -> ScheduledStep | None:
         """Plan the next step, or return None if nothing can run."""
@@ -156,6 +154,21 @@ class Scheduler:
         )
 
     # Waiting
+
+    def _act_on_masks(self, grammars: list[GrammarState]) -> BatchesByDestination:
+        """Let these sequences go on, and end those that no token can follow."""
+        stuck = []
+        for grammar in grammars:
+            if (sequence := self.sequences.get(grammar.sequence_id)) is None:
+                continue
+            # A search with no way forward ends by itself, and may have finished beams to show.
+            if grammar.failed or not (sequence.request.search or grammar.allows_a_token):
+                stuck.append(sequence.id)
+            elif sequence.status is Status.DECODING:
+                self.running.can_decode[sequence.slot] = True
+            elif sequence.status is Status.WAITING_FOR_GRAMMAR:
+                self._enqueue(sequence)
+        return self.abort(stuck, Finish.STUCK)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if sequence.request.search:
@@ -284,9 +297,6 @@ class Scheduler:
     def _close(self, draft: StepDraft) -> ScheduledStep:
         step = draft.finish(self.running, self.kv)
         self._counters.encoded_image_tiles += len(draft.image_tiles.pixels)
-        if masks := step.plan.masks:
-            # Their next masks depend on the tokens that this step samples.
-            self.running.can_decode[masks.slots] = False
         # Only now, because this step's rows still use the slots that the prompts were prefilled in.
         for search in draft.new_searches:
             self._vacate(search.sequence)
@@ -309,14 +319,15 @@ class Scheduler:
         for slot in slots[~going_on].tolist():
             self._finish(running.sequences[slot])
         masked = going_on & running.constrained[slots]
-        for slot, token in zip(slots[masked].tolist(), tokens[masked].tolist(), strict=True):
-            if grammar := running.sequences[slot].grammar:
-                self.grammars.advance(grammar, parents=[0], tokens=[token])
+        if masked.any():
+            sampled = zip(slots[masked].tolist(), tokens[masked].tolist(), strict=True)
+            grammars = ((running.sequences[slot].grammar, token) for slot, token in sampled)
+            self.grammars.advance([(one, (0,), (token,)) for one, token in grammars if one])
         return finishes
 
     def _commit_searches(self, step: ScheduledStep, result: StepResult, outbox: Outbox) -> None:
         for search, found in zip(step.searches, result.searches, strict=True):
-            if not self.searches.is_running(search):
+            if not self.searches.is_running(search) or search.phase is Phase.MASK_LATE:
                 continue
             sequence = search.sequence
             _note_first_token(sequence, outbox)

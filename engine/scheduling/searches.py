@@ -1,8 +1,8 @@
 """Beam searches: the slots that their beams decode in, and which beams go on after each step.
 
 A search's prompt is prefilled like any sequence. From then on, each of its beams has a slot and a
-decode row. Which beams fork depends on a step's result, so a search joins no further step until
-its last one is committed.
+decode row. Which beams fork depends on a step's result, so the engine commits a step that has
+a search before it plans the next.
 """
 
 from dataclasses import dataclass, field
@@ -35,6 +35,8 @@ class Phase(Enum):
     READY = auto()
     # It is part of a step whose result has not come back.
     IN_STEP = auto()
+    # It has sat a step out, and joins no other until its masks are there.
+    MASK_LATE = auto()
     # Only the postprocess pool can see stop strings, so it is choosing among the candidates.
     AWAITING_SURVIVORS = auto()
 
@@ -73,7 +75,7 @@ class Search:
 
     def join_step(self, first_row: int) -> SearchPlan:
         self.phase = Phase.IN_STEP
-        request, grammar = self.sequence.request, self.sequence.grammar
+        request = self.sequence.request
         assert request.search is not None
         return SearchPlan(
             first_row=first_row,
@@ -84,7 +86,6 @@ class Search:
             num_alternatives=request.search.alternatives,
             adjustments=self.adjustments,
             output_tokens=self.output_tokens,
-            masks=grammar.masks if grammar else None,
         )
 
 
@@ -144,7 +145,8 @@ class SearchTable:
         return [
             search
             for search in self.running.values()
-            if search.phase is Phase.READY and not search.sequence.awaits_mask
+            if search.phase is Phase.READY
+            or (search.phase is Phase.MASK_LATE and not search.sequence.awaits_mask)
         ]
 
     def is_running(self, search: Search) -> bool:
@@ -204,7 +206,7 @@ class SearchTable:
         self._kv.fork(search.slots, parents, search.num_prompt_tokens)
         search.beams, search.phase = survivors, Phase.READY
         if grammar := search.sequence.grammar:
-            self._grammars.advance(grammar, parents.tolist(), tokens.tolist())
+            self._grammars.advance([(grammar, parents.tolist(), tokens.tolist())])
         if search.sequence.request.sampling.penalised:
             search.output_tokens = np.column_stack([search.output_tokens[parents], tokens])
 

@@ -14,6 +14,8 @@ from engine.step.limits import Limits
 from engine.step.plan import Indices
 
 VACANT = -1
+# An admission id that no slot ever has, for a result that is not to be kept.
+DROPPED = -2
 NOT_SCORED = -1
 
 
@@ -29,7 +31,7 @@ class SlotTable:
         self.admission_id = np.full(size, VACANT)
         self.sequence_id = np.zeros(size, np.int64)
         self.destination = np.zeros(size, np.int64)
-        # Set once a sequence is prefilled. Unset while a constrained one waits for its next mask.
+        # Set once a sequence is prefilled. Unset while a constrained one waits for a late mask.
         self.can_decode = np.zeros(size, bool)
         self.constrained = np.zeros(size, bool)
         # The prompt and the output, as far as the host has seen it.

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from engine.step.limits import Capacity
-from engine.step.plan import StepPlan
+from engine.step.plan import MaskPlan, StepPlan
 from engine.step.result import StepResult
 
 
@@ -17,8 +17,23 @@ class PendingStep(Protocol):
         """Wait for the step to end."""
 
 
+class PendingForward(Protocol):
+    """A step of which only the forward pass has been submitted. No other may come between."""
+
+    def ready(self) -> bool:
+        """Whether the device has finished it, and now waits."""
+
+    def finish(self, masks: MaskPlan) -> PendingStep:
+        """Queue the rest of the step."""
+
+
 class Executor(Protocol):
     capacity: Capacity
+    # What runs more slowly than it should: kernels that their twins replace, and "graphs".
+    fallbacks: tuple[str, ...]
 
     def submit(self, plan: StepPlan) -> PendingStep:
         """Queue a step behind the earlier ones, without waiting for their results."""
+
+    def submit_forward(self, plan: StepPlan) -> PendingForward:
+        """As `submit`, for a step whose masks depend on the result of the one before it."""

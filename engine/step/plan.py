@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.masks import Masks
+
 Indices = NDArray[np.int64]
-# [rows, vocabulary / 8]: one bit for each token id, lowest first, set if that token may come next.
-Masks = NDArray[np.uint8]
+# Stands for the token that was last sampled for a row's slot.
+LAST_SAMPLED = -1
 
 
 def no_indices() -> Indices:
@@ -76,18 +78,23 @@ class SamplerSetup:
     # Which of its request's `n` samples the sequence is. Each draws its own noise.
     sample_index: int
     adjustments: Adjustments | None
+    # Whether each of its steps brings a mask.
+    masked: bool
     # What it generated before it was preempted or moved, which penalties count.
     output_tokens: Indices
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MaskPlan:
-    """The tokens that constrained sequences may sample in this step. One entry for each."""
+    """The tokens that a step's constrained rows may take. It follows the step's forward pass."""
 
+    # A mask for each of these slots.
     slots: Indices
-    masks: Masks
-    # A mask overwrites its slot's bias, so a sequence that has a `logit_bias` sends it again.
-    biases: list[TokenBias | None]
+    masks: list[Masks]
+    # Indices into `StepPlan.sample_rows` that have no mask in time. Their slots stay as they are.
+    skipped_samples: Indices
+    # For each of the step's searches: a mask for each beam, or none.
+    beam_masks: list[list[Masks]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -107,7 +114,6 @@ class SearchPlan:
     adjustments: Adjustments | None
     # [beams, length]: each beam's tokens. It has no columns unless penalties need them.
     output_tokens: Indices
-    masks: Masks | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -163,7 +169,6 @@ class StepPlan:
     sample_rows: Indices
     sample_slots: Indices
     sampler_setups: list[SamplerSetup] = field(default_factory=list)
-    masks: MaskPlan | None = None
     scores: ScorePlan | None = None
     searches: list[SearchPlan] = field(default_factory=list)
 
@@ -172,6 +177,7 @@ class StepPlan:
         return len(self.slots) - len(self.chunk_token_ids)
 
     @property
-    def beam_slots(self) -> Indices:
-        """The slot of each of `beam_token_ids`."""
-        return self.slots[self.num_decodes - len(self.beam_token_ids) : self.num_decodes]
+    def token_ids(self) -> Indices:
+        """The token that goes into each row, or `LAST_SAMPLED`."""
+        sampled = np.full(self.num_decodes - len(self.beam_token_ids), LAST_SAMPLED)
+        return np.concatenate([sampled, self.beam_token_ids, self.chunk_token_ids])

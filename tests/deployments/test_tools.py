@@ -108,7 +108,7 @@ def test_a_form_applies_after_the_reasoning(pipelines):
         job = pipelines["thinking"].jobs.chat(json.dumps(body | fields).encode())[1]
         assert (job.text.markup and job.text.markup.thinking) == thinking
         [matcher] = pipelines["thinking"].engine.scheduler.grammars._compiler.matchers(
-            job.prompts[0].sampling.constraint
+            job.prompts[0].sampling
         )
         for text, fits in (
             ('Hm {.</think>\n\n{"a": 1}', bool(thinking)),

@@ -1,6 +1,8 @@
 import pytest
 
 from engine.execution.outputs.pending import PendingResult
+from engine.kernels.twins.backend import TorchKernels
+from engine.kernels.twins.trials import Verdict
 from tests.engine.driving import capture_stand_in_graphs, start
 
 
@@ -17,3 +19,16 @@ def engine_of(request, tiny_llama, monkeypatch):
         return engine
 
     return make
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    """Engines on the CPU choose their kernels as a GPU's do, and interpret those of Triton."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr("engine.execution.startup.runner.first_kernels", TorchKernels)
+
+
+@pytest.fixture
+def triton_unchecked(like_a_gpu, monkeypatch):
+    """Every Triton kernel is adopted, so that no twin can stand in for one that is wrong."""
+    monkeypatch.setattr("engine.execution.startup.kernels.judge", lambda *_: Verdict(True, ""))

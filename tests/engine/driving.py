@@ -10,6 +10,7 @@ import torch
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.execution import graphs
+from engine.kernels.gpu.tasks import TaskPlanner
 from engine.messages import Generate, SamplingParams
 
 
@@ -20,17 +21,27 @@ def start(model, vision=None, token_bytes=(), **settings):
         "num_gpu_blocks_override": 200,
         "block_size": 8,
     }
+    if settings.get("device") == "cuda":
+        # Or a twin could stand in for a kernel that is wrong.
+        defaults["gpu_kernels"] = "triton"
     return Engine.start(EngineConfig(model=str(model), **defaults | settings), vision, token_bytes)
 
 
-def capture_stand_in_graphs(engine, replayed=lambda work: work, with_prefill=False):
+def capture_stand_in_graphs(engine, replayed=lambda work: work):
     """The host's side of CUDA graphs: the same padding, with the work done anew at each replay."""
 
     def capture(work, _):
         return SimpleNamespace(replay=replayed(work), pool=int)
 
+    runner = engine.executor.runner
+    shape, block_size = runner.model.shape, runner.limits.block_size
+    # As the Triton kernels' untuned tiles have it. The CPU's take every row for a decode.
+    rows = 64 // shape.group_size
+    planner = TaskPlanner(
+        num_kv_heads=shape.num_kv_heads, rows_per_block=rows, block_size=block_size
+    )
     with patch.object(graphs, "capture", capture), torch.inference_mode():
-        engine.executor.runner.capture_graphs(with_prefill)
+        runner.capture_graphs(planner)
 
 
 def request(

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from engine.execution import startup
 from engine.execution.outputs import selector
 from tests.beams import assert_same_beams, messages, plain_search, scored, search
 from tests.engine.driving import generate, random_prompts, request, start
@@ -182,10 +181,7 @@ def test_an_engine_refuses_a_search_that_cannot_fit_and_runs_one_that_just_does(
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py runs these kernels natively")
-def test_the_triton_kernels_find_the_same_beams(tiny_llama, monkeypatch):
-    from engine.kernels.gpu.backend import TritonKernels
-
-    monkeypatch.setattr(startup, "choose_kernels", TritonKernels)
+def test_the_triton_kernels_find_the_same_beams(tiny_llama, triton_unchecked):
     job = {"prompt": PROMPT, "width": 3, "max_tokens": 6}
     [beams] = search(start(tiny_llama.name), [job])
     assert_same_beams(scored(beams), tiny_llama.beams(**job))

@@ -1,11 +1,13 @@
 """Whole generations on a tiny model, in each way that the engine can run them."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 
-from engine.execution import startup
 from engine.execution.outputs.pending import PendingResult
+from engine.execution.startup.kernels import first_kernels
 from engine.messages import Abort, Finish
 from tests.engine.driving import generate, random_prompts, request, start
 
@@ -125,11 +127,9 @@ def test_an_abort_is_confirmed_and_nothing_follows_it(engine_of):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py runs these kernels natively")
-def test_the_triton_kernels_generate_what_the_cpu_does(tiny_llama, monkeypatch):
-    from engine.kernels.gpu.backend import TritonKernels
-
+def test_the_triton_kernels_generate_what_the_cpu_does(tiny_llama, triton_unchecked):
     sampled = {"prompt": PROMPTS[3], "max_tokens": 5, "n": 2, "temperature": 1, "top_k": 20}
     jobs = [{"prompt": PROMPTS[5], "max_tokens": 5}, sampled | {"repetition_penalty": 1.2}]
-    expected = generate(start(tiny_llama.name), jobs)
-    monkeypatch.setattr(startup, "choose_kernels", TritonKernels)
+    with patch("engine.execution.startup.runner.first_kernels", first_kernels):
+        expected = generate(start(tiny_llama.name), jobs)
     assert generate(start(tiny_llama.name, max_num_batched_tokens=20), jobs) == expected

@@ -6,7 +6,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine.execution import startup
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.compiler.target import host_target
 from tests.engine.driving import generate, logits_seen, random_prompts, start
@@ -37,7 +36,9 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_own(smollm, monke
     # With the dot instruction, the inputs of each product are rounded too.
     for target in (CPU_TARGETS["host"], CPU_TARGETS["wide"]):
         kernels = CpuKernels(torch.bfloat16, torch.get_num_threads(), target)
-        monkeypatch.setattr(startup, "choose_kernels", lambda *_, kernels=kernels: kernels)
+        monkeypatch.setattr(
+            "engine.execution.startup.runner.first_kernels", lambda *_, kernels=kernels: kernels
+        )
         engine = start(smollm.name, dtype="bfloat16", max_model_len=256, block_size=16)
         ours = errors(logits_seen(engine, {"prompt": ids, "max_tokens": 1})[0])
         print(f"mean and worst error, and divergence: {ours.tolist()}, against {theirs.tolist()}")
@@ -47,7 +48,7 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_own(smollm, monke
 @pytest.mark.parametrize(("has_dot", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_auto_is_bfloat16_where_the_cpu_multiplies_it(tiny_llama, monkeypatch, has_dot, dtype):
     target = replace(host_target(), bfloat16_dot=has_dot)
-    monkeypatch.setattr(startup, "host_target", lambda: target)
+    monkeypatch.setattr("engine.execution.startup.device.host_target", lambda: target)
     assert start(tiny_llama.name, dtype="auto").executor.runner.kv_spec.dtype == dtype
 
 
@@ -78,7 +79,7 @@ def test_every_path_runs_in_bfloat16(tiny_llama, model_impl):
 def test_a_matrix_of_odd_depth_is_replayed_right_beside_bfloat16_pairs(tmp_path, monkeypatch):
     save_tiny(tmp_path, "llama", intermediate_size=135)
     kernels = CpuKernels(torch.bfloat16, target=CPU_TARGETS["wide"])
-    monkeypatch.setattr(startup, "choose_kernels", lambda *_: kernels)
+    monkeypatch.setattr("engine.execution.startup.runner.first_kernels", lambda *_: kernels)
     job = {"prompt": random_prompts([20])[0], "max_tokens": 3}
     engines = (start(tmp_path, dtype="bfloat16", enforce_eager=eager) for eager in (True, False))
     assert torch.equal(*(logits_seen(engine, job)[0] for engine in engines))

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from engine.execution import startup
 from tests.beams import assert_same_beams, scored, search
 from tests.engine.driving import generate, logits_seen, request, start
 from tests.imaging import prepare
@@ -98,10 +97,7 @@ def test_beams_on_an_image_equal_transformers(tiny_vision):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py runs these kernels natively")
-def test_the_triton_kernels_attend_both_ways_inside_an_image(tiny_vision_models, monkeypatch):
-    from engine.kernels.gpu.backend import TritonKernels
-
-    monkeypatch.setattr(startup, "choose_kernels", TritonKernels)
+def test_the_triton_kernels_attend_both_ways_inside_an_image(tiny_vision_models, triton_unchecked):
     reference, messages = tiny_vision_models("gemma3"), chat(["a", A, B])
     job, vision = job_for(reference, messages, max_tokens=1)
     logits, _ = logits_seen(start(reference.name, vision), job)

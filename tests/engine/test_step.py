@@ -24,7 +24,16 @@ class Pickling:
         self._executor = executor
 
     def submit(self, plan):
-        pending = self._executor.submit(self._send(plan))
+        return self._pending(self._executor.submit(self._send(plan)))
+
+    def submit_forward(self, plan):
+        forward = self._executor.submit_forward(self._send(plan))
+        return SimpleNamespace(
+            ready=lambda: False,
+            finish=lambda masks: self._pending(forward.finish(self._send(masks))),
+        )
+
+    def _pending(self, pending):
         return SimpleNamespace(ready=lambda: False, result=lambda: self._send(pending.result()))
 
     def _send(self, record):
@@ -70,9 +79,9 @@ def test_answers_are_the_same_when_every_plan_and_result_is_pickled(small_model)
         "BlockCopies.targets",
         "BlockTableChanges.target_rows",
         "Logprobs.values",
+        "MaskPlan.beam_masks",
         "MaskPlan.masks",
         "ScorePlan.prompt_rows",
-        "SearchPlan.masks",
         "SearchPlan.output_tokens",
         "SearchResult.alternatives",
         "TokenBias.allowed_tokens",
@@ -112,7 +121,7 @@ def test_sampled_scored_and_beam_rows_share_one_call_of_the_head(tiny_llama):
     assert calls == [1 + 9 + 1, 4 + 1 + 5, 4 + 1 + 5]
 
 
-def test_a_token_that_a_graph_samples_is_scored_from_the_same_logits(tiny_llama):
+def test_with_graphs_a_token_is_scored_from_the_logits_that_it_was_drawn_from(tiny_llama):
     engine = start(tiny_llama.name, max_num_seqs=4, max_num_beams=1)
     capture_stand_in_graphs(engine)
     assert head_calls(engine, request([5, 6, 7], 3, n=2, logprobs=2)) == [1, 2, 2]

@@ -9,6 +9,22 @@ from engine.execution.outputs.selector import Shortlist, join_shortlists
 from engine.step.result import StepResult
 
 
+class Milestone:
+    """The point that the device's queue has been filled to when this is made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.Event() if device.type == "cuda" else None
+        if self._event is not None:
+            self._event.record()
+
+    def is_reached(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+
 class PendingResult:
     """The runner's `PendingStep`. Its `result` is the only call that waits for the device."""
 
@@ -17,18 +33,14 @@ class PendingResult:
         self._shortlists = shortlists
         # Always a copy, since the next replay of a graph overwrites the tokens of this one.
         self._tokens = tokens.to("cpu", non_blocking=True, copy=True)
-        self._copied = None
-        if tokens.is_cuda:
-            # The other copies were queued earlier, so this event covers them too.
-            self._copied = torch.cuda.Event()
-            self._copied.record()
+        # The other copies were queued earlier, so this covers them too.
+        self._copied = Milestone(tokens.device)
 
     def ready(self) -> bool:
-        return self._copied is None or self._copied.query()
+        return self._copied.is_reached()
 
     def result(self) -> StepResult:
-        if self._copied is not None:
-            self._copied.synchronize()
+        self._copied.wait()
         return StepResult(
             token_ids=self._tokens.numpy().astype(np.int32),
             logprobs=join_scores(self._scored),

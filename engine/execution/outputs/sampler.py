@@ -10,8 +10,8 @@ from torch import Tensor
 
 from engine.execution.outputs.tables import (
     adjustment_settings,
-    apply_masks,
     new_tables,
+    upload_masks,
     write_bias,
     write_history,
 )
@@ -19,9 +19,6 @@ from engine.kernels import sampling as column
 from engine.kernels.interface import upload
 from engine.kernels.sampling import OUTPUT_UNIT, SamplingKernels
 from engine.step.plan import MaskPlan, SamplerSetup
-
-# Rows whose masks are unpacked at once, which bounds the memory that it takes.
-_MASK_ROWS = 64
 
 
 class Sampler:
@@ -45,15 +42,9 @@ class Sampler:
                 write_history(self._tables.history[setup.slot], adjustments, setup.output_tokens)
 
     def set_masks(self, plan: MaskPlan) -> None:
-        """Put each mask in its slot's row of the bias, where a CUDA graph finds it too."""
-        for start in range(0, len(plan.slots), _MASK_ROWS):
-            some = slice(start, start + _MASK_ROWS)
-            rows = self._tables.bias.new_zeros(len(plan.slots[some]), self._vocabulary)
-            for index, bias in enumerate(plan.biases[some]):
-                if bias:
-                    write_bias(rows[index], bias)
-            apply_masks(rows, plan.masks[some])
-            self._tables.bias.index_copy_(0, upload(plan.slots[some], self._device), rows)
+        if plan.masks:
+            slots, masks = upload(plan.slots, self._device), upload_masks(plan.masks, self._tables)
+            self._tables.masks.index_copy_(0, slots, masks)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         """Draw a token for each row, and count it in its slot's history."""
@@ -64,7 +55,7 @@ class Sampler:
 
     def _settings(self, setup: SamplerSetup) -> NDArray[np.float64]:
         identity = struct.pack("<qq", setup.seed, setup.sample_index)
-        row = adjustment_settings(setup.adjustments)
+        row = adjustment_settings(setup.adjustments, setup.masked)
         row[column.TEMPERATURE] = setup.temperature
         row[column.TOP_K] = setup.top_k if setup.top_k < self._vocabulary else 0
         row[column.TOP_P] = setup.top_p

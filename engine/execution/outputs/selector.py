@@ -15,8 +15,9 @@ from engine.execution.outputs.scorer import likeliest
 from engine.execution.outputs.tables import beam_tables
 from engine.kernels.interface import upload
 from engine.kernels.sampling import SamplingKernels
+from engine.masks import Masks
 from engine.messages import ALTERNATIVE, CANDIDATE
-from engine.step.plan import Indices, SearchPlan, StepPlan
+from engine.step.plan import Indices, MaskPlan, SearchPlan, StepPlan
 from engine.step.result import SearchResult
 
 # Beams scored at once. It bounds the memory taken, which is a few numbers per beam and token id.
@@ -32,6 +33,8 @@ class Piece:
     search_index: int
     beams: slice
     position: int
+    # One for each of its beams, or none.
+    masks: list[Masks]
 
     @property
     def num_beams(self) -> int:
@@ -60,13 +63,19 @@ class Shortlist:
     alternative_logprobs: Tensor
 
 
-def group_beams(plan: StepPlan) -> list[Group]:
+def group_beams(plan: StepPlan, masks: MaskPlan | None) -> list[Group]:
     by_shape = defaultdict(list)
     for index, search in enumerate(plan.searches):
         position = int(plan.positions[search.first_row])
         for start in range(0, len(search.scores), MAX_ROWS):
             beams = slice(start, min(start + MAX_ROWS, len(search.scores)))
-            piece = Piece(search=search, search_index=index, beams=beams, position=position)
+            piece = Piece(
+                search=search,
+                search_index=index,
+                beams=beams,
+                position=position,
+                masks=masks.beam_masks[index][beams] if masks else [],
+            )
             by_shape[piece.num_beams, search.num_candidates, search.num_alternatives].append(piece)
     groups = []
     for alike in by_shape.values():
@@ -119,7 +128,7 @@ def _total_scores(kernels: SamplingKernels, pieces: list[Piece], logprobs: Tenso
     beam_scores = upload(so_far, logprobs.device)[:, :, None]
     totals = logprobs + beam_scores
     for index, piece in enumerate(pieces):
-        if piece.search.adjustments:
+        if piece.search.adjustments or piece.masks:
             adjusted = _adjusted(kernels, piece, logprobs[index])
             torch.add(adjusted, beam_scores[index], out=totals[index])
     return totals
@@ -127,9 +136,8 @@ def _total_scores(kernels: SamplingKernels, pieces: list[Piece], logprobs: Tenso
 
 def _adjusted(kernels: SamplingKernels, piece: Piece, logprobs: Tensor) -> Tensor:
     search, scores = piece.search, logprobs.clone()
-    assert search.adjustments is not None
-    masks = None if search.masks is None else search.masks[piece.beams]
-    tables, rows = beam_tables(search.adjustments, search.output_tokens[piece.beams], masks, scores)
+    outputs = search.output_tokens[piece.beams]
+    tables, rows = beam_tables(search.adjustments, outputs, piece.masks, scores)
     kernels.adjust_scores(scores, tables, rows, torch.full_like(rows, piece.position))
     return scores
 

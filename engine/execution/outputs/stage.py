@@ -4,7 +4,7 @@ Three kinds of row need them: rows that are sampled (and perhaps scored), the ro
 rows of a prompt that is scored. No row is of two kinds, so the head sees each row at most once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,10 @@ from engine.kernels.interface import upload
 from engine.kernels.sampling import SamplingKernels
 from engine.models.interface import Model
 from engine.step.limits import Limits
-from engine.step.plan import ScorePlan, StepPlan
+from engine.step.plan import Indices, MaskPlan, ScorePlan, StepPlan
+
+# A graph that does `OutputStage.sample_from` for some rows, slots and positions.
+GraphSample = Callable[[Indices, Indices, Indices], Tensor]
 
 
 class Samples(NamedTuple):
@@ -40,49 +43,57 @@ class OutputStage:
         self.last_tokens = torch.zeros(limits.num_slots, dtype=torch.int64, device=device)
         self._kernels = kernels
         self._device = device
+        self._spare_slot = limits.spare_slot
         self._sampler = Sampler(kernels, limits.spare_slot + 1, model.shape.vocab_size, device)
-
-    def prepare(self, plan: StepPlan) -> None:
-        """Take in what the host has decided since the last step. Call it before the forward."""
-        if plan.sampler_setups:
-            self._sampler.set_up(plan.sampler_setups)
-        if plan.masks:
-            self._sampler.set_masks(plan.masks)
-        if len(plan.beam_token_ids):
-            slots, tokens = upload_together(self._device, plan.beam_slots, plan.beam_token_ids)
-            self.last_tokens[slots] = tokens
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         tokens = self._sampler.sample(logits, slots, positions)
         self.last_tokens.index_copy_(0, slots, tokens)
         return tokens
 
-    def finish(self, plan: StepPlan, hidden: Tensor, drawn: Samples | None) -> PendingResult:
-        """`drawn` is given if a CUDA graph has done the sampling already."""
-        must_sample = drawn is None and len(plan.sample_rows) > 0
+    def sample_from(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        return self.sample(self.head.logits(hidden), slots, positions)
+
+    def finish(
+        self, plan: StepPlan, hidden: Tensor, masks: MaskPlan | None, graph: GraphSample | None
+    ) -> PendingResult:
+        if plan.sampler_setups:
+            self._sampler.set_up(plan.sampler_setups)
+        slots = plan.sample_slots
+        if masks:
+            self._sampler.set_masks(masks)
+            slots = slots.copy()
+            slots[masks.skipped_samples] = self._spare_slot
+
+        tokens, must_sample = self.last_tokens[:0], len(slots) > 0
+        # A graph keeps no logits, so it cannot sample tokens that are to be scored.
+        if must_sample and graph and not (plan.scores and len(plan.scores.samples)):
+            tokens = graph(plan.sample_rows, slots, plan.positions[plan.sample_rows])
+            must_sample = False
         sampled_rows = [np.unique(plan.sample_rows)] if must_sample else []
-        beam_groups = group_beams(plan)
+        beam_groups = group_beams(plan, masks)
         prompt_rows = in_pieces(plan.scores.prompt_rows) if plan.scores else []
         logits = self.head.logits_by_group(
             hidden, [*sampled_rows, *(group.rows for group in beam_groups), *prompt_rows]
         )
 
+        scored = []
         if must_sample:
-            drawn = self._draw(plan, next(logits))
-        tokens = drawn.tokens if drawn else self.last_tokens[:0]
-        scored = self._score_samples(plan.scores, drawn) if plan.scores and drawn else []
-        del drawn  # Frees its logits before the next ones are computed.
+            drawn = self._draw(plan, slots, next(logits))
+            tokens = drawn.tokens
+            scored = self._score_samples(plan.scores, drawn) if plan.scores else []
+            del drawn  # Frees its logits before the next ones are computed.
         shortlists = [shortlist(self._kernels, one.pieces, next(logits)) for one in beam_groups]
         if plan.scores:
             scored += self._score_prompts(plan.scores, logits)
         return PendingResult(tokens, scored, shortlists)
 
-    def _draw(self, plan: StepPlan, logits: Tensor) -> Samples:
+    def _draw(self, plan: StepPlan, sample_slots: Indices, logits: Tensor) -> Samples:
         """`logits` has a row for each distinct sampled row."""
         rows = plan.sample_rows
         if len(logits) < len(rows):
             logits = logits[upload(np.unique(rows, return_inverse=True)[1], self._device)]
-        slots, positions = upload_together(self._device, plan.sample_slots, plan.positions[rows])
+        slots, positions = upload_together(self._device, sample_slots, plan.positions[rows])
         return Samples(self.sample(logits, slots, positions), logits)
 
     def _score_samples(self, plan: ScorePlan, drawn: Samples) -> list[Scored]:

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.kernels import sampling as column
-from engine.kernels.interface import upload
+from engine.kernels.interface import upload, upload_rows
 from engine.kernels.sampling import OUTPUT_UNIT, PROMPT_FLAG, STOP_FLAG, SamplingTables
-from engine.step.plan import Adjustments, Indices, Masks, TokenBias, no_indices
+from engine.masks import Masks, count_mask_words
+from engine.step.plan import Adjustments, Indices, TokenBias, no_indices
 
 # Beyond these, float32 scores would overflow. The outcome is already all or nothing here.
 _LEAST_REPETITION, _MOST_REPETITION = 1e-9, 1e9
@@ -20,15 +21,17 @@ _LEAST_REPETITION, _MOST_REPETITION = 1e-9, 1e9
 def new_tables(rows: int, vocabulary: int, device: torch.device) -> SamplingTables:
     return SamplingTables(
         settings=torch.zeros(rows, column.NUM_SETTINGS, dtype=torch.float64, device=device),
-        # A row of these two is read only if its settings say that it has been written.
+        # A row of these three is read only if its settings say that it has been written.
         bias=torch.empty(rows, vocabulary, dtype=torch.float32, device=device),
         history=torch.empty(rows, vocabulary, dtype=torch.int32, device=device),
+        masks=torch.empty(rows, count_mask_words(vocabulary), dtype=torch.int32, device=device),
     )
 
 
-def adjustment_settings(adjustments: Adjustments | None) -> NDArray[np.float64]:
+def adjustment_settings(adjustments: Adjustments | None, masked: bool) -> NDArray[np.float64]:
     """A row of settings, in which the columns for drawing a token are left at zero."""
     row = np.zeros(column.NUM_SETTINGS)
+    row[column.MASKED] = masked
     if adjustments:
         repetition = min(max(adjustments.repetition_penalty, _LEAST_REPETITION), _MOST_REPETITION)
         row[column.ADJUSTED] = True
@@ -58,15 +61,14 @@ def write_history(row: Tensor, adjustments: Adjustments, output_tokens: Indices)
     )
 
 
-def apply_masks(bias: Tensor, masks: Masks) -> None:
-    """Bar the tokens that each row's mask leaves out. Masks cross to the device as bits."""
-    bits = 1 << torch.arange(8, dtype=torch.uint8, device=bias.device)
-    barred = (upload(masks, bias.device)[:, :, None] & bits == 0).flatten(1)
-    bias.masked_fill_(barred[:, : bias.shape[1]], -torch.inf)
+def upload_masks(masks: list[Masks], tables: SamplingTables) -> Tensor:
+    """As rows for `tables.masks`. A model's head may be narrower than its config's vocabulary."""
+    words = tables.masks.shape[1]
+    return upload_rows([mask[:words] for mask in masks], tables.masks.device)
 
 
 def beam_tables(
-    adjustments: Adjustments, output_tokens: Indices, masks: Masks | None, scores: Tensor
+    adjustments: Adjustments | None, output_tokens: Indices, masks: list[Masks], scores: Tensor
 ) -> tuple[SamplingTables, Tensor]:
     """Tables for some beams of one search, and each beam's row in them.
 
@@ -74,19 +76,18 @@ def beam_tables(
     and each fork would have to copy its rows anyway.
     """
     (beams, vocabulary), device = scores.shape, scores.device
-    beams_differ = masks is not None or output_tokens.size > 0
+    beams_differ = bool(masks) or output_tokens.size > 0
     tables = new_tables(beams if beams_differ else 1, vocabulary, device)
-    tables.settings[:] = upload(adjustment_settings(adjustments), device)
-    write_bias(tables.bias[0], adjustments.bias)
-    write_history(tables.history[0], adjustments, no_indices())
-    if not beams_differ:
-        return tables, torch.zeros(beams, dtype=torch.int64, device=device)
-
-    tables.bias[1:], tables.history[1:] = tables.bias[0], tables.history[0]
-    if masks is not None:
-        apply_masks(tables.bias, masks)
+    tables.settings[:] = upload(adjustment_settings(adjustments, bool(masks)), device)
+    if masks:
+        tables = tables._replace(masks=upload_masks(masks, tables))
+    if adjustments:
+        write_bias(tables.bias[0], adjustments.bias)
+        write_history(tables.history[0], adjustments, no_indices())
+        tables.bias[1:], tables.history[1:] = tables.bias[0], tables.history[0]
     if output_tokens.size:
         tokens = upload(output_tokens, device)
         units = torch.full_like(tokens, OUTPUT_UNIT, dtype=torch.int32)
         tables.history.scatter_add_(1, tokens, units)
-    return tables, torch.arange(beams, device=device)
+    rows = torch.arange(beams, device=device)
+    return tables, rows if beams_differ else rows.zero_()

@@ -10,7 +10,7 @@ from engine.kernels.cpu.layers import ADD_RMS_NORM, SILU_MULTIPLY
 from engine.kernels.cpu.linear import PackedMatrix
 from engine.kernels.cpu.sampling import ADJUST_SCORES, LOG_SOFTMAX, SAMPLE, top_k
 from engine.kernels.interface import BatchLayout
-from engine.kernels.sampling import ADJUSTED, SamplingTables
+from engine.kernels.sampling import ADJUSTED, MASKED, SamplingTables
 
 
 class CpuKernels:
@@ -56,8 +56,13 @@ class CpuKernels:
         self.launcher.launch(SILU_MULTIPLY, Grid.by_rows(rows, width), gate_up, output, width=width)
         return output
 
-    def attention(self, layout: BatchLayout, group_size: int) -> PagedAttention:
+    def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> PagedAttention:
         return PagedAttention(self.launcher, layout, group_size, self._operand_dtype)
+
+    def copy_blocks(self, memory: Tensor, sources: Tensor, targets: Tensor) -> None:
+        # One by one, because a gather would move each byte twice.
+        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+            memory[:, target] = memory[:, source]
 
     def adjust_scores(
         self, scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
@@ -70,7 +75,7 @@ class CpuKernels:
         self, logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
     ) -> Tensor:
         (rows, vocabulary), scores = logits.shape, logits.float().contiguous()
-        if tables.settings.numpy()[slots.numpy(), ADJUSTED].any():
+        if tables.settings.numpy()[slots.numpy()][:, [ADJUSTED, MASKED]].any():
             self.adjust_scores(scores := scores.clone(), tables, slots, positions)
         tokens = torch.empty(rows, dtype=torch.int64)
         arguments = scores, tables.settings, slots.contiguous(), positions.contiguous(), tokens

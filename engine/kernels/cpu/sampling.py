@@ -27,6 +27,7 @@ from engine.kernels.cpu.compiler.values import Value, Variable, target
 from engine.kernels.cpu.launcher import Kernel
 from engine.kernels.cpu.threads import Task
 from engine.kernels.sampling import NUM_SETTINGS, OUTPUT_UNIT, PROMPT_FLAG, STOP_FLAG
+from engine.masks import MASK_WORD_BITS, count_mask_words
 
 # A long sum is taken in so many vectors at once, so that no addition waits for the one before.
 _PARALLEL_SUMS = 4
@@ -51,6 +52,7 @@ def _adjust_scores(
     settings: Pointer,
     bias: Pointer,
     history: Pointer,
+    masks: Pointer,
     slots: Pointer,
     positions: Pointer,
     *,
@@ -74,6 +76,12 @@ def _adjust_scores(
                 score.set(score - times * frequency - minimum(times, 1) * presence)
                 score.set(where((entry & barring_flag) != 0, -math.inf, score))
             scores[span] = score
+    with when(setting[column.MASKED] > 0):
+        masks += slots[row] * count_mask_words(vocabulary)
+        for span in spans(vocabulary):
+            word = masks[span.start // MASK_WORD_BITS] >> span.start % MASK_WORD_BITS
+            allowed = (vector(word) >> lane_numbers()) & 1
+            scores[span] = where(allowed != 0, scores[span], -math.inf)
 
 
 def _sample(

@@ -1,49 +1,32 @@
 """The GPU's implementation of `Kernels`."""
 
-from typing import NamedTuple
-
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from engine.kernels.gpu import layers
-from engine.kernels.gpu.attention import PagedAttention
-from engine.kernels.gpu.sampling import adjust_scores, sample
-
-
-class DenseMatrix(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-
-    def multiply(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
-    def rows(self, indices: Tensor) -> Tensor:
-        return self.weight.index_select(0, indices)
+from engine.kernels.gpu import copying, layers, rotation, sampling, scores, tuning
+from engine.kernels.gpu.attention import PagedAttention, TileChoice
+from engine.kernels.interface import BatchLayout
+from engine.kernels.twins.backend import Attend, TorchKernels
+from engine.kernels.twins.workload import Workload
 
 
-class TritonKernels:
-    """Weights, activations and the cache all have the model's dtype."""
-
-    transposed_keys = False
-    add_rms_norm = staticmethod(layers.add_rms_norm)
-    silu_multiply = staticmethod(layers.silu_multiply)
-    attention = PagedAttention
-    adjust_scores = staticmethod(adjust_scores)
-    sample = staticmethod(sample)
+class TritonKernels(TorchKernels):
+    """Matrix products, log-softmax and top-k stay torch's own."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.cache_dtype = self._dtype = dtype
+        super().__init__(device, dtype)
+        self.tiles = TileChoice()
+        self.add_rms_norm = layers.add_rms_norm
+        self.silu_multiply = layers.silu_multiply
+        self.rotate_and_store = rotation.rotate_and_store
+        self.paged_attention = self._tiled_attention
+        self.copy_blocks = copying.copy_blocks
+        self.adjust_scores = scores.adjust_scores
+        self.sample = sampling.sample
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> DenseMatrix:
-        def place(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self._dtype, copy=True)
+    def tune(self, workload: Workload) -> None:
+        # On a CPU, Triton's interpreter runs the kernels, and its times say nothing.
+        if self.device.type != "cpu":
+            self.tiles = tuning.choose_tiles(workload)
 
-        return DenseMatrix(place(weight), None if bias is None else place(bias))
-
-    def log_softmax(self, logits: Tensor) -> Tensor:
-        return logits.log_softmax(1, dtype=torch.float32)
-
-    def top_k(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return scores.topk(k)
+    def _tiled_attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> Attend:
+        return PagedAttention(layout, group_size, num_kv_heads, self.tiles)

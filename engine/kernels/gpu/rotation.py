@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.gpu.launching import await_inputs, overlapping
 from engine.kernels.interface import BatchLayout, HeadNorms
 from engine.kv_cache import LayerCache
 
@@ -32,7 +33,7 @@ def _rotate(
     tl.store(targets + HALF, second * cos + first * sin, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_stride"])
 def _rotate_and_store(
     heads: tl.tensor,
     queries: tl.tensor,
@@ -44,9 +45,9 @@ def _rotate_and_store(
     slots: tl.tensor,
     positions: tl.tensor,
     block_table: tl.tensor,
-    table_stride: int,
-    block_stride: int,
+    table_stride: tl.int64,
     eps: float,
+    BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -54,6 +55,7 @@ def _rotate_and_store(
     PADDED_HEADS: tl.constexpr,
     PADDED_KV_HEADS: tl.constexpr,
     PADDED_HALF: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
@@ -64,6 +66,9 @@ def _rotate_and_store(
     else:
         cos = tl.load(rope_table + position * 2 * HALF + pairs, pairs < HALF)
         sin = tl.load(rope_table + position * 2 * HALF + HALF + pairs, pairs < HALF)
+    blocks = block_table + tl.load(slots + token) * table_stride
+    block = tl.load(blocks + position // BLOCK_SIZE).to(tl.int64)
+    await_inputs(OVERLAPS)
     row = heads + token * (HEADS + 2 * KV_HEADS) * 2 * HALF
 
     head = tl.arange(0, PADDED_HEADS)[:, None]
@@ -75,9 +80,7 @@ def _rotate_and_store(
     kv_head = tl.arange(0, PADDED_KV_HEADS)[:, None].to(tl.int64)
     kv_inside = (kv_head < KV_HEADS) & (pairs < HALF)
     keys = row + (HEADS + kv_head) * 2 * HALF + pairs
-    blocks = block_table + tl.load(slots + token) * table_stride
-    block = tl.load(blocks + position // BLOCK_SIZE).to(tl.int64)
-    place = block * block_stride + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * 2 * HALF + pairs
+    place = block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * 2 * HALF + pairs
     _rotate(keys, key_cache + place, kv_inside, pairs, cos, sin, key_norm, eps, HALF)
 
     values = keys + KV_HEADS * 2 * HALF
@@ -108,8 +111,8 @@ def rotate_and_store(
         layout.positions,
         layout.block_table,
         layout.block_table.stride(0),
-        cache.keys.stride(0),
         eps,
+        BLOCK_STRIDE=cache.keys.stride(0),
         HEADS=query_heads,
         KV_HEADS=kv_heads,
         HALF=head_dim // 2,
@@ -117,5 +120,6 @@ def rotate_and_store(
         PADDED_HEADS=triton.next_power_of_2(query_heads),
         PADDED_KV_HEADS=triton.next_power_of_2(kv_heads),
         PADDED_HALF=triton.next_power_of_2(head_dim // 2),
+        **overlapping(heads.device),
     )
     return queries

@@ -1,6 +1,9 @@
 """Sampling with fixed shapes, so that it fits in a CUDA graph, and with no sort.
 
-Each program branches on its own row's settings, so a row pays only for what it asked for.
+The token drawn is the one with the best score plus Gumbel noise, among those that the filters keep.
+The first kernel finds the winner of each block of the vocabulary as if there were no filters. The
+second takes the best of that shortlist, and asks whether the filters keep it. They mostly do. If
+not, they keep no token with a lower score either, and its block draws again without those.
 """
 
 import torch
@@ -9,7 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels import sampling
+from engine.kernels.gpu.filters import LARGEST_FLOAT, just_below, kth_gap, load_gaps, mass_within
+from engine.kernels.gpu.launching import FUSED_ARITHMETIC
+from engine.kernels.gpu.scores import adjusted
 from engine.kernels.sampling import SamplingTables
+from engine.masks import count_mask_words
 
 # A kernel may read only globals that are marked as constants.
 _TEMPERATURE = tl.constexpr(sampling.TEMPERATURE)
@@ -18,127 +25,9 @@ _TOP_P = tl.constexpr(sampling.TOP_P)
 _MIN_P = tl.constexpr(sampling.MIN_P)
 _SEED_LOW = tl.constexpr(sampling.SEED_LOW)
 _SEED_HIGH = tl.constexpr(sampling.SEED_HIGH)
-_ADJUSTED = tl.constexpr(sampling.ADJUSTED)
-_REPETITION_PENALTY = tl.constexpr(sampling.REPETITION_PENALTY)
-_PRESENCE_PENALTY = tl.constexpr(sampling.PRESENCE_PENALTY)
-_FREQUENCY_PENALTY = tl.constexpr(sampling.FREQUENCY_PENALTY)
-_MIN_LENGTH = tl.constexpr(sampling.MIN_LENGTH)
 _NUM_SETTINGS = tl.constexpr(sampling.NUM_SETTINGS)
-_STOP_FLAG = tl.constexpr(sampling.STOP_FLAG)
-_PROMPT_FLAG = tl.constexpr(sampling.PROMPT_FLAG)
-_OUTPUT_UNIT = tl.constexpr(sampling.OUTPUT_UNIT)
 
 _BLOCK = 4096
-_SEARCH_BLOCK = 1024
-
-
-@triton.jit
-def _score(
-    logits: tl.tensor,
-    scores: tl.tensor,
-    settings: tl.tensor,
-    bias: tl.tensor,
-    history: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-    WITH_TEMPERATURE: tl.constexpr,
-) -> None:
-    """Store the adjusted logits as float32 scores. The two may be the same tensor."""
-    row = tl.program_id(0).to(tl.int64)
-    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = tokens < VOCABULARY
-    slot = tl.load(slots + row)
-    setting = settings + slot * _NUM_SETTINGS
-    score = tl.load(logits + row * VOCABULARY + tokens, inside).to(tl.float32)
-    if tl.load(setting + _ADJUSTED) > 0:
-        score += tl.load(bias + slot * VOCABULARY + tokens, inside)
-        entry = tl.load(history + slot * VOCABULARY + tokens, inside)
-        repetition = tl.load(setting + _REPETITION_PENALTY).to(tl.float32)
-        repeated = tl.where(score > 0, score / repetition, score * repetition)
-        score = tl.where(entry >= _PROMPT_FLAG, repeated, score)
-        times = (entry // _OUTPUT_UNIT).to(tl.float32)
-        score -= times * tl.load(setting + _FREQUENCY_PENALTY).to(tl.float32)
-        score -= tl.minimum(times, 1.0) * tl.load(setting + _PRESENCE_PENALTY).to(tl.float32)
-        too_short = tl.load(positions + row) + 1 < tl.load(setting + _MIN_LENGTH).to(tl.int64)
-        score = tl.where(too_short & ((entry & _STOP_FLAG) > 0), float("-inf"), score)
-    if WITH_TEMPERATURE:
-        temperature = tl.load(setting + _TEMPERATURE).to(tl.float32)
-        if temperature > 0:
-            score /= temperature
-    tl.store(scores + row * VOCABULARY + tokens, score, inside)
-
-
-@triton.jit
-def _widest_gap(
-    scores: tl.tensor,
-    peak: tl.tensor,
-    limit: tl.tensor,
-    wanted: tl.tensor,
-    BY_MASS: tl.constexpr,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """How far below the peak one must go to collect `wanted` tokens, or that share of the mass.
-
-    Only tokens within `limit` of the peak count. Gaps are not negative, so they order as their
-    bits do: each pass over the row settles four bits of the answer, and eight make it exact.
-    """
-    digits = tl.arange(0, 16).to(tl.uint32)
-    found = tl.zeros([], tl.uint32)
-    for settled in range(8):
-        shift = tl.cast(28 - 4 * settled, tl.uint32)
-        # For each value of the next digit, the largest gap that has it.
-        bounds = found + ((digits + 1) << shift) - 1
-        collected = tl.zeros([16, BLOCK], tl.float32)
-        for start in range(0, VOCABULARY, BLOCK):
-            tokens = start + tl.arange(0, BLOCK)
-            score = tl.load(scores + tokens, tokens < VOCABULARY, other=float("-inf"))
-            gap = tl.abs(peak - score)
-            weight = tl.where(gap <= limit, tl.exp(-gap) if BY_MASS else 1.0, 0.0)
-            within = gap.to(tl.uint32, bitcast=True)[None, :] <= bounds[:, None]
-            collected += tl.where(within, weight[None, :], 0.0)
-        totals = tl.sum(collected, axis=1)
-        if BY_MASS and settled == 0:
-            wanted *= tl.max(totals)
-        found += tl.min(tl.where(totals >= wanted, digits, 15)) << shift
-    return tl.minimum(found, limit.to(tl.uint32, bitcast=True)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _find_cutoff(
-    scores: tl.tensor,
-    cutoffs: tl.tensor,
-    settings: tl.tensor,
-    slots: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Store each row's peak score, and how far below it top-k, top-p and min-p reach."""
-    row = tl.program_id(0).to(tl.int64)
-    setting = settings + tl.load(slots + row) * _NUM_SETTINGS
-    row_scores = scores + row * VOCABULARY
-    peak = tl.zeros([], tl.float32)
-    reach = tl.full([], float("inf"), tl.float32)
-    if tl.load(setting + _TEMPERATURE) > 0:
-        peaks = tl.full([BLOCK], float("-inf"), tl.float32)
-        for start in range(0, VOCABULARY, BLOCK):
-            tokens = start + tl.arange(0, BLOCK)
-            score = tl.load(row_scores + tokens, tokens < VOCABULARY, other=float("-inf"))
-            peaks = tl.maximum(peaks, score)
-        peak = tl.max(peaks)
-        top_k = tl.load(setting + _TOP_K).to(tl.float32)
-        if top_k > 0:
-            reach = _widest_gap(row_scores, peak, reach, top_k, False, VOCABULARY, BLOCK)
-        top_p = tl.load(setting + _TOP_P).to(tl.float32)
-        if top_p < 1:
-            reach = _widest_gap(row_scores, peak, reach, top_p, True, VOCABULARY, BLOCK)
-        min_p = tl.load(setting + _MIN_P).to(tl.float32)
-        if min_p > 0:
-            reach = tl.minimum(reach, tl.abs(tl.log(min_p)))
-    tl.store(cutoffs + 2 * row, peak)
-    tl.store(cutoffs + 2 * row + 1, reach)
 
 
 @triton.jit
@@ -149,66 +38,167 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _draw(
+def _gumbel_noise(setting: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    seed_low = tl.load(setting + _SEED_LOW).to(tl.uint32)
+    seed_high = tl.load(setting + _SEED_HIGH).to(tl.uint32)
+    key = _mix(seed_low + _mix(seed_high + position.to(tl.uint32)))
+    bits = _mix(_mix(tokens.to(tl.uint32)) ^ key)
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # -log1p(-u), by its series where 1 - u would round the small u that decide the draw.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -tl.log(tl.where(uniform < 0.03, series, -tl.log(1 - uniform)))
+
+
+@triton.jit
+def _is_filtered(setting: tl.tensor) -> tl.tensor:
+    top_k, top_p = tl.load(setting + _TOP_K), tl.load(setting + _TOP_P)
+    has_filter = (top_k > 0) | (top_p < 1) | (tl.load(setting + _MIN_P) > 0)
+    return has_filter & (tl.load(setting + _TEMPERATURE).to(tl.float32) > 0)
+
+
+@triton.jit
+def _draw_in_blocks(
+    logits: tl.tensor,
+    scores: tl.tensor,  # written only for rows that have filters
+    # These four are [rows, blocks]. Masses and draws are relative to their block's peak.
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    draws: tl.tensor,
+    winners: tl.tensor,
+    settings: tl.tensor,
+    bias: tl.tensor,
+    history: tl.tensor,
+    masks: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    MASK_WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    inside = tokens < VOCABULARY
+    slot, position = tl.load(slots + row), tl.load(positions + row)
+    setting = settings + slot * _NUM_SETTINGS
+    score = tl.load(logits + row * VOCABULARY + tokens, inside, other=0.0).to(tl.float32)
+    score = adjusted(
+        score, tokens, slot, position, settings, bias, history, masks, VOCABULARY, MASK_WORDS
+    )
+    temperature = tl.load(setting + _TEMPERATURE).to(tl.float32)
+    if temperature > 0:
+        score /= temperature
+    # Whatever an overflowing model computes, the search must end, and with an id that exists.
+    score = tl.where(inside & (score == score), tl.minimum(score, LARGEST_FLOAT), float("-inf"))
+
+    cell = row * tl.num_programs(1) + block
+    if temperature > 0:
+        peak = tl.max(score)
+        relative = score - tl.maximum(peak, -LARGEST_FLOAT)
+        noisy = relative + _gumbel_noise(setting, position, tokens)
+        draw, winner = tl.max(noisy, axis=0, return_indices=True)
+        if _is_filtered(setting):
+            tl.store(scores + row * VOCABULARY + tokens, score, inside)
+            tl.store(masses + cell, tl.sum(tl.exp(relative)))
+    else:
+        peak, winner = tl.max(score, axis=0, return_indices=True)
+        draw = 0.0
+    tl.store(peaks + cell, peak)
+    tl.store(draws + cell, draw)
+    tl.store(winners + cell, block * BLOCK + winner)
+
+
+@triton.jit
+def _choose_winner(
     scores: tl.tensor,
-    cutoffs: tl.tensor,
-    best_scores: tl.tensor,
-    best_tokens: tl.tensor,
+    peaks: tl.tensor,
+    masses: tl.tensor,
+    draws: tl.tensor,
+    winners: tl.tensor,
+    chosen: tl.tensor,
     settings: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PADDED_BLOCKS: tl.constexpr,
 ) -> None:
-    """Store the winner of each block of each row."""
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
     setting = settings + tl.load(slots + row) * _NUM_SETTINGS
-    score = tl.load(scores + row * VOCABULARY + tokens, tokens < VOCABULARY, other=float("-inf"))
-    if tl.load(setting + _TEMPERATURE) > 0:
-        seed_low = tl.load(setting + _SEED_LOW).to(tl.uint32)
-        seed_high = tl.load(setting + _SEED_HIGH).to(tl.uint32)
-        key = _mix(seed_low + _mix(seed_high + tl.load(positions + row).to(tl.uint32)))
-        bits = _mix(_mix(tokens.to(tl.uint32)) ^ key)
-        uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-        # -log1p(-u), by its series where 1 - u would round the small u that decide the draw.
-        series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
-        exponential = tl.where(uniform < 0.03, series, -tl.log(1 - uniform))
-        gap = tl.load(cutoffs + 2 * row) - score
-        survives = gap <= tl.load(cutoffs + 2 * row + 1)
-        score = tl.where(survives, -gap - tl.log(exponential), float("-inf"))
-    best, index = tl.max(score, axis=0, return_indices=True)
-    cell = row * tl.num_programs(1) + block
-    tl.store(best_scores + cell, best)
-    # Whatever an overflowing model computes, the next step must get an id that it can embed.
-    tl.store(best_tokens + cell, tl.minimum(block * BLOCK + index, VOCABULARY - 1))
+    scores += row * VOCABULARY
+    blocks = tl.arange(0, PADDED_BLOCKS)
+    cells, inside = row * BLOCKS + blocks, blocks < BLOCKS
+    block_peaks = tl.load(peaks + cells, inside, other=float("-inf"))
+    peak = tl.maximum(tl.max(block_peaks), -LARGEST_FLOAT)
+    block_gaps = peak - block_peaks
+    block_draws = tl.load(draws + cells, inside, other=0.0) - block_gaps
+    block_winners = tl.load(winners + cells, inside, other=0)
 
+    if _is_filtered(setting):
+        # No token whose gap is beyond this is kept.
+        reach = tl.full([], LARGEST_FLOAT, tl.float32)
+        mass = tl.sum(tl.load(masses + cells, inside, other=0.0) * tl.exp(-block_gaps))
+        top_k, top_p = tl.load(setting + _TOP_K).to(tl.int32), tl.load(setting + _TOP_P)
+        if top_k > 0:
+            reach = kth_gap(scores, peak, top_k, VOCABULARY, BLOCK)
+            if top_p < 1:
+                mass = mass_within(scores, peak, reach, VOCABULARY, BLOCK)
+        min_p = tl.load(setting + _MIN_P).to(tl.float32)
+        if min_p > 0:
+            reach = tl.minimum(reach, tl.abs(tl.log(min_p)))
 
-def adjust_scores(scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> None:
-    rows, vocabulary = scores.shape
-    grid = (rows, triton.cdiv(vocabulary, _BLOCK))
-    _score[grid](scores, scores, *tables, slots, positions, vocabulary, _BLOCK, False, num_warps=8)
+        rejected = True
+        while rejected:
+            block_draws = tl.where(block_gaps <= reach, block_draws, float("-inf"))
+            draw, block = tl.max(block_draws, axis=0, return_indices=True)
+            gap = peak - tl.load(scores + tl.sum(tl.where(blocks == block, block_winners, 0)))
+            if (top_p < 1) & (gap > 0) & (gap <= reach):
+                # Top-p keeps a token if the better ones do not yet have its share of the mass.
+                better = mass_within(scores, peak, just_below(gap), VOCABULARY, BLOCK)
+                reach = tl.where(better < top_p.to(tl.float32) * mass, reach, just_below(gap))
+            rejected = (gap > reach) & (draw > float("-inf"))
+            if rejected:
+                tokens = block * BLOCK + tl.arange(0, BLOCK)
+                gaps = load_gaps(scores, peak, tokens, VOCABULARY)
+                noisy = _gumbel_noise(setting, tl.load(positions + row), tokens) - gaps
+                noisy = tl.where(gaps <= reach, noisy, float("-inf"))
+                redraw, winner = tl.max(noisy, axis=0, return_indices=True)
+                block_draws = tl.where(blocks == block, redraw, block_draws)
+                block_winners = tl.where(blocks == block, block * BLOCK + winner, block_winners)
+
+    best = tl.argmax(block_draws, axis=0)
+    tl.store(chosen + row, tl.sum(tl.where(blocks == best, block_winners, 0)))
 
 
 def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
-    grid = (rows, triton.cdiv(vocabulary, _BLOCK))
+    blocks = triton.cdiv(vocabulary, _BLOCK)
     scores = torch.empty_like(logits, dtype=torch.float32)
-    cutoffs = scores.new_empty(rows, 2)
-    best_scores, best_tokens = scores.new_empty(grid), slots.new_empty(grid)
-    settings = tables.settings
-    _score[grid](logits, scores, *tables, slots, positions, vocabulary, _BLOCK, True, num_warps=8)
-    _find_cutoff[(rows,)](scores, cutoffs, settings, slots, vocabulary, _SEARCH_BLOCK, num_warps=8)
-    _draw[grid](
+    peaks, masses, draws = (scores.new_empty(rows, blocks) for _ in range(3))
+    shortlist = peaks, masses, draws, torch.empty_like(peaks, dtype=torch.int32)
+    chosen = slots.new_empty(rows)
+    options = {"VOCABULARY": vocabulary, "BLOCK": _BLOCK} | FUSED_ARITHMETIC
+    _draw_in_blocks[rows, blocks](
+        logits,
         scores,
-        cutoffs,
-        best_scores,
-        best_tokens,
-        settings,
+        *shortlist,
+        *tables,
         slots,
         positions,
-        vocabulary,
-        _BLOCK,
+        MASK_WORDS=count_mask_words(vocabulary),
         num_warps=8,
+        **options,
     )
-    return best_tokens.gather(1, best_scores.argmax(dim=1, keepdim=True)).squeeze(1)
+    _choose_winner[(rows,)](
+        scores,
+        *shortlist,
+        chosen,
+        tables.settings,
+        slots,
+        positions,
+        BLOCKS=blocks,
+        PADDED_BLOCKS=triton.next_power_of_2(blocks),
+        num_warps=16,
+        **options,
+    )
+    return chosen

@@ -41,6 +41,7 @@ class Family:
             num_heads=heads,
             num_kv_heads=config.num_key_value_heads,
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+            intermediate_size=config.intermediate_size,
         )
 
     def count_parameters(self) -> int:

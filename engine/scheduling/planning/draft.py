@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from engine.constraints.states import GrammarState
 from engine.scheduling.kv.manager import KVManager
 from engine.scheduling.planning.image_tiles import ImageTileDraft
-from engine.scheduling.planning.sampling import plan_masks, sampler_setup
+from engine.scheduling.planning.sampling import sampler_setup
 from engine.scheduling.planning.scoring import ScoredTokens, find_scored_tokens
 from engine.scheduling.searches import Search
 from engine.scheduling.sequence import Sequence
@@ -26,6 +27,14 @@ class ScheduledStep:
     # One for each of the plan's `searches`.
     searches: list[Search]
     scored: ScoredTokens | None
+    # Of the constrained sequences, by index into the plan's `sample_rows`.
+    grammars: dict[int, GrammarState]
+
+    @property
+    def all_grammars(self) -> list[GrammarState]:
+        """Those of its sequences and of its searches. If there are any, the step needs masks."""
+        of_searches = (search.sequence.grammar for search in self.searches)
+        return [*self.grammars.values(), *filter(None, of_searches)]
 
 
 class StepDraft:
@@ -76,7 +85,8 @@ class StepDraft:
         num_decodes = len(self._slots[0])
         chunk_tokens = running.tokens[slots[num_decodes:], positions[num_decodes:]]
         sample_rows, sample_slots = self._samples()
-        constrained = sample_slots[running.constrained[sample_slots]].tolist()
+        constrained = np.flatnonzero(running.constrained[sample_slots])
+        holders = zip(constrained.tolist(), sample_slots[constrained].tolist(), strict=True)
         scored = find_scored_tokens(running, slots, positions, num_decodes, sample_slots)
         table_changes, block_copies = kv.take_changes()
         plan = StepPlan(
@@ -91,7 +101,6 @@ class StepDraft:
             sample_rows=sample_rows,
             sample_slots=sample_slots,
             sampler_setups=[sampler_setup(sequence) for sequence in self._starting],
-            masks=plan_masks([running.sequences[slot] for slot in constrained]),
             scores=scored.plan if scored else None,
             searches=self._search_plans,
         )
@@ -101,6 +110,11 @@ class StepDraft:
             starting=self._starting,
             searches=self._searches,
             scored=scored,
+            grammars={
+                sample: grammar
+                for sample, slot in holders
+                if (grammar := running.sequences[slot].grammar)
+            },
         )
 
     def _add_search(self, search: Search, first_row: int) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from engine.messages import Generate, SamplingParams
 from engine.scheduling.sequence import Sequence
-from engine.step.plan import Adjustments, MaskPlan, SamplerSetup, TokenBias
+from engine.step.plan import Adjustments, SamplerSetup, TokenBias
 
 
 def sampler_setup(sequence: Sequence) -> SamplerSetup:
@@ -18,6 +18,7 @@ def sampler_setup(sequence: Sequence) -> SamplerSetup:
         seed=sampling.seed,
         sample_index=sequence.id - request.first_id,
         adjustments=adjustments_of(request),
+        masked=sampling.constraint is not None,
         output_tokens=sequence.tokens[len(request.prompt) :].astype(np.int64),
     )
 
@@ -36,17 +37,6 @@ def adjustments_of(request: Generate) -> Adjustments | None:
         prompt_tokens=np.unique(penalised_prompt).astype(np.int64),
         stop_tokens=np.unique(np.array(sampling.stop_token_ids, np.int64)),
         min_length=len(request.prompt) + sampling.min_tokens,
-    )
-
-
-def plan_masks(constrained: list[Sequence]) -> MaskPlan | None:
-    if not constrained:
-        return None
-    samplings = [sequence.request.sampling for sequence in constrained]
-    return MaskPlan(
-        slots=np.array([sequence.slot for sequence in constrained]),
-        masks=np.concatenate([one.grammar.masks for one in constrained if one.grammar]),
-        biases=[_bias_of(sampling) if sampling.logit_bias else None for sampling in samplings],
     )
 
 

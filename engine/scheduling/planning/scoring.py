@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.messages import TOKEN_SCORE, ScoreKind, TokenScores
-from engine.scheduling.slots import NOT_SCORED, SlotTable
+from engine.scheduling.slots import DROPPED, NOT_SCORED, SlotTable
 from engine.step.plan import Indices, ScorePlan
 from engine.step.result import Logprobs
 
@@ -20,6 +20,9 @@ class ScoredTokens:
     # Given only for the tokens of prompts.
     positions: Indices
     num_alternatives: Indices
+
+    def drop_samples(self, samples: Indices) -> None:
+        self.admission_ids[np.flatnonzero(np.isin(self.plan.samples, samples))] = DROPPED
 
     def by_destination(self, logprobs: Logprobs, running: SlotTable) -> dict[int, TokenScores]:
         """The scores of the sequences that are still running, each with its own alternatives."""

@@ -7,6 +7,7 @@ import torch
 
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.compiler.target import host_target, target_for
+from engine.kernels.twins.backend import TorchKernels
 from engine.kv_cache import KVCache, KVCacheSpec
 
 HAS_GPU = torch.cuda.is_available()
@@ -65,9 +66,12 @@ def _backend(name):
     kind, dtype_name = name.split("-")
     dtype = getattr(torch, dtype_name)
     tolerance = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2.5e-2}[dtype_name]
+    device = torch.device("cuda" if HAS_GPU else "cpu")
+    if kind == "twins":
+        return Backend(TorchKernels(device, dtype), dtype, tolerance)
     if kind == "triton":
         kernels = pytest.importorskip("engine.kernels.gpu.backend").TritonKernels
-        return Backend(kernels(torch.device("cuda" if HAS_GPU else "cpu"), dtype), dtype, tolerance)
+        return Backend(kernels(device, dtype), dtype, tolerance)
     if not CPU_TARGETS[kind].features <= HOST.features:
         pytest.skip(f"this CPU has no {kind}")
     return Backend(CpuKernels(dtype, threads=3, target=CPU_TARGETS[kind]), dtype, tolerance)
@@ -90,10 +94,19 @@ _TRITON_BACKENDS = [
     pytest.param("triton-float16", marks=pytest.mark.gpu),
     pytest.param("triton-bfloat16", marks=[pytest.mark.gpu, _needs_gpu]),
 ]
+_TWIN_BACKENDS = [
+    pytest.param(f"twins-{dtype}", marks=pytest.mark.gpu) for dtype in ("float32", "bfloat16")
+]
 
 
-@pytest.fixture(params=_CPU_BACKENDS + _TRITON_BACKENDS)
+@pytest.fixture(params=_CPU_BACKENDS + _TRITON_BACKENDS + _TWIN_BACKENDS)
 def backend(request):
+    torch.manual_seed(0)
+    return _backend(request.param)
+
+
+@pytest.fixture(params=[_TRITON_BACKENDS[0], _TRITON_BACKENDS[2]])
+def triton_backend(request):
     torch.manual_seed(0)
     return _backend(request.param)
 

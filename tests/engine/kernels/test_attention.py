@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -33,7 +35,7 @@ def make_layout(device, decodes, chunks, block_size=16, shared=(), two_way=None)
     return BatchLayout(
         slots=slots.to(device),
         positions=positions.to(device),
-        num_decodes=len(decodes),
+        host_positions=positions.numpy(),
         chunk_lengths=np.array([length for _, length in chunks], np.int64),
         block_table=table.to(device),
         block_size=block_size,
@@ -62,7 +64,7 @@ def check(backend, layout, heads, kv_heads, dim, **rule):
     for part in parts:
         part.masked_fill_(~written[:, None, :, None].to(backend.device), torch.nan)
 
-    attention = backend.kernels.attention(layout, heads // kv_heads)
+    attention = backend.kernels.attention(layout, heads // kv_heads, kv_heads)
     backend.assert_close(attention.attend(queries, cache, spec), torch.stack(expected))
 
 
@@ -80,12 +82,27 @@ def test_head_shapes_match_dense_attention(backend, heads, kv_heads, dim, block_
     check(backend, make_layout(backend.device, *BATCHES["mixed"], block_size), heads, kv_heads, dim)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton-float32", "triton-float16"], indirect=True)
-@pytest.mark.parametrize("programs", [1, 24], ids=["whole", "three splits"])
-def test_decodes_in_a_full_gpu_match_dense_attention(backend, programs, monkeypatch):
-    monkeypatch.setattr("engine.kernels.gpu.attention._PROGRAMS_WANTED", programs)
-    check(backend, make_layout(backend.device, *BATCHES["decodes"]), heads=8, kv_heads=2, dim=32)
+@pytest.mark.parametrize("programs", [1, 24, 512])
+@pytest.mark.parametrize("window", [0, 150])
+def test_split_contexts_match_dense_attention(triton_backend, programs, window, monkeypatch):
+    """Decodes, the prompt and the own tokens of beams, and chunks are each split into parts."""
+    monkeypatch.setattr("engine.kernels.gpu.tasks._PROGRAMS_WANTED", programs)
+    monkeypatch.setattr("engine.kernels.gpu.tasks._SHORTEST_PART", 64)
+    decodes, search = [0, 400, 330, 330, 330, 15], SharedPrefix(2, 3, 200)
+    layout = make_layout(
+        triton_backend.device, decodes, [(250, 20)], shared=[search], two_way=slice(10, 24)
+    )
+    check(triton_backend, layout, heads=4, kv_heads=1, dim=16, window=window)
+
+
+def test_a_graphs_few_programs_take_all_the_tasks(triton_backend):
+    layout = make_layout(triton_backend.device, *BATCHES["mixed"])
+    planner = triton_backend.kernels.tiles.planner(3, 2, layout.block_size)
+    table, counts = planner.plan(layout.host_positions, layout.chunk_lengths, [])
+    assert counts.row_tasks > 1 < counts.block_tasks
+    few = counts._replace(row_tasks=1, block_tasks=2)
+    tasks = torch.from_numpy(table).to(triton_backend.device), few
+    check(triton_backend, replace(layout, tasks=tasks), 6, 2, 32)
 
 
 @pytest.mark.parametrize("window", [0, 21, 60])
@@ -123,14 +140,14 @@ def test_a_token_gets_the_same_bits_in_prefill_and_in_decode(cpu_backend):
     decodes = BatchLayout(
         slots=prefill.slots,
         positions=prefill.positions,
-        num_decodes=200,
+        host_positions=prefill.host_positions,
         block_table=prefill.block_table,
         block_size=16,
     )
     cache, _ = cpu_backend.random_cache(prefill.block_table.numel(), 2, 16, 32)
     queries = cpu_backend.random(200, 6, 32)
     outputs = (
-        cpu_backend.kernels.attention(layout, 3).attend(queries, cache, spec)
+        cpu_backend.kernels.attention(layout, 3, 2).attend(queries, cache, spec)
         for layout in (prefill, decodes)
     )
     assert torch.equal(*outputs)
@@ -154,7 +171,7 @@ def check_rotation(backend, layout, heads, kv_heads, dim, normed, rotated):
     expected[:, blocks, :, positions % size] = torch.stack([k, v], dim=1)
 
     table = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
-    attention = backend.kernels.attention(layout, heads // kv_heads)
+    attention = backend.kernels.attention(layout, heads // kv_heads, kv_heads)
     norms = HeadNorms(*weights, 1e-5) if normed else None
     backend.assert_close(attention.rotate_and_store(packed, table, norms, cache), q)
     backend.assert_close(torch.stack(parts), expected)

@@ -8,7 +8,6 @@ import pytest
 import torch
 from llvmlite import binding as llvm
 
-from engine.execution import startup
 from engine.kernels.cpu import launcher as launching
 from engine.kernels.cpu import threads
 from engine.kernels.cpu.backend import CpuKernels
@@ -97,7 +96,7 @@ def test_an_engine_compiles_for_avx512_and_multiplies_in_its_bfloat16(tiny_llama
 
     monkeypatch.setattr(launching, "_compiled", compile_for_both)
     wide = CpuKernels(torch.bfloat16, target=CPU_TARGETS["wide"])
-    monkeypatch.setattr(startup, "choose_kernels", lambda *_: wide)
+    monkeypatch.setattr("engine.execution.startup.runner.first_kernels", lambda *_: wide)
     start(tiny_llama.name, dtype="bfloat16", block_size=16)
 
     assert len(assembly) == 8

@@ -2,6 +2,7 @@
 
 import struct
 from hashlib import blake2b
+from unittest.mock import patch
 
 import hypothesis
 import numpy as np
@@ -15,6 +16,7 @@ from scipy.stats import chi2_contingency, chisquare
 from engine.execution.outputs.sampler import Sampler
 from engine.execution.outputs.tables import beam_tables
 from engine.kernels.cpu.backend import CpuKernels
+from engine.masks import mask_of
 from engine.scheduling.planning.sampling import adjustments_of, sampler_setup
 from engine.scheduling.sequence import Sequence
 from tests.engine.driving import request
@@ -149,7 +151,7 @@ def test_adjusted_scores_equal_a_plain_loop(backend, position, outputs):
             row[[4, 8]] = -torch.inf
 
     adjustments = adjustments_of(request(PROMPT, 99, **settings))
-    tables, rows = beam_tables(adjustments, np.array(outputs, np.int64), None, scores)
+    tables, rows = beam_tables(adjustments, np.array(outputs, np.int64), [], scores)
     backend.kernels.adjust_scores(scores, tables, rows, torch.full_like(rows, position))
     torch.testing.assert_close(scores.cpu(), expected)
 
@@ -196,12 +198,8 @@ filters = st.fixed_dictionaries(
 @given(rows=st.lists(filters, min_size=1, max_size=12), seed=st.integers(0, 2**40))
 def test_random_draws_equal_a_sort_and_the_seeds_noise(cpu_backend, rows, seed):
     logits = 2 * torch.randn(1003, generator=torch.Generator().manual_seed(seed))
-    expected = [
-        (probabilities(logits, one) / exponential_noise(seed, row, len(PROMPT) - 1, 1003)).argmax()
-        for row, one in enumerate(rows)
-    ]
     drawn = draw(cpu_backend.kernels, logits, [one | {"seed": seed} for one in rows])
-    assert drawn.tolist() == expected
+    assert drawn.tolist() == sorted_draws(logits, rows, seed)
 
 
 @hypothesis.settings(max_examples=20)
@@ -216,9 +214,54 @@ def test_random_rows_get_torchs_logprobs_and_top_k(cpu_backend, rows, k, scale):
         assert torch.equal(values, scores.gather(1, indices))
 
 
-def test_logits_that_are_not_finite_still_give_an_id_in_the_vocabulary(cpu_backend):
+def sorted_draws(logits, rows, seed):
+    position, vocabulary = len(PROMPT) - 1, len(logits)
+    noises = (exponential_noise(seed, row, position, vocabulary) for row in range(len(rows)))
+    return [(probabilities(logits, one) / next(noises)).argmax() for one in rows]
+
+
+@hypothesis.settings(max_examples=5)
+@given(rows=st.lists(filters, min_size=1, max_size=4), seed=st.integers(0, 2**40))
+@pytest.mark.parametrize("spread", [0.1, 3], ids=["flat", "peaked"])
+def test_draws_from_a_shortlist_equal_a_sort(triton_backend, spread, rows, seed):
+    """With blocks this small, a large top-k overflows the shortlist and a small one does not."""
+    logits = spread * torch.randn(1003, generator=torch.Generator().manual_seed(seed))
+    rows = [one | {"seed": seed} for one in rows]
+    with patch("engine.kernels.gpu.sampling._BLOCK", 256):
+        drawn = draw(triton_backend.kernels, logits.to(triton_backend.device), rows)
+    assert drawn.tolist() == sorted_draws(logits, rows, seed)
+
+
+def test_top_k_is_exact_when_the_best_tokens_share_a_lane(triton_backend):
+    logits = torch.randn(2048)
+    logits[7::256] += 20
+    rows = [{"temperature": 100.0, "top_k": 6}] * 8
+    with patch("engine.kernels.gpu.sampling._BLOCK", 256):
+        drawn = draw(triton_backend.kernels, logits.to(triton_backend.device), rows)
+    assert drawn.tolist() == sorted_draws(logits, rows, seed=0)
+
+
+@pytest.mark.parametrize("vocabulary", [31, 64, 5000])
+def test_a_mask_bars_exactly_the_tokens_that_it_lacks(backend, vocabulary):
+    allowed = [
+        [0, vocabulary - 1],
+        np.flatnonzero(np.random.default_rng(0).random(vocabulary) < 0.5),
+    ]
+    scores = backend.random(2, vocabulary).float()
+    expected = torch.full_like(scores, -torch.inf)
+    for row, tokens in enumerate(allowed):
+        expected[row, tokens] = scores[row, tokens]
+    masks = [mask_of(tokens, vocabulary) for tokens in allowed]
+    tables, rows = beam_tables(None, np.empty((2, 0), np.int64), masks, scores)
+    backend.kernels.adjust_scores(scores, tables, rows, torch.zeros_like(rows))
+    assert torch.equal(scores, expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_logits_that_are_not_finite_still_give_an_id_in_the_vocabulary(backend):
     for value in (torch.nan, torch.inf, -torch.inf):
-        drawn = draw(cpu_backend.kernels, torch.full((1003,), value), [*SETTINGS, *EXTREMES])
+        logits = torch.full((1003,), value, device=backend.device)
+        drawn = draw(backend.kernels, logits, [*SETTINGS, *EXTREMES])
         assert drawn.min() >= 0
         assert drawn.max() < 1003
 

@@ -113,7 +113,7 @@ def test_dummy_weights_need_only_a_config(tiny_llama, tmp_path):
 
 
 def test_the_cache_is_sized_from_free_memory(tiny_llama, monkeypatch):
-    monkeypatch.setattr("engine.execution.startup._free_bytes", lambda _: 2**26)
+    monkeypatch.setattr("engine.execution.startup.memory.free_bytes", lambda _: 2**26)
     engine = start(tiny_llama.name, num_gpu_blocks_override=None)
     block_bytes = 2 * 2 * 2 * 16 * 4 * 8
     assert engine.snapshot.stats()["kv_blocks"] == 2**26 // 4 // block_bytes

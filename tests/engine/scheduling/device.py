@@ -8,6 +8,7 @@ from engine.messages import ALTERNATIVE, CANDIDATE
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Status
 from engine.step.limits import Capacity, Limits
+from engine.step.plan import LAST_SAMPLED
 from engine.step.result import SearchResult, StepResult
 
 VOCABULARY = 9
@@ -66,14 +67,11 @@ class Device:
         block[offset] = (*(self.context(slot, position - 1) if position else ()), token)
 
     def run(self, plan):
-        assert 0 < len(plan.slots) <= self.limits.max_step_tokens + len(plan.beam_slots)
+        assert 0 < len(plan.slots) <= self.limits.max_step_tokens + len(plan.beam_token_ids)
         self.catch_up(plan.table_changes, plan.block_copies)
-        self.last_token |= dict(zip(plan.beam_slots, plan.beam_token_ids, strict=True))
         self.sample_index |= {setup.slot: setup.sample_index for setup in plan.sampler_setups}
-        tokens = [self.last_token[slot] for slot in plan.slots[: plan.num_decodes]]
-        tokens += plan.chunk_token_ids.tolist()
-        for slot, position, token in zip(plan.slots, plan.positions, tokens, strict=True):
-            self.write(slot, position, token)
+        for slot, position, token in zip(plan.slots, plan.positions, plan.token_ids, strict=True):
+            self.write(slot, position, self.last_token[slot] if token == LAST_SAMPLED else token)
         for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
             context = self.context(plan.slots[row], plan.positions[row])
             self.last_token[slot] = next_token(context, self.sample_index[slot])

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from engine.execution.outputs.stage import OutputStage
 from tests.beams import assert_same_beams, scored, search
 from tests.engine.driving import generate, random_prompts, start
 from tests.imaging import prepare
@@ -15,10 +16,14 @@ from tests.vision import chat, noise
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"]),
 ]
 PROMPTS = random_prompts([1, 7, 16, 17, 33, 70, 150, 200, 64, 31, 5])
 CRAMPED = {"num_gpu_blocks_override": 40, "max_num_batched_tokens": 48}
+
+
+@pytest.fixture(params=[False, True], ids=["graphs", "eager"])
+def eager(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +60,36 @@ def test_greedy_tokens_are_the_best_by_transformers(
     assert len(gaps) == 40 * len(PROMPTS)
     assert gaps.max() < worst
     assert gaps.mean() < mean
+
+
+def assert_right_answers(engine, reference):
+    outputs = generate(engine, [{"prompt": prompt, "max_tokens": 12} for prompt in PROMPTS])
+    assert regrets(reference, PROMPTS, outputs).max() < 1e-3
+
+
+def test_the_twins_alone_give_the_same_answers(tiny_llama):
+    engine = start(tiny_llama.name, device="cuda", gpu_kernels="torch")
+    assert_right_answers(engine, tiny_llama)
+
+
+def test_a_wrong_kernel_is_replaced_inside_the_graphs(tiny_llama, monkeypatch):
+    monkeypatch.setattr("engine.kernels.gpu.layers.silu_multiply", lambda x: x.chunk(2, 1)[0])
+    engine = start(tiny_llama.name, device="cuda", gpu_kernels="auto")
+    assert engine.executor.fallbacks == ("silu_multiply",)
+    assert engine.executor.runner.has_graphs
+    assert_right_answers(engine, tiny_llama)
+
+
+def test_the_engine_goes_on_after_a_failed_capture(tiny_llama, monkeypatch):
+    sample_from = OutputStage.sample_from
+
+    def waiting_for_the_device(*arguments):
+        return torch.tensor(sample_from(*arguments).tolist(), device="cuda")
+
+    monkeypatch.setattr(OutputStage, "sample_from", waiting_for_the_device)
+    engine = start(tiny_llama.name, device="cuda")
+    assert engine.executor.fallbacks == ("graphs",)
+    assert_right_answers(engine, tiny_llama)
 
 
 def test_seeded_forks_equal_the_cpu(tiny_llama, eager):

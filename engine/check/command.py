@@ -1,0 +1,137 @@
+"""Runs the checks in order, and prints a line for each."""
+
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from engine.check import steps
+from engine.check.floor import Floor
+from engine.config import EngineConfig, StartupError
+from engine.execution.executor import LocalExecutor
+from engine.execution.runner import Runner
+from engine.execution.startup.device import listed_gpus, why_no_gpu
+from engine.execution.startup.kernels import load_triton, observe
+from engine.execution.startup.memory import free_bytes, gib
+from engine.execution.startup.runner import start_runner
+from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.cpu.compiler.target import host_target
+from engine.kernels.twins.trials import Verdict, judge, kernels_used
+from engine.models.files import one_line
+
+# With random weights: the shape of Llama 3.2 1B on a GPU, and of SmolLM2-135M on a CPU.
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
+_HEADS = ("num_attention_heads", "num_key_value_heads")
+_BUILT_IN = {"cuda": (16, 2048, 8192, 128256, 32, 8), "cpu": (30, 576, 1536, 49152, 9, 3)}
+
+
+class Report:
+    def __init__(self) -> None:
+        self.faults: list[str] = []
+
+    def add(self, name: str, verdict: Verdict) -> None:
+        print(f"{'ok' if verdict.passed else 'FAULT':<6}{name:<20}{verdict.finding}", flush=True)
+        if not verdict.passed:
+            self.faults.append(name)
+
+    def note(self, name: str, finding: str) -> None:
+        self.add(name, Verdict(True, finding))
+
+
+def check(config: EngineConfig, built_in_model: bool) -> int:
+    """Returns the exit status. With `built_in_model`, the config's own model is not read."""
+    report = Report()
+    try:
+        device = _check_machine(config, report)
+        config = config.model_copy(update={"device": device.type})
+        with torch.inference_mode(), _model(config, built_in_model) as with_model:
+            _check_engine(with_model, report)
+    except StartupError as error:
+        report.add("start", Verdict(False, str(error)))
+    except RuntimeError as error:  # CUDA's errors are of this type
+        report.add("device", Verdict(False, one_line(error)))
+    print(f"Faults: {', '.join(report.faults)}." if report.faults else "No faults.")
+    return int(bool(report.faults))
+
+
+def _check_machine(config: EngineConfig, report: Report) -> torch.device:
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    software = f"torch {torch.__version__}"
+    if on_gpu:
+        card = "{} (sm_{}{})".format(
+            torch.cuda.get_device_name(), *torch.cuda.get_device_capability()
+        )
+        driver = next(iter(listed_gpus()), ", driver unknown").partition(", ")[2]
+        report.note("driver", f"{card}, {driver}, {software}")
+        if config.gpu_kernels != "torch":
+            report.add("compiler", _try_triton(device))
+    else:
+        if config.device == "cuda" or (config.device == "auto" and listed_gpus()):
+            report.add("driver", Verdict(False, why_no_gpu()))
+        target, threads = host_target(), torch.get_num_threads()
+        report.note(
+            "processor", f"{target.cpu}, {threads} threads of {target.lanes} lanes, {software}"
+        )
+    report.note("memory", f"{gib(free_bytes(device))} free")
+    return device
+
+
+def _try_triton(device: torch.device) -> Verdict:
+    try:
+        load_triton(device, torch.float32)
+    except StartupError as error:
+        return Verdict(False, str(error))
+    import triton
+
+    return Verdict(True, f"Triton {triton.__version__} has built its launcher")
+
+
+@contextmanager
+def _model(config: EngineConfig, built_in: bool) -> Iterator[EngineConfig]:
+    if not built_in:
+        yield config
+        return
+    fields = dict(zip(_SIZES + _HEADS, _BUILT_IN[config.device], strict=True))
+    fixed = {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 8192}
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(fields | fixed))
+        yield config.model_copy(update={"model": folder, "load_format": "dummy"})
+
+
+def _check_engine(config: EngineConfig, report: Report) -> None:
+    began = time.monotonic()
+    runner, num_blocks, verdicts, fallbacks = start_runner(config, None)
+    tokens, dtype = num_blocks * config.block_size, str(runner.kv_spec.dtype).removeprefix("torch.")
+    report.note("start", f"{time.monotonic() - began:.0f} s, with {dtype} KV for {tokens:,} tokens")
+    for name, verdict in (verdicts or _judge_cpu_kernels(runner)).items():
+        report.add(name, verdict)
+
+    executor = LocalExecutor(runner, num_blocks, fallbacks)
+    if runner.has_graphs:
+        report.add("steps with graphs", steps.judge_answers(executor))
+    with runner.graphs_off():
+        report.add("steps without", steps.judge_answers(executor))
+
+    floor = Floor(config, runner)
+    print(f"\nThe device reads {floor.bytes_per_s / 1e9:,.0f} GB/s,", end=" ")
+    print(f"and multiplies at {floor.flops / 1e12:,.2f} TFLOP/s.")
+    print(f"{'A step, in ms':<34}{'floor':>9}{'graphs':>9}{'without':>9}")
+    for shape in steps.timed_shapes(executor):
+        with_graphs = f"{1e3 * steps.time_step(executor, shape):.2f}" if runner.has_graphs else "-"
+        with runner.graphs_off():
+            without = 1e3 * steps.time_step(executor, shape)
+        print(f"{shape!s:<34}{1e3 * floor.seconds(shape):>9.2f}{with_graphs:>9}{without:>9.2f}")
+    print()
+
+
+def _judge_cpu_kernels(runner: Runner) -> dict[str, Verdict]:
+    """A GPU's are judged at every start."""
+    if not isinstance(runner.kernels, CpuKernels):
+        return {}
+    workload = observe(runner.model, runner.kernels, runner.limits.block_size)
+    return {name: judge(name, runner.kernels, workload) for name in kernels_used(workload)}

@@ -1,0 +1,53 @@
+"""The least time that a step could take on this device: that of its bytes or its arithmetic."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from engine.check.steps import StepShape
+from engine.config import EngineConfig
+from engine.execution.outputs.pending import Milestone
+from engine.execution.runner import Runner
+from engine.models.info import read_info
+from engine.models.loading import Loader
+
+
+class Floor:
+    def __init__(self, config: EngineConfig, runner: Runner) -> None:
+        self._device = device = runner.device
+        on_cpu, spec, shape = device.type == "cpu", runner.kv_spec, runner.model.shape
+        info = read_info(config)
+        self._head = shape.vocab_size * shape.hidden_size
+        tables = 1 if getattr(info.source, "tie_word_embeddings", False) else 2
+        self._layers = Loader(config, info, None).count_parameters() - tables * self._head
+        # A CPU keeps a 16-bit checkpoint as it is, whatever the dtype.
+        self._weight_bytes = (self._layers + self._head) * (2 if on_cpu else spec.dtype.itemsize)
+        self._kv_bytes_per_token = spec.block_bytes // spec.block_size
+
+        numbers = torch.ones(2**26, device=device)
+        self.bytes_per_s = numbers.nbytes / self._seconds(numbers.sum)
+        size = 1024 if on_cpu else 4096
+        rows = torch.randn(size, size, device=device).bfloat16()
+        matrix, rows = (
+            runner.kernels.pack(rows, None),
+            rows.to(torch.float32 if on_cpu else spec.dtype),
+        )
+        self.flops = 2 * size**3 / self._seconds(lambda: matrix.multiply(rows))
+
+    def seconds(self, step: StepShape) -> float:
+        rows = step.tokens if step.is_prefill else step.sequences
+        arithmetic = 2 * (self._layers * rows + self._head * step.sequences)
+        read = self._weight_bytes + step.sequences * step.tokens * self._kv_bytes_per_token
+        return max(arithmetic / self.flops, read / self.bytes_per_s)
+
+    def _seconds(self, work: Callable[[], object]) -> float:
+        best, repeats = float("inf"), 1 if self._device.type == "cpu" else 20
+        for _ in range(5):
+            Milestone(self._device).wait()
+            began = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            Milestone(self._device).wait()
+            best = min(best, time.perf_counter() - began)
+        return best / repeats

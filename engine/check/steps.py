@@ -1,0 +1,121 @@
+"""Whole steps through the real scheduler: are their tokens right, and how long do they take?"""
+
+import time
+from collections import defaultdict
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from engine.core import Engine
+from engine.execution.executor import LocalExecutor
+from engine.kernels.twins.trials import Verdict
+from engine.messages import Generate, SamplingParams, ScoreKind, TokenBatch, TokenIds
+from engine.scheduling.scheduler import Scheduler
+
+_PROMPT_LENGTHS, _OUTPUT_LENGTH = (3, 17, 64, 130, 600), 8
+# How far below the best a greedy token's log-probability may be when it is computed another way.
+# A wrong token is typically several units below.
+_TOLERANCES = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.75}
+_CONTEXT, _PROMPT, _TIMED_STEPS = 128, 512, 12
+
+
+class StepShape(NamedTuple):
+    sequences: int
+    tokens: int
+    is_prefill: bool
+
+    def __str__(self) -> str:
+        if self.is_prefill:
+            return f"a prompt of {self.tokens} tokens"
+        return f"{self.sequences} decoding at {self.tokens} tokens"
+
+
+class _Driver:
+    """A new engine on a warm executor. It has no prefix cache, so all work is really done."""
+
+    def __init__(self, executor: LocalExecutor) -> None:
+        self.engine = Engine(Scheduler(executor.capacity, prefix_caching=False), executor)
+        self._vocabulary = executor.runner.model.shape.vocab_size
+        self._rng = np.random.default_rng(0)
+
+    def random_prompt(self, length: int) -> TokenIds:
+        return self._rng.integers(self._vocabulary, size=length, dtype=np.int32)
+
+    def add(
+        self, sequence_id: int, prompt: TokenIds, max_tokens: int, scored: bool = False
+    ) -> None:
+        sampling = SamplingParams(
+            max_tokens=max_tokens, temperature=0, prompt_logprobs=1 if scored else None
+        )
+        self.engine.receive(
+            Generate(first_id=sequence_id, n=1, prompt=prompt, sampling=sampling, destination=0)
+        )
+
+    def next_batch(self) -> TokenBatch | None:
+        while not self.engine.idle:
+            if batches := self.engine.step():
+                return batches[0]
+        return None
+
+
+def judge_answers(executor: LocalExecutor) -> Verdict:
+    """Decode a mixed batch greedily, and then score each text in one pass with no graphs."""
+    runner, driver = executor.runner, _Driver(executor)
+    max_tokens = min(_OUTPUT_LENGTH, runner.limits.max_model_len // 3) or 1
+    longest = max(runner.limits.max_model_len - max_tokens - 1, 1)
+    prompts = [driver.random_prompt(min(length, longest)) for length in _PROMPT_LENGTHS]
+    batches, outputs = [], defaultdict(list)
+    # One joins in each step, so that prefills meet decodes.
+    for number, prompt in enumerate(prompts):
+        driver.add(number, prompt, max_tokens)
+        batches += driver.engine.step().values()
+    for batch in (*batches, *iter(driver.next_batch, None)):
+        for number, token in zip(batch.sequence_ids.tolist(), batch.token_ids, strict=True):
+            outputs[number].append(token)
+
+    shortfalls = []
+    with runner.graphs_off():
+        for number, prompt in enumerate(prompts):
+            driver.add(number, np.append(prompt, outputs[number]), 1, scored=True)
+            found = (batch.scores for batch in iter(driver.next_batch, None))
+            scores = np.concatenate([some for some in found if some is not None])
+            own, best = (
+                scores["logprob"][scores["kind"] == kind]
+                for kind in (ScoreKind.PROMPT_TOKEN, ScoreKind.ALTERNATIVE)
+            )
+            shortfalls += (best - own)[-max_tokens:].tolist()
+    worst, limit = np.max(shortfalls), _TOLERANCES[runner.kv_spec.dtype]
+    finding = f"{len(shortfalls)} greedy tokens are within {worst:.2g} of the best (limit {limit})"
+    return Verdict(bool(worst <= limit), finding)
+
+
+def timed_shapes(executor: LocalExecutor) -> list[StepShape]:
+    limits = executor.capacity.limits
+    context = min(_CONTEXT, limits.max_model_len // 2)
+    prompt = min(_PROMPT, limits.max_model_len - 1, limits.max_step_tokens)
+    # A CPU would take minutes to prefill as many as a GPU.
+    wanted = 8 if executor.runner.device.type == "cpu" else 256
+    room = executor.capacity.num_blocks // (limits.blocks_for(2 * context) + 1)
+    crowd = max(min(wanted, limits.max_sequences, room), 1)
+    decodes = [StepShape(count, context, False) for count in sorted({1, crowd})]
+    return [*decodes, StepShape(1, prompt, True)]
+
+
+def time_step(executor: LocalExecutor, shape: StepShape) -> float:
+    """The median time from one batch of tokens to the next, the host's work included."""
+    driver, seconds = _Driver(executor), []
+    if shape.is_prefill:
+        for number in range(3):
+            driver.add(number, driver.random_prompt(shape.tokens), 1)
+            began = time.perf_counter()
+            driver.next_batch()
+            seconds.append(time.perf_counter() - began)
+        return median(seconds)
+    for number in range(shape.sequences):
+        driver.add(number, driver.random_prompt(shape.tokens), min(shape.tokens, 2 * _TIMED_STEPS))
+    began = time.perf_counter()
+    for _ in iter(driver.next_batch, None):
+        seconds.append(-began + (began := time.perf_counter()))
+    return median(seconds)

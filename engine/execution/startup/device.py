@@ -1,0 +1,69 @@
+"""Which device the engine runs on, and in which dtype."""
+
+import logging
+import os
+import shutil
+import subprocess
+
+import torch
+
+from engine.config import EngineConfig, StartupError
+from engine.kernels.cpu.compiler.target import host_target
+from engine.models.files import one_line
+
+_log = logging.getLogger("rayloom")
+
+# Their activations pass float16's largest number.
+_OVERFLOW_IN_FLOAT16 = frozenset({"gemma2", "gemma3", "gemma3_text", "glm4"})
+
+
+def listed_gpus() -> list[str]:
+    """Each GPU that NVIDIA's driver lists, with the driver's version. This needs no CUDA."""
+    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    if answer.returncode:
+        return []
+    return [line.replace(", ", ", driver ") for line in answer.stdout.splitlines()]
+
+
+def why_no_gpu() -> str:
+    """For when `torch.cuda.is_available()` is false, which itself gives no reason."""
+    gpus = listed_gpus()
+    finding = f"cannot use the GPU ({gpus[0]})" if gpus else "finds no GPU"
+    cause = "it is a build for CPUs only"
+    if torch.version.cuda:
+        cause = f"it is built for CUDA {torch.version.cuda}"
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            cause += f", and says: {one_line(error)}"
+    return f"torch {torch.__version__} {finding}: {cause}"
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    if config.device == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if config.device == "cuda":
+        raise StartupError(f"device is cuda, but {why_no_gpu()}")
+    if listed_gpus():
+        _log.warning(
+            "Running on the CPU, because %s. Set device to cpu if you mean to.", why_no_gpu()
+        )
+    return torch.device("cpu")
+
+
+def choose_dtype(config: EngineConfig, device: torch.device, model_type: str) -> torch.dtype:
+    overflows = model_type in _OVERFLOW_IN_FLOAT16
+    if config.dtype == "float16" and overflows:
+        _log.warning("A %s model overflows in float16. Use bfloat16 or float32.", model_type)
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if device.type == "cpu":
+        return torch.bfloat16 if host_target().bfloat16_dot else torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32 if overflows else torch.float16

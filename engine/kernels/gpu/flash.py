@@ -1,0 +1,184 @@
+"""Flash attention over the paged cache. One kernel runs both kinds of task in `tasks.py`.
+
+A program takes one KV head of a task. Its queries are the heads of the task's rows that share this
+KV head, so they read its keys once between them.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from engine.kernels.gpu import tasks
+from engine.kernels.gpu.launching import await_inputs
+
+# A kernel may read only globals that are marked as constants.
+_ROW_TASKS = tl.constexpr(tasks.ROW_TASKS)
+_HEADER = tl.constexpr(tasks.HEADER)
+_FIRST_ROW = tl.constexpr(tasks.FIRST_ROW)
+_NUM_ROWS = tl.constexpr(tasks.NUM_ROWS)
+_FIRST_KEY = tl.constexpr(tasks.FIRST_KEY)
+_END_KEY = tl.constexpr(tasks.END_KEY)
+_PART = tl.constexpr(tasks.PART)
+_NUM_PARTS = tl.constexpr(tasks.NUM_PARTS)
+_FIRST_PARTIAL = tl.constexpr(tasks.FIRST_PARTIAL)
+_NUM_MERGERS = tl.constexpr(tasks.NUM_MERGERS)
+_NUM_COLUMNS = tl.constexpr(tasks.NUM_COLUMNS)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+# Finite, so that a query that has seen no key yet subtracts no infinities.
+_LOWEST_PEAK = tl.constexpr(-1e30)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def attend(
+    queries: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    output: tl.tensor,
+    partials: tl.tensor,  # [partials, heads, head_dim]
+    log_totals: tl.tensor,  # [partials, heads]: how much each partial result weighs
+    arrivals: tl.tensor,  # [rows, KV heads]: how many parts are done. Zero between launches
+    table: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    last_visible: tl.tensor,
+    block_table: tl.tensor,
+    table_stride: tl.int64,
+    scale: float,
+    KIND: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    kv_head = tl.program_id(0).to(tl.int64)
+    row_in_task = tl.arange(0, QUERIES) // GROUP
+    head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    key_head = key_cache + kv_head * BLOCK_SIZE * HEAD_DIM
+    value_head = value_cache + kv_head * BLOCK_SIZE * HEAD_DIM
+    first_task = tl.load(table + KIND).to(tl.int32) + tl.program_id(1)
+    end_task = tl.load(table + KIND + 1).to(tl.int32)
+    await_inputs(OVERLAPS)
+
+    for index in range(first_task, end_task, tl.num_programs(1)):
+        task = table + _HEADER + index * _NUM_COLUMNS
+        first_row = tl.load(task + _FIRST_ROW)
+        begin = tl.load(task + _FIRST_KEY).to(tl.int32)
+        end = tl.load(task + _END_KEY).to(tl.int32)
+        num_parts = tl.load(task + _NUM_PARTS).to(tl.int32)
+        blocks = block_table + tl.load(slots + first_row) * table_stride
+        rows = first_row + row_in_task
+        if KIND == _ROW_TASKS:
+            live = row_in_task < 1
+        else:
+            live = row_in_task < tl.load(task + _NUM_ROWS)
+            newest = tl.load(last_visible + rows, live, other=0).to(tl.int32)
+            end = tl.minimum(end, tl.max(newest) + 1)
+        if WINDOW:
+            oldest = tl.load(positions + rows, live, other=0).to(tl.int32) - WINDOW + 1
+            begin = tl.maximum(begin, tl.load(positions + first_row).to(tl.int32) - WINDOW + 1)
+        inside = live[:, None] & (dims < HEAD_DIM)
+        cells = (rows * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dims
+        q = tl.load(queries + cells, inside, other=0.0)
+
+        peak = tl.full([QUERIES], _LOWEST_PEAK, tl.float32)
+        total = tl.zeros([QUERIES], tl.float32)
+        weighted = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
+        for start in range(begin, end, KEYS):
+            keys = start + tl.arange(0, KEYS)
+            # Unsigned, so that the division by the block size is one shift.
+            places = keys.to(tl.uint32)
+            block = tl.load(blocks + places // BLOCK_SIZE, keys < end, other=0).to(tl.int64)
+            stored = (block * BLOCK_STRIDE + (places % BLOCK_SIZE).to(tl.int32) * HEAD_DIM)[:, None]
+            present = (keys < end)[:, None] & (dims < HEAD_DIM)
+            k = tl.load(key_head + stored + dims, present, other=0.0)
+            v = tl.load(value_head + stored + dims, present, other=0.0)
+
+            if KIND == _ROW_TASKS:
+                visible = keys[None, :] < end
+            else:
+                visible = keys[None, :] <= tl.minimum(newest, end - 1)[:, None]
+                if WINDOW:
+                    visible &= keys[None, :] >= oldest[:, None]
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if SOFTCAP > 0:
+                scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
+            else:
+                scores *= scale * _LOG2_E
+            scores = tl.where(visible, scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+            weights = tl.exp2(scores - new_peak[:, None])
+            decay = tl.exp2(peak - new_peak)
+            total = total * decay + tl.sum(weights, axis=1)
+            weighted *= decay[:, None]
+            weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
+            peak = new_peak
+
+        total = tl.where(total > 0, total, 1.0)
+        weighted /= total[:, None]
+        if num_parts == 1:
+            tl.store(output + cells, weighted, inside)
+        else:
+            runs = (tl.load(task + _FIRST_PARTIAL) + row_in_task * num_parts) * KV_HEADS * GROUP
+            own = runs + head + tl.load(task + _PART) * KV_HEADS * GROUP
+            tl.store(log_totals + own, peak + tl.log2(total), live)
+            tl.store(partials + own[:, None] * HEAD_DIM + dims, weighted, inside)
+            if _is_last(arrivals + first_row * KV_HEADS + kv_head, tl.load(task + _NUM_MERGERS)):
+                merged = _merge(
+                    partials + (runs + head)[:, None] * HEAD_DIM + dims,
+                    log_totals + runs + head,
+                    inside,
+                    live,
+                    num_parts,
+                    KV_HEADS * GROUP,
+                    HEAD_DIM,
+                    UNROLL=4 if KIND == _ROW_TASKS else 1,
+                )
+                tl.store(output + cells, merged, inside)
+
+
+@triton.jit
+def _is_last(counter: tl.tensor, num_mergers: tl.tensor) -> tl.tensor:
+    """Count this part as done. The last of them resets the counter, for the next layer."""
+    # One thread counts for the whole program, so all the others must have stored their results.
+    tl.debug_barrier()
+    is_last = num_mergers > 0
+    if is_last:
+        is_last = tl.atomic_add(counter, 1, sem="acq_rel") + 1 == num_mergers
+    tl.store(counter, 0, is_last)
+    return is_last
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    inside: tl.tensor,
+    live: tl.tensor,
+    num_parts: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> tl.tensor:
+    """The parts are added in a fixed order, so it does not matter which of them was last."""
+    peak = tl.full(live.shape, _LOWEST_PEAK, tl.float32)
+    total = tl.zeros(live.shape, tl.float32)
+    merged = tl.zeros(inside.shape, tl.float32)
+    for part in tl.range(num_parts, loop_unroll_factor=UNROLL):
+        # Other multiprocessors wrote these, so this one's own cache must be bypassed.
+        log = tl.load(log_totals + part * HEADS, live, other=0.0, cache_modifier=".cg")
+        partial = tl.load(partials + part * HEADS * HEAD_DIM, inside, 0.0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, log)
+        weight, decay = tl.exp2(log - new_peak), tl.exp2(peak - new_peak)
+        total = total * decay + weight
+        merged = merged * decay[:, None] + partial * weight[:, None]
+        peak = new_peak
+    return merged / total[:, None]

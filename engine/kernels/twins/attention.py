@@ -1,0 +1,111 @@
+"""Twins of the kernels that write, read and copy the KV cache."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, upload
+from engine.kernels.twins.layers import rms_norm
+from engine.kv_cache import LayerCache
+
+# These bound the memory that one pass takes: the keys that it gathers, its scores for each head,
+# and the blocks that it copies.
+_KEYS_PER_PASS = 2**15
+_SCORES_PER_PASS = 2**20
+_BLOCKS_PER_COPY = 32
+
+
+def rotate_and_store(
+    heads: Tensor,
+    rope_table: Tensor | None,
+    norms: HeadNorms | None,
+    cache: LayerCache,
+    layout: BatchLayout,
+) -> Tensor:
+    kv_heads, positions = cache.keys.shape[1], layout.positions
+    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    if norms:
+        queries = rms_norm(queries, norms.query, norms.eps)
+        keys = rms_norm(keys, norms.key, norms.eps)
+    if rope_table is not None:
+        cos, sin = rope_table[positions, None].chunk(2, dim=2)
+        queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
+    blocks = layout.block_table[layout.slots, positions // layout.block_size].long()
+    for part, fresh in zip(cache, (keys, values), strict=True):
+        part[blocks, :, positions % layout.block_size] = fresh.to(part.dtype)
+    return queries.to(heads.dtype).contiguous()
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.float().chunk(2, dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+
+
+class PagedAttention:
+    """Its shapes follow the lengths of the contexts, so no CUDA graph can hold it."""
+
+    def __init__(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> None:
+        self._layout = layout
+        self._heads = num_kv_heads, group_size
+        passes = (*_decode_passes(layout), *_chunk_passes(layout))
+        self._passes = [(upload(rows, layout.slots.device), keys) for rows, keys in passes]
+
+    def __call__(self, queries: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
+        output = torch.empty_like(queries)
+        for rows, num_keys in self._passes:
+            output[rows] = self._attend(queries, cache, spec, rows, num_keys).to(output.dtype)
+        return output
+
+    def _attend(
+        self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, rows: Tensor, num_keys: int
+    ) -> Tensor:
+        """`rows` is [sequences, tokens]. None of them sees more than `num_keys` keys."""
+        layout = self._layout
+        num_blocks = -(-num_keys // layout.block_size)
+        blocks = layout.block_table[layout.slots[rows[:, 0]], :num_blocks].long()
+        # [sequences, KV heads, keys, head_dim]
+        keys, values = (part[blocks].transpose(1, 2).flatten(2, 3).float() for part in cache)
+
+        key_positions = torch.arange(keys.shape[2], device=keys.device)
+        last_visible = layout.positions if layout.last_visible is None else layout.last_visible
+        hidden = key_positions > last_visible[rows][:, :, None]
+        if spec.window:
+            hidden |= key_positions <= layout.positions[rows][:, :, None] - spec.window
+        # Cells that these sequences have not written may hold anything, even NaN.
+        values.masked_fill_(hidden.all(dim=1)[:, None, :, None], 0)
+
+        grouped = queries[rows].unflatten(2, self._heads).float()
+        scores = torch.einsum("sthgd,shkd->shgtk", grouped, keys) * spec.scale
+        if spec.softcap:
+            scores = (scores / spec.softcap).tanh() * spec.softcap
+        weights = scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(dim=-1)
+        return torch.einsum("shgtk,shkd->sthgd", weights, values).flatten(2, 3)
+
+
+def _decode_passes(layout: BatchLayout) -> Iterator[tuple[NDArray[np.int64], int]]:
+    """Contexts of similar lengths go together, and are padded to the longest."""
+    lengths = layout.host_positions[: layout.num_decodes] + 1
+    longest_first = np.argsort(-lengths)
+    while len(longest_first):
+        num_keys = int(lengths[longest_first[0]])
+        rows, longest_first = np.split(longest_first, [max(_KEYS_PER_PASS // num_keys, 1)])
+        yield rows[:, None], num_keys
+
+
+def _chunk_passes(layout: BatchLayout) -> Iterator[tuple[NDArray[np.int64], int]]:
+    end = layout.num_decodes
+    for length in layout.chunk_lengths.tolist():
+        start, end = end, end + length
+        num_keys = int(layout.host_positions[end - 1]) + 1
+        tokens = max(_SCORES_PER_PASS // num_keys, 1)
+        for first in range(start, end, tokens):
+            yield np.arange(first, min(first + tokens, end))[None], num_keys
+
+
+def copy_blocks(memory: Tensor, sources: Tensor, targets: Tensor) -> None:
+    parts = sources.split(_BLOCKS_PER_COPY), targets.split(_BLOCKS_PER_COPY)
+    for some_sources, some_targets in zip(*parts, strict=True):
+        memory.index_copy_(1, some_targets, memory.index_select(1, some_sources))

@@ -1,0 +1,79 @@
+"""The shapes and settings with which one model calls the kernels, and made-up inputs of those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, SharedPrefix, upload
+from engine.kv_cache import KVCache, KVCacheSpec
+
+
+class Rotation(NamedTuple):
+    rope_table: Tensor | None
+    norms: HeadNorms | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    device: torch.device
+    # Of the activations that go into a kernel.
+    dtype: torch.dtype
+    cache: KVCacheSpec
+    num_heads: int
+    vocabulary: int
+    hidden_size: int
+    # None for a model that has norms and MLPs of its own.
+    intermediate_size: int | None
+    # Each distinct way in which its layers call attention.
+    rotations: tuple[Rotation, ...]
+    attention_specs: tuple[AttentionSpec, ...]
+
+    @property
+    def heads(self) -> tuple[int, int]:
+        """As `Kernels.attention` takes them."""
+        return self.num_heads // self.cache.num_kv_heads, self.cache.num_kv_heads
+
+    def random(self, *shape: int, seed: int = 0) -> Tensor:
+        """The same values at each call, so that a kernel and its twin can each get their own."""
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=self.device).to(self.dtype)
+
+    def layout(
+        self,
+        decodes: Sequence[int],
+        chunks: Sequence[range] = (),
+        shared: Sequence[SharedPrefix] = (),
+    ) -> tuple[BatchLayout, int]:
+        """A step with rows at these positions, and how many KV blocks it uses, in random order."""
+        size, spans = self.cache.block_size, [*(range(at, at + 1) for at in decodes), *chunks]
+        counts = np.array([-(-span.stop // size) for span in spans])
+        table = np.zeros((len(spans), counts.max()), np.int32)
+        in_use = np.arange(counts.max()) < counts[:, None]
+        table[in_use] = np.random.default_rng(0).permutation(counts.sum())
+        for first, rows, tokens in shared:
+            table[first : first + rows, : tokens // size] = table[first, : tokens // size]
+        positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+        slots = np.arange(len(spans)).repeat(list(map(len, spans)))
+        layout = BatchLayout(
+            slots=upload(slots, self.device),
+            positions=upload(positions, self.device),
+            host_positions=positions,
+            block_table=upload(table, self.device),
+            block_size=size,
+            chunk_lengths=np.array(list(map(len, chunks)), np.int64),
+            shared_prefixes=shared,
+        )
+        return layout, int(counts.sum())
+
+    def random_cache(self, num_blocks: int, transposed_keys: bool, num_layers: int = 1) -> KVCache:
+        """It holds the same keys and values whichever way its keys are laid out."""
+        spec = replace(self.cache, num_layers=num_layers, transposed_keys=transposed_keys)
+        cache = KVCache(spec, num_blocks, self.device)
+        for layer, (keys, values) in enumerate(cache.layers):
+            (keys.mT if transposed_keys else keys).copy_(self.random(*values.shape, seed=layer + 1))
+            values.copy_(self.random(*values.shape, seed=layer + 100))
+        return cache

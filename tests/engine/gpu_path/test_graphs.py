@@ -1,0 +1,87 @@
+"""Steps at a graph's fixed shapes, on the Triton kernels in the interpreter."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from engine.execution import graphs
+from engine.kernels.gpu.tasks import TaskPlanner
+from tests.beams import assert_same_beams, scored, search
+from tests.engine.driving import (
+    capture_stand_in_graphs,
+    generate,
+    logits_seen,
+    random_prompts,
+    start,
+)
+from tests.imaging import prepare
+from tests.models import save_tiny
+from tests.vision import chat, noise
+
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="test_on_a_gpu.py captures real ones"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
+
+
+@pytest.fixture
+def replays(triton_unchecked, monkeypatch):
+    """The decodes and chunks of each replayed step. Rows that attention skips hold NaN."""
+    poisoned = SimpleNamespace(**vars(torch))
+    poisoned.empty_like = partial(torch.full_like, fill_value=torch.nan)
+    monkeypatch.setattr("engine.kernels.gpu.attention.torch", poisoned)
+    steps, plan, forward = [], TaskPlanner.plan, graphs.StepGraphs.forward
+    planned = []
+
+    def planning(self, positions, chunk_lengths, shared):
+        planned[:] = len(positions) - chunk_lengths.sum(), chunk_lengths.tolist()
+        return plan(self, positions, chunk_lengths, shared)
+
+    def replaying(self, *inputs):
+        steps.append(tuple(planned))
+        return forward(self, *inputs)
+
+    monkeypatch.setattr(TaskPlanner, "plan", planning)
+    monkeypatch.setattr(graphs.StepGraphs, "forward", replaying)
+    return steps
+
+
+@pytest.mark.parametrize("shortest_part", [256, 32], ids=["whole contexts", "split"])
+def test_mixed_steps_equal_transformers(tmp_path, replays, shortest_part, monkeypatch):
+    monkeypatch.setattr("engine.kernels.gpu.tasks._SHORTEST_PART", shortest_part)
+    monkeypatch.setattr("engine.kernels.gpu.tasks._PART_ALIGNMENT", 16)
+    monkeypatch.setattr("engine.kernels.gpu.tasks._PROGRAMS_WANTED", 16)
+    monkeypatch.setattr(graphs, "_MAX_ROWS", 49)
+    reference = save_tiny(tmp_path, "mistral", sliding_window=60)
+    engine = start(tmp_path, max_num_seqs=3, max_num_beams=1, max_num_batched_tokens=50)
+    capture_stand_in_graphs(engine)
+    prompts = random_prompts([3, 5, 49 + 42, 45, 2, 9])
+    jobs = [
+        {"prompt": one, "max_tokens": n} for one, n in zip(prompts, [4, 2, 4, 1, 2, 2], strict=True)
+    ]
+    assert generate(engine, jobs) == [reference.greedy(**job) for job in jobs]
+    # The first two steps have too many rows for a graph.
+    assert replays == [(1, [1, 45]), (2, [2]), (2, [9]), (2, [])]
+
+
+def test_beams_equal_transformers(tiny_llama, replays, monkeypatch):
+    monkeypatch.setattr("engine.kernels.gpu.tasks._PROGRAMS_WANTED", 4)
+    engine = start(tiny_llama.name, max_num_seqs=2, max_num_beams=4, max_num_batched_tokens=40)
+    capture_stand_in_graphs(engine)
+    job = {"prompt": random_prompts([21])[0], "width": 3, "max_tokens": 4}
+    [beams] = search(engine, [job])
+    assert_same_beams(scored(beams), tiny_llama.beams(**job))
+    assert replays == [(0, [21]), (3, []), (3, []), (3, [])]
+
+
+def test_an_image_is_seen_both_ways(tiny_vision_models, replays):
+    reference, messages = tiny_vision_models("gemma3"), chat(["a", noise(50, 40)])
+    (prompt, vision), (ids, inputs) = prepare(reference.name, messages), reference.inputs(messages)
+    engine = start(reference.name, vision, max_num_seqs=1, max_num_beams=1)
+    job = {"prompt": prompt.token_ids, "images": prompt.images, "max_tokens": 1}
+    capture_stand_in_graphs(engine)
+    logits, _ = logits_seen(engine, job)
+    assert replays == [], "a graph's rows see nothing past their own positions"
+    torch.testing.assert_close(logits, reference.logits(ids, **inputs), atol=3e-4, rtol=1e-4)
