@@ -53,7 +53,7 @@ def _only_reading(task, numbers):
 class Profiler:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.runner = engine, engine.executor.runner
-        self.launcher: Launcher = self.runner._kernels.launcher
+        self.launcher: Launcher = self.runner.kernels.launcher
         # One thread's own time is right on a busy machine too.
         self.clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
         tasks, lanes = 512, self.launcher.target.lanes

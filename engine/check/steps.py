@@ -66,7 +66,8 @@ def judge_answers(executor: LocalExecutor) -> Verdict:
     max_tokens = min(_OUTPUT_LENGTH, runner.limits.max_model_len // 3) or 1
     longest = max(runner.limits.max_model_len - max_tokens - 1, 1)
     prompts = [driver.random_prompt(min(length, longest)) for length in _PROMPT_LENGTHS]
-    batches, outputs = [], defaultdict(list)
+    batches: list[TokenBatch] = []
+    outputs = defaultdict(list)
     # One joins in each step, so that prefills meet decodes.
     for number, prompt in enumerate(prompts):
         driver.add(number, prompt, max_tokens)
@@ -117,5 +118,6 @@ def time_step(executor: LocalExecutor, shape: StepShape) -> float:
         driver.add(number, driver.random_prompt(shape.tokens), min(shape.tokens, 2 * _TIMED_STEPS))
     began = time.perf_counter()
     for _ in iter(driver.next_batch, None):
-        seconds.append(-began + (began := time.perf_counter()))
+        seconds.append(time.perf_counter() - began)
+        began = time.perf_counter()
     return median(seconds)

@@ -3,6 +3,7 @@
 The choice is kept in Triton's cache, so only the first start with a model's shapes pays for it.
 """
 
+import inspect
 import json
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,8 @@ from engine.kernels.twins.workload import Workload
 # A tile that needs more shared memory than the card has is passed over.
 ROW_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 32, 2, 3), Tile(16, 128, 4, 2))
 BLOCK_TILES = (Tile(128, 64, 8, 3), Tile(128, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 2))
+# Before Ampere, Triton multiplies without tensor cores, and takes minutes to compile large tiles.
+PRE_AMPERE_TILES = (Tile(16, 32, 4, 1),)
 # For when none of those fits, as with large heads on a small card.
 SMALLEST_TILE = Tile(16, 16, 4, 1)
 
@@ -31,9 +34,13 @@ _DECODE_BYTES = 256 * 2**20
 
 def choose_tiles(workload: Workload) -> TileChoice:
     cache = workload.cache
+    is_recent = torch.cuda.get_device_capability() >= (8, 0)
+    row_tiles = ROW_TILES if is_recent else PRE_AMPERE_TILES
+    block_tiles = BLOCK_TILES if is_recent else PRE_AMPERE_TILES
     question = (
-        (card_name(), triton.__version__, flash.attend.cache_key, ROW_TILES, BLOCK_TILES),
+        (torch.cuda.get_device_name(), triton.__version__, inspect.getsource(flash)),
         (workload.heads, cache.head_dim, cache.block_size, cache.dtype, workload.attention_specs),
+        (row_tiles, block_tiles),
     )
     stored = get_cache_manager(sha256(repr(question).encode()).hexdigest())
     if path := stored.get_file(_FILE):
@@ -43,15 +50,11 @@ def choose_tiles(workload: Workload) -> TileChoice:
     context_bytes = cache.block_bytes // (cache.num_layers * cache.block_size) * _CONTEXT
     decodes = [_CONTEXT - 1] * min(max(_DECODE_BYTES // context_bytes, 8), 512)
     choice = TileChoice(
-        row_tasks=_fastest(ROW_TILES, _timer(workload, decodes, [])),
-        block_tasks=_fastest(BLOCK_TILES, _timer(workload, [], [range(_CONTEXT)] * 8)),
+        row_tasks=_fastest(row_tiles, _timer(workload, decodes, [])),
+        block_tasks=_fastest(block_tiles, _timer(workload, [], [range(_CONTEXT)] * 8)),
     )
     stored.put(json.dumps(choice), _FILE, binary=False)
     return choice
-
-
-def card_name() -> str:
-    return torch.cuda.get_device_name()
 
 
 def time_launch(launch: Callable[[], object]) -> float:

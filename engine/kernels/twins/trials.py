@@ -12,7 +12,7 @@ from engine.kernels.interface import Kernels, SharedPrefix, upload
 from engine.kernels.sampling import OUTPUT_UNIT, SamplingTables
 from engine.kernels.twins.backend import TorchKernels
 from engine.kernels.twins.workload import Workload
-from engine.masks import count_mask_words
+from engine.masks import mask_of
 
 # The most that a row may differ from its twin's, relative to its size. Rounding alone stays at
 # about a fifth of this.
@@ -29,7 +29,7 @@ _SAMPLING_SETTINGS: list[dict[int, float]] = [
     {column.MASKED: 1, column.TOP_P: 0.9},
     {column.ADJUSTED: 1, column.MIN_LENGTH: 10},
 ]
-_DRAWS_OF_EACH = 3
+_DRAWS_OF_EACH = 4
 
 
 class Verdict(NamedTuple):
@@ -129,7 +129,8 @@ def _sampling_inputs(workload: Workload) -> tuple[Tensor, SamplingTables, Tensor
         row[list(changes)] = list(changes.values())
     settings[settings[:, column.TOP_K] >= vocabulary, column.TOP_K] = 0
     history = rng.integers(3 * OUTPUT_UNIT, size=(num_slots, vocabulary), dtype=np.int32)
-    masks = rng.integers(-(2**31), 2**31, (num_slots, count_mask_words(vocabulary)), np.int32)
+    allowed = rng.integers(vocabulary, size=(num_slots, vocabulary // 8 + 1))
+    masks = np.stack([mask_of(tokens, vocabulary) for tokens in allowed])
     rows = np.arange(num_slots * _DRAWS_OF_EACH)
 
     def placed(array: np.ndarray) -> Tensor:
@@ -146,8 +147,8 @@ def _sampling_inputs(workload: Workload) -> tuple[Tensor, SamplingTables, Tensor
 
 
 def _adjust_scores(kernels: Kernels, workload: Workload) -> list[Tensor]:
-    logits, *rest = _sampling_inputs(workload)
-    kernels.adjust_scores(scores := logits.float(), *rest)
+    logits, tables, slots, positions = _sampling_inputs(workload)
+    kernels.adjust_scores(scores := logits.float(), tables, slots, positions)
     return [scores]
 
 

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 from triton.runtime.errors import OutOfResources
@@ -68,7 +69,7 @@ def rehearse(case, compiler):
     name, dtype, *variant = case.split(":")
     with tempfile.TemporaryDirectory() as folder, meta_card(compiler) as card:
         save_config(name, folder, num_hidden_layers=1)
-        vocabulary = json.loads(open(f"{folder}/config.json").read())["vocab_size"]  # noqa: SIM115
+        vocabulary = AutoConfig.from_pretrained(folder).vocab_size
         with patch("engine.execution.graphs._sizes", lambda largest, _: [1, 17, largest]):
             engine = card.start(folder, token_bytes(vocabulary), dtype=dtype)
         assert not engine.executor.fallbacks, engine.executor.fallbacks
@@ -96,7 +97,8 @@ if __name__ == "__main__":
     tuning.get_cache_manager = lambda _: SimpleNamespace(
         get_file=lambda _: None, put=lambda *_, **__: None
     )
-    tuning.card_name = str
+    torch.cuda.get_device_name = str
+    torch.cuda.get_device_capability = lambda: divmod(capability, 10)
     compiler = Compiler(shared_kib * 1024)
     for case in sys.argv[3:]:
         rehearse(case, compiler)

@@ -71,9 +71,11 @@ class MetaCard(TorchDispatchMode):
         elif kind is _aten.copy_ and on_card[0] != on_card[1]:
             self._cross(args[1], args[2:3] == (True,))
             return args[0]
+        elif kind is _aten._has_compatible_shallow_copy_type:
+            return False
         elif any(on_card) and kind in _WAITING:
             self._fault("host sync")
-            return 0
+            return tensors[0] if kind is _aten.nonzero else 0
         elif any(on_card) and any(one.dim() and not one.is_meta for one in tensors):
             self._fault("mixed devices")
             return tensors[0]

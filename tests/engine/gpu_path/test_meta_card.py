@@ -1,0 +1,113 @@
+"""The real runner at real sizes, on a stand-in for a GPU."""
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from engine.execution.runner import Runner  # noqa: E402
+from engine.kernels.gpu.launching import FUSED_ARITHMETIC  # noqa: E402
+from engine.messages import SearchParams  # noqa: E402
+from tests.engine.driving import random_prompts, request  # noqa: E402
+from tests.engine.gpu_path.meta_card import META, meta_card  # noqa: E402
+from tests.engine.gpu_path.shapes import save_config  # noqa: E402
+from tests.engine.gpu_path.traffic import run_every_kind, token_bytes  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("few_graphs")
+
+
+@pytest.mark.parametrize("shape", ["1b", "8b"])
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_no_step_does_what_a_gpu_forbids(tmp_path, shape, eager):
+    with meta_card() as card:
+        engine = card.start(save_config(shape, tmp_path), token_bytes(128256), enforce_eager=eager)
+        assert run_every_kind(engine) > 20
+    assert card.faults == set()
+    assert engine.executor.fallbacks == ()
+    assert engine.snapshot.kv_blocks * engine.executor.runner.kv_spec.block_bytes > 60e9
+    assert bool(card.launches["graph"]) != eager
+
+
+@pytest.mark.parametrize(
+    "settings", [{"gpu_kernels": "torch"}, {"model_impl": "transformers"}], ids=str
+)
+def test_nor_does_one_on_the_twins_or_in_a_transformers_class(tmp_path, settings, monkeypatch):
+    # The probe for classes that mix tokens outside attention compares values.
+    monkeypatch.setattr("engine.models.wrapped.any", lambda _: False, raising=False)
+    with meta_card() as card:
+        engine = card.start(save_config("tiny", tmp_path), token_bytes(211), **settings)
+        assert run_every_kind(engine) > 20
+    assert card.faults == set()
+
+
+def test_a_tiny_model_whose_cache_fills_the_card(tmp_path):
+    with meta_card() as card:
+        engine = card.start(save_config("tiny", tmp_path), token_bytes(211))
+        run_every_kind(engine)
+    assert engine.executor.runner._kv_cache.memory.stride(0) > 2**32
+    assert card.faults == set()
+
+
+@triton.jit
+def _narrow_stride(memory, stride: int):
+    pass
+
+
+def _launch_with_a_narrow_stride(runner):
+    memory = runner._kv_cache.memory
+    _narrow_stride[(1,)](memory, memory.stride(0), **FUSED_ARITHMETIC)
+
+
+def _on_card():
+    return torch.zeros(4, device=META)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [
+        ("mixed devices", lambda _: _on_card() + torch.ones(4)),
+        ("mixed devices", lambda _: _narrow_stride[(1,)](torch.ones(4), 1, **FUSED_ARITHMETIC)),
+        ("host sync", lambda _: _on_card()[0].item()),
+        ("host sync", lambda _: _on_card().nonzero()),
+        ("32-bit overflow", _launch_with_a_narrow_stride),
+        ("copy in a capture", lambda _: torch.ones(4).pin_memory().to(META, non_blocking=True)),
+        ("fusion left to Triton's default", lambda _: _narrow_stride[(1,)](_on_card(), 1)),
+        (
+            "unaligned pointer",
+            lambda _: _narrow_stride[(1,)](_on_card()[1:], 1, **FUSED_ARITHMETIC),
+        ),
+    ],
+)
+def test_a_seeded_fault_is_caught(tmp_path, monkeypatch, kind, fault):
+    embed = Runner._embed
+
+    def faulty(runner, *arguments):
+        fault(runner)
+        return embed(runner, *arguments)
+
+    monkeypatch.setattr(Runner, "_embed", faulty)
+    with meta_card() as card:
+        card.start(save_config("tiny", tmp_path))
+    assert {found for found, _ in card.faults} == {kind}
+
+
+@pytest.mark.parametrize("copy", [lambda: _on_card().cpu(), lambda: torch.ones(4).to(META)])
+def test_a_copy_that_waits_is_caught_in_a_step(tmp_path, copy):
+    with meta_card() as card:
+        card.start(save_config("tiny", tmp_path), enforce_eager=True)
+        copy()
+    assert {found for found, _ in card.faults} == {"host sync"}
+
+
+def test_all_the_block_copies_of_a_step_take_one_launch(tmp_path):
+    with meta_card() as card:
+        engine = card.start(save_config("8b", tmp_path, num_hidden_layers=2))
+        for number, prompt in enumerate(random_prompts([20] * 4)):
+            engine.receive(request(prompt, 4, first_id=number, search=SearchParams(30)))
+        while not engine.step():
+            pass
+        card.launches.clear()
+        engine.step()
+        [(step, _)] = engine._in_flight
+    assert len(step.plan.block_copies.sources) == 4 * 29
+    assert (card.launches["triton"], card.launches["graph"]) == (1, 1)

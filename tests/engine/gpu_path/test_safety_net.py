@@ -1,0 +1,150 @@
+"""A broken kernel costs speed and nothing else, and `rayloom check` finds it."""
+
+import sys
+from unittest.mock import patch
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
+
+from deployments import cli  # noqa: E402
+from engine.config import StartupError  # noqa: E402
+from engine.execution.cpu_graph import CpuGraph  # noqa: E402
+from engine.execution.startup.kernels import observe  # noqa: E402
+from engine.kernels.twins.backend import TorchKernels  # noqa: E402
+from engine.kernels.twins.trials import judge, kernels_used  # noqa: E402
+from tests.engine.driving import generate, random_prompts, start  # noqa: E402
+from tests.models import save_tiny  # noqa: E402
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="see test_on_a_gpu.py")
+JOB = {"prompt": random_prompts([20])[0], "max_tokens": 4}
+
+
+@triton.jit
+def _forgets_the_gate(gate_up, output, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    up = tl.load(gate_up + (2 * tl.program_id(0) + 1) * WIDTH + columns, columns < WIDTH)
+    tl.store(output + tl.program_id(0) * WIDTH + columns, up, columns < WIDTH)
+
+
+@triton.jit
+def _has_no_legal_shape(memory):
+    tl.arange(0, 3)
+
+
+@pytest.fixture
+def two_broken_kernels(like_a_gpu, monkeypatch):
+    monkeypatch.setattr("engine.kernels.gpu.layers._silu_multiply", _forgets_the_gate)
+    broken = lambda memory, *_: _has_no_legal_shape[(1,)](memory)  # noqa: E731
+    monkeypatch.setattr("engine.kernels.gpu.copying.copy_blocks", broken)
+
+
+def run_check(capsys, *arguments):
+    command = patch.object(sys, "argv", ["rayloom", "check", *arguments])
+    with command, patch("signal.signal"), pytest.raises(SystemExit) as ending:
+        cli.main()
+    return ending.value.code, capsys.readouterr().out
+
+
+def test_broken_kernels_are_named_and_replaced(tiny_llama, two_broken_kernels, caplog):
+    engine = start(tiny_llama.name, block_size=16)
+    assert engine.executor.fallbacks == ("silu_multiply", "copy_blocks")
+    assert "The kernel silu_multiply differs from its twin by" in caplog.text
+    assert "The kernel copy_blocks fails with" in caplog.text
+    assert generate(engine, [JOB | {"n": 2}]) == [tiny_llama.greedy(**JOB)] * 2
+
+
+def test_a_key_forces_either(tiny_llama, like_a_gpu, monkeypatch, caplog):
+    monkeypatch.setattr("engine.kernels.gpu.layers._silu_multiply", _forgets_the_gate)
+    right = [tiny_llama.greedy(**JOB)]
+    assert generate(start(tiny_llama.name, gpu_kernels="torch"), [JOB]) == right
+    assert not caplog.text
+    forced = start(tiny_llama.name, gpu_kernels="triton")
+    assert generate(forced, [JOB]) != right
+    assert forced.executor.fallbacks == ()
+    assert "used all the same" in caplog.text
+
+
+def test_without_triton_all_kernels_are_replaced(tiny_llama, like_a_gpu, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton.runtime", None)
+    engine = start(tiny_llama.name)
+    assert len(engine.executor.fallbacks) == 7
+    assert caplog.text.count("Triton cannot be loaded") == 1
+    assert generate(engine, [JOB]) == [tiny_llama.greedy(**JOB)]
+    with pytest.raises(StartupError, match="Triton cannot be loaded"):
+        start(tiny_llama.name, gpu_kernels="triton")
+
+
+def _ignoring(name):
+    """Twins that overlook one setting, as a subtly wrong kernel would."""
+    kernels = TorchKernels(torch.device("cpu"), torch.float32)
+    rotate, attention, sample = kernels.rotate_and_store, kernels.paged_attention, kernels.sample
+    if name == "the window":
+        kernels.paged_attention = lambda *step: (
+            lambda queries, cache, spec: attention(*step)(
+                queries, cache, type(spec)(scale=spec.scale)
+            )
+        )
+    elif name == "the head norms":
+        kernels.rotate_and_store = lambda heads, table, _, cache, layout: rotate(
+            heads, table, None, cache, layout
+        )
+    elif name == "the masks":
+        kernels.sample = lambda logits, tables, *rows: sample(
+            logits, tables._replace(masks=torch.full_like(tables.masks, -1)), *rows
+        )
+    elif name == "a NaN":
+        kernels.silu_multiply = lambda x: torch.full_like(x.chunk(2, 1)[0], torch.nan)
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("overlooked", "kernel"),
+    [
+        ("the window", "paged_attention"),
+        ("the head norms", "rotate_and_store"),
+        ("the masks", "sample"),
+        ("a NaN", "silu_multiply"),
+    ],
+)
+def test_the_trials_use_the_models_own_settings(tmp_path, overlooked, kernel):
+    windows = {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 2000}
+    runner = start(save_tiny(tmp_path, "qwen3", head_dim=16, **windows).name).executor.runner
+    workload, backend = observe(runner.model, runner.kernels, 16), _ignoring(overlooked)
+    failed = [name for name in kernels_used(workload) if not judge(name, backend, workload).passed]
+    assert failed == [kernel]
+
+
+def test_check_passes_on_this_cpu(tiny_llama, capsys):
+    status, report = run_check(capsys, tiny_llama.name)
+    assert (status, report.splitlines()[-1]) == (0, "No faults.")
+    for line in ("paged_attention", "sample", "steps with graphs", "steps without"):
+        assert f"ok    {line} " in report
+    assert "a prompt of 255 tokens" in report
+
+
+def test_check_fails_on_a_broken_kernel(tiny_llama, two_broken_kernels, capsys, monkeypatch):
+    # The interpreter would take minutes over the rest.
+    monkeypatch.setattr("engine.check.steps._PROMPT_LENGTHS", (3,))
+    monkeypatch.setattr("engine.check.steps.timed_shapes", lambda _: [])
+    status, report = run_check(capsys, tiny_llama.name)
+    assert (status, report.splitlines()[-1]) == (1, "Faults: silu_multiply, copy_blocks.")
+    assert "ok    steps without" in report
+
+
+def test_check_fails_on_a_broken_graph(tiny_llama, capsys, monkeypatch):
+    replay = CpuGraph.replay
+    monkeypatch.setattr(CpuGraph, "replay", lambda *step: replay(*step).roll(1, 0))
+    status, report = run_check(capsys, tiny_llama.name)
+    assert (status, report.splitlines()[-1]) == (1, "Faults: steps with graphs.")
+
+
+def test_check_names_what_keeps_it_from_starting(capsys):
+    status, report = run_check(capsys, "/no/such/folder", "--device", "cuda")
+    assert (status, report.splitlines()[-1]) == (1, "Faults: driver, start.")
+    assert "finds no GPU" in report
+    assert "is not a folder" in report
+    assert "max_num_seqs: Input should be" in run_check(capsys, "--max-num-seqs", "0")[0]
