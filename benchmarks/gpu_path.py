@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from itertools import count
 from pathlib import Path
-from statistics import mean
+from statistics import median
 from unittest.mock import patch
 
 import numpy as np
@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from benchmarks.shapes import save_shape
 from deployments.api.jobs.grammars import GrammarWriter
 from deployments.api.structures import StructuredOutputs
-from engine.constraints.states import Grammars
+from engine.constraints.states import Grammars, GrammarState
 from engine.core import Engine
 from engine.execution.graphs import StepGraphs
 from engine.kernels.gpu.tasks import TaskPlanner, count_keys_read
@@ -42,7 +42,12 @@ _FIELDS = {
     "born": {"type": "integer"},
     "subjects": {"type": "array", "items": _TEXT},
 }
-SCHEMA = {"type": "object", "properties": _FIELDS | {"summary": _TEXT}, "required": list(PERSON)}
+SCHEMA = {
+    "type": "object",
+    "properties": _FIELDS | {"summary": _TEXT},
+    "required": list(PERSON),
+    "additionalProperties": False,
+}
 
 _ids, _rng = count(), np.random.default_rng(0)
 
@@ -113,30 +118,41 @@ def beam_step_megabytes(engine: Engine) -> tuple[float, float]:
 
 
 def mask_ms(folder: Path) -> tuple[float, float]:
-    """From a step's tokens to its next masks, for rows that are at different places in a text."""
-    serialized = (folder / "tokenizer.json").read_text()
+    """The median time from a step's tokens to its next masks, and that of llguidance's calls alone.
+
+    The rows are at different places in one text.
+    """
+    serialized, writer = (folder / "tokenizer.json").read_text(), GrammarWriter()
     tokens = Tokenizer.from_str(serialized).encode(json.dumps(PERSON)).ids
-    grammars, writer = (
-        Grammars(Vocabulary(serialized).for_grammars(VOCABULARY, (2,))),
-        GrammarWriter(),
-    )
+    grammars = Grammars(Vocabulary(serialized).for_grammars(VOCABULARY, (2,)))
     grammar = writer.finish(writer.structured(StructuredOutputs(json=SCHEMA)), 2**20)
-    steps = len(tokens) // 2
-    starts = [row % steps for row in range(MASKED_ROWS)]
-    outputs = {row: tokens[:start] for row, start in enumerate(starts)}
-    constraint = Constraint(grammar=grammar, ending=2)
-    message = request([1], 200, n=MASKED_ROWS, outputs=outputs, constraint=constraint)
-    by_id, times = grammars.begin(message), []
-    states = [by_id[row] for row in range(MASKED_ROWS)]
-    grammars.wait_for(states, lambda: False)
-    for step in range(steps):
+    steps, constraint = len(tokens) // 2 - 1, Constraint(grammar=grammar, ending=2)
+    outputs = {row: tokens[: 1 + row % steps] for row in range(MASKED_ROWS)}
+
+    def next_tokens_and_states(first_id: int) -> list[list[tuple[int, GrammarState]]]:
+        fields = {"first_id": first_id, "outputs": outputs, "constraint": constraint}
+        states = grammars.begin(request([1], 200, n=MASKED_ROWS, **fields))
+        grammars.wait_for(list(states.values()), lambda: False)
+        return [
+            [(tokens[1 + row % steps + step], states[first_id + row]) for row in outputs]
+            for step in range(steps)
+        ]
+
+    ours, bare = [], []
+    for rows in next_tokens_and_states(0):
         began = time.perf_counter()
-        rows = zip(states, starts, strict=True)
-        grammars.advance([(state, (0,), (tokens[start + step],)) for state, start in rows])
-        grammars.wait_for(states, lambda: False)
-        assert all(state.allows_a_token for state in states)
-        times.append(1e3 * (time.perf_counter() - began))
-    return mean(times), max(times)
+        grammars.advance([(state, (0,), (token,)) for token, state in rows])
+        collected = grammars.wait_for([state for _, state in rows], lambda: False)
+        assert sum(state.allows_a_token for state in collected) == MASKED_ROWS
+        ours.append(time.perf_counter() - began)
+    for rows in next_tokens_and_states(MASKED_ROWS):
+        calls = [(token, state.current.matchers[0][0]) for token, state in rows]
+        began = time.perf_counter()
+        for token, matcher in calls:
+            matcher._matcher.consume_token(token)
+            matcher._matcher.unsafe_compute_mask_ptr(matcher._address, len(matcher._bytes))
+        bare.append(time.perf_counter() - began)
+    return 1e3 * median(ours), 1e3 * median(bare)
 
 
 def main() -> None:
@@ -157,8 +173,8 @@ def main() -> None:
                 f"  KV read in a step of 16 searches: {ours:,.0f} MB, and {unshared:,.0f} unshared"
             )
     with tempfile.TemporaryDirectory() as folder:
-        usual, worst = mask_ms(Path(save_shape("1b", Path(folder))))
-    print(f"JSON masks for {MASKED_ROWS} rows: {usual:.2f} ms a step, and {worst:.2f} at worst")
+        ours, bare = mask_ms(Path(save_shape("1b", Path(folder))))
+    print(f"JSON masks for {MASKED_ROWS} rows: {ours:.2f} ms a step, llguidance alone {bare:.2f}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Protocol, Self
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from engine.masks import Masks, mask_of
+from engine.masks import Masks, count_mask_words, mask_of
 from engine.messages import Catalogue, SamplingParams, TokenIds
 
 
@@ -19,7 +19,7 @@ class Matcher(Protocol):
     def consume(self, token: int) -> None: ...
 
     def mask(self) -> Masks:
-        """The tokens that may come next. The caller does not change it."""
+        """The tokens that may come next. It holds until the next `consume`."""
 
 
 class GrammarMatcher:
@@ -27,6 +27,9 @@ class GrammarMatcher:
         self._matcher = matcher
         self._ending = ending
         self._vocabulary = vocabulary
+        # llguidance fills this in place, several times as fast as it makes a mask of its own.
+        self._mask = np.empty(count_mask_words(vocabulary), np.int32)
+        self._address, self._bytes = self._mask.ctypes.data, self._mask.data.cast("B")
 
     def fork(self) -> Self:
         return type(self)(self._matcher.deep_copy(), self._ending, self._vocabulary)
@@ -36,12 +39,15 @@ class GrammarMatcher:
 
     def mask(self) -> Masks:
         """The request's own ending takes the place of llguidance's, which is past the real ids."""
-        bits, ending, own_end = self._matcher.compute_bitmask(), self._ending, self._vocabulary
-        if bits[own_end >> 3] >> (own_end & 7) & 1 or bits[ending >> 3] >> (ending & 7) & 1:
-            mask = np.frombuffer(bits, np.int32) & ~mask_of([ending, own_end], self._vocabulary)
-            is_whole = self._matcher.is_accepting() and not self._matcher.is_error()
-            return mask | mask_of([ending], self._vocabulary) if is_whole else mask
-        return np.frombuffer(bits, np.int32)
+        bits, ending, own_end = self._bytes, self._ending, self._vocabulary
+        self._matcher.unsafe_compute_mask_ptr(self._address, len(bits))
+        bits[ending >> 3] &= ~(1 << (ending & 7))
+        if bits[own_end >> 3] >> (own_end & 7) & 1:
+            bits[own_end >> 3] &= ~(1 << (own_end & 7))
+            # It offers its end after an error too.
+            if self._matcher.is_accepting() and not self._matcher.is_error():
+                bits[ending >> 3] |= 1 << (ending & 7)
+        return self._mask
 
 
 class TrieMatcher:

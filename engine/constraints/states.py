@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import reduce
 from threading import Event
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ _log = logging.getLogger("rayloom")
 # Once its forward pass is over, a step waits this long for its masks. Most take far less.
 _GRACE_S = 0.002
 # A batch that finishes no mask for this long gets another thread.
-_STALL_S = 0.0005
+_STALL_S = 0.001
 
 
 class _Progress(NamedTuple):
@@ -166,6 +167,13 @@ class Grammars:
 def _advanced(
     before: _Progress, parents: Sequence[int], tokens: Sequence[int], may_reuse: bool
 ) -> _Progress:
+    if may_reuse and len(parents) == len(before.matchers) == 1:
+        # Every plain sequence's case, which is worth a path that makes no new objects.
+        [matchers] = before.matchers
+        for matcher in matchers:
+            matcher.consume(tokens[0])
+        before.masks[0] = _joint_mask(matchers)
+        return before
     beams, masks = [], []
     # A parent's last child takes over its matchers, since a copy grows with the text.
     heirs = {parent: child for child, parent in enumerate(parents)} if may_reuse else {}
@@ -189,10 +197,9 @@ def _after(start: _Progress, tokens: Sequence[int]) -> _Progress:
 
 
 def _joint_mask(matchers: list[Matcher]) -> Masks:
-    mask = matchers[0].mask()
-    for matcher in matchers[1:]:
-        mask = mask & matcher.mask()
-    return mask
+    if len(matchers) == 1:
+        return matchers[0].mask()
+    return reduce(np.bitwise_and, (matcher.mask() for matcher in matchers))
 
 
 def _failure(error: Exception) -> _Progress:

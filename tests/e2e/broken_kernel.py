@@ -1,0 +1,34 @@
+"""Run at the start of a test server's processes, this gives its engine a wrong Triton kernel.
+
+Without a GPU, the engine is also made to choose its kernels as on one, and to interpret them.
+"""
+
+import os
+import sys
+
+
+def install():
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+    from engine.execution.startup import runner
+    from engine.kernels.gpu import layers
+    from engine.kernels.twins.backend import TorchKernels
+
+    runner.first_kernels = TorchKernels
+    right = layers.silu_multiply
+    layers.silu_multiply = lambda gate_up: right(gate_up).roll(1, dims=1)
+
+
+class BeforeTheEngine:
+    """An import hook, so that the processes that run no engine load no torch."""
+
+    def find_spec(self, name, *_):
+        if name == "engine.core":
+            install()
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, BeforeTheEngine())
