@@ -86,9 +86,12 @@ def _check(options: argparse.Namespace) -> int:
     settings = {key: value for key, value in vars(options).items() if key != "command"}
     config = Config.parse({"model": "built-in"} | settings)
     with collection_paused():
+        from deployments.model_card import read_model
         from engine.check.command import check
 
-    return check(config, built_in_model="model" not in settings)
+    if "model" not in settings:
+        return check(config, None, built_in_model=True)
+    return check(config, read_model(config)[0].vision, built_in_model=False)
 
 
 def _serve(settings: dict[str, Any]) -> None:

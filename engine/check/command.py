@@ -21,6 +21,7 @@ from engine.execution.startup.runner import start_runner
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.compiler.target import host_target
 from engine.kernels.twins.trials import Verdict, judge, kernels_used
+from engine.messages import VisionSpec
 from engine.models.files import one_line
 
 # With random weights: the shape of Llama 3.2 1B on a GPU, and of SmolLM2-135M on a CPU.
@@ -42,14 +43,14 @@ class Report:
         self.add(name, Verdict(True, finding))
 
 
-def check(config: EngineConfig, built_in_model: bool) -> int:
+def check(config: EngineConfig, vision: VisionSpec | None, built_in_model: bool) -> int:
     """Returns the exit status. With `built_in_model`, the config's own model is not read."""
     report = Report()
     try:
         device = _check_machine(config, report)
         config = config.model_copy(update={"device": device.type})
         with torch.inference_mode(), _model(config, built_in_model) as with_model:
-            _check_engine(with_model, report)
+            _check_engine(with_model, vision, report)
     except StartupError as error:
         report.add("start", Verdict(False, str(error)))
     except RuntimeError as error:  # CUDA's errors are of this type
@@ -103,9 +104,9 @@ def _model(config: EngineConfig, built_in: bool) -> Iterator[EngineConfig]:
         yield config.model_copy(update={"model": folder, "load_format": "dummy"})
 
 
-def _check_engine(config: EngineConfig, report: Report) -> None:
+def _check_engine(config: EngineConfig, vision: VisionSpec | None, report: Report) -> None:
     began = time.monotonic()
-    runner, num_blocks, verdicts, fallbacks = start_runner(config, None)
+    runner, num_blocks, verdicts, fallbacks = start_runner(config, vision)
     tokens, dtype = num_blocks * config.block_size, str(runner.kv_spec.dtype).removeprefix("torch.")
     report.note("start", f"{time.monotonic() - began:.0f} s, with {dtype} KV for {tokens:,} tokens")
     for name, verdict in (verdicts or _judge_cpu_kernels(runner)).items():
@@ -117,7 +118,7 @@ def _check_engine(config: EngineConfig, report: Report) -> None:
     with runner.graphs_off():
         report.add("steps without", steps.judge_answers(executor))
 
-    floor = Floor(config, runner)
+    floor = Floor(runner)
     print(f"\nThe device reads {floor.bytes_per_s / 1e9:,.0f} GB/s,", end=" ")
     print(f"and multiplies at {floor.flops / 1e12:,.2f} TFLOP/s.")
     print(f"{'A step, in ms':<34}{'floor':>9}{'graphs':>9}{'without':>9}")

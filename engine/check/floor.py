@@ -6,21 +6,15 @@ from collections.abc import Callable
 import torch
 
 from engine.check.steps import StepShape
-from engine.config import EngineConfig
 from engine.execution.outputs.pending import Milestone
 from engine.execution.runner import Runner
-from engine.models.info import read_info
-from engine.models.loading import Loader
 
 
 class Floor:
-    def __init__(self, config: EngineConfig, runner: Runner) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._device = device = runner.device
         on_cpu, spec, shape = device.type == "cpu", runner.kv_spec, runner.model.shape
-        info = read_info(config)
-        self._head = shape.vocab_size * shape.hidden_size
-        tables = 1 if getattr(info.source, "tie_word_embeddings", False) else 2
-        self._layers = Loader(config, info, None).count_parameters() - tables * self._head
+        self._layers, self._head = shape.layer_parameters, shape.vocab_size * shape.hidden_size
         # A CPU keeps a 16-bit checkpoint as it is, whatever the dtype.
         self._weight_bytes = (self._layers + self._head) * (2 if on_cpu else spec.dtype.itemsize)
         self._kv_bytes_per_token = spec.block_bytes // spec.block_size

@@ -51,6 +51,8 @@ class GrammarState:
     initial: _Progress = _NOT_COMPILED
     # Counts restarts, so that a result from before one can be ignored.
     attempt: int = 0
+    # Whether the first beam's mask has any bit set.
+    allows_a_token: bool = True
 
     @property
     def masks(self) -> list[Masks]:
@@ -61,10 +63,6 @@ class GrammarState:
     def failed(self) -> bool:
         return self.current is _FAILED
 
-    @property
-    def allows_a_token(self) -> bool:
-        return bool(np.count_nonzero(self.current.masks[0]))
-
     def restart(self) -> None:
         self.current, self.ready = self.initial, True
         self.attempt += 1
@@ -74,6 +72,8 @@ class GrammarState:
 Move = tuple[GrammarState, Sequence[int], Sequence[int]]
 # A move, with the attempt and the progress that it starts from.
 _Job = tuple[Move, int, _Progress]
+# A state, the attempt that the result is of, its new progress, and whether that allows a token.
+_Result = tuple[GrammarState, int, _Progress, bool]
 
 
 class Grammars:
@@ -83,7 +83,7 @@ class Grammars:
         self._compiler = Compiler(token_bytes)
         self._compiling, self._stepping = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
         self._jobs: deque[_Job] = deque()
-        self._results: deque[tuple[GrammarState, int, _Progress]] = deque()
+        self._results: deque[_Result] = deque()
         self._thread_finished = Event()
         # How many results have not been collected.
         self.outstanding = 0
@@ -100,7 +100,8 @@ class Grammars:
                 found = [_after(start, output) if output else start for output in outputs.values()]
             except Exception as error:
                 found = [_failure(error)] * len(states)
-            self._results += [(state, 0, one) for state, one in zip(states, found, strict=True)]
+            for state, progress in zip(states, found, strict=True):
+                self._post(state, 0, progress)
             self._thread_finished.set()
 
         self.outstanding += len(states)
@@ -123,12 +124,13 @@ class Grammars:
             self._pause(_GRACE_S)
         collected = []
         for _ in range(len(self._results)):
-            state, attempt, progress = self._results.popleft()
+            state, attempt, progress, allows_a_token = self._results.popleft()
             self.outstanding -= 1
             if attempt == state.attempt:
                 if state.initial is _NOT_COMPILED:
                     state.initial = progress
-                state.current, state.ready = progress, True
+                state.current, state.allows_a_token = progress, allows_a_token
+                state.ready = True
                 collected.append(state)
         return collected
 
@@ -160,8 +162,13 @@ class Grammars:
                 progress = _advanced(before, parents, tokens, before is not state.initial)
             except Exception as error:
                 progress = _failure(error)
-            self._results.append((state, attempt, progress))
+            self._post(state, attempt, progress)
         self._thread_finished.set()
+
+    def _post(self, state: GrammarState, attempt: int, progress: _Progress) -> None:
+        # Here, while the mask is still in this core's cache.
+        allows_a_token = progress is not _FAILED and np.count_nonzero(progress.masks[0]) > 0
+        self._results.append((state, attempt, progress, allows_a_token))
 
 
 def _advanced(

@@ -11,6 +11,8 @@ class ModelShape:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    # Of all the layers together, without the embedding and the head.
+    layer_parameters: int
     # The width of the gated MLP. None for a transformers class, which has its own norms and MLPs.
     intermediate_size: int | None = None
 

@@ -119,6 +119,7 @@ class WrappedDecoder:
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
+            layer_parameters=self._decoder.num_parameters(exclude_embeddings=True),
         )
 
     def _read_spec(self, layer: int, call: _Call) -> AttentionSpec:

@@ -35,6 +35,19 @@ def test_the_wheel_has_every_module(installed):
     assert not (installed / "tests").exists()
 
 
+def test_check_needs_no_model_no_network_and_no_ray(installed, tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError")
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "TRITON_INTERPRET": "0"}
+    result = subprocess.run(
+        [installed / "bin" / "rayloom", "check", "--max-model-len", "32"],
+        cwd=tmp_path,
+        env=os.environ | offline | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{installed}"},
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "No faults."), result
+
+
 def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
     installed, small_model, tmp_path
 ):

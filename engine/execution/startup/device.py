@@ -13,18 +13,22 @@ from engine.models.files import one_line
 
 _log = logging.getLogger("rayloom")
 
+_DRIVER_TIMEOUT_S = 30
 # Their activations pass float16's largest number.
 _OVERFLOW_IN_FLOAT16 = frozenset({"gemma2", "gemma3", "gemma3_text", "glm4"})
 
 
 def listed_gpus() -> list[str]:
-    """Each GPU that NVIDIA's driver lists, with the driver's version. This needs no CUDA."""
+    """Each GPU that NVIDIA's driver lists, with its version, or else the driver's complaint."""
     if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True)
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=_DRIVER_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return ["nvidia-smi does not answer"]
     if answer.returncode:
-        return []
+        return ["nvidia-smi says: " + " ".join(f"{answer.stdout} {answer.stderr}".split())]
     return [line.replace(", ", ", driver ") for line in answer.stdout.splitlines()]
 
 

@@ -48,9 +48,10 @@ def check_weights_fit(
 
 def count_kv_blocks(config: EngineConfig, runner: Runner) -> int:
     block_bytes, limits = runner.kv_spec.block_bytes, runner.limits
-    blocks = max(config.kv_cache_memory_bytes or _kv_budget(config, runner), 0) // block_bytes
-    blocks = config.num_gpu_blocks_override or blocks
-    if blocks * block_bytes > (free := free_bytes(runner.device)):
+    activations = 0 if runner.device.type == "cpu" else _activation_bytes(runner)
+    budget = config.kv_cache_memory_bytes or _kv_budget(config, runner, activations)
+    blocks = config.num_gpu_blocks_override or max(budget, 0) // block_bytes
+    if blocks * block_bytes > (free := max(free_bytes(runner.device) - activations, 0)):
         raise StartupError(
             f"too little memory: the KV cache asked for takes {gib(blocks * block_bytes)}, "
             f"and {gib(free)} is free"
@@ -64,14 +65,12 @@ def count_kv_blocks(config: EngineConfig, runner: Runner) -> int:
     return blocks
 
 
-def _kv_budget(config: EngineConfig, runner: Runner) -> int:
+def _kv_budget(config: EngineConfig, runner: Runner, activations: int) -> int:
     if runner.device.type == "cpu":
         return int(free_bytes(runner.device) * _HOST_KV_SHARE)
-    needed = _activation_bytes(runner)
-    if not config.enforce_eager:
-        # Graphs keep their activations in memory of their own.
-        needed = 2 * needed + runner.model.shape.num_layers * _GRAPH_BYTES_PER_LAYER
-    return _room_left(config, runner.device) - needed
+    # Graphs keep their activations in memory of their own.
+    graphs = activations + runner.model.shape.num_layers * _GRAPH_BYTES_PER_LAYER
+    return _room_left(config, runner.device) - activations - (0 if config.enforce_eager else graphs)
 
 
 def _activation_bytes(runner: Runner) -> int:

@@ -60,6 +60,7 @@ def choose_tiles(workload: Workload) -> TileChoice:
 def time_launch(launch: Callable[[], object]) -> float:
     """In a graph, since Python takes longer to launch a small kernel than the kernel runs."""
     launch()
+    torch.cuda.synchronize()  # Triton times on a stream that would not wait for the inputs.
     return triton.testing.do_bench_cudagraph(launch, rep=2, return_mode="median")
 
 

@@ -14,8 +14,7 @@ from engine.kernels.twins.backend import TorchKernels
 from engine.kernels.twins.workload import Workload
 from engine.masks import mask_of
 
-# The most that a row may differ from its twin's, relative to its size. Rounding alone stays at
-# about a fifth of this.
+# The most that a row may differ from its twin's, relative to its size.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _ROWS = 5
 _LONG_CONTEXT, _LONGEST_CONTEXT = 1100, 10_000

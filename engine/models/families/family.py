@@ -34,23 +34,25 @@ class Family:
         for kind in getattr(config, "layer_types", None) or ():
             refuse_unless("layer_types", kind, self.layer_types)
         heads = config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        attention = 2 * (heads + config.num_key_value_heads) * head_dim
+        per_layer = (attention + 3 * config.intermediate_size) * config.hidden_size
         self.shape = ModelShape(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             num_layers=config.num_hidden_layers,
             num_heads=heads,
             num_kv_heads=config.num_key_value_heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+            head_dim=head_dim,
+            layer_parameters=config.num_hidden_layers * per_layer,
             intermediate_size=config.intermediate_size,
         )
 
     def count_parameters(self) -> int:
         """The size of the matrices, which is all but a sliver of the model."""
         shape = self.shape
-        attention = 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
-        layers = shape.num_layers * (attention + 3 * self.config.intermediate_size)
-        vocabulary = shape.vocab_size * (1 if self.config.tie_word_embeddings else 2)
-        return (layers + vocabulary) * shape.hidden_size
+        tables = 1 if self.config.tie_word_embeddings else 2
+        return shape.layer_parameters + tables * shape.vocab_size * shape.hidden_size
 
     def load(self, scope: Scope, max_model_len: int, tied_embeddings: bool) -> Decoder:
         shape, model = self.shape, scope / "model"

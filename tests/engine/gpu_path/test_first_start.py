@@ -50,6 +50,12 @@ def test_a_gpu_that_torch_cannot_use_is_named_with_the_cause(old_driver, caplog)
     assert cause in str(refusal.value)
 
 
+def test_so_is_a_driver_that_does_not_work(old_driver, tmp_path, caplog):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Driver/library mismatch'; exit 18\n")
+    assert choose_device(EngineConfig(model="m")).type == "cpu"
+    assert "nvidia-smi says: Driver/library mismatch" in caplog.text
+
+
 def test_a_cpu_that_was_asked_for_gets_no_warning(old_driver, caplog, monkeypatch):
     assert choose_device(EngineConfig(model="m", device="cpu")).type == "cpu"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

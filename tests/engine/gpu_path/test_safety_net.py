@@ -118,33 +118,34 @@ def test_the_trials_use_the_models_own_settings(tmp_path, overlooked, kernel):
     assert failed == [kernel]
 
 
-def test_check_passes_on_this_cpu(tiny_llama, capsys):
-    status, report = run_check(capsys, tiny_llama.name)
+def test_check_passes_on_this_cpu(small_model, capsys):
+    status, report = run_check(capsys, small_model.name)
     assert (status, report.splitlines()[-1]) == (0, "No faults.")
     for line in ("paged_attention", "sample", "steps with graphs", "steps without"):
         assert f"ok    {line} " in report
-    assert "a prompt of 255 tokens" in report
+    assert "a prompt of 512 tokens" in report
 
 
-def test_check_fails_on_a_broken_kernel(tiny_llama, two_broken_kernels, capsys, monkeypatch):
+def test_check_fails_on_a_broken_kernel(small_model, two_broken_kernels, capsys, monkeypatch):
     # The interpreter would take minutes over the rest.
     monkeypatch.setattr("engine.check.steps._PROMPT_LENGTHS", (3,))
     monkeypatch.setattr("engine.check.steps.timed_shapes", lambda _: [])
-    status, report = run_check(capsys, tiny_llama.name)
+    status, report = run_check(capsys, small_model.name)
     assert (status, report.splitlines()[-1]) == (1, "Faults: silu_multiply, copy_blocks.")
     assert "ok    steps without" in report
 
 
-def test_check_fails_on_a_broken_graph(tiny_llama, capsys, monkeypatch):
+def test_check_fails_on_a_broken_graph(small_model, capsys, monkeypatch):
     replay = CpuGraph.replay
     monkeypatch.setattr(CpuGraph, "replay", lambda *step: replay(*step).roll(1, 0))
-    status, report = run_check(capsys, tiny_llama.name)
+    status, report = run_check(capsys, small_model.name)
     assert (status, report.splitlines()[-1]) == (1, "Faults: steps with graphs.")
 
 
 def test_check_names_what_keeps_it_from_starting(capsys):
-    status, report = run_check(capsys, "/no/such/folder", "--device", "cuda")
+    status, report = run_check(capsys, "--device", "cuda", "--max-model-len", "9999")
     assert (status, report.splitlines()[-1]) == (1, "Faults: driver, start.")
     assert "finds no GPU" in report
-    assert "is not a folder" in report
+    assert "over the model's 8192" in report
+    assert "is not a folder" in run_check(capsys, "/no/such/folder")[0]
     assert "max_num_seqs: Input should be" in run_check(capsys, "--max-num-seqs", "0")[0]
