@@ -32,11 +32,20 @@ class Config(EngineConfig):
     generation_config: Literal["auto", "vllm"] = Field(
         "auto", description="vllm drops the sampling defaults of generation_config.json."
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3_json"] = Field(
-        "auto", description="How the model writes tool calls. auto reads its chat template."
+    chat_template: str | None = Field(
+        None, min_length=1, description="A Jinja file, or its text. Default: the model's."
     )
-    reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3"] = Field(
-        "auto", description="Either name parts <think> blocks off. auto reads the chat template."
+    default_chat_template_kwargs: dict[str, Any] = Field(
+        {}, description="Variables for the chat template, which a request's own override."
+    )
+    tool_call_parser: str = Field(
+        "auto", description="How the model writes tool calls. auto tries its chat template."
+    )
+    reasoning_parser: str = Field(
+        "auto", description="How the model marks its reasoning. auto tries its chat template."
+    )
+    catalogues: dict[str, str] = Field(
+        {}, description="Files of items by name, which a request can name in place of a choice."
     )
     api_key: list[SecretStr] = Field(
         [], description="Clients must send one of these. RAYLOOM_API_KEY keeps it out of ps."
@@ -146,6 +155,11 @@ class Config(EngineConfig):
         if isinstance(keys, list) and any(not str(key).strip() for key in keys):
             raise ValueError("a key may not be empty")
         return keys
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """The names that a request may give. Replies and metrics have the first."""
+        return (self.served_model_name or self.model,)
 
     def with_key_from_environment(self) -> Self:
         found = (os.environ.get(name, "").strip() for name in ("RAYLOOM_API_KEY", "VLLM_API_KEY"))

@@ -14,8 +14,9 @@ from deployments.config import Config
 from deployments.garbage import collect_rarely
 from deployments.log import log
 from deployments.metrics.reporter import Reporter
-from deployments.model_card import ModelCard, load_preprocessing, load_tokenizer
+from deployments.model_card import ModelCard, load_preprocessing
 from deployments.scaling import LOAD
+from deployments.tokenizer import load_tokenizer
 from deployments.transport.dispatcher import Dispatcher
 from deployments.transport.generation import Unavailable
 

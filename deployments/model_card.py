@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from deployments.api.schema import ModelDefaults
 from deployments.config import Config
 from deployments.garbage import collection_paused
+from deployments.tokenizer import load_tokenizer
 from engine.config import StartupError
 from engine.messages import VisionSpec
 from engine.models.files import one_line, read_json
@@ -16,7 +17,7 @@ from preprocess.families.family import Family
 from preprocess.prompts import PromptEncoder
 
 with collection_paused():
-    from transformers import AutoTokenizer, TokenizersBackend
+    from transformers import TokenizersBackend
 
     from engine.models.info import read_info
 
@@ -31,26 +32,6 @@ class ModelCard:
     eos_token_ids: tuple[int, ...]
     defaults: ModelDefaults
     vision: VisionSpec | None
-
-
-def load_tokenizer(config: Config) -> TokenizersBackend:
-    source = config.tokenizer or config.model
-    revision = None if config.tokenizer else config.revision
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, revision=revision, trust_remote_code=config.trust_remote_code
-        )
-    except Exception as error:  # each tokenizer class fails in its own way
-        raise StartupError(f"cannot load the tokenizer of {source!r}: {one_line(error)}") from error
-    if not isinstance(tokenizer, TokenizersBackend):
-        raise StartupError(
-            f"the tokenizer {type(tokenizer).__name__} has no `tokenizers` back end; "
-            "set tokenizer to a model or folder with a tokenizer.json"
-        )
-    # With no files to read, transformers builds one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise StartupError(f"{source!r} has no tokenizer files; set tokenizer to one that has")
-    return tokenizer
 
 
 def load_preprocessing(
@@ -97,7 +78,7 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     declared = generation.get("eos_token_id", read_json(config, "config.json").get("eos_token_id"))
     candidates = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     eos = sorted({token for token in candidates if token in range(info.vocab_size)})
-    name = config.served_model_name or config.model
+    name = config.model_names[0]
     sources = config.model, config.revision, config.tokenizer, config.load_format == "dummy"
     model_id = repr((*sources, info.max_model_len))
     _, family = load_preprocessing(config, tokenizer)

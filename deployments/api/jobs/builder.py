@@ -138,7 +138,7 @@ class JobBuilder:
 
     def _parse(self, kind: type[_Body], fields: dict[str, Any]) -> _Body:
         request = kind.parse(fields, self._defaults)
-        if request.model and request.model != self._card.name:
+        if request.model and request.model not in self._config.model_names:
             raise ApiError(f"The model `{request.model:.200}` does not exist.", "model", 404)
         return request
 
