@@ -16,7 +16,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from benchmarks.shapes import save_shape
-from deployments.api.jobs.grammars import GrammarWriter
+from deployments.api.jobs.forms.grammars import GrammarWriter
 from deployments.api.structures import StructuredOutputs
 from engine.constraints.states import Grammars, GrammarState
 from engine.core import Engine

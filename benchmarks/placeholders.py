@@ -6,7 +6,8 @@ from timeit import repeat
 import numpy as np
 
 from deployments.config import Config
-from deployments.model_card import load_preprocessing, load_tokenizer
+from deployments.model_card import load_preprocessing
+from deployments.tokenizer import load_tokenizer
 from preprocess.updates import Update, apply_updates
 from tests.vision import SMOLVLM
 

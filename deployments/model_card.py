@@ -1,16 +1,18 @@
 """What the API needs to know of the model, read once when the app is built."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from PIL import Image
 from pydantic import ValidationError
 
+from deployments.api.jobs.forms.catalogues import Items, read_items
 from deployments.api.schema import ModelDefaults
 from deployments.config import Config
 from deployments.garbage import collection_paused
 from deployments.tokenizer import load_tokenizer
 from engine.config import StartupError
-from engine.messages import VisionSpec
+from engine.messages import Catalogue, VisionSpec
 from engine.models.files import one_line, read_json
 from preprocess.families import family_of
 from preprocess.families.family import Family
@@ -19,6 +21,7 @@ from preprocess.prompts import PromptEncoder
 with collection_paused():
     from transformers import TokenizersBackend
 
+    from deployments.chat_settings import check_chat_settings, read_chat_template
     from engine.models.info import read_info
 
 
@@ -32,6 +35,9 @@ class ModelCard:
     eos_token_ids: tuple[int, ...]
     defaults: ModelDefaults
     vision: VisionSpec | None
+    # What the config's files hold, since a replica's node may not have those.
+    chat_template: str | None = None
+    catalogues: dict[str, Catalogue] = field(default_factory=dict)
 
 
 def load_preprocessing(
@@ -78,10 +84,31 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     declared = generation.get("eos_token_id", read_json(config, "config.json").get("eos_token_id"))
     candidates = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     eos = sorted({token for token in candidates if token in range(info.vocab_size)})
-    name = config.model_names[0]
     sources = config.model, config.revision, config.tokenizer, config.load_format == "dummy"
     model_id = repr((*sources, info.max_model_len))
-    _, family = load_preprocessing(config, tokenizer)
-    sizes, vision = (info.vocab_size, info.max_model_len), family.spec if family else None
-    card = ModelCard(name, model_id, *sizes, tuple(eos), defaults, vision)
+    encoder, family = load_preprocessing(config, tokenizer)
+    check_chat_settings(config, encoder.response_template)
+    card = ModelCard(
+        name=config.model_names[0],
+        model_id=model_id,
+        vocab_size=info.vocab_size,
+        max_model_len=info.max_model_len,
+        eos_token_ids=tuple(eos),
+        defaults=defaults,
+        vision=family.spec if family else None,
+        chat_template=read_chat_template(config),
+        catalogues={
+            name: _read_catalogue(name, Path(path), encoder, info.vocab_size, eos)
+            for name, path in config.catalogues.items()
+        },
+    )
     return card, tokenizer
+
+
+def _read_catalogue(
+    name: str, path: Path, encoder: PromptEncoder, vocab_size: int, eos: list[int]
+) -> Catalogue:
+    try:
+        return Items.compile(read_items(path), encoder, vocab_size, eos).catalogue
+    except (OSError, ValueError) as error:
+        raise StartupError(f"catalogues: {name!r}, in {path}: {one_line(error)}") from error

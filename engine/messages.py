@@ -22,6 +22,17 @@ class Catalogue:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ThinkingBudget:
+    """After so many tokens of reasoning, the model must close it."""
+
+    tokens: int
+    # What the output opens with if it reasons. Empty if the prompt has opened the reasoning.
+    opener: bytes
+    closer: bytes
+    closing_tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Constraint:
     """Rules for the next token that depend on the output so far."""
 
@@ -31,6 +42,7 @@ class Constraint:
     # The stop token that may follow a whole text of the grammar, or a whole item.
     ending: int = 0
     bad_words: tuple[tuple[int, ...], ...] = ()
+    thinking_budget: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

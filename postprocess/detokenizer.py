@@ -66,4 +66,7 @@ class Detokenizer:
     def _is_skipped(self, token_id: int) -> bool:
         token = self._vocabulary[token_id]
         unknown = not (token.whole or token.bytes)
-        return unknown or (token.special and self._params.skip_special_tokens)
+        params = self._params
+        if token.special and params.skip_special_tokens:
+            return not (params.markup and token_id in params.markup.tag_ids)
+        return unknown

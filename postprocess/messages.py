@@ -1,22 +1,52 @@
 """What crosses process boundaries between the ingress and the pool."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
 
-CallFormat = Literal["hermes", "llama3_json"]
+from postprocess.markup.formats import CallFormat, ReasoningFormat
+
+# What response templates call a message's reasoning.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # After an error the request may go on elsewhere. One that is stuck would be so again.
 FinishReason = Literal["stop", "length", "error", "stuck"]
 
 
-@dataclass(frozen=True, slots=True)
+class ValueKind(Enum):
+    """How to read an argument in a format whose strings have no quotes."""
+
+    # A string, as it stands.
+    TEXT = auto()
+    # The same, unless it is null or has quotes after all.
+    STRING = auto()
+    # Whatever it spells, or else a string.
+    ANY = auto()
+
+
+class ResponseTemplate(NamedTuple):
+    """The arguments of transformers' `ResponseParser`."""
+
+    fields: dict[str, Any]
+    # The end of the prompt, which may have begun the message.
+    prefix: str
+    tools: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Markup:
     """What to look for in a chat's text."""
 
-    # Whether the model may open a <think> block, or the prompt has done so.
+    reasoning: ReasoningFormat | None = None
+    # Whether the model may open its reasoning, or the prompt has done so.
     thinking: Literal["possible", "begun"] | None = None
     calls: CallFormat | None = None
-    tool_names: frozenset[str] = frozenset()
+    # The tools that may be called, each with the kinds of its string arguments.
+    tools: Mapping[str, Mapping[str, ValueKind]] = field(default_factory=dict)
+    # Special tokens that are part of the markup, and so must not be skipped.
+    tag_ids: frozenset[int] = frozenset()
+    # If given, it does the sorting, and the formats serve only for grammars.
+    template: ResponseTemplate | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import Self
 
 from engine.messages import Finish
 from postprocess.detokenizer import Detokenizer
-from postprocess.markup.message import MessageParser
+from postprocess.markup.message import parser_for
 from postprocess.messages import Delta, FinishReason, Open
 from postprocess.scores import ScoreRow, ScoreSheet
 from postprocess.stops import StopStrings
@@ -55,7 +55,7 @@ class TextStream:
         self._vocabulary = vocabulary
         scored = scores_prompt or request.text.logprobs
         self._sheet = ScoreSheet(vocabulary, request, scores_prompt) if scored else None
-        self._parser = MessageParser(request.text.markup) if request.text.markup else None
+        self._parser = parser_for(request.text.markup) if request.text.markup else None
 
     def note(self, scores: Iterable[ScoreRow]) -> None:
         self._sheet = self._sheet or ScoreSheet(self._vocabulary, self.request, False)

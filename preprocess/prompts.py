@@ -4,7 +4,7 @@ import inspect
 import secrets
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -55,7 +55,8 @@ class PromptEncoder:
         self._max_model_len = max_model_len
         self._longest_token = max(map(len, self._backend.get_vocab()))
         added = self._backend.get_added_tokens_decoder()
-        self._special_ids = frozenset(key for key, token in added.items() if token.special)
+        self._specials = {token.content: key for key, token in added.items() if token.special}
+        self._special_ids = frozenset(self._specials.values())
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if (at_least := len(text) // self._longest_token) > self._max_model_len:
@@ -68,11 +69,12 @@ class PromptEncoder:
     def bare(self, texts: list[str]) -> list[list[int]]:
         return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def end_of(self, text: str, tokens: int | None) -> str:
-        """Enough of a text for its last `tokens`, so that the rest need not be tokenized."""
-        return (
-            text[-min(tokens + 64, self._max_model_len) * self._longest_token :] if tokens else text
-        )
+    def enough_of(self, text: str, tokens: int | None, from_start: bool) -> str:
+        """Enough of a text for its first or last `tokens`, so the rest need not be tokenized."""
+        if not tokens:
+            return text
+        letters = min(tokens + 64, self._max_model_len) * self._longest_token
+        return text[:letters] if from_start else text[-letters:]
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         return self._backend.decode_batch([token_ids], skip_special_tokens)[0] if token_ids else ""
@@ -80,16 +82,17 @@ class PromptEncoder:
     def spell(self, token_ids: list[int]) -> list[str]:
         return [self._backend.id_to_token(token_id) or "" for token_id in token_ids]
 
-    def is_special(self, spelling: str) -> bool:
-        return self._backend.token_to_id(spelling) in self._special_ids
+    def special_tokens_in(self, texts: Iterable[str]) -> dict[str, int]:
+        joined = "\0".join(texts)
+        return {spelling: token for spelling, token in self._specials.items() if spelling in joined}
 
     def preferred_eos(self, candidates: Sequence[int]) -> int:
         return own if (own := self._tokenizer.eos_token_id) in candidates else candidates[0]
 
     @property
-    def template_source(self) -> str:
-        """All of it, where a model has several templates."""
-        return str(self._tokenizer.chat_template)
+    def response_template(self) -> dict[str, Any] | None:
+        """The checkpoint's own description of how to parse its messages."""
+        return getattr(self._tokenizer, "response_template", None)
 
     def with_updates(
         self, text: str, add_special_tokens: bool, updates: Sequence[Update]
@@ -132,24 +135,13 @@ class PromptEncoder:
             )
         return ids
 
-    def render_chat(
-        self,
-        messages: list[dict[str, Any]],
-        add_generation_prompt: bool,
-        continue_final_message: bool,
-        variables: dict[str, Any],
-    ) -> str:
-        """Of RESERVED_TEMPLATE_VARIABLES, `variables` may hold only tools."""
-        if self._tokenizer.chat_template is None:
+    def render_chat(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+        """`options` has the template's variables, and arguments of `apply_chat_template`."""
+        if self._tokenizer.chat_template is None and not options.get("chat_template"):
             raise PromptError("this model has no chat template; use /v1/completions")
+        options = {"add_generation_prompt": True} | options
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **variables,
-            )
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template is the model's code, and may raise anything
             raise PromptError(f"the chat template refused them: {error!s:.300}") from error
         return str(text)

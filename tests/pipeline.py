@@ -18,10 +18,10 @@ from tests.engine.driving import start
 
 
 class Pipeline:
-    def __init__(self, model, template=None, **settings):
-        config = Config(model=str(model), max_model_len=1024)
+    def __init__(self, model, template=None, keys=None, **settings):
+        """`keys` are the server's, and `settings` the engine's."""
+        config = Config(model=str(model), max_model_len=1024, chat_template=template, **keys or {})
         card, tokenizer = read_model(config)
-        tokenizer.chat_template = template or tokenizer.chat_template
         vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str())
         token_bytes = vocabulary.for_grammars(card.vocab_size, card.eos_token_ids)
         self.engine = start(

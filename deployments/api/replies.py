@@ -158,7 +158,7 @@ class ChatReply(CompletionReply):
     def _payload(self, index: int, delta: Delta, first: bool) -> dict[str, Any]:
         request = self._request
         message: dict[str, Any] = {"content": self._job.prompts[0].echo * first + delta.text}
-        if delta.reasoning:
+        if delta.reasoning and request.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = delta.reasoning
         if calls := [one for one in delta.calls if request.parallel_tool_calls or not one.number]:
             self._have_called.add(index)
@@ -172,7 +172,7 @@ class ChatReply(CompletionReply):
             payload = {"delta": message, "logprobs": scores}
         else:
             payload = {"message": {"role": "assistant"} | message, "logprobs": scores}
-        chose = index in self._have_called and isinstance(request.tool_choice, str)
+        chose = index in self._have_called and request.tool_mode != "named"
         return (
             payload | {"finish_reason": "tool_calls"}
             if chose and delta.finish_reason == "stop"
@@ -205,7 +205,7 @@ def _tool_calls(deltas: list[CallDelta], streamed: bool) -> list[dict[str, Any]]
     for number, own in pieces.items():
         function = {"arguments": "".join(delta.arguments for delta in own)}
         call: dict[str, Any] = {"index": number} if streamed else {}
-        if name := own[0].name:
+        if (name := own[0].name) is not None:
             # Mistral's template takes no other length.
             call |= {"id": secrets.token_hex(5)[:9], "type": "function"}
             function = {"name": name} | function

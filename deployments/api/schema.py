@@ -2,11 +2,13 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, WithJsonSchema
 
 from deployments.api.errors import ApiError, invalid
 from deployments.api.structures import (
     FAIL_FAST,
+    AllowedTools,
+    Choice,
     Fields,
     Function,
     NamedTool,
@@ -19,12 +21,25 @@ from deployments.api.structures import (
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "chat_template": (),
-    "documents": ([],),
+    "ec_transfer_params": ({},),
     "function_call": ("none", "auto"),
     "functions": ([],),
+    "kv_transfer_params": ({},),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "media_io_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
+    "moderation": (),
     "prompt_embeds": (),
+    "repetition_detection": ({},),
+    "return_mm_kwargs": (False,),
+    "return_prompt_text": (False,),
+    "return_token_offsets": (False,),
     "suffix": ("",),
+    "verbosity": ("medium",),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
     "web_search_options": (),
 }
 MAX_WIDTH = 1024
@@ -111,6 +126,9 @@ class GenerationRequest(Body, _Defaultable):
     ignore_eos: bool = False
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
+    best_of: int | None = None
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**63)
     prompt_logprobs: _Alternatives | None = None
     echo: bool = False
     return_token_ids: bool = False
@@ -123,8 +141,15 @@ class GenerationRequest(Body, _Defaultable):
     early_stopping: bool | Literal["never"] = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    # vLLM's older names for the fields of `structured_outputs`.
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Choice | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
     priority: int = Field(0, ge=-(2**31), lt=2**31)
     cache_salt: str | None = Field(None, min_length=1, max_length=128)
+    _structure: tuple[str, StructuredOutputs | None] = PrivateAttr()
 
     @property
     def least_output(self) -> int:
@@ -143,9 +168,26 @@ class GenerationRequest(Body, _Defaultable):
     @property
     def structure(self) -> tuple[str, StructuredOutputs | None]:
         """The field that gives the output's form, and that form."""
-        if self.response_format and not self.structured_outputs:
-            return "response_format", self.response_format.as_structured()
-        return "structured_outputs", self.structured_outputs
+        return self._structure
+
+    def _find_structure(self) -> tuple[str, StructuredOutputs | None]:
+        found = {"structured_outputs": self.structured_outputs}
+        for form in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, field := f"guided_{form}")) is not None:
+                fields = {form: value, "whitespace_pattern": self.guided_whitespace_pattern}
+                try:
+                    found[field] = StructuredOutputs.model_validate(fields)
+                except ValidationError as error:
+                    raise invalid(field, error.errors()[-1]["msg"]) from None
+        # Clients of guided_json often ask for JSON in this way too, which adds nothing.
+        if (given := self.response_format) and not (
+            given.type == "json_object" and self.guided_json
+        ):
+            found["response_format"] = given.as_structured()
+        first, *others = [name for name, form in found.items() if form] or ["structured_outputs"]
+        if others:
+            raise invalid(first, f"excludes {others[0]}")
+        return first, found[first]
 
     def _settle(self, defaults: dict[str, Any]) -> None:
         super()._settle(defaults)
@@ -161,8 +203,11 @@ class GenerationRequest(Body, _Defaultable):
             raise invalid("stream_options", "needs stream to be true")
         if self.stream and self.prompt_logprobs:
             raise invalid("prompt_logprobs", "must be 0 in a stream")
-        if self.structured_outputs and self.response_format and self.response_format.type != "text":
-            raise invalid("structured_outputs", "excludes response_format")
+        self._structure = self._find_structure()
+        if (self.best_of or 0) > self.n:
+            raise invalid(
+                "best_of", "is not supported beyond n; use_beam_search finds the likeliest"
+            )
         if self.use_beam_search:
             if self.n > MAX_WIDTH:
                 raise invalid("n", f"is over the limit of {MAX_WIDTH} beams")
@@ -196,6 +241,18 @@ class CompletionRequest(GenerationRequest):
     def echoes_logprobs(self) -> bool:
         return self.echo and self.logprobs is not None
 
+    def _settle(self, defaults: dict[str, Any]) -> None:
+        super()._settle(defaults)
+        if self.thinking_token_budget >= 0:
+            raise invalid("thinking_token_budget", "needs /v1/chat/completions")
+
+
+def _as_document(value: Any) -> Any:
+    return {"text": value} if isinstance(value, str) else value
+
+
+_Document = Annotated[dict[str, Any], BeforeValidator(_as_document)]
+
 
 class Chat(Body):
     """What decides a chat's prompt."""
@@ -205,6 +262,7 @@ class Chat(Body):
         Field(min_length=1)
     )
     tools: Annotated[list[Tool], FAIL_FAST] = Field(default_factory=list, max_length=1024)
+    documents: Annotated[list[_Document], FAIL_FAST] = Field(default_factory=list, max_length=1024)
     add_special_tokens: bool = False
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -228,26 +286,50 @@ class ChatRequest(Chat, GenerationRequest):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
-    tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
+    tool_choice: NamedTool | AllowedTools | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     @property
+    def tool_mode(self) -> Literal["none", "auto", "required", "named"]:
+        choice = self.tool_choice
+        if isinstance(choice, AllowedTools):
+            return choice.allowed_tools.mode
+        return "named" if isinstance(choice, NamedTool) else choice
+
+    @property
     def callable_tools(self) -> list[Function]:
-        functions = [tool.function for tool in self.tools]
-        if isinstance(choice := self.tool_choice, NamedTool):
-            return [one for one in functions if one.name == choice.function.name][:1]
-        return [] if choice == "none" else functions
+        by_name = {tool.function.name: tool.function for tool in reversed(self.tools)}
+        names = self._chosen_names()
+        chosen = reversed(by_name) if names is None else dict.fromkeys(names)
+        return [by_name[name] for name in chosen if name in by_name]
+
+    @property
+    def enforces_calls(self) -> bool:
+        """Whether a grammar holds its calls, and the model cannot write them as it likes."""
+        tools = self.callable_tools
+        must_call = self.tool_mode != "auto" or self.structure[1] is not None
+        return bool(tools) and (must_call or any(tool.strict for tool in tools))
+
+    def _chosen_names(self) -> list[str] | None:
+        choice = self.tool_choice
+        if isinstance(choice, AllowedTools):
+            return [tool.function.name for tool in choice.allowed_tools.tools]
+        if isinstance(choice, NamedTool):
+            return [choice.function.name]
+        return [] if choice == "none" else None
 
     def _settle(self, defaults: dict[str, Any]) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         super()._settle(defaults)
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
-        if self.tool_choice not in ("none", "auto") and not self.callable_tools:
+        unknown = set(self._chosen_names() or ()) - {tool.function.name for tool in self.tools}
+        if unknown or (self.tool_mode == "required" and not self.callable_tools):
             raise invalid("tool_choice", "asks for a tool that tools does not have")
 
 

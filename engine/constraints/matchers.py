@@ -1,5 +1,6 @@
 """One sequence's place in each kind of constraint."""
 
+import codecs
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
@@ -10,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from engine.masks import Masks, count_mask_words, mask_of
-from engine.messages import Catalogue, SamplingParams, TokenIds
+from engine.messages import Catalogue, SamplingParams, ThinkingBudget, TokenIds
 
 
 class Matcher(Protocol):
@@ -98,6 +99,50 @@ class BadWordsMatcher:
         return self._all_tokens & ~mask_of(barred, self._vocabulary)
 
 
+class BudgetMatcher:
+    """Follows the output's bytes, since a tag has many spellings in tokens."""
+
+    def __init__(
+        self, budget: ThinkingBudget, token_bytes: Sequence[bytes], all_tokens: Masks
+    ) -> None:
+        self._budget = budget
+        self._token_bytes = token_bytes
+        self._all_tokens = all_tokens
+        self._stage = "thinking" if not budget.opener else "opening"
+        self._recent = b""
+        self._spent = self._forced = 0
+
+    def fork(self) -> Self:
+        return copy(self)
+
+    def consume(self, token: int) -> None:
+        budget, was_forced = self._budget, self._must_close()
+        text = self._recent + self._token_bytes[token].removeprefix(b"\xff")
+        if self._stage == "opening":
+            self._recent = text = text.lstrip()
+            if text.startswith(budget.opener):
+                self._stage, self._recent = "thinking", b""
+            elif not budget.opener.startswith(text):
+                self._stage = "over"
+        elif self._stage == "thinking":
+            self._spent, self._forced = self._spent + 1, self._forced + was_forced
+            self._recent = text[-max(len(budget.closer), 4) :]
+            if budget.closer in text or self._forced == len(budget.closing_tokens):
+                self._stage = "over"
+
+    def mask(self) -> Masks:
+        if not self._must_close():
+            return self._all_tokens
+        return mask_of([self._budget.closing_tokens[self._forced]], len(self._token_bytes))
+
+    def _must_close(self) -> bool:
+        if self._stage != "thinking" or (overdue := self._spent - self._budget.tokens) < 0:
+            return False
+        # A begun character gets the three tokens that it may need, as grammars insist.
+        is_whole = codecs.utf_8_decode(self._recent, "replace", False)[1] == len(self._recent)
+        return is_whole or overdue >= 3 or self._forced > 0
+
+
 class FixedMatcher:
     """Allows the same tokens at every position."""
 
@@ -118,6 +163,7 @@ class Compiler:
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         """A token that is not text starts with the byte 0xFF, and no grammar yields it."""
         self._vocabulary = vocabulary = len(token_bytes)
+        self._token_bytes = token_bytes
         self._all_tokens = mask_of(np.arange(vocabulary), vocabulary)
         # llguidance gets an EOS of its own, past the real ids, as each request names its own.
         self.tokens = [*token_bytes, b"\xff<end>"]
@@ -141,6 +187,8 @@ class Compiler:
             found.append(TrieMatcher(constraint.catalogue, constraint.ending, vocabulary))
         if constraint.bad_words:
             found.append(BadWordsMatcher(constraint.bad_words, self._all_tokens, vocabulary))
+        if budget := constraint.thinking_budget:
+            found.append(BudgetMatcher(budget, self._token_bytes, self._all_tokens))
         # The sampler's bias bars the others too, but only a mask shows that no token is left.
         if sampling.allowed_token_ids is not None:
             found.append(FixedMatcher(mask_of(sampling.allowed_token_ids, vocabulary)))

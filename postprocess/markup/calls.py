@@ -1,153 +1,124 @@
-"""Finds tool calls in a message, however the text is cut. What is not a call stays text.
+"""Reads a run of tool calls in any `CallFormat`. What is not a call is left to be text."""
 
-A call is a JSON object with a name and arguments. Hermes and Qwen put each between tags, anywhere
-in the message. Llama 3 makes them the whole message.
-"""
-
-import re
-from collections.abc import Collection
+from collections.abc import Mapping
+from functools import cache
 
 import orjson
 
-from postprocess.messages import CallDelta, CallFormat
-from postprocess.stops import StopStrings
+from postprocess.markup.arguments import key_pattern, read_object, read_pairs
+from postprocess.markup.cursor import SPACE, Cursor, Reading, loosely
+from postprocess.markup.formats import CallFormat
+from postprocess.messages import CallDelta, ValueKind
 
-OPENER, CLOSER = "<tool_call>", "</tool_call>"
-_PYTHON_TAG = "<|python_tag|>"
-_OPENING = StopStrings((OPENER,))
-_UP_TO_THE_ARGUMENTS = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
-    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
-)
+_NAME = r'(?P<name>[^\s<>()\[\]{}"][^\n<>()\[\]{}"]{0,127}?)'
+_NAME_KEY = '{"name"'
+# A call that is one JSON object, if its fields come in the order that lets it be streamed.
+_OBJECT_HEAD = (
+    r'\{ (?:"type" : "function" , )?"name" : "(?P<name>[^"\\]{1,128})" , '
+    r'"(?:arguments|parameters)" : (?P<arguments>\{)'
+).replace(" ", SPACE)
 
 
-class _Object:
-    """What may be a call, from its opening until its braces balance."""
+@cache
+def _head_pattern(form: CallFormat) -> str:
+    """A call whose name is in its markup, up to the first sign of its arguments."""
+    before, between, after = form.parts
+    start = f"{key_pattern(form.pairs)}|{loosely(after.split()[0])}" if form.pairs else r"\{"
+    space = "" if form.pairs else SPACE
+    after_name = form.after_name or loosely(between)
+    return f"{loosely(before)}{SPACE}{_NAME}{after_name}{space}(?P<arguments>{start})"
 
-    def __init__(self, opening: str) -> None:
-        self.opening = opening
-        self.letters: list[str] = []
-        self.depth = 0
-        self.has_nested = self.announced = self.in_arguments = False
-        self._in_string = self._escaped = False
 
-    def take(self, letter: str) -> bool:
-        """Returns False, and leaves it, if the letter cannot belong to the object."""
-        if self._escaped:
-            self._escaped = False
-        elif self._in_string:
-            self._escaped, self._in_string = letter == "\\", letter != '"'
-        elif letter == "<" or not (self.depth or letter == "{" or letter.isspace()):
+class CallReader:
+    def __init__(
+        self, cursor: Cursor, form: CallFormat, tools: Mapping[str, Mapping[str, ValueKind]]
+    ) -> None:
+        self._cursor = cursor
+        self._form = form
+        self._tools = tools
+        self._count = 0
+        self.separators = ("", form.separator.strip())
+        self.deltas: list[CallDelta] = []
+
+    def read(self, marked: bool) -> Reading[bool]:
+        """From after a marker. Returns whether there was a call.
+
+        `cursor.taken` is left with what was read but is no part of any call.
+        """
+        cursor, form, count = self._cursor, self._form, self._count
+        if form.opener and not (yield from cursor.skip(form.opener)):
             return False
-        else:
-            self._in_string = letter == '"'
-            self.depth += (letter == "{") - (letter == "}")
-        self.letters.append(letter)
+        while (yield from self._read_call(marked)):
+            yield from cursor.skip_space()
+            cursor.taken.clear()
+            marked = (yield from cursor.skip(form.separator)) and marked
+            if form.closer and (yield from self._skip_closer()):
+                break
+        return self._count > count
+
+    def _skip_closer(self) -> Reading[bool]:
+        # Models often leave out a special token that follows the bracket.
+        bracket, angle, tag = self._form.closer.partition("<")
+        if not (yield from self._cursor.skip(bracket or angle + tag)):
+            return False
+        if bracket:
+            yield from self._cursor.skip(angle + tag)
+        yield from self._cursor.skip_space()
+        self._cursor.taken.clear()
         return True
 
-
-class CallParser:
-    def __init__(self, call_format: CallFormat, names: Collection[str]) -> None:
-        self._tagged = call_format == "hermes"
-        self._names = names
-        self._object: _Object | None = None
-        self._held = ""
-        self._calls = 0
-        # Just after a call, or where an untagged one may start.
-        self._at_a_seam = not self._tagged
-        self._content: list[str] = []
-        self._deltas: list[CallDelta] = []
-
-    def feed(self, text: str, final: bool) -> tuple[str, list[CallDelta]]:
-        """The new content, and what the calls have gained."""
-        text, self._held = self._held + text, ""
-        while text:
-            if self._object:
-                text = self._read_object(self._object, text)
+    def _read_call(self, marked: bool) -> Reading[bool]:
+        cursor, form = self._cursor, self._form
+        before, _, after = form.parts
+        if _NAME_KEY in before:
+            found = yield from cursor.peek(loosely(before.partition(_NAME_KEY)[0]) + SPACE + r"\{")
+            cursor.take(len(found[0]) - 1 if found else 0)
+            if not (found and (yield from self._read_object(marked))):
+                return False
+            after = after.removeprefix("}")
+        else:
+            head = yield from cursor.peek(_head_pattern(form))
+            if not (head and self._announce(head["name"], marked)):
+                return False
+            cursor.take(head.start("arguments") - head.start())
+            if form.pairs:
+                kinds = self._tools.get(head["name"], {})
+                yield from read_pairs(cursor, form.pairs, kinds, self._add_arguments)
             else:
-                text = (
-                    self._read_seam(text, final)
-                    if self._at_a_seam
-                    else self._read_prose(text, final)
-                )
-        if final and self._object:
-            self._close(self._object)
-        content, deltas, self._content, self._deltas = self._content, self._deltas, [], []
-        return "".join(content), deltas
+                yield from read_object(cursor, self._add_arguments)
+        for tag in after.split():
+            yield from cursor.skip(tag)
+        return True
 
-    def _read_seam(self, text: str, final: bool) -> str:
-        rest = text.lstrip("; \t\r\n" if self._calls else None)
-        tag = CLOSER if self._tagged else _PYTHON_TAG
-        if rest.startswith(tag):
-            return rest.removeprefix(tag)
-        if tag.startswith(rest) and not final:
-            self._held = text
-            return ""
-        self._at_a_seam = False
-        if not self._tagged and rest.startswith("{"):
-            self._object = _Object(text.removesuffix(rest))
-            return rest
-        return rest if self._calls else text
-
-    def _read_prose(self, text: str, final: bool) -> str:
-        prose, rest = text, ""
-        if self._tagged:
-            before, opener, rest = text.partition(OPENER)
-            # The white space before a call belongs to the call.
-            if opener:
-                prose = before.rstrip()
-                self._object = _Object(before[len(prose) :] + opener)
-            elif not final:
-                prose = text.removesuffix(_OPENING.open_ending(text)).rstrip()
-                self._held = text[len(prose) :]
-        self._content.append(prose)
-        return rest
-
-    def _read_object(self, found: _Object, text: str) -> str:
-        arguments, used, over = [], 0, False
-        for letter in text:
-            inside = found.depth
-            if over := not found.take(letter):
-                break
-            used += 1
-            if found.depth == 2 and not found.has_nested:
-                found.has_nested = True
-                head = _UP_TO_THE_ARGUMENTS.fullmatch("".join(found.letters).lstrip())
-                found.announced = found.in_arguments = bool(head and self._announce(head[1]))
-            if found.in_arguments:
-                arguments.append(letter)
-                found.in_arguments = found.depth > 1
-            if over := bool(inside and not found.depth):
-                break
-        if arguments:
-            self._deltas.append(CallDelta(self._calls - 1, None, "".join(arguments)))
-        if over:
-            self._close(found)
-        return text[used:]
-
-    def _close(self, found: _Object) -> None:
-        self._object, text = None, "".join(found.letters)
-        self._at_a_seam = found.announced or self._take_whole(text)
-        if not self._at_a_seam:
-            self._content.append(found.opening + text)
-
-    def _take_whole(self, text: str) -> bool:
-        """For a call whose fields come in another order or form."""
+    def _read_object(self, marked: bool) -> Reading[bool]:
+        cursor = self._cursor
+        head = yield from cursor.peek(_OBJECT_HEAD)
+        if head and self._announce(head["name"], marked):
+            cursor.take(head.start("arguments") - head.start())
+            if (yield from read_object(cursor, self._add_arguments)):
+                # Any further fields, such as Mistral's id.
+                cursor.take((yield from cursor.until_outside("}", '"', len)) == "}")
+            return True
+        pieces: list[str] = []
+        yield from read_object(cursor, pieces.append)
         try:
-            call = orjson.loads(text)
+            call = orjson.loads("".join(pieces))
             arguments = call.get("arguments", call.get("parameters", {}))
             spelled = arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
         except (orjson.JSONDecodeError, orjson.JSONEncodeError):
             return False
-        if not self._announce(call.get("name")):
+        if is_call := self._announce(call.get("name"), marked):
+            self._add_arguments(spelled)
+        return is_call
+
+    def _announce(self, name: object, marked: bool) -> bool:
+        # Without a marker, only its name tells a call from an answer that looks like one.
+        if not (isinstance(name, str) and name and (marked or name in self._tools)):
             return False
-        self._deltas.append(CallDelta(self._calls - 1, None, spelled))
+        self.deltas.append(CallDelta(self._count, name, ""))
+        self._count += 1
         return True
 
-    def _announce(self, name: object) -> bool:
-        # Without tags, only its name tells a call from an answer in JSON.
-        if not (isinstance(name, str) and name and (self._tagged or name in self._names)):
-            return False
-        self._deltas.append(CallDelta(self._calls, name, ""))
-        self._calls += 1
-        return True
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            self.deltas.append(CallDelta(self._count - 1, None, text))

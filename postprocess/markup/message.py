@@ -1,17 +1,98 @@
 """Sorts the text of a choice's deltas into reasoning, content and tool calls."""
 
-from postprocess.markup.calls import CallParser
-from postprocess.markup.reasoning import ReasoningSplitter
+from functools import cache
+from typing import Protocol
+
+import regex
+
+from postprocess.markup.calls import CallReader
+from postprocess.markup.cursor import Cursor, Reading
+from postprocess.markup.formats import ReasoningFormat
 from postprocess.messages import Delta, Markup
+from postprocess.stops import StopStrings
+
+_stops = cache(StopStrings)
+
+
+class Parser(Protocol):
+    def sort(self, delta: Delta) -> Delta: ...
+
+
+def parser_for(markup: Markup) -> Parser:
+    if markup.template is None:
+        return MessageParser(markup)
+    # Imported late, so that the pool loads transformers only for a model that needs it.
+    from postprocess.markup.templated import TemplatedParser
+
+    return TemplatedParser(markup.template)
 
 
 class MessageParser:
     def __init__(self, markup: Markup) -> None:
-        self._thoughts = ReasoningSplitter(markup.thinking == "begun") if markup.thinking else None
-        self._calls = CallParser(markup.calls, markup.tool_names) if markup.calls else None
+        self._markup = markup
+        self._cursor = cursor = Cursor()
+        self._calls = CallReader(cursor, markup.calls, markup.tools) if markup.calls else None
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        # White space that is held back, since it would belong to a call that came next.
+        self._space: list[str] = []
+        self._reading = self._read_message()
 
     def sort(self, delta: Delta) -> Delta:
-        text, final = delta.text, delta.finish_reason is not None
-        reasoning, text = self._thoughts.feed(text, final) if self._thoughts else ("", text)
-        text, calls = self._calls.feed(text, final) if self._calls else (text, [])
-        return delta._replace(text=text, reasoning=reasoning, calls=tuple(calls))
+        self._cursor.add(delta.text, final=delta.finish_reason is not None)
+        next(self._reading, None)
+        calls = self._calls.deltas if self._calls else []
+        delta = delta._replace(
+            text="".join(self._content), reasoning="".join(self._reasoning), calls=tuple(calls)
+        )
+        for pieces in (self._content, self._reasoning, calls):
+            pieces.clear()
+        return delta
+
+    def _read_message(self) -> Reading[None]:
+        markup, cursor = self._markup, self._cursor
+        dropped: tuple[str, ...] = ()
+        if form := markup.reasoning:
+            dropped = tuple(filter(None, (form.gap, form.answer_opener, *form.dropped)))
+            if markup.thinking:
+                yield from self._read_reasoning(form)
+        markers = markup.calls.markers if markup.calls else ()
+        if "" in markers:
+            self._add_prose((yield from cursor.skip_space()))
+            cursor.taken.clear()
+            yield from self._read_calls(marked=False)
+        stops = _stops((*filter(None, markers), *dropped))
+        while True:
+            cursor.taken.clear()
+            if (stop := (yield from cursor.until(stops, self._add_prose))) is None:
+                break
+            if stop in markers:
+                yield from self._read_calls(marked=True)
+        self._content += self._space
+
+    def _read_reasoning(self, form: ReasoningFormat) -> Reading[None]:
+        cursor = self._cursor
+        if self._markup.thinking == "possible":
+            space = yield from cursor.skip_space()
+            if not (yield from cursor.peek(regex.escape(form.opener))):
+                self._add_prose(space)
+                return
+            cursor.take(len(form.opener))
+        yield from cursor.until(_stops((form.closer,)), self._reasoning.append)
+        yield from cursor.skip_space()
+
+    def _read_calls(self, marked: bool) -> Reading[None]:
+        assert self._calls is not None
+        if (yield from self._calls.read(marked)):
+            self._space.clear()
+            # What separates calls, or ends the last, is no text if nothing comes of it.
+            if "".join(self._cursor.taken).strip() in self._calls.separators:
+                return
+        self._add_prose("".join(self._cursor.taken))
+
+    def _add_prose(self, text: str) -> None:
+        if words := text.rstrip() if self._calls else text:
+            self._content += (*self._space, words)
+            self._space.clear()
+        if len(words) < len(text):
+            self._space.append(text[len(words) :])

@@ -23,7 +23,7 @@ BAD_STRUCTURES = [
     {"regex": "("},
     {"regex": "(a)\\1"},
     {"json": "{"},
-    {"json": {"type": "array", "uniqueItems": True}},
+    {"json": {"type": "array", "contains": {"const": 1}}},
     {"json": {"description": "a" * 2**20}},
     {"grammar": "root ::= nothing"},
     {"choice": []},

@@ -5,15 +5,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from postprocess.markup.message import MessageParser
+from postprocess.markup.formats import CALL_FORMATS, THINK
+from postprocess.markup.message import parser_for
 from postprocess.messages import Delta, Markup
 
-HERMES, LLAMA = (Markup("possible", form, frozenset("fg")) for form in ("hermes", "llama3_json"))
+
+def markup_of(name, thinking="possible", **tools):
+    form, tools = CALL_FORMATS[name][0], {"f": {}, "g": {}} | tools
+    return Markup(reasoning=THINK, thinking=thinking, calls=form, tools=tools)
+
+
+HERMES, LLAMA = markup_of("hermes"), markup_of("llama3_json")
 TRICKY = '{"a": "}\\\\\\"</tool_call>", "b": {"c": [1, {}]}}'
 
 
 def parse(markup, text, cuts=(), finish="stop"):
-    parser, reasoning, content, calls = MessageParser(markup), "", "", []
+    parser, reasoning, content, calls = parser_for(markup), "", "", []
     bounds = sorted({0, len(text), *(cut % (len(text) + 1) for cut in cuts)})
     pieces = [(text[start:end], None) for start, end in pairwise(bounds)] + [("", finish)]
     for piece, reason in pieces:
@@ -40,7 +47,7 @@ BOTH = [["f", TRICKY], ["g", "{}"]]
         (HERMES, " a <b> <tool_ c\n", ("", " a <b> <tool_ c\n", [])),
         (HERMES, "\n<think>a</b></think>\n\nc <think>", ("a</b>", "c <think>", [])),
         (HERMES, "<think>cut </thi", ("cut </thi", "", [])),
-        (Markup("begun"), "a</think> b", ("a", "b", [])),
+        (Markup(reasoning=THINK, thinking="begun"), "a</think> b", ("a", "b", [])),
         (HERMES, f"<think>{tagged(G)}</think>", (tagged(G), "", [])),
         (HERMES, f"Sure.\n{tagged(F)}\n{tagged(G)}\n", ("", "Sure.", BOTH)),
         (HERMES, tagged('{"arguments": {"é": 1}, "name": "h"}'), ("", "", [["h", '{"é":1}']])),
@@ -81,7 +88,7 @@ PIECES = [
 
 @settings(max_examples=1500)
 @given(
-    st.sampled_from([HERMES, LLAMA, Markup("begun", "hermes")]),
+    st.sampled_from([HERMES, LLAMA, markup_of("hermes", "begun")]),
     st.lists(st.sampled_from(PIECES), max_size=9).map("".join),
     st.lists(st.integers(0, 400), max_size=30),
     st.sampled_from(["stop", None]),

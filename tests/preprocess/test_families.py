@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from transformers import AutoProcessor, Idefics3ImageProcessorPil
 
 from deployments.config import Config
-from deployments.model_card import load_preprocessing, load_tokenizer
+from deployments.model_card import load_preprocessing
+from deployments.tokenizer import load_tokenizer
 from tests.imaging import prepare
 from tests.vision import SMOLVLM, chat, noise
 

@@ -36,9 +36,9 @@ def test_templates_get_their_variables_and_may_refuse():
     tokenizer.chat_template = "{{ mood or raise_exception('no mood') }}: {{ messages[0].content }}"
     render = PromptEncoder(tokenizer, 49152, 100).render_chat
     messages = [{"role": "user", "content": "{{ 1 + 1 }}"}]
-    assert render(messages, True, False, {"mood": "calm"}) == "calm: {{ 1 + 1 }}"
+    assert render(messages, {"mood": "calm"}) == "calm: {{ 1 + 1 }}"
     with pytest.raises(PromptError, match="no mood"):
-        render(messages, True, False, {})
+        render(messages, {})
     tokenizer.chat_template = None
     with pytest.raises(PromptError, match="no chat template"):
-        render(messages, True, False, {})
+        render(messages, {})

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from deployments.api.body import parse_object
 from deployments.api.errors import ApiError, invalid
 from deployments.api.jobs.chats import Chats, Rendered
-from deployments.api.jobs.constraints import Constraints
+from deployments.api.jobs.forms.constraints import Constraints
 from deployments.api.jobs.images import AwaitingImages
 from deployments.api.jobs.sampling import check_ids, sampling_of
 from deployments.api.jobs.searches import as_search
@@ -25,7 +25,7 @@ from deployments.api.schema import (
 from deployments.config import Config
 from deployments.model_card import ModelCard
 from deployments.transport.generation import Job, Prompt
-from engine.messages import TokenIds
+from engine.messages import SamplingParams, TokenIds
 from postprocess.messages import Markup, TextParams
 from preprocess.families.family import Family, Size
 from preprocess.prompts import PromptEncoder, PromptError, PromptTooLong
@@ -53,9 +53,15 @@ class JobBuilder:
         self._card = card
         self._encoder = encoder
         self._family = family
-        self._chats = Chats(config, encoder, family, card.max_model_len)
+        self._chats = Chats(config, card, encoder, family)
         self._constraints = Constraints(config, card, encoder)
         self._defaults = card.defaults.model_dump(exclude_unset=True, exclude={"max_new_tokens"})
+
+    @property
+    def _context(self) -> int:
+        """The model's own, unless none was configured and a KV cache holds less."""
+        fitting = self._kv_blocks() * self._config.block_size
+        return min(self._card.max_model_len, fitting or self._card.max_model_len)
 
     def completion(self, body: bytes) -> tuple[GenerationRequest, Job]:
         request = self._parse(CompletionRequest, parse_object(body, self._config.max_json_depth))
@@ -95,7 +101,7 @@ class JobBuilder:
             tokens = self._encoder.tokenize(text, special_tokens)
         return {
             "count": len(tokens),
-            "max_model_len": self._card.max_model_len,
+            "max_model_len": self._context,
             "tokens": tokens,
             "token_strs": self._encoder.spell(tokens) if request.return_token_strs else None,
         }
@@ -108,16 +114,16 @@ class JobBuilder:
     def _encode(self, request: GenerationRequest, prompt: Any, special_tokens: bool) -> _Encoded:
         keep = request.truncate_prompt_tokens
         if keep == -1:
-            keep = max(self._card.max_model_len - request.least_output, 1)
-        if keep and keep > self._card.max_model_len:
-            raise invalid(
-                "truncate_prompt_tokens", f"is over {self._card.max_model_len}, the context"
-            )
+            keep = max(self._context - request.least_output, 1)
+        if keep and keep > self._context:
+            raise invalid("truncate_prompt_tokens", f"is over {self._context}, the context")
+        from_start = request.truncation_side == "right"
         if isinstance(prompt, str):
-            whole = self._encoder.from_text(self._encoder.end_of(prompt, keep), special_tokens)
+            enough = self._encoder.enough_of(prompt, keep, from_start)
+            whole = self._encoder.from_text(enough, special_tokens)
         else:
             whole = self._encoder.from_ids(prompt)
-        token_ids = whole[-keep:] if keep else whole
+        token_ids = whole if not keep else whole[:keep] if from_start else whole[-keep:]
         if isinstance(prompt, str) and len(token_ids) == len(whole):
             return token_ids, prompt
         shown = token_ids[: self._card.max_model_len].tolist() if request.echo else []
@@ -132,8 +138,7 @@ class JobBuilder:
 
     def _chat_job(self, request: ChatRequest, rendered: Rendered, prompt: TokenIds) -> Job:
         default = self._card.defaults.max_new_tokens or self._card.max_model_len
-        markup = self._chats.markup(request, rendered.text)
-        request.skip_special_tokens &= not self._chats.hides(markup)
+        markup = self._chats.markup(request, rendered)
         return self._job(request, [(prompt, rendered.begun)], "messages", default, markup)
 
     def _parse(self, kind: type[_Body], fields: dict[str, Any]) -> _Body:
@@ -155,29 +160,39 @@ class JobBuilder:
         markup: Markup | None = None,
     ) -> Job:
         config, card = self._config, self._card
+        if items := self._constraints.items_of(request):
+            default = int(items.lengths.max()) + 1
         # The engine always makes a token. The reply leaves it out if none was asked for.
         most = (
             max(default, request.min_tokens) if request.max_tokens is None else request.max_tokens
         )
         sampling, scored = sampling_of(request, most or 1, config, card), 0
         prompts: list[Prompt] = []
+        reachable: dict[int, SamplingParams] = {}
         for token_ids, echo in encoded:
-            room = card.max_model_len - len(token_ids)
+            room = self._context - len(token_ids)
             if room < request.least_output:
                 raise self._too_long(field, str(len(token_ids)), request.least_output)
-            if not prompts and (constraint := self._constraints.of(request, markup, token_ids)):
+            if not prompts:
+                constraint = self._constraints.of(request, markup or Markup(), token_ids, items)
                 sampling = replace(sampling, constraint=constraint)
             if sampling.prompt_logprobs is not None:
                 scored += len(token_ids) * (1 + sampling.prompt_logprobs) * request.n
             fitted = sampling if sampling.max_tokens <= room else replace(sampling, max_tokens=room)
             # An item of a catalogue is a text of its own, with no space ahead of its first word.
-            alone = sampling.constraint and sampling.constraint.catalogue
-            tail = [] if alone else self._encoder.tail(token_ids, request.skip_special_tokens)
+            tail = [] if items else self._encoder.tail(token_ids, request.skip_special_tokens)
             prompt = Prompt(
                 token_ids=token_ids, tail=tail, sampling=fitted, echo=echo if request.echo else ""
             )
             if request.use_beam_search:
                 prompt = as_search(prompt, request, config, self._kv_blocks())
+            if items:
+                # The prompts of a request mostly have the same room, and then share the work.
+                if (most := prompt.sampling.max_tokens) not in reachable:
+                    reachable[most] = self._constraints.with_catalogue(
+                        request, prompt.sampling, items
+                    )
+                prompt = replace(prompt, sampling=reachable[most])
             prompts.append(prompt)
         if scored > (limit := config.max_prompt_logprobs):
             problem = f"its tokens times n times (1 + top logprobs) are over the limit of {limit}"
@@ -213,7 +228,7 @@ class JobBuilder:
 
     def _too_long(self, field: str, prompt_size: str, output: int) -> ApiError:
         return ApiError(
-            f"This model's maximum context length is {self._card.max_model_len} tokens. "
+            f"This model's maximum context length is {self._context} tokens. "
             f"The prompt has {prompt_size} tokens, and the output needs "
             f"{output}. Shorten the {field} or lower max_tokens.",
             field,

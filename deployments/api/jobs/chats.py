@@ -1,22 +1,30 @@
 """A chat's messages and tools as the text of a prompt, and the markup to expect in its answer."""
 
-import re
-from typing import Literal, NamedTuple
+from functools import cache, lru_cache
+from typing import Any, Literal, NamedTuple
 
 from deployments.api.errors import invalid
+from deployments.api.jobs.dialect import Dialect, find_dialect
+from deployments.api.jobs.forms.calls import string_kinds
 from deployments.api.schema import Chat, ChatRequest
 from deployments.config import Config
-from postprocess.markup import calls, reasoning
-from postprocess.messages import CallFormat, Markup
+from deployments.model_card import ModelCard
+from postprocess.markup.formats import HERMES, CallFormat, ReasoningFormat
+from postprocess.messages import Markup, ResponseTemplate
+from preprocess.chat.fitting import Conversation, fit
+from preprocess.chat.messages import Message, read_messages, text_of, without_images
+from preprocess.chat.probing import Prober, Traits
 from preprocess.families.family import Family
-from preprocess.messages import Message, for_template, without_images
 from preprocess.prompts import (
     RESERVED_TEMPLATE_VARIABLES,
     PromptEncoder,
     PromptError,
     PromptTooLong,
 )
-from preprocess.tools import as_plain_messages, with_parsed_calls
+
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+# Enough of a prompt's end to hold what the template has begun of the answer.
+_PREFIX_LETTERS = 256
 
 
 class Rendered(NamedTuple):
@@ -29,94 +37,137 @@ class Rendered(NamedTuple):
 
 class Chats:
     def __init__(
-        self, config: Config, encoder: PromptEncoder, family: Family | None, context: int
+        self, config: Config, card: ModelCard, encoder: PromptEncoder, family: Family | None
     ) -> None:
         self._config = config
+        self._card = card
         self._encoder = encoder
         self._family = family
-        self._context = context
-        template = encoder.template_source
-        self._knows_tools = bool(re.search(r"\btools\b", template))
-        self._knows_developers = "developer" in template
-        parser = config.reasoning_parser
-        self._thinks = reasoning.CLOSER in template if parser == "auto" else parser != "none"
-        self._call_format = self._find_call_format(template)
+        self.dialect = find_dialect(config, self._apply_template, encoder.response_template)
+        self._keeps_role = lru_cache(64)(Prober(self._apply_template, with_tools=False).keeps_role)
+        self._tag_ids = cache(self._find_tag_ids)
 
     def render(self, chat: Chat) -> Rendered:
         if reserved := RESERVED_TEMPLATE_VARIABLES & chat.chat_template_kwargs.keys():
             raise invalid("chat_template_kwargs", f"may not set {min(reserved)}")
         # A message takes a token at least, and a template is slow over a great many.
-        if len(chat.messages) > self._context:
+        if len(chat.messages) > self._card.max_model_len:
             raise PromptTooLong(len(chat.messages))
-        messages, urls = for_template(self._in_its_terms(chat), vision=self._family is not None)
+        messages, urls = read_messages(chat.messages, vision=self._family is not None)
         if len(urls) > self._config.max_images:
             raise PromptError(f"the images are over the limit of {self._config.max_images}")
-        text, special_tokens = self._apply_template(chat, messages), chat.add_special_tokens
+        messages = list(map(self._in_a_known_role, messages))
+        text, special_tokens = self._render_whole(chat, messages), chat.add_special_tokens
         if self._family and "add_special_tokens" not in chat.model_fields_set:
             # As transformers' processors do, since some of their templates leave BOS out.
             special_tokens = not self._encoder.starts_with_bos(text)
         if self._family and urls:
             marker = self._family.marker
-            if marker in self._apply_template(chat, without_images(messages)):
+            if marker in self._render_whole(chat, without_images(messages)):
                 raise PromptError(f"text that is sent with images may not contain {marker}")
             if (places := text.count(marker)) != len(urls):
                 raise PromptError(
                     f"the chat template has a place for {places} of {len(urls)} images"
                 )
-        last = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
-        begun = last if isinstance(last, str) else "".join(part.get("text", "") for part in last)
-        return Rendered(text, special_tokens, urls, begun)
+        last = messages[-1]["content"] if messages[-1]["role"] == "assistant" else []
+        return Rendered(text, special_tokens, urls, text_of(last, "" if self._family else "\n"))
 
-    def markup(self, request: ChatRequest, prompt: str) -> Markup | None:
-        wanted = request.structure[1]
-        if wanted and wanted.choice:
-            if request.callable_tools:
-                raise invalid("tool_choice", "must be none with structured_outputs.choice")
+    def markup(self, request: ChatRequest, rendered: Rendered) -> Markup | None:
+        wanted, tools = request.structure[1], request.callable_tools
+        if wanted and wanted.is_catalogue:
+            if tools:
+                raise invalid("tool_choice", "must be none with a choice or a catalogue")
             return None
-        thinking: Literal["possible", "begun"] | None = None
-        # A template may open the block, or turn thinking off by writing an empty one.
-        if self._thinks and not (end := prompt[-64:].rstrip()).endswith(reasoning.CLOSER):
-            thinking = "begun" if end.endswith(reasoning.OPENER) else "possible"
-        if not (tools := request.callable_tools):
-            return Markup(thinking) if thinking else None
-        if self._call_format is None and request.tool_choice == "auto":
-            problem = "auto needs a model that writes Hermes or Llama 3 calls; try required"
-            raise invalid("tool_choice", problem)
-        names = frozenset(tool.name for tool in tools)
-        return Markup(thinking, self._call_format or "hermes", names)
+        dialect = self._dialect_for(request)
+        calls, template = dialect.calls if tools else None, None
+        # It would find calls where the request has said that there are none.
+        if dialect.response_template and (tools or not request.tools):
+            prefix = rendered.text[-_PREFIX_LETTERS - len(rendered.begun) :]
+            template = ResponseTemplate(
+                dialect.response_template, prefix, request.tools_for_template
+            )
+        if not (calls or dialect.reasoning or template):
+            return None
+        by_kind = calls is not None and calls.pairs is not None
+        return Markup(
+            reasoning=dialect.reasoning,
+            thinking=_thinking(dialect.reasoning, rendered),
+            calls=calls,
+            tools={tool.name: string_kinds(tool) if by_kind else {} for tool in tools},
+            tag_ids=self._tag_ids(calls, dialect.reasoning, bool(template)),
+            template=template,
+        )
 
-    def hides(self, markup: Markup | None) -> bool:
-        """Whether skipping special tokens would skip tags that the pool must see."""
-        tags = [reasoning.CLOSER] if markup and markup.thinking else []
-        tags += [calls.OPENER] if markup and markup.calls == "hermes" else []
-        return any(map(self._encoder.is_special, tags))
+    def _dialect_for(self, chat: Chat) -> Dialect:
+        enforced = isinstance(chat, ChatRequest) and chat.enforces_calls
+        return self.dialect.taught() if enforced and not self.dialect.calls else self.dialect
 
-    def _find_call_format(self, template: str) -> CallFormat | None:
-        if (parser := self._config.tool_call_parser) != "auto":
-            return parser
-        if not self._knows_tools or (calls.OPENER in template and "<function=" not in template):
-            return "hermes"
-        return "llama3_json" if "ipython" in template else None
+    def _find_tag_ids(
+        self, calls: CallFormat | None, reasoning: ReasoningFormat | None, templated: bool
+    ) -> frozenset[int]:
+        texts = [text for form in (calls, reasoning) if form for text in form.texts]
+        if templated:
+            # Without the escapes of its regexes, and of `repr`.
+            texts.append(repr(self.dialect.response_template).replace("\\", ""))
+        return frozenset(self._encoder.special_tokens_in(texts).values())
 
-    def _in_its_terms(self, chat: Chat) -> list[Message]:
-        messages = list(map(with_parsed_calls, chat.messages))
-        if not self._knows_tools:
-            messages = as_plain_messages(messages, chat.tools_for_template)
-        if self._knows_developers:
-            return messages
-        return [
-            one | {"role": "system"} if one.get("role") == "developer" else one for one in messages
-        ]
+    def _in_a_known_role(self, message: Message) -> Message:
+        role = message["role"]
+        return (
+            message
+            if role in _USUAL_ROLES or self._keeps_role(role[:64])
+            else message | {"role": "user"}
+        )
 
-    def _apply_template(self, chat: Chat, messages: list[Message]) -> str:
-        variables = chat.chat_template_kwargs.copy()
-        if chat.tools and self._knows_tools:
-            variables["tools"] = chat.tools_for_template
-        if chat.reasoning_effort:
-            effort = chat.reasoning_effort
-            variables = {
-                "reasoning_effort": effort,
-                "enable_thinking": effort != "none",
-            } | variables
+    def _render_whole(self, chat: Chat, messages: list[Message]) -> str:
+        dialect = self._dialect_for(chat)
+        traits = dialect.traits_with_tools if chat.tools else dialect.traits
+        whole = Conversation(messages, chat.tools_for_template, chat.documents)
+        writer = dialect.calls or HERMES
+        try:
+            return self._render_fitted(
+                chat, fit(whole, traits, writer, dialect.explain_beside_system)
+            )
+        except PromptError:
+            # No probe foresees all that a template refuses. Plain turns are what every one takes.
+            return self._render_fitted(chat, fit(whole, Traits(system=traits.system), writer))
+
+    def _render_fitted(self, chat: Chat, fitted: Conversation) -> str:
+        options: dict[str, Any] = {}
+        if effort := chat.reasoning_effort:
+            options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        options |= chat.chat_template_kwargs
         prompted = chat.add_generation_prompt is not False and not chat.continue_final_message
-        return self._encoder.render_chat(messages, prompted, chat.continue_final_message, variables)
+        return self._apply_template(
+            fitted.messages,
+            options
+            | {
+                "tools": fitted.tools or None,
+                "documents": fitted.documents or None,
+                "add_generation_prompt": prompted,
+                "continue_final_message": chat.continue_final_message,
+            },
+        )
+
+    def _apply_template(self, messages: list[Message], options: dict[str, Any]) -> str:
+        """A text model's template takes content as one string, and a vision model's as parts."""
+        if not self._family:
+            messages = [one | {"content": text_of(one["content"])} for one in messages]
+        defaults = self._config.default_chat_template_kwargs
+        own = {"chat_template": self._card.chat_template}
+        return self._encoder.render_chat(messages, defaults | options | own)
+
+
+def _thinking(
+    form: ReasoningFormat | None, rendered: Rendered
+) -> Literal["possible", "begun"] | None:
+    if form is None:
+        return None
+    # A template may open the reasoning, or turn it off by writing an empty one.
+    end = rendered.text[-_PREFIX_LETTERS:].rstrip()
+    left_open = form.opener in rendered.begun and form.closer not in rendered.begun
+    if end.endswith(form.opener.strip()) or (
+        left_open and end.endswith(rendered.begun.strip()[-16:])
+    ):
+        return "begun"
+    return None if end.endswith(form.closer) else "possible"

@@ -53,8 +53,8 @@ def test_the_async_client_streams_calls_and_reads_errors(server):
                     client.chat.completions.parse(**ask, response_format=Weather),
                     client.completions.create(**GREEDY, prompt="1, 2, 3, 4,", stop=", 7"),
                 )
-            structure = {"json": {"uniqueItems": True}}
-            with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+            structure = {"json": {"contains": {"const": 1}}}
+            with pytest.raises(openai.BadRequestError, match="contains"):
                 await client.chat.completions.create(
                     **ask, extra_body={"structured_outputs": structure}
                 )

@@ -1,0 +1,147 @@
+"""Finds out how a model writes calls and reasoning, from what its chat template renders."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from deployments.chat_settings import uses_response_template
+from deployments.config import Config
+from deployments.log import log
+from postprocess.markup.formats import (
+    CALL_FORMATS,
+    HERMES,
+    REASONING_FORMATS,
+    CallFormat,
+    ReasoningFormat,
+)
+from postprocess.markup.message import MessageParser
+from postprocess.messages import REASONING_FIELDS, Delta, Markup
+from preprocess.chat.messages import REASONING_KEYS
+from preprocess.chat.probing import PROBE_CALL, Prober, Render, Traits, turn
+
+_ALL_CALL_FORMATS = tuple(dict.fromkeys(form for some in CALL_FORMATS.values() for form in some))
+_QUESTION = turn("user", "zq_question")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    # What the template keeps of a chat that has no tools, and of one that has.
+    traits: Traits
+    traits_with_tools: Traits
+    # None if the template has a way of its own that no format here describes.
+    calls: CallFormat | None
+    # Whether a client's system text takes the place of the template's word on how to call.
+    explain_beside_system: bool
+    reasoning: ReasoningFormat | None
+    # The checkpoint's own description of its messages, if it has one that is to be used.
+    response_template: dict[str, Any] | None
+
+    def taught(self) -> "Dialect":
+        """For when its own calls cannot be read or enforced: it is told of Hermes's instead."""
+        plain = {"tools": False, "calls": False, "results": False}
+        return replace(
+            self,
+            traits=replace(self.traits, **plain),
+            traits_with_tools=replace(self.traits, **plain),
+            calls=HERMES,
+            response_template=None,
+        )
+
+
+def find_dialect(config: Config, render: Render, response_template: Any) -> Dialect:
+    plain, prober = Prober(render, with_tools=False), Prober(render, with_tools=True)
+    traits_without, traits = plain.traits(), prober.traits()
+    response_template = response_template if uses_response_template(config) else None
+    named = CALL_FORMATS.get(config.tool_call_parser)
+    calls = _find_call_format(prober, traits, named or _ALL_CALL_FORMATS)
+    calls = calls or (named[0] if named else None)
+    marker = calls.markers[0] if calls else ""
+    instructed = prober.render(turn("system", "zq_system"), _QUESTION)
+    reasoning = REASONING_FORMATS.get(config.reasoning_parser)
+    if config.reasoning_parser in ("auto", "hf"):
+        reasoning = _templated_reasoning(response_template) or _find_reasoning_format(plain)
+    dialect = Dialect(
+        # Whether the model knows the role of results shows only where there are tools.
+        traits=replace(
+            traits_without,
+            results=traits_without.results or (traits.results and plain.keeps_role("tool")),
+        ),
+        traits_with_tools=traits,
+        calls=calls,
+        explain_beside_system=marker in prober.render(_QUESTION) and marker not in instructed,
+        reasoning=reasoning,
+        response_template=response_template,
+    )
+    if calls or (response_template and "tool_calls" in response_template["fields"]):
+        return dialect
+    if traits.tools or traits.calls:
+        log.warning(
+            "The chat template's way of calling tools is unknown, so the model is told to call "
+            "them as Hermes does. Set tool_call_parser if it has one of those formats."
+        )
+    return dialect.taught()
+
+
+def _find_call_format(
+    prober: Prober, traits: Traits, candidates: tuple[CallFormat, ...]
+) -> CallFormat | None:
+    if traits.calls:
+        text = prober.render(_QUESTION, *prober.calling(PROBE_CALL[0])).rpartition("zq_question")[2]
+
+        def likeness(form: CallFormat) -> int:
+            written = form.write([PROBE_CALL])
+            return len(written) if written in text else 0
+
+        readers = (form for form in candidates if _reads_back(form, text))
+        return max(readers, key=likeness, default=None)
+    # A template that renders no calls may still tell the model how to write them.
+    prompt = prober.render(_QUESTION) if traits.tools else ""
+    told = (form for form in candidates if all(tag and tag in prompt for tag in _tags(form)))
+    return max(told, key=lambda form: len(_tags(form)), default=None)
+
+
+def _reads_back(form: CallFormat, text: str) -> bool:
+    """Whether this format's parser finds the probe's call in the text that follows a question."""
+    name, arguments = PROBE_CALL
+    if not form.markers[0]:
+        # Its calls must open the message, so the turn's header is cut off.
+        start = text.rfind((form.opener + form.parts[0])[0], 0, text.find(name))
+        text = text[start:] if form.write([PROBE_CALL]) in text else ""
+    parser = MessageParser(Markup(calls=form, tools={name: {}}))
+    calls = parser.sort(Delta.empty(0, "stop")._replace(text=text)).calls
+    try:
+        found = json.loads("".join(call.arguments for call in calls))
+    except ValueError:
+        return False
+    return (calls[0].name, found) == (name, arguments)
+
+
+def _tags(form: CallFormat) -> list[str]:
+    """What a prompt must show the model, for it to write this format."""
+    return [form.markers[0], *([form.pairs.parts[0]] if form.pairs else [])]
+
+
+def _templated_reasoning(response_template: Any) -> ReasoningFormat | None:
+    fields = response_template["fields"] if response_template else {}
+    for field in (fields[name] for name in REASONING_FIELDS if name in fields):
+        if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
+            return ReasoningFormat(opener=field["open"], closer=field["close"])
+    return None
+
+
+def _find_reasoning_format(prober: Prober) -> ReasoningFormat | None:
+    """A template shows it by writing its tags, or by cutting them out of earlier answers."""
+    thought = turn("assistant", "zq_answer", **dict.fromkeys(REASONING_KEYS, "zq_thought"))
+    shown = prober.render(_QUESTION) + prober.render(
+        _QUESTION, thought, add_generation_prompt=False
+    )
+    for wanted in (False, True):
+        shown += prober.render(_QUESTION, enable_thinking=wanted, thinking=wanted)
+    for form in REASONING_FORMATS.values():
+        answer = turn("assistant", f"{form.opener}zq_thought{form.closer}zq_answer")
+        earlier = prober.render(_QUESTION, answer, _QUESTION)
+        if form.opener.rstrip(":") in shown or (
+            "zq_answer" in earlier and "zq_thought" not in earlier
+        ):
+            return form
+    return None

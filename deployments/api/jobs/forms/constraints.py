@@ -1,0 +1,154 @@
+"""What a request says of its output's form, as a `Constraint` for the engine."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+import orjson
+
+from deployments.api.errors import invalid
+from deployments.api.jobs.forms.calls import CallGrammar
+from deployments.api.jobs.forms.catalogues import CatalogueError, Items
+from deployments.api.jobs.forms.grammars import GrammarError, GrammarWriter
+from deployments.api.schema import ChatRequest, GenerationRequest
+from deployments.api.structures import StructuredOutputs
+from deployments.config import Config
+from deployments.model_card import ModelCard
+from engine.messages import Constraint, SamplingParams, ThinkingBudget, TokenIds
+from postprocess.messages import Markup
+from preprocess.prompts import PromptEncoder
+
+
+class Constraints:
+    def __init__(self, config: Config, card: ModelCard, encoder: PromptEncoder) -> None:
+        self._config = config
+        self._card = card
+        self._encoder = encoder
+        self._catalogue = lru_cache(8)(self._compile_catalogue)
+        self._named = {name: Items(catalogue) for name, catalogue in card.catalogues.items()}
+
+    def items_of(self, request: GenerationRequest) -> Items | None:
+        """The whole catalogue that the request chooses from, if it does."""
+        field, wanted = request.structure
+        if wanted and wanted.catalogue is not None:
+            if wanted.catalogue not in self._named:
+                raise invalid(field, f"this server has no catalogue {wanted.catalogue!r}")
+            return self._named[wanted.catalogue]
+        if not (wanted and wanted.choice):
+            return None
+        if len(wanted.choice) > (limit := self._config.max_catalogue_items):
+            raise invalid(field, f"choice is over the limit of {limit} items")
+        try:
+            return self._catalogue(orjson.dumps(wanted.choice))
+        except CatalogueError as error:
+            raise invalid(field, f"choice {error}") from None
+
+    def of(
+        self, request: GenerationRequest, markup: Markup, prompt: TokenIds, items: Items | None
+    ) -> Constraint | None:
+        field, wanted = request.structure
+        try:
+            grammar = None if items else self._grammar(request, wanted, markup)
+        except GrammarError as error:
+            blamed = field if wanted and "strict tool" not in str(error) else "tools"
+            raise invalid(blamed, str(error)) from None
+        bad_words, budget = self._bad_words(request.bad_words), self._budget(request, markup)
+        if not (grammar or items):
+            constraint = Constraint(bad_words=bad_words, thinking_budget=budget)
+            return constraint if bad_words or budget else None
+        for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
+            if getattr(request, name):
+                raise invalid(name, "excludes structured output and enforced tool calls")
+        ending = self._ending(request, prompt)
+        return Constraint(
+            grammar=grammar, ending=ending, bad_words=bad_words, thinking_budget=budget
+        )
+
+    def with_catalogue(
+        self, request: GenerationRequest, sampling: SamplingParams, items: Items
+    ) -> SamplingParams:
+        """Once `max_tokens` is final, since it decides which items can be finished."""
+        (field, wanted), constraint = request.structure, sampling.constraint
+        assert wanted is not None
+        assert constraint is not None
+        barred = [*constraint.bad_words, *((token,) for token in request.stop_token_ids)]
+        try:
+            catalogue = items.reachable(wanted.exclude, barred, sampling.max_tokens, self._encoder)
+        except CatalogueError as error:
+            raise invalid(field, f"the catalogue {error}") from None
+        return replace(sampling, constraint=replace(constraint, catalogue=catalogue, bad_words=()))
+
+    def _grammar(
+        self, request: GenerationRequest, wanted: StructuredOutputs | None, markup: Markup
+    ) -> str | None:
+        limit = self._config.max_grammar_bytes
+        if wanted and len(orjson.dumps(wanted.json_schema)) > limit:
+            raise GrammarError(f"is over the limit of {limit} bytes")
+        if not (isinstance(request, ChatRequest) and markup.calls and request.enforces_calls):
+            return self._write(None, wanted, markup) if wanted else None
+        sizes = [
+            (tool.strict, len(orjson.dumps(tool.parameters))) for tool in request.callable_tools
+        ]
+        if sum(size for strict, size in sizes if strict) > limit:
+            raise GrammarError(f"is over the limit of {limit} bytes")
+        if sum(size for _, size in sizes) <= limit:
+            with suppress(GrammarError):
+                return self._write(request, wanted, markup)
+        # Tools that are not strict may be too much together, though each can be enforced.
+        return self._write(request, wanted, markup, only_strict=True)
+
+    def _write(
+        self,
+        calling: ChatRequest | None,
+        wanted: StructuredOutputs | None,
+        markup: Markup,
+        only_strict: bool = False,
+    ) -> str:
+        forms = filter(None, (markup.calls, markup.reasoning))
+        writer = GrammarWriter(self._encoder.special_tokens_in(t for f in forms for t in f.texts))
+        opener = markup.reasoning.answer_opener if markup.reasoning else ""
+        answer = f"{writer.literal(opener)} {writer.structured(wanted)}" if wanted else ""
+        if calling and markup.calls:
+            grammar = CallGrammar(writer, markup.calls, calling.callable_tools, only_strict)
+            calls = grammar.calls(
+                several=calling.parallel_tool_calls and calling.tool_mode != "named"
+            )
+            if calling.tool_mode != "auto":
+                answer = calls
+            else:
+                answer = f"{calls} | {answer}" if wanted else grammar.prose_or_calls(opener)
+        if markup.reasoning and markup.thinking:
+            answer = writer.after_thinking(markup.reasoning, markup.thinking == "begun", answer)
+        return writer.finish(answer, self._config.max_grammar_bytes)
+
+    def _compile_catalogue(self, items_as_json: bytes) -> Items:
+        items, card = orjson.loads(items_as_json), self._card
+        return Items.compile(items, self._encoder, card.vocab_size, card.eos_token_ids)
+
+    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+        """Each as it is spelt at the start of a text, and after a space."""
+        if not words:
+            return ()
+        forms = [space + word.lstrip() for word in words for space in ("", " ") if word.strip()]
+        spellings = self._encoder.bare([*words, *forms])
+        size = self._card.vocab_size
+        return tuple({tuple(ids) for ids in spellings if ids and max(ids) < size})
+
+    def _budget(self, request: GenerationRequest, markup: Markup) -> ThinkingBudget | None:
+        tokens, form = request.thinking_token_budget, markup.reasoning
+        if tokens < 0 or not (form and markup.thinking):
+            return None
+        return ThinkingBudget(
+            tokens=tokens,
+            opener=b"" if markup.thinking == "begun" else form.opener.encode(),
+            closer=form.closer.encode(),
+            closing_tokens=tuple(self._encoder.bare([form.closer])[0]),
+        )
+
+    def _ending(self, request: GenerationRequest, prompt: TokenIds) -> int:
+        """One EOS only, or each would make a beam of the same text. A chat's ends its turns."""
+        if not (eos := self._card.eos_token_ids):
+            raise invalid(request.structure[0], "needs a model with an EOS token")
+        used = prompt[np.isin(prompt, eos)] if isinstance(request, ChatRequest) else prompt[:0]
+        return int(used[-1]) if len(used) else self._encoder.preferred_eos(eos)

@@ -1,0 +1,208 @@
+"""Rewrites what a template would drop or refuse as something that it keeps, mostly as text."""
+
+import json
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+from typing import Any, NamedTuple, Protocol
+
+from preprocess.chat.messages import REASONING_KEYS, Message, Parts, text_of, text_part
+from preprocess.chat.probing import Traits, turn
+
+_TOOLS = "You can call these functions:\n<tools>\n{}\n</tools>"
+_HOW_TO_CALL = "To call a function, write its name and arguments like this:\n{}"
+_SAMPLE_CALL = "the_name", {"a_parameter": "its value"}
+_DOCUMENTS = "Answer from these documents:\n<documents>\n{}\n</documents>"
+
+
+class CallWriter(Protocol):
+    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
+        """These names and arguments, as the model itself would write them."""
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    documents: list[dict[str, Any]]
+
+
+def fit(
+    chat: Conversation, traits: Traits, writer: CallWriter, explain_beside_system: bool = False
+) -> Conversation:
+    """Tools and documents are left in the result only if the template is to render them.
+
+    `explain_beside_system` is for a template whose own system text is what says how to call.
+    """
+    messages = chat.messages
+    if not traits.developer:
+        messages = [
+            _as_role(one, "system") if one["role"] == "developer" else one for one in messages
+        ]
+    additions = []
+    if chat.documents and not traits.documents:
+        additions.append(_DOCUMENTS.format("\n".join(map(_json, chat.documents))))
+    if chat.tools and not traits.tools:
+        additions.append(_TOOLS.format("\n".join(_json(tool["function"]) for tool in chat.tools)))
+    replaces_system = bool(additions) or _is_system(messages[0])
+    if chat.tools and (not traits.tools or (explain_beside_system and replaces_system)):
+        additions.append(_HOW_TO_CALL.format(writer.write([_SAMPLE_CALL])))
+
+    messages = _fit_system(list(_fit_calls(messages, traits, writer)), traits, additions)
+    tools = chat.tools if traits.tools else []
+    if traits.tools_need_descriptions:
+        tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+    return Conversation(
+        messages if traits.any_order else _alternating(messages),
+        tools,
+        chat.documents if traits.documents else [],
+    )
+
+
+def _fit_calls(messages: list[Message], traits: Traits, writer: CallWriter) -> Iterator[Message]:
+    for message, results in _with_their_results(messages):
+        calls = message.get("tool_calls", [])
+        results = _named(results, calls)
+        speaks = bool(text_of(message["content"]).strip())
+        needs_own_turn = speaks and not traits.text_beside_calls
+        if calls and traits.calls and (traits.any_order or not needs_own_turn):
+            if needs_own_turn:
+                yield turn("assistant") | {"content": message["content"]}
+                message = message | {"content": [text_part("")]}
+            for some_calls, own_results in _in_rounds(calls, results, traits.parallel_calls):
+                yield message | {"tool_calls": [_fit_call(call, traits) for call in some_calls]}
+                yield from _fit_results(own_results, traits)
+                message = turn("assistant")
+            continue
+        if calls:
+            written = writer.write([tuple(call["function"].values()) for call in calls])
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
+            message["content"] = _joined(message["content"], [text_part(written)], "\n")
+        yield from _fit_results([message], traits) if message["role"] == "tool" else [message]
+        yield from _fit_results(results, traits)
+
+
+def _with_their_results(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
+    groups: list[tuple[Message, list[Message]]] = []
+    for message in messages:
+        if message["role"] == "tool" and groups:
+            groups[-1][1].append(message)
+        else:
+            groups.append((message, []))
+    return groups
+
+
+def _named(results: list[Message], calls: list[dict[str, Any]]) -> list[Message]:
+    """In the order of their calls, which is all that most prompts say of which is whose."""
+    numbers = {str(call.get("id")): number for number, call in enumerate(calls) if "id" in call}
+    found = [numbers.get(str(result.get("tool_call_id"))) for result in results]
+    if None in found:
+        return results
+    ordered = sorted(zip(found, results, strict=True), key=lambda pair: pair[0] or 0)
+    return [{"name": calls[at or 0]["function"]["name"]} | result for at, result in ordered]
+
+
+def _in_rounds(
+    calls: list[dict[str, Any]], results: list[Message], parallel: bool
+) -> list[tuple[list[dict[str, Any]], list[Message]]]:
+    if parallel:
+        return [(calls, results)]
+    last = len(calls) - 1
+    return [([call], results[at : None if at == last else at + 1]) for at, call in enumerate(calls)]
+
+
+def _fit_call(call: dict[str, Any], traits: Traits) -> dict[str, Any]:
+    function = call["function"]
+    if traits.arguments_as_text and not isinstance(function["arguments"], str):
+        call = call | {"function": function | {"arguments": _json(function["arguments"])}}
+    return call | {"id": _short_id(call.get("id"))} if traits.short_ids else call
+
+
+def _fit_results(results: list[Message], traits: Traits) -> list[Message]:
+    if traits.results and traits.short_ids:
+        return [one | {"tool_call_id": _short_id(one.get("tool_call_id"))} for one in results]
+    if traits.results or not results:
+        return results
+    opener, closer = [text_part("<tool_response>\n")], [text_part("\n</tool_response>")]
+    wrapped = [_joined(_joined(opener, one["content"], ""), closer, "") for one in results]
+    return [_merged([turn("user") | {"content": parts} for parts in wrapped], "\n")]
+
+
+def _fit_system(messages: list[Message], traits: Traits, additions: list[str]) -> list[Message]:
+    count = next((at for at, one in enumerate(messages) if not _is_system(one)), len(messages))
+    opening, rest = messages[:count], messages[count:]
+    if not traits.later_system:
+        rest = [_as_role(one, "user") if _is_system(one) else one for one in rest]
+    if additions:
+        opening = [*opening, turn("system", "\n\n".join(additions))]
+    if not opening:
+        return rest
+    if additions or not traits.later_system:
+        opening = [_merged(opening)]
+    if not traits.system_in_parts and all("text" in part for part in opening[0]["content"]):
+        opening[0] = opening[0] | {"content": [text_part(text_of(opening[0]["content"]))]}
+    if traits.system:
+        return [*opening, *rest]
+    first_user = rest[:1] if rest and rest[0]["role"] == "user" else []
+    return [_as_role(_merged([*opening, *first_user]), "user"), *rest[len(first_user) :]]
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    runs: list[list[Message]] = []
+    for message in messages:
+        joins = message["role"] in ("user", "assistant") and "tool_calls" not in message
+        if (
+            runs
+            and joins
+            and runs[-1][-1]["role"] == message["role"]
+            and "tool_calls" not in runs[-1][-1]
+        ):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    merged = list(map(_merged, runs))
+    start = int(_is_system(merged[0]))
+    if [message["role"] for message in merged[start : start + 1]] != ["user"]:
+        merged.insert(start, turn("user"))
+    return merged
+
+
+def _merged(messages: list[Message], gap: str = "\n\n") -> Message:
+    """One message with the content of them all. It keeps the last one's reasoning."""
+    if len(messages) == 1:
+        return messages[0]
+    parts: Parts = []
+    run: list[str] = []
+    for message in messages:
+        if all("text" in part for part in message["content"]):
+            run += filter(None, [text_of(message["content"])])
+        else:
+            parts += _joined([text_part(gap.join(run))], message["content"], gap)
+            run = []
+    parts = _joined(parts, [text_part(gap.join(run))], gap)
+    reasoning = {key: messages[-1][key] for key in REASONING_KEYS if key in messages[-1]}
+    return messages[0] | reasoning | {"content": parts}
+
+
+def _joined(first: Parts, second: Parts, gap: str) -> Parts:
+    """Text that meets becomes one part, since a template may trim each part or take only one."""
+    if not (first and "text" in first[-1] and "text" in second[0]):
+        return [*first, *second]
+    seam = gap.join(filter(None, (first[-1]["text"], second[0]["text"])))
+    return [*first[:-1], text_part(seam), *second[1:]]
+
+
+def _is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def _as_role(message: Message, role: str) -> Message:
+    return message | {"role": role}
+
+
+def _short_id(call_id: Any) -> str:
+    if isinstance(call_id, str) and len(call_id) == 9 and call_id.isalnum():
+        return call_id
+    return blake2b(str(call_id).encode()).hexdigest()[:9]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
