@@ -167,7 +167,7 @@ class Grammars:
 
     def _post(self, state: GrammarState, attempt: int, progress: _Progress) -> None:
         # Here, while the mask is still in this core's cache.
-        allows_a_token = progress is not _FAILED and np.count_nonzero(progress.masks[0]) > 0
+        allows_a_token = progress is not _FAILED and bool(np.count_nonzero(progress.masks[0]))
         self._results.append((state, attempt, progress, allows_a_token))
 
 
