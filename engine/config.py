@@ -14,6 +14,10 @@ class EngineConfig(BaseModel):
 
     model: str = Field(min_length=1, description="A Hugging Face model name, or a folder.")
     revision: str | None = Field(None, description="The branch, tag or commit of a hub model.")
+    download_dir: str | None = Field(
+        None, min_length=1, description="Where hub files are kept. Default: Hugging Face's cache."
+    )
+    hf_overrides: dict[str, Any] = Field({}, description="Fields that replace config.json's.")
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="dummy gives random weights, for speed runs."
     )
@@ -28,7 +32,10 @@ class EngineConfig(BaseModel):
         "auto", description="auto is bfloat16 where the device has instructions for it."
     )
     max_model_len: int | None = Field(
-        None, ge=2, description="The most tokens of prompt plus output. Default: the model's own."
+        None,
+        ge=2,
+        description="The most tokens of prompt plus output. "
+        "Default: the model's own, or as many as the KV cache holds.",
     )
     max_num_seqs: int | None = Field(
         None, ge=1, description="Sequences per step. Default: 512 on a GPU, 128 on the CPU."
@@ -65,6 +72,11 @@ class EngineConfig(BaseModel):
     )
 
     @property
+    def hub_location(self) -> dict[str, Any]:
+        """For any call that fetches one of the model's files."""
+        return {"revision": self.revision, "cache_dir": self.download_dir}
+
+    @property
     def hub_options(self) -> dict[str, Any]:
         """For transformers' `from_pretrained`."""
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return self.hub_location | {"trust_remote_code": self.trust_remote_code}

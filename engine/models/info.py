@@ -1,5 +1,6 @@
 """What a model's config.json says of it, and whether the native decoder can run it."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,8 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from engine.config import EngineConfig, StartupError
 from engine.models.families import FAMILIES, Family
-from engine.models.files import one_line, read_json
+from engine.models.files import one_line
+from engine.models.overrides import read_config_fields
 from engine.models.refusals import refuse_unless
 
 
@@ -64,8 +66,8 @@ def _native_family(source: Any) -> Family:
 
 
 def _read_config(config: EngineConfig) -> Any:
-    fields = read_json(config, "config.json")
-    if (family := fields.get("model_type")) not in CONFIG_MAPPING:
+    fields = read_config_fields(config)
+    if not isinstance(family := fields.get("model_type"), str) or family not in CONFIG_MAPPING:
         if "auto_map" not in fields:
             raise StartupError(f"model_type {family!r} is unknown to transformers")
         if not config.trust_remote_code:
@@ -74,9 +76,18 @@ def _read_config(config: EngineConfig) -> Any:
                 "set trust_remote_code to run it"
             )
     try:
-        return AutoConfig.from_pretrained(config.model, **config.hub_options)
+        if config.hf_overrides.get("model_type") in CONFIG_MAPPING:
+            kind = CONFIG_MAPPING[fields["model_type"]]
+        else:
+            source = AutoConfig.from_pretrained(config.model, **config.hub_options)
+            if not config.hf_overrides:
+                return source
+            kind = type(source)
+        # Built anew, since a class checks its fields and derives others only as it is made.
+        return kind.from_dict(deepcopy(fields), name_or_path=config.model)
     except Exception as error:  # transformers' validators raise classes of their own
-        raise StartupError(f"cannot read config.json: {one_line(error)}") from error
+        what = "config.json with hf_overrides" if config.hf_overrides else "config.json"
+        raise StartupError(f"cannot read {what}: {one_line(error)}") from error
 
 
 def _longest_context(text: Any) -> tuple[int | None, str]:

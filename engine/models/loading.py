@@ -78,7 +78,9 @@ class Loader:
             return self._from_config(dtype)
         options = config.hub_options | {"use_safetensors": True, "output_loading_info": True}
         try:
-            model, report = self._auto.from_pretrained(config.model, dtype=dtype, **options)
+            model, report = self._auto.from_pretrained(
+                config.model, config=self._info.source, dtype=dtype, **options
+            )
         except Exception as error:
             raise StartupError(f"cannot read the weights: {one_line(error)}") from error
         # transformers would go on with random values in their place.

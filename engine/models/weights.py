@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.config import EngineConfig, StartupError
 from engine.layers.context import Weights
-from engine.models.files import model_file, read_json
+from engine.models.files import is_on_disk, model_file, read_json
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -31,8 +31,10 @@ class RandomWeights:
 
 class Checkpoint:
     def __init__(self, config: EngineConfig) -> None:
+        # With the one file at hand, a start needs no word from the hub that there is no index.
+        is_whole = is_on_disk(config, _SINGLE_FILE) and not is_on_disk(config, _INDEX)
         # Shards are fetched by the index's list: some repositories hold a second, merged copy.
-        index = read_json(config, _INDEX, required=False)
+        index = {} if is_whole else read_json(config, _INDEX, required=False)
         self._file_of: dict[str, Path] = {}
         for name in sorted(set(index["weight_map"].values())) if index else [_SINGLE_FILE]:
             file = model_file(config, name)

@@ -66,8 +66,10 @@ class Scheduler:
         self._timings: list[Timing] = []
 
     def add(self, request: Generate) -> BatchesByDestination:
-        if request.search and not self.searches.can_ever_run(request):
-            return {request.destination: TokenBatch.aborted([request.first_id])}
+        # It would stay at the head of the queue for ever, and hold up all behind it.
+        if not self._can_ever_run(request):
+            ids = [request.first_id + sample for sample in request.samples()]
+            return {request.destination: TokenBatch.aborted(ids)}
         grammars = self.grammars.begin(request) if request.sampling.constraint else {}
         for sample, output in request.samples().items():
             tokens = request.prompt
@@ -154,6 +156,15 @@ class Scheduler:
         )
 
     # Waiting
+
+    def _can_ever_run(self, request: Generate) -> bool:
+        """The ingress checks this too, but an engine with a smaller cache may have joined since."""
+        length = len(request.prompt) + request.sampling.max_tokens
+        # The last token is never fed to the model, so it needs no KV.
+        fits_the_cache = self.limits.blocks_for(length - 1) <= self.kv.capacity
+        if length > self.limits.max_model_len or not fits_the_cache:
+            return False
+        return not request.search or self.searches.can_ever_run(request)
 
     def _act_on_masks(self, grammars: list[GrammarState]) -> BatchesByDestination:
         """Let these sequences go on, and end those that no token can follow."""

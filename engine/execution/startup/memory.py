@@ -1,10 +1,14 @@
 """How much memory the weights may take, and how much is left for the KV cache."""
 
+import logging
+
 import psutil
 import torch
 
 from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
+
+_log = logging.getLogger("rayloom")
 
 # The host's memory is shared with the other deployments, and often with a desktop.
 _HOST_KV_SHARE = 0.25
@@ -47,7 +51,7 @@ def check_weights_fit(
 
 
 def count_kv_blocks(config: EngineConfig, runner: Runner) -> int:
-    block_bytes, limits = runner.kv_spec.block_bytes, runner.limits
+    block_bytes = runner.kv_spec.block_bytes
     activations = 0 if runner.device.type == "cpu" else _activation_bytes(runner)
     budget = config.kv_cache_memory_bytes or _kv_budget(config, runner, activations)
     blocks = config.num_gpu_blocks_override or max(budget, 0) // block_bytes
@@ -56,13 +60,28 @@ def count_kv_blocks(config: EngineConfig, runner: Runner) -> int:
             f"too little memory: the KV cache asked for takes {gib(blocks * block_bytes)}, "
             f"and {gib(free)} is free"
         )
-    if blocks < limits.blocks_per_sequence:
-        raise StartupError(
-            f"too little memory: the KV cache holds {blocks * limits.block_size} tokens, and "
-            f"max_model_len is {limits.max_model_len}. Lower that, or give the cache "
-            f"{gib(limits.blocks_per_sequence * block_bytes)} with kv_cache_memory_bytes"
-        )
     return blocks
+
+
+def fit_context(config: EngineConfig, runner: Runner, num_blocks: int) -> int:
+    """The most tokens of one sequence. It shrinks to the cache unless the config gives a number."""
+    limits = runner.limits
+    if (held := num_blocks * limits.block_size) >= limits.max_model_len:
+        return limits.max_model_len
+    needed = gib(limits.blocks_per_sequence * runner.kv_spec.block_bytes)
+    remedy = f"give the cache {needed} with kv_cache_memory_bytes"
+    if config.max_model_len or not held:
+        raise StartupError(
+            f"too little memory: the KV cache holds {held} tokens, and "
+            f"max_model_len is {limits.max_model_len}. Lower that, or {remedy}"
+        )
+    _log.warning(
+        "The context is %d tokens, which is all that the KV cache holds. For the model's %d, %s.",
+        held,
+        limits.max_model_len,
+        remedy,
+    )
+    return held
 
 
 def _kv_budget(config: EngineConfig, runner: Runner, activations: int) -> int:

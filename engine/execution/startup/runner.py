@@ -1,6 +1,7 @@
 """The steps of a start, in order."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
 from engine.execution.startup.device import choose_device, choose_dtype
 from engine.execution.startup.kernels import adopt_triton, first_kernels, observe
-from engine.execution.startup.memory import check_weights_fit, count_kv_blocks
+from engine.execution.startup.memory import check_weights_fit, count_kv_blocks, fit_context
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.gpu.tasks import TaskPlanner
 from engine.kernels.twins.backend import TorchKernels
@@ -43,9 +44,13 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None) -> Started:
     try:
         kernels = first_kernels(device, dtype)
         limits = _limits(config, device, info.max_model_len)
-        runner = Runner(*loader.load(kernels, dtype), kernels, limits)
+        model, tower = loader.load(kernels, dtype)
+        runner = Runner(model, tower, kernels, limits)
         verdicts, planner = _choose_kernels(config, runner)
         num_blocks = count_kv_blocks(config, runner)
+        if (context := fit_context(config, runner, num_blocks)) < limits.max_model_len:
+            del runner  # Its tables are sized for the longer context, and the new ones need room.
+            runner = Runner(model, tower, kernels, replace(limits, max_model_len=context))
         runner.allocate_kv_cache(num_blocks)
         _warm_up(runner)
     except torch.OutOfMemoryError as error:

@@ -7,6 +7,8 @@ import torch
 from engine.config import StartupError
 from engine.layers.decoder import Decoder
 from tests.engine.driving import generate, logits_seen, random_prompts, start
+from tests.engine.gpu_path.meta_card import meta_card
+from tests.engine.gpu_path.shapes import save_config
 from tests.models import save_tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
@@ -86,7 +88,14 @@ def test_what_it_cannot_run_is_refused_by_name(edited, changes, named):
     ("settings", "named"),
     [
         ({"max_model_len": 257}, "max_model_len is 257, over the model's 256"),
-        ({"num_gpu_blocks_override": 31}, "too little memory: the KV cache holds 248 tokens"),
+        (
+            {"num_gpu_blocks_override": 31, "max_model_len": 249},
+            "too little memory: the KV cache holds 248 tokens, and max_model_len is 249",
+        ),
+        (
+            {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 1},
+            "too little memory: the KV cache holds 0 tokens",
+        ),
         ({"num_gpu_blocks_override": 10**12}, "too little memory: the KV cache asked for"),
     ],
 )
@@ -117,3 +126,31 @@ def test_the_cache_is_sized_from_free_memory(tiny_llama, monkeypatch):
     engine = start(tiny_llama.name, num_gpu_blocks_override=None)
     block_bytes = 2 * 2 * 2 * 16 * 4 * 8
     assert engine.snapshot.stats()["kv_blocks"] == 2**26 // 4 // block_bytes
+
+
+@pytest.mark.parametrize("prompt_tokens", [1, 40, 95])
+def test_the_context_shrinks_to_the_cache_and_can_be_filled(tiny_llama, caplog, prompt_tokens):
+    engine = start(tiny_llama.name, num_gpu_blocks_override=12)
+    [warning] = caplog.messages
+    assert warning.startswith("The context is 96 tokens")
+    assert "For the model's 256, give the cache" in warning
+    assert engine.scheduler.limits.max_model_len == 96
+
+    [prompt], room = random_prompts([prompt_tokens]), 96 - prompt_tokens
+    outputs = generate(engine, [{"prompt": prompt, "max_tokens": room, "n": 2}] * 2)
+    assert outputs == [tiny_llama.greedy(prompt, room)] * 4
+
+
+def test_a_context_that_fits_is_kept_without_a_warning(tiny_llama, caplog):
+    engine = start(tiny_llama.name, num_gpu_blocks_override=32)
+    assert (engine.scheduler.limits.max_model_len, caplog.messages) == (256, [])
+
+
+def test_a_gpus_tables_shrink_with_the_context(tmp_path):
+    folder = save_config("1b", tmp_path, num_hidden_layers=1)
+    with meta_card() as card:
+        engine = card.start(
+            folder, max_model_len=None, num_gpu_blocks_override=20, enforce_eager=True
+        )
+    runner = engine.executor.runner
+    assert (runner.limits.max_model_len, runner._block_table.shape[1]) == (20 * 16, 20)

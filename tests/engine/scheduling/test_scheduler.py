@@ -1,5 +1,6 @@
 from collections import defaultdict, deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -132,3 +133,25 @@ def test_the_statuses_of_a_search():
     assert statuses_over_time(scheduler) == [
         [Status.WAITING_FOR_BEAM_SLOTS, Status.PREFILLING, Status.SEARCHING, Status.FINISHED]
     ]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "job", "dropped"),
+    [
+        (4, {"prompt": [1] * 17, "max_tokens": 1, "n": 2}, [5, 6]),
+        (4, {"prompt": [1] * 2, "max_tokens": 16}, [5]),
+        (4, {"prompt": [1] * 2, "max_tokens": 16, "n": 3, "outputs": {2: [1]}}, [7]),
+        (4, {"prompt": [1] * 24, "max_tokens": 1, "search": SearchParams(width=2)}, [5]),
+        (99, {"prompt": [1] * 2, "max_tokens": MAX_LENGTH - 1}, [5]),
+    ],
+    ids=["its prompt", "its output", "resumed", "a search", "past the context"],
+)
+def test_a_request_that_can_never_fit_is_dropped_and_holds_up_no_other(blocks, job, dropped):
+    scheduler = scheduler_of(limits_of(MAX_LENGTH, 4, 32, 4, max_beams=2), blocks, True)
+    [batch] = scheduler.add(request(first_id=5, **job)).values()
+    assert batch.sequence_ids.tolist() == dropped
+    assert set(batch.finishes) == {Finish.ABORTED}
+
+    assert scheduler.add(request([2] * 16, 1)) == {}
+    assert len(scheduler.schedule().plan.slots) == 16
+    audit(scheduler)
