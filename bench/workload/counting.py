@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bench.errors import BenchError
+from bench.workload.messages import Messages, as_messages, for_template
 
-Messages = list[dict[str, Any]]
 _BATCH = 256
 _PROBE = "Rayloom"
 
@@ -21,10 +21,15 @@ class Prompt(NamedTuple):
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     # Imported late, because it takes seconds that client processes and plots can spare.
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, TokenizersBackend
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        # Where mistral-common is installed, transformers prefers it to `tokenizers`.
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+        if type(tokenizer).__name__ == "MistralCommonBackend":  # the model's files ask for it
+            tokenizer = TokenizersBackend.from_pretrained(name)
         if len(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)) <= len(
             tokenizer.added_tokens_decoder
         ):
@@ -32,6 +37,10 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     except Exception as error:  # each tokenizer class fails in its own way
         cause = textwrap.shorten(str(error), 160)
         raise BenchError(f"cannot load the tokenizer {name!r}; set --tokenizer. {cause}") from error
+    # transformers converts this file without the tokens that begin and end a text.
+    if str(tokenizer.init_kwargs.get("vocab_file")).endswith("tekken.json"):
+        tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
+        tokenizer.add_bos_token = True
     return tokenizer
 
 
@@ -61,19 +70,11 @@ class Ruler:
     def _render(self, prompts: Sequence[str | Messages]) -> list[str]:
         if self._tokenizer.chat_template is None:
             raise BenchError("the tokenizer has no chat template; use --backend openai")
-        chats = [[self._shaped(message) for message in as_messages(one)] for one in prompts]
+        template = str(self._tokenizer.chat_template)
+        chats = [for_template(as_messages(one), template, self._as_parts) for one in prompts]
         try:
             return self._tokenizer.apply_chat_template(
                 chats, tokenize=False, add_generation_prompt=True, **self._variables
             )
         except Exception as error:  # a template is the model's code, and may raise anything
             raise BenchError(f"the chat template failed: {error!r:.200}") from error
-
-    def _shaped(self, message: dict[str, Any]) -> dict[str, Any]:
-        if not self._as_parts:
-            return message
-        return message | {"content": [{"type": "text", "text": message["content"]}]}
-
-
-def as_messages(content: Any) -> Messages:
-    return [{"role": "user", "content": content}] if isinstance(content, str) else content

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice, pairwise
@@ -11,13 +12,16 @@ from typing import Any, NamedTuple
 from numpy.random import Generator
 
 from bench.errors import BenchError
-from bench.workload.counting import Messages, Prompt, Ruler
+from bench.workload.counting import Prompt, Ruler
+from bench.workload.messages import Messages, is_blank, text_of
 
 _DEFAULT_OUTPUT_TOKENS = 256
 # The conversations that vLLM's benchmark keeps, in tokens.
 _SHORTEST, _LONGEST_PROMPT, _LONGEST_PAIR = 4, 1024, 2048
 # A byte order mark comes between records where files were joined.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+# Scraped text has these, which neither a tokenizer nor UTF-8 takes. Whole pairs are joined by now.
+_HALF_A_PAIR = re.compile(r"[\ud800-\udfff]")
 
 
 class _Entry(NamedTuple):
@@ -34,7 +38,11 @@ class FilePrompts:
         self._path = options.dataset_path
         self._sharegpt = options.dataset_name == "sharegpt"
         self._output = options.sharegpt_output_len if self._sharegpt else options.custom_output_len
-        self._entries = list(_read(self._path, _exchange if self._sharegpt else self._prompt))
+        records = list(_read(self._path, self._exchange if self._sharegpt else self._prompt))
+        self._entries = list(filter(None, records))
+        if skipped := len(records) - len(self._entries):
+            note = f"Skipped {skipped} of {len(records)} records in {self._path}, for lack of text."
+            print(note, file=sys.stderr)
 
     def sample(self, count: int, rng: Generator) -> list[Prompt]:
         """In random order, and over again if there are too few."""
@@ -53,20 +61,21 @@ class FilePrompts:
             return None
         return Prompt(entry.content, size, int(output))
 
-    def _prompt(self, record: Any) -> _Entry:
+    def _prompt(self, record: Any) -> _Entry | None:
         record = {"prompt": record} if isinstance(record, str) else record
         content: str | Messages
-        if isinstance(record, dict) and "messages" in record:
+        # A data frame gives every record every column, so either may be there as null.
+        if isinstance(record, dict) and record.get("messages") is not None:
             if not self._ruler.chat:
                 raise ValueError("messages need --backend openai-chat")
-            content = [
-                {key: _field(message, str, key) for key in ("role", "content")}
-                for message in _field(record, list, "messages")
-            ]
-        else:
-            content = _field(record, str, "prompt")
-        if not content:
-            raise ValueError("the prompt is empty")
+            content = _field(record, list, "messages")
+            for message in content:
+                if not _field(message, str, "role"):
+                    raise ValueError(f"expected a string under 'role' in {message!r:.80}")
+            if sum(map(is_blank, content)) == len(content):  # `all` would not check them all
+                return None
+        elif not (content := _field(record, str, "prompt")).strip():
+            return None
         if (output := record.get("output_tokens")) is None:
             return _Entry(content, _DEFAULT_OUTPUT_TOKENS)
         # Data frames save a column with gaps as 12.0, and spreadsheets as "12".
@@ -74,34 +83,56 @@ class FilePrompts:
             raise ValueError(f"output_tokens must be a whole number from 1, not {output!r:.40}")
         return _Entry(content, int(whole[1]))
 
+    def _exchange(self, record: Any) -> _Entry | None:
+        """A conversation's first question that has an answer."""
+        turns = _field(record, list, "conversations", "conversation", "messages")
+        for turn, reply in pairwise(turns):
+            if _field(turn, str, "from", "role") in ("human", "user"):
+                question, answer = _words_of(turn), _words_of(reply)
+                has_text = question.strip() and (self._output or answer.strip())
+                return _Entry(question, answer) if has_text else None
+        return None
 
-def _exchange(record: Any) -> _Entry | None:
-    """A conversation's first question that has an answer."""
-    turns = _field(record, list, "conversations", "conversation", "messages")
-    for question, answer in pairwise(turns):
-        if _field(question, str, "from", "role") in ("human", "user"):
-            return _Entry(*(_field(turn, str, "value", "content") for turn in (question, answer)))
-    return None
+
+def _words_of(turn: Any) -> str:
+    if not isinstance(turn, dict | None):
+        raise ValueError(f"expected a string under 'value' in {turn!r:.80}")
+    return text_of(turn.get("value", turn.get("content"))) if turn else ""
 
 
 def _field(record: Any, kind: type, *names: str) -> Any:
-    fields = record if isinstance(record, dict) else {}
-    value = next((fields[name] for name in names if name in fields), None)
-    if not isinstance(value, kind):
-        wanted = "a string" if kind is str else "a list"
-        raise ValueError(f"expected {wanted} under {names[0]!r} in {record!r:.80}")
-    # Scraped text has halves of surrogate pairs, which no tokenizer takes.
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+    """An empty one if it is null, or if the record has no text that could have been meant."""
+    if isinstance(record, dict | None):
+        fields = record or {}
+        value = next((fields[name] for name in names if fields.get(name) is not None), None)
+        if isinstance(value, kind):
+            return value
+        has_text = any(one and isinstance(one, str | list | dict) for one in fields.values())
+        if value is None and (fields.keys() & names or not has_text):
+            return kind()
+    wanted = "a string" if kind is str else "a list"
+    raise ValueError(f"expected {wanted} under {names[0]!r} in {record!r:.80}")
 
 
-def _read(path: Path, convert: Callable[[Any], _Entry | None]) -> Iterator[_Entry]:
+def _mended(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_mended(key): _mended(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_mended, value))
+    is_suspect = isinstance(value, str) and not value.isascii()
+    return _HALF_A_PAIR.sub("\ufffd", value) if is_suspect else value
+
+
+def _read(path: Path, convert: Callable[[Any], _Entry | None]) -> Iterator[_Entry | None]:
     """From one JSON array, or from values that follow each other, on any number of lines."""
     try:
         text = path.read_text("utf-8-sig").rstrip()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BenchError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
-    decoder, at, end = json.JSONDecoder(strict=False), _skip(text, 0), len(text)
+    # Data frames save a gap as NaN.
+    decoder = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
+    at, end = _skip(text, 0), len(text)
     try:
         if text.startswith("[", at):
             if not text.endswith("]"):
@@ -109,8 +140,7 @@ def _read(path: Path, convert: Callable[[Any], _Entry | None]) -> Iterator[_Entr
             at, end = at + 1, end - 1
         while (at := _skip(text, at)) < end:
             record, after = decoder.raw_decode(text, at)
-            if entry := convert(record):
-                yield entry
+            yield convert(_mended(record))
             at = after
     except json.JSONDecodeError as error:
         raise BenchError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None

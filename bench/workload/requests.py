@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import orjson
 from numpy.random import Generator
 
-from bench.workload.counting import Prompt, Ruler, as_messages, load_tokenizer
+from bench.workload.counting import Prompt, Ruler, load_tokenizer
 from bench.workload.files import FilePrompts
+from bench.workload.messages import as_messages, is_plain
 from bench.workload.synthetic import RandomPrompts
 
 
@@ -35,19 +36,21 @@ class Workload:
 
     def _request(self, prompt: Prompt) -> Request:
         own: dict[str, Any] = {"prompt": prompt.content, "max_tokens": prompt.output_tokens}
+        is_exact = True
         if self.ruler.chat:
             messages = as_messages(prompt.content)
             if prompt.image_urls:
                 parts = [{"type": "image_url", "image_url": {"url": u}} for u in prompt.image_urls]
                 text = {"type": "text", "text": prompt.content}
                 messages = [{"role": "user", "content": [*parts, text]}]
+            is_exact = is_plain(messages)
             own = {"messages": messages, "max_completion_tokens": prompt.output_tokens}
         fields = self._fields
         runs_to_the_end = fields.get("ignore_eos") and not fields.get("stop")
         return Request(
             orjson.dumps(own | fields),
             prompt.input_tokens,
-            None if prompt.image_urls else prompt.input_tokens,
+            prompt.input_tokens if is_exact else None,
             prompt.output_tokens * (fields.get("n") or 1) if runs_to_the_end else None,
         )
 

@@ -119,7 +119,8 @@ def test_messages_bare_strings_and_too_few_prompts(tmp_path):
     [
         (f"{LINES[0]}\n\n{{'prompt': 'a'}}", "line 3: not valid JSON"),
         (f'{LINES[0]}\n{{"text": "a"}}', "line 2: expected a string under 'prompt'"),
-        ('{"prompt": ""}', "line 1: the prompt is empty"),
+        ('{"prompt": ""}', "has no usable prompt"),
+        ('{"prompt": 5}', "line 1: expected a string under 'prompt'"),
         ('{"prompt": "a", "output_tokens": 0}', "line 1: output_tokens must be"),
         ('{"messages": []}', "line 1: messages need --backend openai-chat"),
         (f"[\n{LINES[0]},\n{LINES[1]}", "line 3: not valid JSON: the array is not closed"),
@@ -150,3 +151,118 @@ def test_sharegpt_takes_first_exchanges_of_ordinary_length(tmp_path):
     assert {(one["prompt"], one["max_tokens"]) for one in bodies} == {(question, tokens)}
     _, bodies = from_file(tmp_path, json.dumps(records), "--sharegpt-output-len=2", name="sharegpt")
     assert bodies[0]["max_tokens"] == 2
+
+
+ASKED = {"role": "user", "content": "Why?"}
+CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"city": "Oslo"}'}}
+CALLING = {"role": "assistant", "content": None, "tool_calls": [CALL]}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+# A message, and the plain one that counts the same.
+SHAPES = {
+    **{
+        f"{kind} {role} content": ({"role": role} | fields, (role, ""))
+        for role in ("system", "user", "assistant")
+        for kind, fields in (("null", {"content": None}), ("absent", {}))
+    },
+    **{
+        kind: (
+            {"role": "assistant", "content": [{"type": kind, key: "So."}]},
+            ("assistant", "So."),
+        )
+        for kind, key in (
+            ("text", "text"),
+            ("input_text", "text"),
+            ("output_text", "text"),
+            ("refusal", "refusal"),
+            ("thinking", "thinking"),
+        )
+    },
+    "strings": ({"role": "user", "content": ["One.", "Two."]}, ("user", "One.\nTwo.")),
+    "image_url": ({"role": "user", "content": [IMAGE, "See."]}, ("user", "See.")),
+    "developer": ({"role": "developer", "content": "Be brief."}, ("system", "Be brief.")),
+    "tool_calls": (CALLING, ("assistant", '{"name": "f", "arguments": {"city": "Oslo"}}')),
+    "tool": ({"role": "tool", "tool_call_id": "c1", "content": "Rain."}, ("user", "Rain.")),
+    "null tool content": ({"role": "tool", "tool_call_id": "c1", "content": None}, ("user", "")),
+}
+
+
+def from_chats(folder, *chats):
+    lines = "\n".join(json.dumps({"messages": messages}) for messages in chats)
+    return from_file(folder, lines, "--backend=openai-chat", count=len(chats))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_of_message_is_counted_and_sent_unchanged(tmp_path, shape):
+    message, (role, text) = SHAPES[shape]
+    [request], [body] = from_chats(tmp_path, [message, ASKED])
+    assert body["messages"] == [message, ASKED]
+    plain = [{"role": role, "content": text}, ASKED]
+    expected = tokenizer_of(SMOLLM).apply_chat_template(plain, add_generation_prompt=True)
+    # Servers differ in what they make of these, so their count is not held against ours.
+    assert (request.input_tokens, request.expected_input) == (len(expected.input_ids), None)
+
+
+def test_a_template_that_knows_tools_gets_the_calls_with_their_arguments_parsed(
+    tmp_path, monkeypatch
+):
+    template = (
+        "{# tools #}{% for one in messages %}{{ one.role }} {{ one.content }}{{ one.tool_call_id }}"
+        "{% for call in one.tool_calls %}{{ call.function.arguments.city }}{% endfor %};"
+        "{% endfor %}"
+    )
+    monkeypatch.setattr(tokenizer_of(SMOLLM), "chat_template", template)
+    [request], _ = from_chats(tmp_path, [CALLING, SHAPES["tool"][0]])
+    assert request.input_tokens == len(tokenizer_of(SMOLLM).encode("assistant Oslo;tool Rain.c1;"))
+
+
+def test_half_a_surrogate_pair_becomes_the_replacement_character(tmp_path):
+    def chat(text):
+        call = CALL | {"function": {"name": "f", "arguments": {text: text}}}
+        return [{"role": "user", "content": [text]}, CALLING | {"tool_calls": [call]}]
+
+    _, [body] = from_chats(tmp_path, chat("\udc00 🦜 \ud83d"))
+    assert body["messages"] == chat("\ufffd 🦜 \ufffd")
+    _, [body] = from_file(tmp_path, '"cut \\ud83d"', count=1)
+    assert body["prompt"] == "cut \ufffd"
+
+
+def test_records_with_no_text_are_skipped_and_counted(tmp_path, capsys):
+    blank = ["", None, {}, {"prompt": " "}, {"prompt": None, "id": "a"}, {"prompt": float("nan")}]
+    blank += [{"messages": []}, {"messages": [{"role": "user", "content": None}]}]
+    only_an_image = [{"role": "user", "content": [IMAGE]}]
+    usable = [{"prompt": "Why?", "messages": None}, {"messages": only_an_image}]
+    _, bodies = from_file(tmp_path, json.dumps(blank + usable), "--backend=openai-chat", count=2)
+    assert sorted((one["messages"] for one in bodies), key=str) == [[ASKED], only_an_image]
+    assert capsys.readouterr().err.startswith("Skipped 8 of 10 records in ")
+
+    from_file(tmp_path, LINES[0])
+    assert capsys.readouterr().err == ""
+
+
+def test_sharegpt_reads_parts_and_skips_turns_with_no_text(tmp_path, capsys):
+    question, answer = "What is a loom for?", {"role": "assistant", "content": ["It weaves cloth."]}
+    records = [
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": question}]}, answer]},
+        {"conversations": [{"from": "human", "value": None}, {"from": "gpt", "value": "Yes?"}]},
+        {"messages": [{"role": "user", "content": "What is the weather like?"}, CALLING]},
+        {"id": "a", "conversations": None},
+    ]
+    _, bodies = from_file(tmp_path, json.dumps(records), name="sharegpt")
+    assert {one["prompt"] for one in bodies} == {question}
+    assert capsys.readouterr().err.startswith("Skipped 3 of 4 records in ")
+
+
+@pytest.mark.parametrize(
+    ("message", "problem"),
+    [
+        ({"content": "a"}, "expected a string under 'role'"),
+        (None, "expected a string under 'role'"),
+        ({"role": "user", "content": 5}, "content must be a string, a list or null"),
+        ({"role": "user", "content": [{"type": "video"}]}, "content parts of type 'video'"),
+        ({"role": "user", "content": [{"type": "text", "text": 5}]}, "a text part needs a string"),
+        ({"role": "assistant", "tool_calls": [{}]}, "each of tool_calls needs a function"),
+    ],
+)
+def test_a_message_that_no_server_reads_is_named_with_its_line(tmp_path, message, problem):
+    with pytest.raises(BenchError, match=f"line 2: {problem}"):
+        from_chats(tmp_path, [ASKED], [ASKED, message])
