@@ -11,11 +11,14 @@ with collection_paused():
 
 def load_tokenizer(config: Config) -> TokenizersBackend:
     source = config.tokenizer or config.model
-    revision = None if config.tokenizer else config.revision
+    options = config.hub_options
+    if config.tokenizer:
+        options["revision"] = None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, revision=revision, trust_remote_code=config.trust_remote_code
-        )
+        # Where mistral-common is installed, transformers prefers it to `tokenizers`.
+        tokenizer = AutoTokenizer.from_pretrained(source, mistral_format=False, **options)
+        if type(tokenizer).__name__ == "MistralCommonBackend":  # the model's files ask for it
+            tokenizer = TokenizersBackend.from_pretrained(source, **options)
     except Exception as error:  # each tokenizer class fails in its own way
         raise StartupError(f"cannot load the tokenizer of {source!r}: {one_line(error)}") from error
     if not isinstance(tokenizer, TokenizersBackend):
@@ -23,6 +26,10 @@ def load_tokenizer(config: Config) -> TokenizersBackend:
             f"the tokenizer {type(tokenizer).__name__} has no `tokenizers` back end; "
             "set tokenizer to a model or folder with a tokenizer.json"
         )
+    # transformers converts this file without the tokens that begin and end a text.
+    if str(tokenizer.init_kwargs.get("vocab_file")).endswith("tekken.json"):
+        tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
+        tokenizer.add_bos_token = True
     # With no files to read, transformers builds one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise StartupError(f"{source!r} has no tokenizer files; set tokenizer to one that has")
