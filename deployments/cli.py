@@ -15,31 +15,34 @@ from bench.errors import BenchError
 from bench.flags import add_commands
 from deployments import chat
 from deployments.config import Config
+from deployments.from_vllm.parser import ServeParser, flag_of
+from deployments.from_vllm.settings import json_or_text
 from deployments.garbage import collection_paused
 from deployments.local_ray import isolated_environment, quiet_node_settings, serve_settings
 from engine.config import EngineConfig, StartupError
 
+_ADDRESS = {"host": "127.0.0.1", "port": 8000}
+
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rayloom")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=_command_parser)  # type: ignore[call-overload]
     add_commands(commands.add_parser("bench", help="measure any OpenAI-compatible server"))
     chat.add_flags(commands.add_parser("chat", help="chat with a running server"))
     serve = commands.add_parser(
         "serve",
         help="serve a model on this machine",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
+        epilog="A flag of `vllm serve` is taken too, unless it asks for what Rayloom lacks.",
+        fallbacks=_ADDRESS,
     )
-    serve.add_argument("model", metavar="MODEL", help=Config.model_fields["model"].description)
-    serve.add_argument("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
-    serve.add_argument("--port", type=int, default=8000, help="Default: 8000.")
+    serve.add_argument(
+        "model", metavar="MODEL", nargs="?", help=Config.model_fields["model"].description
+    )
+    serve.add_argument("--host", help=f"Default: {_ADDRESS['host']}.")
+    serve.add_argument("--port", type=int, help=f"Default: {_ADDRESS['port']}.")
     _add_config_flags(serve, Config)
     check = commands.add_parser(
-        "check",
-        help="check the driver, the kernels and whole steps on this machine",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
+        "check", help="check the driver, the kernels and whole steps on this machine", fallbacks={}
     )
     check.add_argument(
         "model", metavar="MODEL", nargs="?", help="Default: a built-in one with random weights."
@@ -48,20 +51,29 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _command_parser(**options: Any) -> argparse.ArgumentParser:
+    """The commands that take config keys are those with `fallbacks` for them."""
+    return (ServeParser if "fallbacks" in options else argparse.ArgumentParser)(**options)
+
+
 def _add_config_flags(command: argparse.ArgumentParser, keys: type[EngineConfig]) -> None:
     for name, field in keys.model_fields.items():
         if field.is_required():
             continue
-        flag = "--" + name.replace("_", "-")
-        default = "" if field.default in (None, []) else f" Default: {field.default}."
+        flag = flag_of(name)
+        default = "" if field.default in (None, [], {}) else f" Default: {field.default}."
         text = f"{field.description}{default}"
         if field.annotation is bool:
             command.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-        elif get_origin(field.annotation) is list:
+        elif list in map(get_origin, (field.annotation, *get_args(field.annotation))):
             command.add_argument(flag, nargs="+", metavar="VALUE", help=text)
+        elif get_origin(field.annotation) is dict:
+            command.add_argument(flag, metavar="JSON", help=text)
         elif get_origin(field.annotation) is Literal:
             choices = get_args(field.annotation)
-            command.add_argument(flag, type=type(choices[0]), choices=choices, help=text)
+            # Not as argparse's `choices`, which would refuse vLLM's names for them.
+            listed = f"{{{','.join(map(str, choices))}}}"
+            command.add_argument(flag, type=json_or_text, metavar=listed, help=text)
         else:
             command.add_argument(flag, metavar="VALUE", help=text)
 
@@ -83,7 +95,10 @@ def main() -> None:
 
 
 def _check(options: argparse.Namespace) -> int:
-    settings = {key: value for key, value in vars(options).items() if key != "command"}
+    # A --config file that was written for `serve` may have an address.
+    settings = {
+        key: value for key, value in vars(options).items() if key not in ("command", *_ADDRESS)
+    }
     config = Config.parse({"model": "built-in"} | settings)
     with collection_paused():
         from deployments.model_card import read_model
@@ -98,6 +113,8 @@ def _serve(settings: dict[str, Any]) -> None:
     del settings["command"]
     host, port = settings.pop("host"), settings.pop("port")
     try:
+        if "model" not in settings:
+            raise StartupError("name a model, as in `rayloom serve MODEL`")
         config = _with_absolute_paths(Config.parse(settings))
         _check_port(host, port)
         with tempfile.TemporaryDirectory(prefix="rayloom-") as home, contextlib.chdir(home):
@@ -117,17 +134,28 @@ def _serve(settings: dict[str, Any]) -> None:
 
 
 def _with_absolute_paths(config: Config) -> Config:
-    changes = {"served_model_name": config.served_model_name or config.model}
-    for name, value in (("model", config.model), ("tokenizer", config.tokenizer)):
-        if value and os.path.isdir(value):
-            changes[name] = os.path.abspath(value)
+    """The server runs in another folder, with another home."""
+    changes: dict[str, Any] = {
+        "served_model_name": list(config.model_names),
+        "download_dir": config.download_dir and _absolute(config.download_dir),
+        "catalogues": {name: _absolute(file) for name, file in config.catalogues.items()},
+    }
+    # These are paths only if they exist. Otherwise they are a hub's names, or a template's text.
+    tests = {"model": os.path.isdir, "tokenizer": os.path.isdir, "chat_template": os.path.isfile}
+    for name, exists in tests.items():
+        if (value := getattr(config, name)) and exists(path := _absolute(value)):
+            changes[name] = path
     return config.model_copy(update=changes)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _check_port(host: str, port: int) -> None:
     # HAProxy would share a port with another HAProxy and say nothing.
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
-    except (OSError, OverflowError) as error:
+    except (OSError, OverflowError, TypeError) as error:  # a file can give any type
         raise StartupError(f"cannot listen on {host}:{port}: {error}") from error

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 
+from deployments.from_vllm.settings import in_our_terms
 from engine.config import EngineConfig, StartupError
 
 _CORES_PER_REPLICA = {"Ingress": 4, "Postprocess": 8}
@@ -25,8 +26,8 @@ class Sizing(NamedTuple):
 
 
 class Config(EngineConfig):
-    served_model_name: str | None = Field(
-        None, min_length=1, description="The model's name in the API. Default: as given."
+    served_model_name: str | list[str] | None = Field(
+        None, description="The model's names in the API. Replies have the first. Default: as given."
     )
     tokenizer: str | None = Field(None, description="A name or folder. Default: the model's.")
     generation_config: Literal["auto", "vllm"] = Field(
@@ -156,10 +157,19 @@ class Config(EngineConfig):
             raise ValueError("a key may not be empty")
         return keys
 
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _usable_names(cls, given: Any) -> Any:
+        names = given if isinstance(given, list) else [given]
+        if given is not None and not (names and all(isinstance(one, str) and one for one in names)):
+            raise ValueError("must be a name or a list of names, none of them empty")
+        return given
+
     @property
     def model_names(self) -> tuple[str, ...]:
         """The names that a request may give. Replies and metrics have the first."""
-        return (self.served_model_name or self.model,)
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
 
     def with_key_from_environment(self) -> Self:
         found = (os.environ.get(name, "").strip() for name in ("RAYLOOM_API_KEY", "VLLM_API_KEY"))
@@ -186,8 +196,9 @@ class Config(EngineConfig):
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> Self:
+        """Takes vLLM's spellings too."""
         try:
-            return cls.model_validate(settings)
+            return cls.model_validate(in_our_terms(settings, cls.model_fields))
         except ValidationError as error:
             problems = [cls._describe(problem) for problem in error.errors()]
             raise StartupError("; ".join(problems)) from None

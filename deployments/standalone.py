@@ -39,7 +39,7 @@ def serve_forever(config: Config, host: str, port: int, home: Path) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own.
         serve.start(http_options={"host": host, "port": port})
         _deploy(app, failure_note)
-        print(f"Serving {config.served_model_name} at http://{host}:{port}/v1", flush=True)
+        print(f"Serving {config.model_names[0]} at http://{host}:{port}/v1", flush=True)
         threading.Event().wait()
     finally:
         _shut_down()

@@ -143,7 +143,8 @@ _Shapes = tuple[type[BaseModel], ...]
 _ROUTES: dict[str, tuple[str, _Shapes, _Shapes]] = {
     "/v1/completions": ("Continue prompts", (schema.CompletionRequest,), (Completion,)),
     "/v1/chat/completions": ("Answer a chat", (schema.ChatRequest,), (ChatCompletion,)),
-    "/v1/models": ("The model that is served", (), (Models,)),
+    "/v1/models": ("The model, under each name that it is served by", (), (Models,)),
+    "/v1/models/{id}": ("The model, under one of its names", (), (Model,)),
     "/tokenize": (
         "Text or a chat to token ids",
         (schema.TokenizeRequest, schema.TokenizeChatRequest),
@@ -184,6 +185,11 @@ def describe(version: str, needs_key: bool) -> dict[str, Any]:
             "summary": summary,
             "responses": {"200": answer, "default": failure},
         }
+        if "{id}" in path:
+            name = {"type": "string", "minLength": 1}
+            operation["parameters"] = [
+                {"name": "id", "in": "path", "required": True, "schema": name}
+            ]
         if bodies:
             operation["requestBody"] = {"required": True, "content": as_json(bodies)}
         if needs_key and path not in OPEN_ROUTES:

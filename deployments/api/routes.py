@@ -45,7 +45,10 @@ _INLINE_BODY_BYTES = 4096
 # From here on it can take seconds, which ordinary long prompts must not queue behind.
 _HUGE_BODY_BYTES = 2**20
 # A short body may still have a grammar that is slow to check. JSON can spell any key in escapes.
-_MAY_HAVE_A_GRAMMAR = re.compile(rb'"(response_format|structured_outputs|tools)"|\\u00[5-7]')
+_MAY_HAVE_A_GRAMMAR = re.compile(
+    rb'"(response_format|structured_outputs|tools|functions|guided_(json|regex|choice|grammar))"'
+    rb"|\\u00[5-7]"
+)
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -99,6 +102,7 @@ class Routes:
             ("POST", "/tokenize", partial(self._convert, jobs.tokenize)),
             ("POST", "/detokenize", partial(self._convert, jobs.detokenize)),
             ("GET", "/v1/models", self._models),
+            ("GET", "/v1/models/{id:path}", self._model),
             ("GET", "/health", self._health),
             ("GET", "/metrics", self._metrics),
             ("GET", "/version", self._version),
@@ -234,17 +238,32 @@ class Routes:
         return answer
 
     async def _models(self, _: Request) -> Response:
-        model = {
-            "id": self._card.name,
+        models = list(map(self._describe_model, self._config.model_names))
+        return json_response({"object": "list", "data": models})
+
+    async def _model(self, http: Request) -> Response:
+        if not (name := http.path_params["id"]):  # the list's path, with a slash at its end
+            return await self._models(http)
+        if name not in self._config.model_names:
+            unknown = ApiError(f"The model `{name:.200}` does not exist.", "model", 404)
+            return self._record("", unknown).response()
+        return json_response(self._describe_model(name))
+
+    def _describe_model(self, name: str) -> dict[str, Any]:
+        context = self._card.max_model_len
+        # The size of the cache is not known until an engine is ready.
+        if kv_blocks := self._dispatcher.kv_blocks:
+            context = min(context, kv_blocks * self._config.block_size)
+        return {
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "rayloom",
             "root": self._config.model,
             "parent": None,
-            "max_model_len": self._card.max_model_len,
+            "max_model_len": context,
             "permission": [],
         }
-        return json_response({"object": "list", "data": [model]})
 
     async def _health(self, _: Request) -> Response:
         return Response(status_code=200 if self._dispatcher.ready else 503)
@@ -268,8 +287,9 @@ class Routes:
         return Response(render(totals, self._card.name), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _answer_unrouted(_: Request, error: Exception) -> Response:
+async def _answer_unrouted(http: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    answer = ApiError(error.detail, status=error.status_code)
+    message = f"{error.detail}: there is no route {http.method} {http.scope['path']:.200}"
+    answer = ApiError(message, status=error.status_code)
     answer.headers |= error.headers or {}
     return answer.response()

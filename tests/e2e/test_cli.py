@@ -54,11 +54,19 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
     (tmp_path / "engine.py").write_text("raise SystemExit('the wrong engine was imported')")
     os.symlink(small_model.name, tmp_path / "my model")
     with Server() as server:
-        flags = ["--max-model-len=500", "--device=cpu", "--dtype=float32"]
-        launch(server, installed, "my model", *flags, cwd=tmp_path)
+        # In vLLM's spellings. The cache holds 512 tokens of the model's 16,384.
+        flags = "--max_model_len auto --num-gpu-blocks-override 32 --device=cpu --dtype float "
+        flags += "-tp 1 --enable-auto-tool-choice --seed 0 --max-num-batched-tokens 1k"
+        names = ["--model", "my model", "--served-model-name", "my model", "team/alias"]
+        origins = ["--allowed-origins", '["*"]']
+        launch(server, installed, *names, *origins, *flags.split(), cwd=tmp_path)
         server.wait_until_healthy()
-        [model] = server.client.models.list().data
-        assert (model.id, model.max_model_len) == ("my model", 500)
+        listed = [(model.id, model.max_model_len) for model in server.client.models.list().data]
+        assert listed == [("my model", 512), ("team/alias", 512)]
+        assert server.client.models.retrieve("team/alias").id == "team/alias"
+        _, headers, _ = server.send("/v1/models", headers={"Origin": "http://app.test"})
+        assert headers["access-control-allow-origin"] == "*"
+        wait_until(lambda: "The context is 512 tokens" in server.log)
         assert server.complete([5, 6], 9).choices[0].token_ids == small_model.greedy([5, 6], 9)
         assert server.descendants("bin/haproxy")
         [raylet] = server.descendants("raylet/raylet")
@@ -72,7 +80,8 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
 @pytest.mark.long
 def test_serve_run_names_the_cause_of_an_engines_failed_start(small_model):
     with Server() as server:
-        server.serve_run(wait=False, model=small_model.name, kv_cache_memory_bytes=100000)
+        cramped = {"kv_cache_memory_bytes": 100000, "max_model_len": 500}
+        server.serve_run(wait=False, model=small_model.name, **cramped)
         wait_until(lambda: "The engine cannot start: too little memory" in server.log, 240)
 
 
@@ -81,7 +90,10 @@ def test_serve_run_names_the_cause_of_an_engines_failed_start(small_model):
     [
         (["--max-num-seqs=0"], "rayloom: max_num_seqs: Input should be greater than"),
         (["--max-model-len=99999"], "rayloom: max_model_len is 99999, over the model's 16384"),
-        (["--kv-cache-memory-bytes=100000"], "rayloom: too little memory: the KV cache holds"),
+        (
+            ["--kv-cache-memory-bytes=100k", "--max-model-len=500"],
+            "rayloom: too little memory: the KV cache holds",
+        ),
     ],
     ids=["bad value", "bad for the model", "too little memory"],
 )

@@ -1,0 +1,1 @@
+"""Takes the command lines and settings that were written for vLLM."""

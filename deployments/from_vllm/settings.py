@@ -1,0 +1,130 @@
+"""Settings in vLLM's spellings, to our own keys and values.
+
+They come as text from a command line, and as any YAML value from a file.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any, get_origin
+
+from pydantic.fields import FieldInfo
+
+from deployments.from_vllm import flags
+from deployments.log import log
+from engine.config import StartupError
+
+_UNSET = (None, "", "None", ["None"])
+_MULTIPLIED = re.compile(r"([0-9]+(?:\.[0-9]+)?)([kmgt])", re.IGNORECASE)
+# vLLM takes an API key as it is, so that list is not among these.
+_JSON_LISTS = ("allowed_origins", "allowed_media_domains")
+
+
+def key_of(name: Any) -> str:
+    key = str(name).replace("-", "_")
+    return flags.RENAMED.get(key, key)
+
+
+def json_or_text(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def in_our_terms(settings: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
+    """Refuses what Rayloom lacks. An unknown key or a bad value is left for validation to name."""
+    given = {key_of(name): value for name, value in settings.items()}
+    ours: dict[str, Any] = {}
+    problems, notes = [], []
+    for key, value in given.items():
+        try:
+            if key in flags.LACKING:
+                _refuse_unless_harmless(flags.LACKING[key], value, given)
+            elif key in flags.WITHOUT_EFFECT:
+                if value not in _UNSET:
+                    notes.append(f"{key} ({flags.WITHOUT_EFFECT[key]})")
+            elif key == flags.MEDIA_LIMITS:
+                ours = _image_limit(value) | ours
+            elif key not in fields:
+                ours[key] = value
+            # An empty key is a mistake in a script, and must not open the server.
+            elif value not in _UNSET or key in ("model", "api_key"):
+                ours[key] = _our_value(key, value, fields[key])
+        except ValueError as error:
+            problems.append(f"{key}: {error}")
+    if problems:
+        raise StartupError("; ".join(problems))
+    if notes:
+        log.warning("These settings have no effect: %s.", ", ".join(notes))
+    return ours
+
+
+def _refuse_unless_harmless(lack: flags.Lack, value: Any, given: Mapping[str, Any]) -> None:
+    harmless = [
+        given.get(one.key) if isinstance(one, flags.SameAs) else one for one in lack.harmless_values
+    ]
+    if _comparable(value) not in map(_comparable, (*harmless, *_UNSET, [], {})):
+        raise ValueError(lack.message)
+
+
+def _comparable(value: Any) -> Any:
+    """One form for 1 and "1", for ["*"] and '["*"]', and for half and float16."""
+    value = _only_word(value)
+    if isinstance(value, str | bool):
+        text = str(value).lower()
+        return json_or_text(flags.VALUE_ALIASES["dtype"].get(text, text))
+    return value
+
+
+def _only_word(value: Any) -> Any:
+    """A flag that takes several words gives a list, also when its one word is a list in JSON."""
+    is_wrapped = isinstance(value, list) and len(value) == 1 and str(value[0]).startswith("[")
+    return value[0] if is_wrapped else value
+
+
+def _our_value(key: str, value: Any, field: FieldInfo) -> Any:
+    if (alias := str(value).lower()) in (aliases := flags.VALUE_ALIASES.get(key, {})):
+        return aliases[alias]
+    if key in flags.WITH_MULTIPLIERS and (parts := _MULTIPLIED.fullmatch(str(value).strip())):
+        return _multiplied(*parts.groups())
+    if key in _JSON_LISTS and isinstance(text := _only_word(value), str):
+        return _from_json(text, list) if text.startswith("[") else [text]
+    # A name may start with a bracket too.
+    if key == "served_model_name" and isinstance(names := json_or_text(_only_word(value)), list):
+        return names
+    if get_origin(field.annotation) is dict and isinstance(value, str):
+        return _from_json(value, dict)
+    return value
+
+
+def _multiplied(number: str, suffix: str) -> int:
+    """1k is 1,000 and 1K is 1,024."""
+    if suffix.isupper() and "." in number:
+        raise ValueError(f"{suffix} takes a whole number; did you mean {number}{suffix.lower()}?")
+    base = 1024 if suffix.isupper() else 1000
+    return int(Decimal(number) * base ** ("kmgt".index(suffix.lower()) + 1))
+
+
+def _from_json(text: str, kind: type) -> Any:
+    if not isinstance(value := json_or_text(text), kind):
+        wanted = (
+            'object, such as \'{"key": "value"}\'' if kind is dict else "list, such as '[\"a\"]'"
+        )
+        raise ValueError(f"must be a JSON {wanted}, not {text!r:.60}")
+    return value
+
+
+def _image_limit(limits: Any) -> dict[str, Any]:
+    """Limits on audio and video hold anyway, since Rayloom takes none."""
+    if limits in _UNSET:
+        return {}
+    if isinstance(limits, str):
+        # Older releases of vLLM wrote image=2,video=0.
+        limits = dict(re.findall(r"(\w+)=(\w+)", limits)) or _from_json(limits, dict)
+    if not isinstance(limits, dict):
+        raise ValueError('must be an object, such as {"image": 2}')
+    count = limits.get("image")
+    count = count.get("count") if isinstance(count, dict) else count
+    return {} if count is None else {"max_images": count}

@@ -1,0 +1,236 @@
+"""Command lines and settings that were written for vLLM."""
+
+import json
+import shlex
+import signal
+import sys
+from unittest.mock import patch
+
+import pytest
+
+from deployments import cli
+from deployments.config import Config
+from deployments.from_vllm import flags
+from deployments.from_vllm.parser import flag_of
+from engine.config import StartupError
+
+PLAIN = Config(model="m")
+PARSER = cli.make_parser()
+
+
+def config_of(line, command="serve"):
+    settings = vars(PARSER.parse_args([command, *shlex.split(line)]))
+    return Config.parse({k: v for k, v in settings.items() if k not in ("command", "host", "port")})
+
+
+def refusal_of(line, capsys):
+    """The one line that `rayloom serve` exits with."""
+    argv = ["rayloom", "serve", *shlex.split(line)]
+    with (
+        patch.object(sys, "argv", argv),
+        patch.object(signal, "signal"),
+        patch.object(cli, "_check_port", side_effect=AssertionError("it was not refused")),
+        pytest.raises(SystemExit) as ending,
+    ):
+        cli.main()
+    assert ending.value.code
+    [message] = (capsys.readouterr().err or ending.value.code).splitlines()
+    return message
+
+
+def test_the_quickstart_command_is_taken():
+    config = config_of("NousResearch/Meta-Llama-3-8B-Instruct --dtype auto --api-key token-abc123")
+    assert config == Config(model="NousResearch/Meta-Llama-3-8B-Instruct", api_key="token-abc123")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--model m",
+        "--model=m --port 1",
+        "m --model m",
+        "--port 1 m",
+        "m --tensor-parallel-size 1 --pipeline_parallel_size=1",
+        "-tp 1 m -pp=1 -O2",
+        "m --quantization None -q ''",
+        "m --kv-cache-dtype auto --cpu-offload-gb 0.0",
+        "m --enable-chunked-prefill --disable-log-requests --no-enable-log-requests",
+        "m --enable-chunked-prefill True --enable-lora=false --no-enable_prefix_caching false",
+        "--enable-auto-tool-choice m",
+        "m --swap-space 4 --seed 42 --uvicorn-log-level warning",
+        "m --max-model-len auto",
+        "m --max-model-len -1 --block-size None",
+        "m --max-model-len=AUTO --revision None --tool-call-parser None --reasoning-parser ''",
+        "m --load-format hf --model-impl vllm --hf-token",
+        """m --allowed-methods '["*"]' --compilation-config '{}' --allowed-media-domains None""",
+        "m --structured-outputs-config.backend auto",
+    ],
+)
+def test_these_ask_for_nothing(line):
+    assert config_of(line) == PLAIN
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("dtype", "half", "float16"),
+        ("dtype", "float", "float32"),
+        ("max_model_len", "32k", 32000),
+        ("max_model_len", "32K", 32768),
+        ("max_model_len", "25.6k", 25600),
+        ("max_num_batched_tokens", "1M", 2**20),
+        ("kv_cache_memory_bytes", "1.5g", 1_500_000_000),
+        ("kv_cache_memory_bytes", "2G", 2**31),
+        ("allowed_origins", '["*"]', ["*"]),
+        ("allowed_origins", '["http://a", "http://b"]', ["http://a", "http://b"]),
+        ("allowed_media_domains", '["a.test"]', ["a.test"]),
+        ("allowed_origins", "*", ["*"]),
+        ("served_model_name", '["a", "b"]', ["a", "b"]),
+        ("reasoning_parser", "none", "none"),
+        ("download_dir", "a_b", "a_b"),
+        ("hf_overrides", '{"a_b": {"c": 1}}', {"a_b": {"c": 1}}),
+        ("default_chat_template_kwargs", '{"enable_thinking": false}', {"enable_thinking": False}),
+        ("catalogues", '{"cities": "cities.txt"}', {"cities": "cities.txt"}),
+    ],
+)
+def test_a_value_means_the_same_as_a_flag_and_as_a_key(key, text, value):
+    dashed = flag_of(key)
+    configs = [
+        config_of(f"m {dashed} {shlex.quote(text)}"),
+        config_of(f"m --{key}={shlex.quote(text)}"),
+        *(Config.parse({"model": "m", name: text}) for name in (key, dashed[2:])),
+        Config.parse({"model": "m", key: value}),
+    ]
+    assert [getattr(config, key) for config in configs] == [value] * 5
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        ("--kv-cache-memory 1K", {"kv_cache_memory_bytes": 1024}),
+        ("--device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
+        ("--max-logprobs -1", {"max_logprobs": 2**31}),
+        ("""--limit-mm-per-prompt '{"image": 2, "video": 0}'""", {"max_images": 2}),
+        ("--limit-mm-per-prompt image=2,video=0", {"max_images": 2}),
+        ("--limit-mm-per-prompt.image.count 0", {"max_images": 0}),
+        ("--revision v2 --tokenizer-revision v2", {"revision": "v2"}),
+        ("--dtype half --kv-cache-dtype float16", {"dtype": "float16"}),
+        ("--enforce-eager=True", {"enforce_eager": True}),
+        (
+            "--hf_overrides.a_b.c 1.5 --hf-overrides.a_b.d=x --hf-overrides.e+ f,g",
+            {"hf_overrides": {"a_b": {"c": 1.5, "d": "x"}, "e": ["f", "g"]}},
+        ),
+    ],
+)
+def test_other_spellings_reach_our_keys(line, settings):
+    assert config_of(f"m {line}") == Config(model="m", **settings)
+
+
+@pytest.mark.parametrize(
+    ("line", "names"),
+    [
+        ("m", ("m",)),
+        ("m --served-model-name a b/c a", ("a", "b/c")),
+        ("--served-model-name a b --model m", ("a", "b")),
+        ("--served-model-name a m", ("a",)),
+        ("m --served-model-name '[beta] 7'", ("[beta] 7",)),
+    ],
+)
+def test_a_model_may_have_several_names(line, names):
+    config = config_of(line)
+    assert (config.model, config.model_names) == ("m", names)
+
+
+def test_check_takes_the_same_engine_flags():
+    line = "--model m --dtype half --max_model_len 2K -tp 1 --hf-overrides.a 1 --download-dir d"
+    assert config_of(line, "check") == config_of(line) != PLAIN
+
+
+def test_flags_override_a_config_file(tmp_path):
+    file = tmp_path / "vllm.yaml"
+    file.write_text("model: m\nport: 9\nmax-model-len: 1k\ndtype: half\ntensor-parallel-size: 1\n")
+    assert PARSER.parse_args(["serve", "--config", str(file)]).port == 9
+    expected = Config(model="m", max_model_len=5, dtype="float16")
+    assert config_of(f"--max-model-len 5 --config {file}") == expected
+
+
+def test_settings_without_effect_are_named_in_one_line(caplog):
+    Config.parse({"model": "m", "seed": 1, "swap_space": 4, "tensor_parallel_size": 1})
+    [note] = caplog.messages
+    assert note.startswith("These settings have no effect: seed (")
+    assert "swap_space" in note
+    assert "tensor_parallel_size" not in note
+
+
+def test_every_listed_flag_is_taken_at_its_harmless_values_and_else_refused_by_name():
+    assert not set(flags.NAMES) & Config.model_fields.keys()
+    assert flags.SHORT_FLAGS.keys() <= flags.LACKING.keys()
+    for key, (message, harmless) in flags.LACKING.items():
+        is_switch = isinstance(harmless[0], bool)
+        for value in (False, True) if is_switch else (*harmless, None, "77"):
+            if isinstance(value, flags.SameAs):
+                continue
+            text = json.dumps(value) if isinstance(value, list | dict) else str(value)
+            line = f"m {flag_of(key)} {shlex.quote(text)}"
+            if value is None or value in harmless:
+                assert config_of(line) == Config.parse({"model": "m", key: value}) == PLAIN
+                continue
+            with pytest.raises(StartupError) as refusal:
+                config_of(line)
+            assert str(refusal.value) == f"{key}: {message}"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("m -tp 2", "tensor_parallel_size: Rayloom has no tensor parallelism"),
+        ("m -q awq --enable-lora", "no quantized weights; enable_lora: Rayloom has no LoRA"),
+        ("m --lora-modules a=b c=d", "lora_modules: Rayloom has no LoRA"),
+        ("m --kv-cache-dtype fp8", "kv_cache_dtype: Rayloom has no KV cache dtype"),
+        ("m --no-enable-chunked-prefill", "cannot turn chunked prefill off"),
+        ("m -O3", "optimization_level: Rayloom has no"),
+        ("m -cc.mode=3", "compilation_config: Rayloom has no"),
+        ("m --tokenizer-revision v2", "tokenizer_revision: Rayloom has no"),
+        ("m --max-model-len 1.5K", "max_model_len: K takes a whole number; did you mean 1.5k?"),
+        ("m --max-model-len long", "max_model_len: Input should be a valid integer"),
+        ("m --max-num-seqs 1k", "max_num_seqs: Input should be a valid integer"),
+        ("m --dtype int8", "dtype: Input should be 'auto'"),
+        ("m --allowed-origins [*]", "allowed_origins: must be a JSON list"),
+        ("m --hf-overrides {a:1}", "hf_overrides: must be a JSON object"),
+        ("m --hf-overrides.a", "--hf-overrides.a: expected one argument"),
+        ("m --limit-mm-per-prompt 3", "limit_mm_per_prompt: must be a JSON object"),
+        ("m --served-model-name a ''", "served_model_name: Value error, must be a name"),
+        ("m --api-key ''", "a key may not be empty"),
+        ("m --max-model-length 5", "flag --max-model-length (did you mean --max-model-len?)"),
+        ("m n", "unexpected argument 'n'"),
+        ("m --model n", "two models were given"),
+        ("--port 1", "name a model"),
+        ("m --config /no/such.yaml", "cannot read --config"),
+    ],
+)
+def test_a_refusal_is_one_line_and_a_failing_exit(line, message, capsys):
+    refusal = refusal_of(line, capsys)
+    assert refusal.startswith("rayloom: ")
+    assert message in refusal
+
+
+def test_a_hub_token_is_refused_without_being_shown(capsys):
+    refusal = refusal_of("m --hf-token made-up", capsys)
+    assert "HF_TOKEN" in refusal
+    assert "made-up" not in refusal
+
+
+def test_paths_are_made_absolute_but_a_templates_text_is_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "m").mkdir()
+    (tmp_path / "chat.jinja").touch()
+    line = "m --download-dir new --chat-template chat.jinja --catalogues.a a.txt --catalogues.b=~/b"
+    config = cli._with_absolute_paths(config_of(line))
+    paths = config.model, config.download_dir, config.chat_template, *config.catalogues.values()
+    assert paths == tuple(str(tmp_path / n) for n in ("m", "new", "chat.jinja", "a.txt", "home/b"))
+    assert config.model_names == ("m",)
+
+    text = "{{ messages[0].content }} " * 500
+    config = cli._with_absolute_paths(config_of(f"m --chat-template '{text}'"))
+    assert (config.chat_template, config.download_dir) == (text, None)

@@ -1,0 +1,80 @@
+"""The routes that need no engine, called in this process."""
+
+import asyncio
+import json
+import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from deployments.api.routes import Routes
+from deployments.config import Config
+
+NAMES = ["team/big/model", "short"]
+
+
+def routes_of(kv_blocks=1000, **settings):
+    config = Config(model="m", served_model_name=NAMES, **settings)
+    card = SimpleNamespace(name=NAMES[0], max_model_len=4096)
+    return Routes(config, card, Mock(), SimpleNamespace(kv_blocks=kv_blocks), Mock())
+
+
+def call(routes, path, method="GET", key=None):
+    headers = [(b"authorization", f"Bearer {key}".encode())] if key else []
+    scope = {"type": "http", "method": method, "path": path, "query_string": b""}
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(routes.app(scope | {"headers": headers}, None, send))
+    return sent[0]["status"], json.loads(sent[1]["body"])
+
+
+def test_every_name_is_listed_and_can_be_fetched():
+    routes = routes_of()
+    status, listing = call(routes, "/v1/models")
+    assert (status, [model["id"] for model in listing["data"]]) == (200, NAMES)
+    assert call(routes, "/v1/models/") == (200, listing)
+    for model in listing["data"]:
+        assert call(routes, f"/v1/models/{model['id']}") == (200, model)
+
+
+@pytest.mark.parametrize(("kv_blocks", "context"), [(0, 4096), (10, 160), (1000, 4096)])
+def test_the_context_shown_is_the_one_in_force(kv_blocks, context):
+    _, listing = call(routes_of(kv_blocks), "/v1/models")
+    assert {model["max_model_len"] for model in listing["data"]} == {context}
+
+
+def test_an_unknown_model_is_a_404_in_openais_shape():
+    problem = {"message": "The model `team/big` does not exist.", "type": "NotFoundError"}
+    expected = {"error": problem | {"param": "model", "code": 404}}
+    assert call(routes_of(), "/v1/models/team/big") == (404, expected)
+
+
+def test_a_model_is_shown_or_denied_only_with_the_key():
+    routes = routes_of(api_key="secret")
+    paths = "/v1/models/short", "/v1/models/other"
+    assert [call(routes, path)[0] for path in paths] == [401, 401]
+    assert [call(routes, path, key="secret")[0] for path in paths] == [200, 404]
+
+    operation = call(routes, "/openapi.json")[1]["paths"]["/v1/models/{id}"]["get"]
+    assert (operation["security"], operation["parameters"][0]["in"]) == ([{"key": []}], "path")
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"), [("POST", "/v1/nothing", 404), ("DELETE", "/v1/models/a", 405)]
+)
+def test_an_unknown_route_is_named(method, path, status):
+    found, body = call(routes_of(), path, method)
+    assert (found, body["error"]["code"]) == (status, status)
+    assert body["error"]["message"].endswith(f"there is no route {method} {path}")
+
+
+@pytest.mark.parametrize(
+    "key", ["guided_json", "guided_regex", "guided_choice", "guided_grammar", "functions", "prompt"]
+)
+def test_a_body_that_may_have_a_grammar_is_read_off_the_event_loop(key):
+    work = routes_of()._work_on(json.dumps({key: "a"}).encode(), lambda _: threading.get_ident())
+    assert (asyncio.run(work) == threading.get_ident()) == (key == "prompt")
