@@ -29,7 +29,7 @@ def load_tokenizer(config: Config) -> TokenizersBackend:
     # transformers converts this file without the tokens that begin and end a text.
     if str(tokenizer.init_kwargs.get("vocab_file")).endswith("tekken.json"):
         tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
-        tokenizer.add_bos_token = True
+        tokenizer.add_bos_token = True  # type: ignore[misc]  # it has a setter
     # With no files to read, transformers builds one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise StartupError(f"{source!r} has no tokenizer files; set tokenizer to one that has")

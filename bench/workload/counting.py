@@ -40,7 +40,7 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     # transformers converts this file without the tokens that begin and end a text.
     if str(tokenizer.init_kwargs.get("vocab_file")).endswith("tekken.json"):
         tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
-        tokenizer.add_bos_token = True
+        tokenizer.add_bos_token = True  # type: ignore[misc]  # it has a setter
     return tokenizer
 
 
