@@ -52,7 +52,8 @@ def assemble(config: Config, failure_note: Path | None = None) -> serve.Applicat
         zlib.compress(data, level=1) for data in (serialized.encode(), pickle.dumps(token_bytes))
     )
     engines = engine.bind(config, card.model_id, card.vision, for_engines, failure_note)
-    pool = _deployment(Postprocess, config).bind(config, card.model_id, for_pool)
+    templated = bool(tokenizer.response_template)
+    pool = _deployment(Postprocess, config).bind(config, card.model_id, for_pool, templated)
     return (
         _deployment(Ingress, config)
         # Past our own limit, so that an excess request gets a 429 rather than a wait in Serve.

@@ -14,6 +14,7 @@ from deployments.tokenizer import load_tokenizer
 from engine.config import StartupError
 from engine.messages import Catalogue, VisionSpec
 from engine.models.files import one_line, read_json
+from engine.models.overrides import read_config_fields
 from preprocess.families import family_of
 from preprocess.families.family import Family
 from preprocess.prompts import PromptEncoder
@@ -53,7 +54,7 @@ def load_preprocessing(
 
     try:
         # A vision model's template is its processor's.
-        settings, _ = ProcessorMixin.get_processor_dict(config.model, revision=config.revision)
+        settings, _ = ProcessorMixin.get_processor_dict(config.model, **config.hub_location)
         tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
         processor = AutoImageProcessor.from_pretrained(
             config.model, backend="pil", **config.hub_options
@@ -81,11 +82,11 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
             "set generation_config to vllm to ignore it"
         ) from None
 
-    declared = generation.get("eos_token_id", read_json(config, "config.json").get("eos_token_id"))
+    declared = generation.get("eos_token_id", read_config_fields(config).get("eos_token_id"))
     candidates = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     eos = sorted({token for token in candidates if token in range(info.vocab_size)})
     sources = config.model, config.revision, config.tokenizer, config.load_format == "dummy"
-    model_id = repr((*sources, info.max_model_len))
+    model_id = repr((*sources, info.max_model_len, config.hf_overrides))
     encoder, family = load_preprocessing(config, tokenizer)
     check_chat_settings(config, encoder.response_template)
     card = ModelCard(

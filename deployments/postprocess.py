@@ -4,6 +4,7 @@ import asyncio
 import time
 import zlib
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from deployments.config import Config
@@ -18,16 +19,22 @@ from postprocess.vocabulary import Vocabulary
 
 class Postprocess(ActorHost):
     async def __init__(  # type: ignore[misc]
-        self, config: Config, model_id: str, compressed_tokenizer: bytes
+        self, config: Config, model_id: str, compressed_tokenizer: bytes, templated: bool
     ) -> None:
-        await self._launch(model_id, PostprocessActor, config, compressed_tokenizer)
+        await self._launch(model_id, PostprocessActor, config, compressed_tokenizer, templated)
 
 
 class PostprocessActor(Endpoint[Delta]):
     deployment = "Postprocess"
 
-    def __init__(self, address: int, config: Config, compressed_tokenizer: bytes) -> None:
+    def __init__(
+        self, address: int, config: Config, compressed_tokenizer: bytes, templated: bool = False
+    ) -> None:
+        """`templated` says that the model has a response template."""
         super().__init__()
+        if templated:
+            # Now, because it takes a second in which every stream would stall.
+            import_module("postprocess.markup.templated")
         self._address = address
         self._config = config
         self._busy_s = 0.0

@@ -127,7 +127,6 @@ class GenerationRequest(Body, _Defaultable):
     spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
-    best_of: int | None = None
     thinking_token_budget: int = Field(-1, ge=-1, lt=2**63)
     prompt_logprobs: _Alternatives | None = None
     echo: bool = False
@@ -204,10 +203,6 @@ class GenerationRequest(Body, _Defaultable):
         if self.stream and self.prompt_logprobs:
             raise invalid("prompt_logprobs", "must be 0 in a stream")
         self._structure = self._find_structure()
-        if (self.best_of or 0) > self.n:
-            raise invalid(
-                "best_of", "is not supported beyond n; use_beam_search finds the likeliest"
-            )
         if self.use_beam_search:
             if self.n > MAX_WIDTH:
                 raise invalid("n", f"is over the limit of {MAX_WIDTH} beams")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple, Protocol
 
-from preprocess.chat.messages import REASONING_KEYS, Message, Parts, text_of, text_part
+from preprocess.chat.messages import REASONING_KEYS, USUAL_ROLES, Message, Parts, text_of, text_part
 from preprocess.chat.probing import Traits, turn
 
 _TOOLS = "You can call these functions:\n<tools>\n{}\n</tools>"
@@ -148,6 +148,8 @@ def _fit_system(messages: list[Message], traits: Traits, additions: list[str]) -
 def _alternating(messages: list[Message]) -> list[Message]:
     runs: list[list[Message]] = []
     for message in messages:
+        if message["role"] not in USUAL_ROLES:
+            message = _as_role(message, "user")
         joins = message["role"] in ("user", "assistant") and "tool_calls" not in message
         if (
             runs

@@ -15,6 +15,7 @@ Parts = list[dict[str, str]]
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 # Each is the name that some clients send, and that some templates read.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _OLDER_NAMES_OF_TOOL = ("function", "ipython")
 
 

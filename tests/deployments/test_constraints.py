@@ -112,8 +112,11 @@ def test_bad_words_bar_the_token_that_would_complete_one(pipeline, small_model):
 
 
 def test_a_request_that_no_token_can_follow_fails_alone(small_model, pipeline):
+    letters = [small_model.tokenizer.encode(letter)[0] for letter in "th"]
     with pytest.raises(Stuck, match="allow no next token"):
-        pipeline.ask(**body(1, choice=["the end"]), bad_words=["end"])
+        pipeline.ask(
+            **body(1, regex="the"), bad_words=["e"], logit_bias=dict.fromkeys(letters, 100)
+        )
     assert len(pipeline.ask(prompt="a")["choices"]) == 1
 
 

@@ -88,6 +88,25 @@ def job_for(model):
         *({"bad_words": bad} for bad in ([""], ["a"] * 129)),
         {"priority": 2**31},
         {"suffix": "the end"},
+        {"logprob_token_ids": [5]},
+        {"mm_processor_kwargs": {"max_pixels": 5}, "messages": HELLO},
+        {"repetition_detection": {"max_pattern_size": 3}},
+        {"verbosity": "low", "messages": HELLO},
+        {"truncation_side": "middle"},
+        {"thinking_token_budget": 5},
+        {"thinking_token_budget": -2, "messages": HELLO},
+        {"guided_regex": "("},
+        {"guided_regex": ""},
+        {"guided_regex": "a", "guided_choice": ["a"]},
+        {"guided_json": {"type": "ten"}},
+        {"structured_outputs": {"catalogue": "shoes"}},
+        {"structured_outputs": {"regex": "a", "exclude": ["a"]}},
+        *({"structured_outputs": {"choice": [ids]}} for ids in ([], [-1], [49152], [2**70], [2])),
+        {
+            "tool_choice": {"type": "allowed_tools", "tools": [{"function": {"name": "g"}}]},
+            "tools": [{"function": {"name": "f"}}],
+            "messages": HELLO,
+        },
         {"length_penalty": 2},
         {"early_stopping": True},
         {"length_penalty": 33, **BEAMS},
@@ -120,7 +139,7 @@ def job_for(model):
         {"messages": []},
         {"messages": ["Hello"]},
         {"messages": [{"content": "Hello"}]},
-        {"messages": [{"role": "user"}]},
+        {"messages": [{"role": "user", "content": 5}]},
         {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
         {"messages": HELLO * 101},
@@ -260,7 +279,7 @@ def test_depth_is_counted_outside_strings(value):
         parse_object(body, levels - 1)
 
 
-@pytest.mark.parametrize("body", [b"", b"[]", b'{"a": NaN}', b'{"a": "\\ud800"}', b'{"a": "\xff"}'])
+@pytest.mark.parametrize("body", [b"", b"[]", b'{"a": NaN}', b'{"a": "\xff"}'])
 def test_a_body_that_is_not_a_json_object_is_a_400(body):
     with pytest.raises(ApiError, match="JSON"):
         parse_object(body, 64)

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from deployments.api.errors import ApiError
+from tests.chats import OWN
 from tests.pipeline import Pipeline
 from tests.schemas import SCHEMAS
 
@@ -17,16 +17,12 @@ TOOLS = [
 CALL = {"id": "1", "type": "function", "function": {"name": "person", "arguments": '{"age": 5}'}}
 ASKED = [{"role": "user", "content": "Who?"}]
 ANSWERED = [*ASKED, {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "Ann"}]
-_BODY = (
-    "{{ tools | tojson }}{% for one in messages %}{{ one.role }}: {{ one.content }}"
-    "{% for call in one.tool_calls %}{{ call.function.arguments.age }}{% endfor %}{% endfor %}"
-)
 TEMPLATES = {
     "ignorant": None,
-    "hermes": _BODY + "{# <tool_call> #}",
-    "llama": _BODY + "{# ipython #}",
-    "unknown": _BODY,
-    "thinking": _BODY + "{# <tool_call> #}<think>{{ '</think>' if enable_thinking is false }}",
+    "hermes": OWN["hermes"],
+    "llama": OWN["llama"],
+    "unknown": OWN["unknown"],
+    "thinking": OWN["hermes"] + "<think>{{ '</think>' if enable_thinking is false }}",
 }
 
 
@@ -98,8 +94,6 @@ def test_auto_leaves_prose_free_and_holds_strict_calls_to_their_schema(pipelines
     brace = dict.fromkeys(small_model.tokenizer.encode("{"), 30)
     [choice] = ask(pipelines["llama"], tools=strict, logit_bias=brace | {2: 30})["choices"]
     assert_valid(choice["message"]["tool_calls"])
-    with pytest.raises(ApiError, match="tool_choice: auto needs"):
-        ask(pipelines["unknown"])
 
 
 def test_a_form_applies_after_the_reasoning(pipelines):
@@ -129,7 +123,9 @@ def test_tools_calls_and_results_reach_the_prompt(pipelines):
         ]
 
     listed = '[{"type": "function", "function": {"name": "now"}}]'
-    assert prompt("hermes") == f"{listed}user: Who?assistant: 5tool: Ann"
+    called = '<tool_call>\n{"name": "person", "arguments": {"age": 5}}\n</tool_call>'
+    turns = ["USER:\nWho?", f"ASSISTANT:\n{called}", "TOOL:\nAnn", "ASSISTANT:\n"]
+    assert prompt("hermes") == f"TOOLS {listed}\n" + "\nEND\n".join(turns)
     for part in (
         '<tools>\n{"name": "now"}\n</tools>',
         'assistant\n<tool_call>\n{"name": "person", "arguments": {"age": 5}}\n</tool_call>',

@@ -12,7 +12,7 @@ from deployments.model_card import ModelCard
 from postprocess.markup.formats import HERMES, CallFormat, ReasoningFormat
 from postprocess.messages import Markup, ResponseTemplate
 from preprocess.chat.fitting import Conversation, fit
-from preprocess.chat.messages import Message, read_messages, text_of, without_images
+from preprocess.chat.messages import USUAL_ROLES, Message, read_messages, text_of, without_images
 from preprocess.chat.probing import Prober, Traits
 from preprocess.families.family import Family
 from preprocess.prompts import (
@@ -22,7 +22,6 @@ from preprocess.prompts import (
     PromptTooLong,
 )
 
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 # Enough of a prompt's end to hold what the template has begun of the answer.
 _PREFIX_LETTERS = 256
 
@@ -115,7 +114,7 @@ class Chats:
         role = message["role"]
         return (
             message
-            if role in _USUAL_ROLES or self._keeps_role(role[:64])
+            if role in USUAL_ROLES or self._keeps_role(role[:64])
             else message | {"role": "user"}
         )
 

@@ -87,6 +87,11 @@ def _find_call_format(
 ) -> CallFormat | None:
     if traits.calls:
         text = prober.render(_QUESTION, *prober.calling(PROBE_CALL[0])).rpartition("zq_question")[2]
+        answered = prober.render(_QUESTION, turn("assistant", "zq_answer"), _QUESTION)
+        # Without the turn's header, since some formats must open the message.
+        text = text.removeprefix(
+            answered.split("zq_question")[1].partition("zq_answer")[0] if answered else ""
+        )
 
         def likeness(form: CallFormat) -> int:
             written = form.write([PROBE_CALL])
@@ -103,10 +108,6 @@ def _find_call_format(
 def _reads_back(form: CallFormat, text: str) -> bool:
     """Whether this format's parser finds the probe's call in the text that follows a question."""
     name, arguments = PROBE_CALL
-    if not form.markers[0]:
-        # Its calls must open the message, so the turn's header is cut off.
-        start = text.rfind((form.opener + form.parts[0])[0], 0, text.find(name))
-        text = text[start:] if form.write([PROBE_CALL]) in text else ""
     parser = MessageParser(Markup(calls=form, tools={name: {}}))
     calls = parser.sort(Delta.empty(0, "stop")._replace(text=text)).calls
     try:

@@ -1,0 +1,245 @@
+"""Whatever a chat template can do by itself, nothing of a conversation is dropped or refused."""
+
+import json
+import random
+
+import pytest
+from transformers import AutoTokenizer
+
+from deployments.api.errors import ApiError
+from deployments.config import Config
+from deployments.model_card import read_model
+from engine.config import StartupError
+from postprocess.markup.formats import CALL_FORMATS, THINK
+from tests.chats import (
+    GRANITE,
+    PARSERS,
+    SMOLLM3,
+    call,
+    chat_job,
+    jobs_with,
+    prompt_of,
+    said,
+    template,
+    tool,
+)
+from tests.models import SMOLLM
+from tests.postprocess.test_markup import parse
+
+TEXT, NUMBER = {"type": "string"}, {"type": "integer", "default": 3, "enum": [3, 7]}
+WEATHER = tool("weather", {"type": "object", "properties": {"city": TEXT}}, description="Skies")
+# It has no description, and a default that gpt-oss's template cannot print.
+CLOCK = tool("clock", {"type": "object", "properties": {"zone": TEXT, "digits": NUMBER}})
+CALLS = [call("call_0123456789", "weather", {"city": "Paris"}), call("b", "clock", {"zone": "CET"})]
+ROUND_TRIP = [
+    said("system", "Be brief."),
+    said("user", "How and when?"),
+    said("assistant", "Let me look.", tool_calls=CALLS),
+    said("tool", "It is noon.", tool_call_id="b"),
+    said("tool", "It rains.", tool_call_id="call_0123456789"),
+]
+ARGUMENTS = {
+    "code": 'if a < b:\n    print("}\\\\", [1, (2])  # é🦜\n',
+    "digits": "007",
+    "count": -2.5,
+    "flags": [True, None, {"a": "b"}],
+    "sure": False,
+    "note": None,
+}
+_TYPES = {"code": "string", "digits": "string", "sure": "boolean", "note": ["string", "null"]}
+RUN = tool(
+    "run", {"properties": {key: {"type": kind} for key, kind in _TYPES.items()}}, description=""
+)
+each_template = pytest.mark.parametrize("name", PARSERS)
+
+
+def in_order(text, *words):
+    at = 0
+    for word in words:
+        assert word in text[at:], (word, text)
+        at = text.index(word, at) + len(word)
+
+
+@each_template
+def test_its_call_format_is_found(name):
+    assert (
+        chat_job(jobs_with(template(name)), tools=[WEATHER]).text.markup.calls
+        in CALL_FORMATS[PARSERS[name]]
+    )
+
+
+@each_template
+@pytest.mark.parametrize(
+    "tools", [[WEATHER, CLOCK], [WEATHER], []], ids=["odd tools", "tools", "none"]
+)
+def test_two_parallel_calls_and_their_results_lose_nothing(name, tools):
+    prompt = prompt_of(jobs_with(template(name)), ROUND_TRIP, tools=tools)
+    assert all(word in prompt for word in ("Be brief.", *["Skies"] * bool(tools)))
+    assert ("digits" in prompt) == (CLOCK in tools)
+    in_order(
+        prompt, "How and when?", "Let me look.", "weather", "Paris", "It rains.", "It is noon."
+    )
+    in_order(prompt, "Paris", "clock", "CET", "It is noon.")
+
+
+@each_template
+def test_random_conversations_lose_nothing(name):
+    jobs, rng = jobs_with(template(name)), random.Random(0)
+    for _ in range(25):
+        messages, words = [], []
+
+        def word(words=words):
+            words.append(f"w{len(words)}x")
+            return words[-1]
+
+        for _ in range(rng.randint(1, 6)):
+            role = rng.choice(
+                ["system", "developer", "user", "user", "assistant", "critic", "calls"]
+            )
+            if role != "calls":
+                messages.append(said(role, rng.choice([word, lambda: [word(), word()]])()))
+                continue
+            text = rng.choice([word, lambda: None])()
+            calls = [
+                call(word() * 2, "weather", {"city": words[-1]}) for _ in range(rng.randint(1, 3))
+            ]
+            messages.append(said("assistant", text, tool_calls=calls))
+            messages += [said("tool", word(), tool_call_id=one["id"]) for one in calls]
+        documents = [{"title": "T", "text": word()} for _ in range(rng.randint(0, 1))]
+        prompt = prompt_of(jobs, messages, tools=[WEATHER] * rng.randint(0, 1), documents=documents)
+        assert [one for one in words if one not in prompt] == [], (messages, prompt)
+
+
+@each_template
+def test_the_calls_that_it_renders_are_parsed_back_at_any_cuts(name):
+    jobs, calls = jobs_with(template(name)), [call("a", "run", ARGUMENTS), call("b", "run", {})]
+    question = [said("user", "Go")]
+    markup = chat_job(jobs, question, tools=[RUN]).text.markup
+    asked = prompt_of(jobs, question, tools=[RUN])
+    # A template may refuse parallel calls, which then become a turn each.
+    for some in (
+        calls[:1],
+        calls[1:],
+        *[calls] * jobs._chats.dialect.traits_with_tools.parallel_calls,
+    ):
+        history = [*question, said("assistant", tool_calls=some)]
+        whole = prompt_of(jobs, history, tools=[RUN], add_generation_prompt=False)
+        if whole.startswith(asked):
+            turn = whole.removeprefix(asked)
+        else:  # The prompt opens a reasoning that the history leaves out.
+            turn = THINK.closer + whole.rpartition("Go")[2]
+        for cuts in ((), range(len(turn)), random.Random(0).sample(range(len(turn)), 9)):
+            found = parse(markup, turn, cuts)[2]
+            assert [(one, json.loads(arguments)) for one, arguments in found] == [
+                ("run", json.loads(one["function"]["arguments"])) for one in some
+            ]
+
+
+@pytest.mark.parametrize(
+    "name", [SMOLLM3, GRANITE, "qwen3.jinja", "qwen3_6.jinja", "glm4moe.jinja"]
+)
+def test_what_a_template_can_do_is_left_to_it(name):
+    messages = [said("user", "Hi"), said("assistant", "Hello"), said("user", "And?")]
+    if name.endswith(".jinja"):
+        calls = [
+            one | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}} for one in CALLS
+        ]
+        messages += [said("assistant", "So", tool_calls=calls), *reversed(ROUND_TRIP[3:])]
+    listed = {"type": "function", "function": {"name": "weather", "description": "Skies"}}
+    options = {"chat_template": template(name), "add_generation_prompt": True, "tokenize": False}
+    expected = AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(
+        messages, [listed], **options
+    )
+    assert prompt_of(jobs_with(template(name)), messages, tools=[listed]) == expected
+
+
+def test_a_template_that_ignores_calls_gets_them_in_its_models_own_format():
+    smol, granite = (
+        prompt_of(jobs_with(template(one)), ROUND_TRIP, tools=[WEATHER])
+        for one in (SMOLLM3, GRANITE)
+    )
+    first = '{"name": "weather", "arguments": {"city": "Paris"}}'
+    assert f"Let me look.\n<tool_call>\n{first}\n</tool_call>\n<tool_call>" in smol
+    assert "user\n<tool_response>\nIt rains.\n</tool_response>\n<tool_response>" in smol
+    assert f'Let me look.\n<|tool_call|>[{first}, {{"name": "clock"' in granite
+    # The client's system text has displaced Granite's own word on how to call.
+    in_order(granite, "Be brief.", "<|tool_call|>[", "Skies")
+
+
+@pytest.mark.parametrize(
+    ("name", "opener", "thinking"),
+    [
+        (SMOLLM, None, None),
+        (GRANITE, None, None),
+        (SMOLLM3, "<think>", "possible"),
+        ("qwen3_instruct_2507.jinja", None, None),
+        ("qwen3_5_think.jinja", "<think>", "begun"),
+        ("deepseekv3.jinja", "<think>", "begun"),
+        ("glm4moe.jinja", "<think>", "possible"),
+        ("gptoss.jinja", "<|channel|>analysis<|message|>", "possible"),
+    ],
+)
+def test_its_reasoning_format_is_found(name, opener, thinking):
+    markup = chat_job(jobs_with(template(name)), tools=[WEATHER]).text.markup
+    assert (markup.reasoning and markup.reasoning.opener, markup.thinking) == (opener, thinking)
+
+
+def test_documents_go_to_a_template_that_takes_them_and_else_into_the_system_text():
+    documents, question = (
+        [{"title": "Looms", "text": "They weave."}, "So do spiders."],
+        [said("user", "?")],
+    )
+    granite = prompt_of(jobs_with(template(GRANITE)), question, documents=documents)
+    assert (
+        "documents<|end_of_role|>Document 0\nThey weave.\n\nDocument 1\nSo do spiders." in granite
+    )
+    in_order(
+        prompt_of(jobs_with(), question, documents=documents),
+        "system",
+        "Looms",
+        "weave",
+        "spiders",
+        "user",
+    )
+
+
+def test_default_variables_yield_to_the_requests_own():
+    jobs = jobs_with(template(SMOLLM3), default_chat_template_kwargs={"enable_thinking": False})
+    assert chat_job(jobs).text.markup.thinking is None
+    for fields in (
+        {"chat_template_kwargs": {"enable_thinking": True}},
+        {"reasoning_effort": "low"},
+    ):
+        assert chat_job(jobs, **fields).text.markup.thinking == "possible"
+
+
+def test_a_template_that_refuses_on_purpose_is_heard():
+    with pytest.raises(ApiError, match="messages: the chat template refused them: no mood"):
+        chat_job(jobs_with("{{ mood or raise_exception('no mood') }}"))
+
+
+def test_a_template_comes_from_a_file_as_editors_save_it(small_model, tmp_path):
+    source = "{% for one in messages %}\n{{ one.content }}\n{% endfor %}"
+    (file := tmp_path / "chat.jinja").write_bytes(
+        b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode()
+    )
+    for given in (str(file), source):
+        assert (
+            read_model(Config(model=small_model.name, chat_template=given))[0].chat_template
+            == source
+        )
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"chat_template": "no/such.jinja"}, "cannot read chat_template: .*no/such.jinja"),
+        ({"chat_template": "a\n{% for %}"}, "chat_template, line 2"),
+        ({"tool_call_parser": "jamba"}, "'jamba' is not supported; there are auto, hf, hermes"),
+        ({"reasoning_parser": "hf"}, "has no response_template"),
+        ({"default_chat_template_kwargs": {"tools": []}}, "may not set tools"),
+    ],
+)
+def test_a_wrong_chat_setting_stops_the_start(small_model, keys, message):
+    with pytest.raises(StartupError, match=message):
+        read_model(Config(model=small_model.name, **keys))
