@@ -48,6 +48,14 @@ class Markup:
     # If given, it does the sorting, and the formats serve only for grammars.
     template: ResponseTemplate | None = None
 
+    @property
+    def texts(self) -> list[str]:
+        """All that it may have of a tokenizer's special tokens."""
+        texts = [*(self.calls.texts if self.calls else ())]
+        texts += self.reasoning.texts if self.reasoning else ()
+        # Without the escapes of a template's regexes, and of `repr`.
+        return [*texts, repr(self.template.fields).replace("\\", "")] if self.template else texts
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TextParams:

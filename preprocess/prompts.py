@@ -5,7 +5,7 @@ import secrets
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any
 
@@ -57,6 +57,8 @@ class PromptEncoder:
         added = self._backend.get_added_tokens_decoder()
         self._specials = {token.content: key for key, token in added.items() if token.special}
         self._special_ids = frozenset(self._specials.values())
+        # Some tokenizers have thousands, and every chat asks about the same few texts.
+        self._special_tokens_in = lru_cache(16)(self._find_special_tokens)
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if (at_least := len(text) // self._longest_token) > self._max_model_len:
@@ -83,8 +85,10 @@ class PromptEncoder:
         return [self._backend.id_to_token(token_id) or "" for token_id in token_ids]
 
     def special_tokens_in(self, texts: Iterable[str]) -> dict[str, int]:
-        joined = "\0".join(texts)
-        return {spelling: token for spelling, token in self._specials.items() if spelling in joined}
+        return self._special_tokens_in("\0".join(texts))
+
+    def _find_special_tokens(self, text: str) -> dict[str, int]:
+        return {spelling: token for spelling, token in self._specials.items() if spelling in text}
 
     def preferred_eos(self, candidates: Sequence[int]) -> int:
         return own if (own := self._tokenizer.eos_token_id) in candidates else candidates[0]

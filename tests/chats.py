@@ -38,9 +38,14 @@ _BARE = "{{ value if value is string else value | tojson }}"
 OWN = {
     "hermes": _calling("", "<tool_call>\n" + _JSON + "}\n</tool_call>", "{{ '\\n' }}", ""),
     "llama": _calling("", _JSON.replace('"arguments"', '"parameters"') + "}", "; ", ""),
-    "mistral-list": _calling("[TOOL_CALLS] [", _NINE + _JSON + ', "id": "{{ each.id }}"}', ", ", "]"),
+    "mistral-list": _calling(
+        "[TOOL_CALLS] [", _NINE + _JSON + ', "id": "{{ each.id }}"}', ", ", "]"
+    ),
     "mistral-args": _calling(
-        "", "[TOOL_CALLS]{{ call.name }}[CALL_ID]{{ each.id }}[ARGS]{{ call.arguments | tojson }}", "", ""
+        "",
+        "[TOOL_CALLS]{{ call.name }}[CALL_ID]{{ each.id }}[ARGS]{{ call.arguments | tojson }}",
+        "",
+        "",
     ),
     "deepseek-3.1": _calling(
         "<｜tool▁calls▁begin｜>",

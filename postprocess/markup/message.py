@@ -80,6 +80,9 @@ class MessageParser:
             cursor.take(len(form.opener))
         yield from cursor.until(_stops((form.closer,)), self._reasoning.append)
         yield from cursor.skip_space()
+        # A model may close its reasoning twice, as SmolLM3 does at times.
+        while (yield from cursor.skip(form.closer)):
+            yield from cursor.skip_space()
 
     def _read_calls(self, marked: bool) -> Reading[None]:
         assert self._calls is not None

@@ -17,7 +17,7 @@ _log = logging.getLogger("rayloom")
 class TemplatedParser:
     def __init__(self, template: ResponseTemplate) -> None:
         self._parser: ResponseParser | None = ResponseParser(
-            template.fields, prefix=template.prefix, tools=template.tools
+            template.fields, prefix=template.prefix, tools=list(template.tools)
         )
         self._count = 0
         # The text of a call that is not yet whole.
@@ -52,7 +52,7 @@ class TemplatedParser:
         )
 
     def _calls_in(self, value: Any) -> list[CallDelta]:
-        deltas = []
+        deltas: list[CallDelta] = []
         for call in value if isinstance(value, list) else [value]:
             function = call.get("function", call)
             arguments = function.get("arguments", {})

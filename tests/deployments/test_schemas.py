@@ -101,7 +101,7 @@ def test_a_sweep_of_pydantics_field_types_gives_no_400(template, strict):
         ({"oneOf": [record(a=AGE), record(b=AGE)]}, {"b": 1}, {"c": 1}),
         (pydantic.TypeAdapter(set[int]).json_schema(), [1, 2], ["a"]),
         (pydantic.TypeAdapter(dict[Colour, int]).json_schema(), {"blue": 1}, {"green": 1}),
-        (pydantic.TypeAdapter(decimal.Decimal).json_schema(), 1.5, "a"),
+        ({"anyOf": [{"type": "number"}, _DOT_FREE]}, 1.5, ".a"),
         (
             {
                 "anyOf": [{"not": {}}, AGE],

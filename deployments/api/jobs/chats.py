@@ -1,6 +1,7 @@
 """A chat's messages and tools as the text of a prompt, and the markup to expect in its answer."""
 
-from functools import cache, lru_cache
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from deployments.api.errors import invalid
@@ -9,7 +10,7 @@ from deployments.api.jobs.forms.calls import string_kinds
 from deployments.api.schema import Chat, ChatRequest
 from deployments.config import Config
 from deployments.model_card import ModelCard
-from postprocess.markup.formats import HERMES, CallFormat, ReasoningFormat
+from postprocess.markup.formats import HERMES, ReasoningFormat
 from postprocess.messages import Markup, ResponseTemplate
 from preprocess.chat.fitting import Conversation, fit
 from preprocess.chat.messages import USUAL_ROLES, Message, read_messages, text_of, without_images
@@ -44,7 +45,6 @@ class Chats:
         self._family = family
         self.dialect = find_dialect(config, self._apply_template, encoder.response_template)
         self._keeps_role = lru_cache(64)(Prober(self._apply_template, with_tools=False).keeps_role)
-        self._tag_ids = cache(self._find_tag_ids)
 
     def render(self, chat: Chat) -> Rendered:
         if reserved := RESERVED_TEMPLATE_VARIABLES & chat.chat_template_kwargs.keys():
@@ -88,27 +88,19 @@ class Chats:
         if not (calls or dialect.reasoning or template):
             return None
         by_kind = calls is not None and calls.pairs is not None
-        return Markup(
+        markup = Markup(
             reasoning=dialect.reasoning,
             thinking=_thinking(dialect.reasoning, rendered),
             calls=calls,
             tools={tool.name: string_kinds(tool) if by_kind else {} for tool in tools},
-            tag_ids=self._tag_ids(calls, dialect.reasoning, bool(template)),
             template=template,
         )
+        tags = self._encoder.special_tokens_in(markup.texts)
+        return replace(markup, tag_ids=frozenset(tags.values()))
 
     def _dialect_for(self, chat: Chat) -> Dialect:
         enforced = isinstance(chat, ChatRequest) and chat.enforces_calls
         return self.dialect.taught() if enforced and not self.dialect.calls else self.dialect
-
-    def _find_tag_ids(
-        self, calls: CallFormat | None, reasoning: ReasoningFormat | None, templated: bool
-    ) -> frozenset[int]:
-        texts = [text for form in (calls, reasoning) if form for text in form.texts]
-        if templated:
-            # Without the escapes of its regexes, and of `repr`.
-            texts.append(repr(self.dialect.response_template).replace("\\", ""))
-        return frozenset(self._encoder.special_tokens_in(texts).values())
 
     def _in_a_known_role(self, message: Message) -> Message:
         role = message["role"]

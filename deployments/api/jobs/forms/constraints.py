@@ -105,8 +105,7 @@ class Constraints:
         markup: Markup,
         only_strict: bool = False,
     ) -> str:
-        forms = filter(None, (markup.calls, markup.reasoning))
-        writer = GrammarWriter(self._encoder.special_tokens_in(t for f in forms for t in f.texts))
+        writer = GrammarWriter(self._encoder.special_tokens_in(markup.texts))
         opener = markup.reasoning.answer_opener if markup.reasoning else ""
         answer = f"{writer.literal(opener)} {writer.structured(wanted)}" if wanted else ""
         if calling and markup.calls:
