@@ -80,8 +80,8 @@ class MessageParser:
             cursor.take(len(form.opener))
         yield from cursor.until(_stops((form.closer,)), self._reasoning.append)
         yield from cursor.skip_space()
-        # A model may close its reasoning twice, as SmolLM3 does at times.
-        while (yield from cursor.skip(form.closer)):
+        # SmolLM3 often repeats a tag here, and then answers.
+        while (yield from cursor.skip(form.closer)) or (yield from cursor.skip(form.opener)):
             yield from cursor.skip_space()
 
     def _read_calls(self, marked: bool) -> Reading[None]:

@@ -89,11 +89,8 @@ class Prober:
         system = turn("system", fourth)
         has_tools = bool(self._variables) and "zq_listed" in self.render(user)
         calls = self._find_how_it_takes_calls(user)
-        one_call = self.calling(PROBE_CALL[0])
         # Many templates write any role's name into the prompt, though the model knows only three.
         echoes_roles = self.keeps_role("zq_role")
-        as_user = self.render(user, one_call[0], one_call[1] | {"role": "user"})
-        results = self._keeps(user, *one_call) and self.render(user, *one_call) != as_user
         undescribed = [{"type": "function", "function": _FUNCTION}]
         return Traits(
             system=self._keeps(system, user, also="zq_listed" if has_tools else ""),
@@ -114,7 +111,8 @@ class Prober:
                 *self.calling("zq_two", text=fourth),
                 answer,
             ),
-            results=results and (calls or has_tools or not echoes_roles),
+            results=(calls or has_tools or not echoes_roles)
+            and self._keeps(user, *self.calling(PROBE_CALL[0])),
         )
 
     def _find_how_it_takes_calls(self, user: Message) -> bool:

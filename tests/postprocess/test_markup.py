@@ -47,6 +47,7 @@ BOTH = [["f", TRICKY], ["g", "{}"]]
         (HERMES, " a <b> <tool_ c\n", ("", " a <b> <tool_ c\n", [])),
         (HERMES, "\n<think>a</b></think>\n\nc <think>", ("a</b>", "c <think>", [])),
         (HERMES, "<think>a</think>\n</think>\nb", ("a", "b", [])),
+        (HERMES, "<think>a</think>\n<think>\n\nb", ("a", "b", [])),
         (HERMES, "<think>cut </thi", ("cut </thi", "", [])),
         (Markup(reasoning=THINK, thinking="begun"), "a</think> b", ("a", "b", [])),
         (HERMES, f"<think>{tagged(G)}</think>", (tagged(G), "", [])),
