@@ -122,10 +122,10 @@ def mask_ms(folder: Path) -> tuple[float, float]:
 
     The rows are at different places in one text.
     """
-    serialized, writer = (folder / "tokenizer.json").read_text(), GrammarWriter()
+    serialized, writer = (folder / "tokenizer.json").read_text(), GrammarWriter(2**20)
     tokens = Tokenizer.from_str(serialized).encode(json.dumps(PERSON)).ids
     grammars = Grammars(Vocabulary(serialized).for_grammars(VOCABULARY, (2,)))
-    grammar = writer.finish(writer.structured(StructuredOutputs(json=SCHEMA)), 2**20)
+    grammar = writer.finish(writer.structured(StructuredOutputs(json=SCHEMA)))
     steps, constraint = len(tokens) // 2 - 1, Constraint(grammar=grammar, ending=2)
     outputs = {row: tokens[: 1 + row % steps] for row in range(MASKED_ROWS)}
 

@@ -69,6 +69,12 @@ OWN = {
         "]",
     ),
     "unknown": _calling("", "CALL {{ call.name }} WITH {{ call.arguments | tojson }}", " AND ", ""),
+    # As Mistral's, whose system text goes into the last turn, and only if that is the user's.
+    "system-in-the-last-turn": (
+        "{% for one in messages if one.role != 'system' %}[{{ one.role }}]"
+        "{% if loop.last and one.role == 'user' and messages[0].role == 'system' %}"
+        "{{ messages[0].content }} {% endif %}{{ one.content }}{% endfor %}"
+    ),
     # As Phi-4-mini's: it has the word, but takes tools only from a key of the system message.
     "tools-in-a-message": (
         "{% for one in messages %}<|{{ one.role }}|>{{ one.content }}"
@@ -87,6 +93,7 @@ PARSERS = {
     "pythonic": "pythonic",
     "unknown": "hermes",
     "tools-in-a-message": "hermes",
+    "system-in-the-last-turn": "hermes",
     SMOLLM: "hermes",
     SMOLLM3: "hermes",
     GRANITE: "granite",

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import orjson
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, WithJsonSchema
 
 from deployments.api.errors import ApiError, invalid
@@ -243,6 +244,9 @@ class CompletionRequest(GenerationRequest):
 
 
 def _as_document(value: Any) -> Any:
+    """Templates read `text`, so one that has it under other keys gets them all there."""
+    if isinstance(value, dict) and not isinstance(value.get("text"), str):
+        return {"text": orjson.dumps(value).decode()}
     return {"text": value} if isinstance(value, str) else value
 
 

@@ -51,7 +51,8 @@ class CallReader:
         while (yield from self._read_call(marked)):
             yield from cursor.skip_space()
             cursor.taken.clear()
-            marked = (yield from cursor.skip(form.separator)) and marked
+            if form.separator.strip():
+                marked = (yield from cursor.skip(form.separator)) and marked
             if form.closer and (yield from self._skip_closer()):
                 break
         return self._count > count

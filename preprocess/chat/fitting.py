@@ -139,7 +139,7 @@ def _fit_system(messages: list[Message], traits: Traits, additions: list[str]) -
         opening = [_merged(opening)]
     if not traits.system_in_parts and all("text" in part for part in opening[0]["content"]):
         opening[0] = opening[0] | {"content": [text_part(text_of(opening[0]["content"]))]}
-    if traits.system:
+    if traits.system and (traits.system_at_any_end or messages[-1]["role"] == "user"):
         return [*opening, *rest]
     first_user = rest[:1] if rest and rest[0]["role"] == "user" else []
     return [_as_role(_merged([*opening, *first_user]), "user"), *rest[len(first_user) :]]

@@ -24,6 +24,8 @@ class Traits:
     """What a template keeps. The defaults are those of one that has only turns that alternate."""
 
     system: bool = False
+    # Also when the last turn is not the user's. Mistral's writes it into that turn.
+    system_at_any_end: bool = False
     system_in_parts: bool = False
     later_system: bool = False
     developer: bool = False
@@ -94,6 +96,7 @@ class Prober:
         undescribed = [{"type": "function", "function": _FUNCTION}]
         return Traits(
             system=self._keeps(system, user, also="zq_listed" if has_tools else ""),
+            system_at_any_end=self._keeps(system, user, answer),
             system_in_parts=self._keeps(turn("system", third, fourth), user),
             later_system=self._keeps(user, answer, system, asked_again),
             developer=not echoes_roles and self._keeps(turn("developer", fourth), user),

@@ -45,7 +45,7 @@ def compiler():
 
 
 def matcher_of(writer, start):
-    constraint = Constraint(grammar=writer.finish(start, 2**20), ending=END)
+    constraint = Constraint(grammar=writer.finish(start), ending=END)
     return compiler().matchers(SamplingParams(max_tokens=1, constraint=constraint))[0]
 
 
@@ -97,7 +97,7 @@ def calls_in(form, text, tools, cuts=(), **reasoning):
 
 @each_format
 def test_all_that_the_grammar_allows_is_parsed_to_valid_calls(form):
-    writer, rng, names = GrammarWriter(SPECIAL), random.Random(0), set()
+    writer, rng, names = GrammarWriter(2**20, SPECIAL), random.Random(0), set()
     matcher = matcher_of(writer, CallGrammar(writer, form, TOOLS, False).calls(several=True))
     for _ in range(25):
         text = random_text(matcher, rng)
@@ -138,7 +138,7 @@ def test_any_text_is_sorted_alike_at_any_cuts(form):
 @each_format
 def test_under_auto_prose_is_free_and_a_strict_call_is_held(form):
     writer, tools = (
-        GrammarWriter(SPECIAL),
+        GrammarWriter(2**20, SPECIAL),
         [Function(name="f", parameters=record(n=AGE), strict=True)],
     )
     matcher = matcher_of(writer, CallGrammar(writer, form, tools, False).prose_or_calls(""))
@@ -149,7 +149,7 @@ def test_under_auto_prose_is_free_and_a_strict_call_is_held(form):
 
 
 def test_a_special_closing_tag_ends_the_reasoning_under_a_grammar():
-    writer, think = GrammarWriter(SPECIAL), REASONING_FORMATS["qwen3"]
+    writer, think = GrammarWriter(2**20, SPECIAL), REASONING_FORMATS["qwen3"]
     matcher = matcher_of(writer, writer.after_thinking(think, False, writer.json(AGE)))
     assert accepts(matcher, "<think>Hm {.</think>\n\n7")
     assert accepts(matcher, "7")
@@ -188,7 +188,7 @@ def test_gpt_oss_channels(text, expected):
 
 def test_a_form_goes_in_gpt_oss_final_channel():
     [form], reasoning = CALL_FORMATS["openai"], REASONING_FORMATS["openai_gptoss"]
-    writer, tools = GrammarWriter(SPECIAL), [Function(name="f", parameters=record(n=AGE))]
+    writer, tools = GrammarWriter(2**20, SPECIAL), [Function(name="f", parameters=record(n=AGE))]
     answer = CallGrammar(writer, form, tools, False).prose_or_calls(reasoning.answer_opener)
     matcher = matcher_of(writer, writer.after_thinking(reasoning, False, answer))
     assert accepts(matcher, f"{_THOUGHT}<|channel|>final<|message|>Seven.")

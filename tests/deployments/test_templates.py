@@ -203,6 +203,11 @@ def test_documents_go_to_a_template_that_takes_them_and_else_into_the_system_tex
     )
 
 
+def test_a_document_is_kept_whatever_its_keys():
+    documents = [{"page_content": "They weave."}]
+    assert "weave" in prompt_of(jobs_with(template(GRANITE)), [said("user")], documents=documents)
+
+
 def test_default_variables_yield_to_the_requests_own():
     jobs = jobs_with(template(SMOLLM3), default_chat_template_kwargs={"enable_thinking": False})
     assert chat_job(jobs).text.markup.thinking is None

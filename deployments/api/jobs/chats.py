@@ -121,7 +121,8 @@ class Chats:
             )
         except PromptError:
             # No probe foresees all that a template refuses. Plain turns are what every one takes.
-            return self._render_fitted(chat, fit(whole, Traits(system=traits.system), writer))
+            plain = Traits(system=traits.system, system_at_any_end=traits.system_at_any_end)
+            return self._render_fitted(chat, fit(whole, plain, writer))
 
     def _render_fitted(self, chat: Chat, fitted: Conversation) -> str:
         options: dict[str, Any] = {}

@@ -89,9 +89,7 @@ def _find_call_format(
         text = prober.render(_QUESTION, *prober.calling(PROBE_CALL[0])).rpartition("zq_question")[2]
         answered = prober.render(_QUESTION, turn("assistant", "zq_answer"), _QUESTION)
         # Without the turn's header, since some formats must open the message.
-        text = text.removeprefix(
-            answered.split("zq_question")[1].partition("zq_answer")[0] if answered else ""
-        )
+        text = text.removeprefix(answered.partition("zq_question")[2].partition("zq_answer")[0])
 
         def likeness(form: CallFormat) -> int:
             written = form.write([PROBE_CALL])

@@ -105,7 +105,8 @@ class Constraints:
         markup: Markup,
         only_strict: bool = False,
     ) -> str:
-        writer = GrammarWriter(self._encoder.special_tokens_in(markup.texts))
+        special_tokens = self._encoder.special_tokens_in(markup.texts)
+        writer = GrammarWriter(self._config.max_grammar_bytes, special_tokens)
         opener = markup.reasoning.answer_opener if markup.reasoning else ""
         answer = f"{writer.literal(opener)} {writer.structured(wanted)}" if wanted else ""
         if calling and markup.calls:
@@ -119,7 +120,7 @@ class Constraints:
                 answer = f"{calls} | {answer}" if wanted else grammar.prose_or_calls(opener)
         if markup.reasoning and markup.thinking:
             answer = writer.after_thinking(markup.reasoning, markup.thinking == "begun", answer)
-        return writer.finish(answer, self._config.max_grammar_bytes)
+        return writer.finish(answer)
 
     def _compile_catalogue(self, items_as_json: bytes) -> Items:
         items, card = orjson.loads(items_as_json), self._card

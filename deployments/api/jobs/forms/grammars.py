@@ -26,8 +26,10 @@ class GrammarError(ValueError):
 class GrammarWriter:
     """Each method adds what it needs, and returns an expression in Lark's syntax."""
 
-    def __init__(self, special_tokens: Mapping[str, int] | None = None) -> None:
+    def __init__(self, max_bytes: int, special_tokens: Mapping[str, int] | None = None) -> None:
         """A special token is no text to llguidance, so the markup's own are written as ids."""
+        self._max_bytes = max_bytes
+        self._bytes_of_parts = 0
         self._special_tokens = special_tokens or {}
         self._rules: dict[tuple[str, str], str] = {}
         self._parts: list[dict[str, Any]] = []
@@ -53,13 +55,12 @@ class GrammarWriter:
         opening = thought if begun else f"({self.literal(form.opener)} {thought})?"
         return f"{opening} ({answer})"
 
-    def finish(self, start: str, max_bytes: int) -> str:
+    def finish(self, start: str) -> str:
         rules = (f"{name}{attribute}: {body}" for (body, attribute), name in self._rules.items())
         # The engine has no tokenizer, so the model chooses how to spell fixed text.
         lark = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules])
         grammar = json.dumps({"grammars": [{"name": "all", "lark_grammar": lark}, *self._parts]})
-        if len(grammar) > max_bytes:
-            raise GrammarError(f"is over the limit of {max_bytes} bytes")
+        self._check_size(len(grammar))
         if problem := _problem_with(grammar):
             raise GrammarError(f"cannot be compiled: {' '.join(problem.split()):.300}")
         return grammar
@@ -105,9 +106,16 @@ class GrammarWriter:
 
     def _part(self, **source: Any) -> str:
         """A grammar of its own, so that the client's names and text never meet ours."""
+        # As they come, since each argument of a tool may bring all of its definitions along.
+        self._bytes_of_parts += len(json.dumps(source))
+        self._check_size(self._bytes_of_parts)
         name = f"part_{len(self._parts)}"
         self._parts.append({"name": name} | source)
         return f"@{name}"
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise GrammarError(f"is over the limit of {self._max_bytes} bytes")
 
 
 def _strictly(schema: Any, close_objects: bool = False) -> Schema:
