@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from engine.kernels.gpu import flash
-from engine.kernels.gpu.launching import overlapping
+from engine.kernels.gpu.launching import FUSED_ARITHMETIC
 from engine.kernels.gpu.tasks import BLOCK_TASKS, ROW_TASKS, TaskPlanner
 from engine.kernels.interface import AttentionSpec, BatchLayout, upload
 from engine.kv_cache import LayerCache
@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     queries: int
     keys: int
     warps: int
-    # How many rounds of keys are on their way from memory at a time.
+    # How far ahead keys are fetched. They wait for the block table, so 3 is one round and 5 is two.
     stages: int
 
     def queries_for(self, group_size: int) -> int:
@@ -99,6 +99,6 @@ class PagedAttention:
                 KEYS=tile.keys,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
-                **overlapping(queries.device),
+                **FUSED_ARITHMETIC,
             )
         return output

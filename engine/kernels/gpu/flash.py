@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from engine.kernels.gpu import tasks
-from engine.kernels.gpu.launching import await_inputs
 
 # A kernel may read only globals that are marked as constants.
 _ROW_TASKS = tl.constexpr(tasks.ROW_TASKS)
@@ -56,7 +55,6 @@ def attend(
     BLOCK_STRIDE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
     kv_head = tl.program_id(0).to(tl.int64)
     row_in_task = tl.arange(0, QUERIES) // GROUP
@@ -66,7 +64,6 @@ def attend(
     value_head = value_cache + kv_head * BLOCK_SIZE * HEAD_DIM
     first_task = tl.load(table + KIND).to(tl.int32) + tl.program_id(1)
     end_task = tl.load(table + KIND + 1).to(tl.int32)
-    await_inputs(OVERLAPS)
 
     for index in range(first_task, end_task, tl.num_programs(1)):
         task = table + _HEADER + index * _NUM_COLUMNS

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.launching import await_inputs, overlapping
+from engine.kernels.gpu.launching import FUSED_ARITHMETIC
 
 _ACTIVATION_BLOCK = 1024
 
@@ -19,20 +19,17 @@ def _add_rms_norm(
     eps: float,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, PADDED_WIDTH)
     inside = columns < WIDTH
     cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside)
-    await_inputs(OVERLAPS)
     x = tl.load(residual + cells, inside, other=0.0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + cells, inside, other=0.0)).to(x.dtype)
         tl.store(residual + cells, x, inside)
     wide = x.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    tl.store(output + cells, wide * scale * gain, inside)
+    tl.store(output + cells, wide * scale * tl.load(weight + columns, inside), inside)
 
 
 def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -47,7 +44,7 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
         WIDTH=width,
         PADDED_WIDTH=triton.next_power_of_2(width),
         num_warps=4 if width <= 2048 else 8,
-        **overlapping(residual.device),
+        **FUSED_ARITHMETIC,
     )
     return output
 
@@ -58,9 +55,7 @@ def _silu_multiply(
     output: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAPS)
     blocks_per_row: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks_per_row).to(tl.int64)
     columns = tl.program_id(0) % blocks_per_row * BLOCK + tl.arange(0, BLOCK)
@@ -75,5 +70,5 @@ def silu_multiply(gate_up: Tensor) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty(tokens, width)
     grid = (tokens * triton.cdiv(width, _ACTIVATION_BLOCK),)
-    _silu_multiply[grid](gate_up, output, width, _ACTIVATION_BLOCK, **overlapping(output.device))
+    _silu_multiply[grid](gate_up, output, width, _ACTIVATION_BLOCK, **FUSED_ARITHMETIC)
     return output

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.launching import await_inputs, overlapping
+from engine.kernels.gpu.launching import FUSED_ARITHMETIC
 from engine.kernels.interface import BatchLayout, HeadNorms
 from engine.kv_cache import LayerCache
 
@@ -55,7 +55,6 @@ def _rotate_and_store(
     PADDED_HEADS: tl.constexpr,
     PADDED_KV_HEADS: tl.constexpr,
     PADDED_HALF: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
@@ -68,7 +67,6 @@ def _rotate_and_store(
         sin = tl.load(rope_table + position * 2 * HALF + HALF + pairs, pairs < HALF)
     blocks = block_table + tl.load(slots + token) * table_stride
     block = tl.load(blocks + position // BLOCK_SIZE).to(tl.int64)
-    await_inputs(OVERLAPS)
     row = heads + token * (HEADS + 2 * KV_HEADS) * 2 * HALF
 
     head = tl.arange(0, PADDED_HEADS)[:, None]
@@ -120,6 +118,6 @@ def rotate_and_store(
         PADDED_HEADS=triton.next_power_of_2(query_heads),
         PADDED_KV_HEADS=triton.next_power_of_2(kv_heads),
         PADDED_HALF=triton.next_power_of_2(head_dim // 2),
-        **overlapping(heads.device),
+        **FUSED_ARITHMETIC,
     )
     return queries

@@ -19,7 +19,7 @@ from engine.kernels.gpu.attention import PagedAttention, Tile, TileChoice
 from engine.kernels.twins.workload import Workload
 
 # A tile that needs more shared memory than the card has is passed over.
-ROW_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 2), Tile(16, 32, 2, 3), Tile(16, 128, 4, 2))
+ROW_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 5), Tile(16, 32, 2, 3), Tile(16, 32, 4, 5))
 BLOCK_TILES = (Tile(128, 64, 8, 3), Tile(128, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 2))
 # Before Ampere, Triton multiplies without tensor cores, and takes minutes to compile large tiles.
 PRE_AMPERE_TILES = (Tile(16, 32, 4, 1),)

@@ -18,10 +18,10 @@ from triton.runtime import JITFunction, driver
 from triton.runtime.errors import OutOfResources
 
 from engine.execution.startup.kernels import observe
-from engine.kernels.gpu import launching, tuning
+from engine.kernels.gpu import tuning
 from engine.kernels.twins import trials
 from engine.kernels.twins.workload import Rotation
-from tests.engine.gpu_path.meta_card import META, meta_card
+from tests.engine.gpu_path.meta_card import meta_card
 from tests.engine.gpu_path.shapes import save_config
 from tests.engine.gpu_path.traffic import run_every_kind, token_bytes
 
@@ -90,7 +90,6 @@ if __name__ == "__main__":
             get_current_stream=lambda _: 0,
         )
     )
-    launching.overlapping(META).update(launch_pdl=capability >= 90, OVERLAPS=capability >= 90)
     _fastest, tuning._fastest = tuning._fastest, first_that_fits
     tuning.time_launch = lambda launch: launch() is None
     # Never a stored choice, so that each run compiles what it then reports.
