@@ -36,6 +36,7 @@ MIXED = {
     "required": ["unit"],
 }
 PARAMETERS = [SCHEMAS[0], SCHEMAS[1], SCHEMAS[2], SCHEMAS[6], SCHEMAS[7], MIXED, record()]
+PARAMETERS.append({"properties": {"a": AGE, "b": AGE}})
 TOOLS = [Function(name=f"f{at}", parameters=one, strict=True) for at, one in enumerate(PARAMETERS)]
 
 

@@ -144,6 +144,7 @@ def test_what_cannot_be_held_is_let_go_and_the_rest_is_kept():
         {"type": "object", "properties": [], "required": True},
         {"properties": {"a": {"type": "string", "required": True}}, "required": ["b", 1]},
         {"$ref": "#"},
+        {"$ref": "#/$defs/all", "$defs": {"all": True}},
         {"anyOf": [record(a=AGE), record(b=AGE)]},
         record(a={"enum": list(range(200_000))}),
     ],

@@ -1,6 +1,6 @@
 """The grammar of tool calls, from a `CallFormat` and the tools' schemas."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from deployments.api.jobs.forms.grammars import ANYTHING, GrammarError, GrammarWriter
@@ -16,16 +16,21 @@ from postprocess.markup.formats import CallFormat, Pairs
 from postprocess.messages import ValueKind
 
 _ANY_OBJECT: Schema = {"type": "object"}
-# What an object's schema may have, for its arguments to be enforced one by one.
-_KEYWORDS_OF_PAIRS = {
-    "type",
-    "properties",
-    "required",
-    "additionalProperties",
-    "$defs",
-    "definitions",
+# An object's arguments are enforced one by one, so none of these can be.
+_ACROSS_PAIRS = {
+    "allOf",
+    "anyOf",
+    "const",
+    "enum",
+    "maxProperties",
+    "minProperties",
+    "patternProperties",
 }
 _ANY_KEY = r"/[\w.-]{1,64}/"
+
+
+class StrictToolError(GrammarError):
+    pass
 
 
 def string_kinds(tool: Function) -> dict[str, ValueKind]:
@@ -120,11 +125,12 @@ class CallGrammar:
                 return self._pairs(pairs, schema, tool)
             return self._writer.json(schema)
         except Unenforceable as error:
-            raise GrammarError(f"the strict tool {tool.name!r} {error}") from None
+            raise StrictToolError(f"the strict tool {tool.name!r} {error}") from None
 
     def _pairs(self, pairs: Pairs, root: Schema, tool: Function) -> str:
         writer, schema = self._writer, resolved(root, root)
-        if tool.strict and (other := schema.keys() - _KEYWORDS_OF_PAIRS):
+        schema = schema if isinstance(schema, dict) else _ANY_OBJECT
+        if tool.strict and (other := schema.keys() & _ACROSS_PAIRS):
             raise Unenforceable(f"cannot be enforced at #/{min(other)} in this model's call format")
         before, between, _ = pairs.parts
         separator, kinds = writer.literal(pairs.separator), string_kinds(tool)
@@ -133,22 +139,16 @@ class CallGrammar:
             pair = f"{writer.literal(before)} {_ANY_KEY} {writer.literal(between)} {value}"
             return f"({pair} ({separator} {pair})*)?"
 
-        # From the last argument back: what may follow another, and what may come first.
-        later = first = ""
-        required = schema.get("required", [])
         properties = schema.get("properties", {})
+        required = dict.fromkeys(schema.get("required", []))
         unlisted = {name: True for name in required if name not in properties}
-        for key, one in reversed((properties | unlisted).items()):
-            if one is False:
-                continue
-            value = self._value(pairs, one, root, kinds.get(key))
-            pair = writer.rule(f"{writer.literal(before + key + between)} {value}")
-            if key in required:
-                first, later = f"{pair} {later}", writer.rule(f"{separator} {pair} {later}")
-            else:
-                first = writer.rule(f"{pair} {later} | {first}")
-                later = writer.rule(f"({separator} {pair})? {later}")
-        return first
+        spelt = {
+            key: f"{writer.literal(before + key + between)} "
+            + self._value(pairs, one, root, kinds.get(key))
+            for key, one in (properties | unlisted).items()
+            if one is not False
+        }
+        return _in_order(spelt, required, separator, writer)
 
     def _value(self, pairs: Pairs, schema: Any, root: Schema, kind: ValueKind | None) -> str:
         """With the end of its pair. A string that has limits gets quotes, for them to hold."""
@@ -162,6 +162,24 @@ class CallGrammar:
                     f"{writer.until(after.strip())} {writer.literal(after[len(after.rstrip()) :])}"
                 )
         return f"{writer.json(standalone(schema, root))} {writer.literal(after)}"
+
+
+def _in_order(
+    pairs: dict[str, str], required: Collection[str], separator: str, writer: GrammarWriter
+) -> str:
+    """One flat sequence, because llguidance's stack grows with a chain of rules."""
+    if separator and pairs and not any(key in required for key in pairs):
+        # With no pair that is sure to come, only this form keeps the separators between pairs.
+        pair = writer.rule(" | ".join(pairs.values()))
+        return f"({pair} ({separator} {pair})*)?"
+    pieces, has_begun = [], False
+    for key, pair in pairs.items():
+        if key in required:
+            pieces.append(f"{separator * has_begun} {pair}")
+            has_begun = True
+        else:
+            pieces.append(f"({separator} {pair})?" if has_begun else f"({pair} {separator})?")
+    return " ".join(pieces)
 
 
 def _schema_of(tool: Function) -> Schema:

@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from deployments.api.errors import invalid
-from deployments.api.jobs.forms.calls import CallGrammar
+from deployments.api.jobs.forms.calls import CallGrammar, StrictToolError
 from deployments.api.jobs.forms.catalogues import CatalogueError, Items
 from deployments.api.jobs.forms.grammars import GrammarError, GrammarWriter
 from deployments.api.schema import ChatRequest, GenerationRequest
@@ -51,7 +51,7 @@ class Constraints:
         try:
             grammar = None if items else self._grammar(request, wanted, markup)
         except GrammarError as error:
-            blamed = field if wanted and "strict tool" not in str(error) else "tools"
+            blamed = field if wanted and not isinstance(error, StrictToolError) else "tools"
             raise invalid(blamed, str(error)) from None
         bad_words, budget = self._bad_words(request.bad_words), self._budget(request, markup)
         if not (grammar or items):
