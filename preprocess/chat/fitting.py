@@ -117,6 +117,8 @@ def _fit_call(call: dict[str, Any], traits: Traits) -> dict[str, Any]:
 
 
 def _fit_results(results: list[Message], traits: Traits) -> list[Message]:
+    if traits.results and traits.results_unmarked:
+        results = list(map(_labelled, results))
     if traits.results and traits.short_ids:
         return [one | {"tool_call_id": _short_id(one.get("tool_call_id"))} for one in results]
     if traits.results or not results:
@@ -124,6 +126,12 @@ def _fit_results(results: list[Message], traits: Traits) -> list[Message]:
     opener, closer = [text_part("<tool_response>\n")], [text_part("\n</tool_response>")]
     wrapped = [_joined(_joined(opener, one["content"], ""), closer, "") for one in results]
     return [_merged([turn("user") | {"content": parts} for parts in wrapped], "\n")]
+
+
+def _labelled(result: Message) -> Message:
+    """SmolLM3 takes a bare result for a new question, and calls its tool again."""
+    label = text_part(f"Result of {result.get('name') or 'the call'}:")
+    return result | {"content": _joined([label], result["content"], "\n")}
 
 
 def _fit_system(messages: list[Message], traits: Traits, additions: list[str]) -> list[Message]:

@@ -41,6 +41,8 @@ class Traits:
     parallel_calls: bool = False
     text_beside_calls: bool = False
     results: bool = False
+    # Whether nothing in the prompt tells a result from what the user said.
+    results_unmarked: bool = False
 
 
 def turn(role: str, *texts: str, **fields: Any) -> Message:
@@ -94,6 +96,7 @@ class Prober:
         # Many templates write any role's name into the prompt, though the model knows only three.
         echoes_roles = self.keeps_role("zq_role")
         undescribed = [{"type": "function", "function": _FUNCTION}]
+        calling, result = self.calling(PROBE_CALL[0])
         return Traits(
             system=self._keeps(system, user, also="zq_listed" if has_tools else ""),
             system_at_any_end=self._keeps(system, user, answer),
@@ -114,8 +117,9 @@ class Prober:
                 *self.calling("zq_two", text=fourth),
                 answer,
             ),
-            results=(calls or has_tools or not echoes_roles)
-            and self._keeps(user, *self.calling(PROBE_CALL[0])),
+            results=(calls or has_tools or not echoes_roles) and self._keeps(user, calling, result),
+            results_unmarked=self.render(user, calling, result)
+            == self.render(user, calling, result | {"role": "user"}),
         )
 
     def _find_how_it_takes_calls(self, user: Message) -> bool:

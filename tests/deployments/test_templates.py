@@ -160,7 +160,8 @@ def test_a_template_that_ignores_calls_gets_them_in_its_models_own_format():
     )
     first = '{"name": "weather", "arguments": {"city": "Paris"}}'
     assert f"Let me look.\n<tool_call>\n{first}\n</tool_call>\n<tool_call>" in smol
-    assert "user\nIt rains.<|im_end|>\n<|im_start|>user\nIt is noon." in smol
+    in_order(smol, "user\nResult of weather:\nIt rains.<", "user\nResult of clock:\nIt is noon.<")
+    assert "Result of" not in granite
     assert f'Let me look.\n<|tool_call|>[{first}, {{"name": "clock"' in granite
     # The client's system text has displaced Granite's own word on how to call.
     in_order(granite, "Be brief.", "<|tool_call|>[", "Skies")
