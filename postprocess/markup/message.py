@@ -79,10 +79,25 @@ class MessageParser:
                 return
             cursor.take(len(form.opener))
         yield from cursor.until(_stops((form.closer,)), self._reasoning.append)
-        yield from cursor.skip_space()
-        # SmolLM3 often repeats a tag here, and then answers.
-        while (yield from cursor.skip(form.closer)) or (yield from cursor.skip(form.opener)):
+        yield from self._read_repeated_tags(form)
+
+    def _read_repeated_tags(self, form: ReasoningFormat) -> Reading[None]:
+        """SmolLM3 often closes its reasoning twice, or opens it again.
+
+        Reopened text is reasoning if it gets closed, and the answer if not. So it is held back.
+        """
+        cursor = self._cursor
+        while True:
             yield from cursor.skip_space()
+            if (yield from cursor.skip(form.closer)):
+                continue
+            if not (yield from cursor.skip(form.opener)):
+                return
+            held: list[str] = []
+            if not (yield from cursor.until(_stops((form.closer,)), held.append)):
+                cursor.add("".join(held).lstrip(), final=True)
+                return
+            self._reasoning += held
 
     def _read_calls(self, marked: bool) -> Reading[None]:
         assert self._calls is not None

@@ -48,6 +48,8 @@ BOTH = [["f", TRICKY], ["g", "{}"]]
         (HERMES, "\n<think>a</b></think>\n\nc <think>", ("a</b>", "c <think>", [])),
         (HERMES, "<think>a</think>\n</think>\nb", ("a", "b", [])),
         (HERMES, "<think>a</think>\n<think>\n\nb", ("a", "b", [])),
+        (HERMES, "<think>a</think>\n<think>\nb\n</think>\n\nc", ("a\nb\n", "c", [])),
+        (HERMES, f"<think>a</think><think>\n{tagged(F)}{tagged(G)}", ("a", "", BOTH)),
         (HERMES, "<think>cut </thi", ("cut </thi", "", [])),
         (Markup(reasoning=THINK, thinking="begun"), "a</think> b", ("a", "b", [])),
         (HERMES, f"<think>{tagged(G)}</think>", (tagged(G), "", [])),
