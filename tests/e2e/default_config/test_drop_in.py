@@ -104,6 +104,10 @@ def test_enough_beams_rank_a_small_catalogue_as_exhaustive_scoring_does(server, 
 
 def test_a_dead_end_is_a_400_and_leaves_nothing(server):
     fields = {"structured_outputs": {"choice": ["the end"]}, "bad_words": ["end"]}
+    with pytest.raises(openai.BadRequestError, match="has no item left"):
+        server.complete("a", 5, ignore_eos=False, **fields)
+    # A grammar's dead end is found only by the engine.
+    fields = {"structured_outputs": {"regex": "[0-1]"}, "bad_words": ["0", "1"]}
     with pytest.raises(openai.BadRequestError, match="allow no next token"):
         server.complete("a", 5, ignore_eos=False, **fields)
     server.wait_until_idle()

@@ -1,11 +1,13 @@
 """Keys, CORS, limits and a fuzzer, on a server of a tiny model."""
 
 import json
+import os
 import resource
 import subprocess
 import urllib.error
 import urllib.request
 from itertools import product
+from pathlib import Path
 
 import jsonschema
 import openai
@@ -91,7 +93,8 @@ def test_a_fuzzer_finds_no_5xx_and_no_answer_outside_the_description(server, tmp
     command += ["--seed=0", "--max-examples=60", "--phases=examples,fuzzing", "--no-shrink"]
     command += ["--header", f"Authorization: Bearer {KEY}", "--suppress-health-check=all"]
     before = server.total("generated_tokens")
-    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    hooked = os.environ | {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzzer_hooks.py"))}
+    ran = subprocess.run(command, cwd=tmp_path, env=hooked, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert server.total("generated_tokens") > before
 
