@@ -26,7 +26,10 @@ docker:
     - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1
     - --env RAY_SERVE_HAPROXY_MAXCONN=24000
     - --env RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=86400
-    - "--env 'RAY_SERVE_HAPROXY_RETRY_ON=conn-failure\n no option splice-request'"
+    - "--env 'RAY_SERVE_HAPROXY_RETRY_ON=conn-failure\n no option splice-request\n timeout http-request 10s'"
+    - --env RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S=40
+    - --env RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=deployments.api.edge.middlewares
+    - --env RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
     - --env RAY_AUTH_MODE=token
     - --env RAY_AUTH_TOKEN_PATH=/home/ray/auth_token
     - --env RAY_USAGE_STATS_ENABLED=0

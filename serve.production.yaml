@@ -17,7 +17,10 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_HAPROXY_MAXCONN: "24000"
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
-      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request\n timeout http-request 10s"
+      RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "40"
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.api.edge.middlewares
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
 
 applications:
   - name: rayloom

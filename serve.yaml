@@ -15,8 +15,15 @@ controller_options:
       RAY_SERVE_HAPROXY_MAXCONN: "6400"
       # When replicas change, HAProxy ends the streams that are still open after this long.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
-      # Without the second line, HAProxy misses the disconnect of a client that awaits its answer.
-      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request"
+      # Serve has no settings for the last two lines. Without them, HAProxy misses the disconnect of
+      # a client that awaits its answer, and keeps a connection that never sends its headers.
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request\n timeout http-request 10s"
+      # HAProxy closes a connection that neither sends nor takes what it should for this long.
+      RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "40"
+      # Serve answers 500 to some headers, and lets a client hide its disconnect with another.
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.api.edge.middlewares
+      # A frozen replica never drains, and would keep its CPUs and its connections for a day.
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # One machine has no load balancer in front that needs time to notice a shutdown.
       RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S: "1"
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"

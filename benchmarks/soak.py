@@ -18,15 +18,21 @@ from tests.e2e.server import wait_until
 from tests.engine.driving import random_prompts
 from tests.models import SERVABLE_VOCABULARY, save_servable
 
-KILLS, REQUESTS, USERS = 21, 10_000, 12
+KILLS, REQUESTS, USERS = 24, 10_000, 12
+# Those of one entry are killed at once.
 VICTIMS = [
-    "engine actor",
-    "pool actor",
-    "ingress",
-    "engine replica",
-    "pool replica",
-    "node",
-    "proxy",
+    ["engine actor"],
+    ["pool actor"],
+    ["ingress"],
+    ["engine replica"],
+    ["pool replica"],
+    ["node"],
+    ["proxy"],
+    ["controller"],
+    ["controller", "engine actor"],
+    ["engine actor", "pool actor"],
+    ["controller", "ingress"],
+    ["ingress", "engine replica"],
 ]
 WATCHED = ["engine actor", "pool actor", "ingress", "ledger"]
 MOST_GROWTH = 1.05
@@ -57,7 +63,11 @@ def kill(cluster: Cluster, kind: str) -> None:
         cluster.add_node("engine_worker")
     else:
         youngest.kill()
+
+
+def wait_for_the_healing(cluster: Cluster) -> None:
     time.sleep(2)
+    wait_until(lambda: cluster.processes("controller"))
     cluster.wait_until_whole(2)
 
 
@@ -90,14 +100,17 @@ def main() -> None:
         traffic = map(dict.__or__, cycle(bodies), leaving)
         excused = []
         with in_background(cluster.url, traffic, USERS, pause_s=0.05) as outcomes:
-            for kind in islice(cycle(VICTIMS), KILLS):
+            for kinds in islice(cycle(VICTIMS), KILLS):
                 began = time.monotonic()
-                kill(cluster, kind)
-                if kind in ("ingress", "proxy"):
+                for kind in kinds:
+                    kill(cluster, kind)
+                killed_at = time.monotonic()
+                wait_for_the_healing(cluster)
+                if "proxy" in kinds or "ingress" in kinds:
                     # Until a proxy is back nothing can connect. Another ingress takes over at once.
-                    excused.append((began, time.monotonic() if kind == "proxy" else began + 1))
+                    excused.append((began, time.monotonic() if "proxy" in kinds else killed_at + 1))
                 sizes = [f"{one.memory_info().rss >> 20}" for _, one in memory if one.is_running()]
-                print(f"killed: {kind}; {accepted(outcomes)} requests; MiB:", *sizes, flush=True)
+                print(f"killed: {kinds}; {accepted(outcomes)} requests; MiB:", *sizes, flush=True)
             # The deadline is for each hundred, so that it catches a stall on any machine.
             for count in range(100, REQUESTS + 1, 100):
                 wait_until(lambda count=count: accepted(outcomes) >= count)

@@ -2,7 +2,6 @@
 
 import pickle
 import zlib
-from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -10,6 +9,7 @@ from ray import serve
 from deployments.config import Config
 from deployments.engine import Engine
 from deployments.ingress import Ingress
+from deployments.local.home import Home
 from deployments.model_card import read_model
 from deployments.postprocess import Postprocess
 from deployments.scaling import by_load
@@ -20,6 +20,8 @@ from postprocess.vocabulary import Vocabulary
 _LONGEST_DRAIN_S = 24 * 3600
 # Serve gathers the replicas' loads every 10 s, and this must be longer.
 _LOAD_WINDOW_S = 12
+# Serve replaces a replica after three such waits. An ingress answers at once unless it is frozen.
+_INGRESS_HEALTH_TIMEOUT_S = 8
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -35,15 +37,13 @@ def with_device_chosen(config: Config) -> Config:
     return config.model_copy(update={"device": choose_device(config).type})
 
 
-def assemble(config: Config, failure_note: Path | None = None) -> serve.Application:
-    """With a `failure_note`, an engine that cannot start writes why there, and is not retried."""
+def assemble(config: Config, home: Home | None = None) -> serve.Application:
+    """There is a `home` only under `rayloom serve`."""
     config = config.with_key_from_environment().with_gpu_memory_shared()
     card, tokenizer = read_model(config)
     config = with_device_chosen(config)
 
     engine = _deployment(Engine, config, config.engine_gpus if config.device == "cuda" else 0)
-    if failure_note is not None:
-        engine = engine.options(max_constructor_retry_count=1)
     # Serialized here, because loading it by name would bring transformers, and so torch, into
     # the pool. Compressed, because Serve keeps the arguments in each of its checkpoints.
     serialized = tokenizer.backend_tokenizer.to_str()
@@ -51,14 +51,17 @@ def assemble(config: Config, failure_note: Path | None = None) -> serve.Applicat
     for_pool, for_engines = (
         zlib.compress(data, level=1) for data in (serialized.encode(), pickle.dumps(token_bytes))
     )
-    engines = engine.bind(config, card.model_id, card.vision, for_engines, failure_note)
+    engines = engine.bind(config, card.model_id, card.vision, for_engines, home)
     templated = bool(tokenizer.response_template)
     pool = _deployment(Postprocess, config).bind(config, card.model_id, for_pool, templated)
     return (
         _deployment(Ingress, config)
         # Past our own limit, so that an excess request gets a 429 rather than a wait in Serve.
-        .options(max_ongoing_requests=2 * config.max_open_choices + 1024)
-        .bind(config, card, engines, pool)
+        .options(
+            max_ongoing_requests=2 * config.max_open_choices + 1024,
+            health_check_timeout_s=_INGRESS_HEALTH_TIMEOUT_S,
+        )
+        .bind(config, card, for_engines, engines, pool, home)
     )
 
 

@@ -7,8 +7,10 @@ import signal
 import socket
 import sys
 import tempfile
+import traceback
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from bench import commands as bench
 from bench.errors import BenchError
@@ -18,7 +20,9 @@ from deployments.config import Config
 from deployments.from_vllm.parser import ServeParser, flag_of
 from deployments.from_vllm.settings import json_or_text
 from deployments.garbage import collection_paused
-from deployments.local_ray import isolated_environment, quiet_node_settings, serve_settings
+from deployments.local.environment import isolated_environment, quiet_node_settings, serve_settings
+from deployments.local.home import Home
+from deployments.local.supervisor import supervise
 from engine.config import EngineConfig, StartupError
 
 _ADDRESS = {"host": "127.0.0.1", "port": 8000}
@@ -117,20 +121,33 @@ def _serve(settings: dict[str, Any]) -> None:
             raise StartupError("name a model, as in `rayloom serve MODEL`")
         config = _with_absolute_paths(Config.parse(settings))
         _check_port(host, port)
-        with tempfile.TemporaryDirectory(prefix="rayloom-") as home, contextlib.chdir(home):
+        with tempfile.TemporaryDirectory(prefix="rayloom-") as folder, contextlib.chdir(folder):
             # Ray's workers import from the driver's folder, where a user's own engine.py would
             # hide ours. This one is empty.
             defaults = serve_settings() | quiet_node_settings()
-            os.environ.update(defaults | os.environ | isolated_environment(Path(home)))
-
-            with collection_paused():
-                from deployments.standalone import serve_forever
-
-            serve_forever(config, host, port, Path(home))
+            home = Home(Path(folder))
+            os.environ.update(defaults | os.environ | isolated_environment(home.folder))
+            drive = partial(_drive, config, host, port, home)
+            sys.exit(supervise(drive, home, config.shutdown_timeout_s))
     except StartupError as error:
         sys.exit(f"rayloom: {error}")
     except KeyboardInterrupt:
         pass
+
+
+def _drive(config: Config, host: str, port: int, home: Home) -> NoReturn:
+    with collection_paused():
+        from deployments.local.driver import ServerLost, serve_forever
+
+    try:
+        serve_forever(config, host, port, home)
+    except (StartupError, ServerLost) as error:
+        print(f"rayloom: {error}", file=sys.stderr, flush=True)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        # Not by Python's own way out, which would wait for threads that are waiting for Ray.
+        os._exit(1)
 
 
 def _with_absolute_paths(config: Config) -> Config:

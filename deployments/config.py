@@ -45,6 +45,9 @@ class Config(EngineConfig):
     reasoning_parser: str = Field(
         "auto", description="How the model marks its reasoning. auto tries its chat template."
     )
+    special_tokens_in_messages: bool = Field(
+        False, description="Let users, tool results and documents spell special tokens."
+    )
     catalogues: dict[str, str] = Field(
         {}, description="Files of items by name, which a request can name in place of a choice."
     )
@@ -101,6 +104,9 @@ class Config(EngineConfig):
     drain_s: float = Field(
         30, ge=0, description="After this, requests leave an engine or pool replica that is ending."
     )
+    shutdown_timeout_s: float = Field(
+        25, ge=0, description="How long `rayloom serve` lets open requests go on after a signal."
+    )
     max_retries: int = Field(
         5, ge=0, description="How often a request may lose an actor and go on elsewhere."
     )
@@ -109,6 +115,17 @@ class Config(EngineConfig):
     )
 
     max_body_bytes: int = Field(32 * 2**20, ge=1, description="The largest request body.")
+    max_body_bytes_in_flight: int = Field(
+        2**28, ge=1, description="All the bodies that an ingress replica is receiving or reading."
+    )
+    body_timeout_s: float = Field(30, gt=0, description="The longest pause in a request body.")
+    max_reading_s: float = Field(
+        30, gt=0, description="The time to parse and tokenize a request, and compile its grammar."
+    )
+    max_reading_bytes: int = Field(3 * 2**28, ge=1, description="The memory to do that in.")
+    max_reply_bytes: int = Field(
+        2**28, ge=1, description="The largest reply. A stream's own output does not count."
+    )
     max_json_depth: int = Field(64, ge=4, description="The deepest nesting in a request body.")
     max_prompts: int = Field(1024, ge=1, description="Prompts in one request.")
     max_choices: int = Field(16384, ge=1, description="Prompts times n in one request.")

@@ -12,7 +12,6 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -20,11 +19,14 @@ import ray
 
 from deployments.config import Config, usable_cores
 from deployments.garbage import collection_paused
+from deployments.local.home import Home
 from deployments.log import log
+from deployments.transport.backlog import Backlog
 from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
 from deployments.transport.routing import PREFIXES_REMEMBERED, Remember
 from engine.config import StartupError
+from engine.constraints.lanes import ENGINE_STACK_BYTES, stacks_of
 from engine.messages import Abort, Generate, Survivors, TokenBatch, VisionSpec
 from engine.snapshot import EngineSnapshot
 
@@ -61,7 +63,7 @@ class Engine(ActorHost):
         model_id: str,
         vision: VisionSpec | None,
         packed_tokens: bytes,
-        failure_note: Path | None,
+        home: Home | None,
     ) -> None:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         try:
@@ -69,10 +71,13 @@ class Engine(ActorHost):
         except StartupError as error:
             # Serve shows a replica's failure only in its status and its log files.
             cause = str(getattr(error, "cause", error))
-            if failure_note is None:
+            if home is None:
                 log.error("The engine cannot start: %s", cause)
             else:
-                await asyncio.to_thread(failure_note.write_text, cause)
+                # Under another name first, so that it is never read half written.
+                draft = home.failure_note.with_suffix(f".{os.getpid()}")
+                draft.write_text(cause)
+                draft.replace(home.failure_note)
             raise
 
 
@@ -109,7 +114,9 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
     async def start(self) -> None:
         warm: Future[None] = Future()
         loop = asyncio.get_running_loop()
-        threading.Thread(target=self._run, args=(loop, warm), name="steps", daemon=True).start()
+        # It frees grammars, which llguidance also does by recursion.
+        with stacks_of(ENGINE_STACK_BYTES):
+            threading.Thread(target=self._run, args=(loop, warm), name="steps", daemon=True).start()
         await asyncio.wrap_future(warm)
         await super().start()
 
@@ -174,8 +181,12 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         unheard = islice(
             reversed(self._prefix_hashes), self._num_hashes_told - claim.num_hashes_heard
         )
+        others = Backlog()
+        for holder in self._holds.keys() - {claim.holder}:
+            others.update(self._holds[holder].claim.backlog)
         return replace(
             super()._report(claim),
+            backlog_of_others=others,
             num_slots=snapshot.max_sequences,
             kv_blocks=snapshot.kv_blocks,
             may_try_suspects=claim.holder == self._judge,

@@ -1,18 +1,18 @@
-"""What the API needs to know of the model, read once when the app is built."""
+"""Reads the `ModelCard`, once when the app is built, and loads what prepares prompts."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from PIL import Image
 from pydantic import ValidationError
 
+from deployments.api.card import ModelCard
 from deployments.api.jobs.forms.catalogues import Items, read_items
 from deployments.api.schema import ModelDefaults
 from deployments.config import Config
 from deployments.garbage import collection_paused
 from deployments.tokenizer import load_tokenizer
 from engine.config import StartupError
-from engine.messages import Catalogue, VisionSpec
+from engine.messages import Catalogue
 from engine.models.files import one_line, read_json
 from engine.models.overrides import read_config_fields
 from preprocess.families import family_of
@@ -24,21 +24,6 @@ with collection_paused():
 
     from deployments.chat_settings import check_chat_settings, read_chat_template
     from engine.models.info import read_info
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    name: str
-    # Replicas work together only if this is the same, which it is for the same model and context.
-    model_id: str
-    vocab_size: int
-    max_model_len: int
-    eos_token_ids: tuple[int, ...]
-    defaults: ModelDefaults
-    vision: VisionSpec | None
-    # What the config's files hold, since a replica's node may not have those.
-    chat_template: str | None = None
-    catalogues: dict[str, Catalogue] = field(default_factory=dict)
 
 
 def load_preprocessing(

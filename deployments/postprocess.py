@@ -42,6 +42,7 @@ class PostprocessActor(Endpoint[Delta]):
         self._table = StreamTable(Vocabulary(zlib.decompress(compressed_tokenizer).decode()))
         self._engines: dict[int, Link] = {}
         self._followers: dict[int, asyncio.Task[None]] = {}
+        self._describer: asyncio.Task[None] | None = None
         self._opened = 0
 
     async def deliver(self, messages: list[Open | Close]) -> None:
@@ -94,7 +95,18 @@ class PostprocessActor(Endpoint[Delta]):
             )
             self._send_outgoing()
 
+    async def _describe_searches(self) -> None:
+        while self._table.describing:
+            began = time.monotonic()
+            self._table.describe_some()
+            self._send_outgoing()
+            self._busy_s += time.monotonic() - began
+            # Not 0, because Ray's own threads need Python's lock to deliver other streams.
+            await asyncio.sleep(0.001)
+
     def _send_outgoing(self) -> None:
+        if self._table.describing and (self._describer is None or self._describer.done()):
+            self._describer = asyncio.create_task(self._describe_searches())
         outgoing = self._table.take_outgoing()
         for ingress, deltas in outgoing.deltas_by_ingress.items():
             self._mailboxes[ingress].put(*deltas)

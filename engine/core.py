@@ -99,7 +99,7 @@ class Engine:
             # On the CPU, `submit` lasts as long as the step. Readers should see what it runs.
             self._publish()
             is_first = not in_flight
-            if step.all_grammars:
+            if step.needs_masks:
                 self._unmasked = step, self.executor.submit_forward(step.plan)
             else:
                 in_flight.append((step, self.executor.submit(step.plan)))

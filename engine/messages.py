@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 TokenIds = NDArray[np.int32]
+# What a sampler gives in place of a token if the scores have a NaN or a positive infinity.
+NO_TOKEN = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +136,13 @@ class Generate:
     priority: int = 0
     # Only requests with the same salt share cached prefixes.
     salt: bytes = b""
+    # The same for all prompts of one client request, which get one share of an engine between them.
+    # They must have the same priority. By default, `first_id`.
+    shared_owner: int | None = None
+
+    @property
+    def owner(self) -> int:
+        return self.first_id if self.shared_owner is None else self.shared_owner
 
     def samples(self) -> dict[int, Sequence[int]]:
         """The index of each sample to generate, and its output so far.
@@ -179,6 +188,8 @@ class Finish(IntEnum):
     ABORTED = 3
     # Its constraint allows no token, or has run into a limit.
     STUCK = 4
+    # The model's logits for it have a NaN or an infinity.
+    NOT_FINITE = 5
 
 
 class ScoreKind(IntEnum):

@@ -1,6 +1,7 @@
 """What crosses process boundaries between the ingress and the pool."""
 
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
@@ -9,8 +10,11 @@ from postprocess.markup.formats import CallFormat, ReasoningFormat
 
 # What response templates call a message's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-# After an error the request may go on elsewhere. One that is stuck would be so again.
-FinishReason = Literal["stop", "length", "error", "stuck"]
+# After an error the request may go on elsewhere. The last two would happen again: "stuck" is the
+# fault of the request's constraints, and "broken" that of the model or of our own code.
+FinishReason = Literal["stop", "length", "error", "stuck", "broken"]
+# How many scores, alternatives included, take a few milliseconds to unpack and write.
+_SCORES_PER_RUN = 2048
 
 
 class ValueKind(Enum):
@@ -115,11 +119,63 @@ class TokenLogprob(NamedTuple):
     rank: int = 0
 
 
+class PackedLogprobs:
+    """A long list of `TokenLogprob`, kept as runs that are pickled already.
+
+    A million scores as objects would stall each process that they pass through, and its garbage
+    collector. Packed, they are a few hundred strings of bytes until the reply is written.
+    """
+
+    __slots__ = ("_length", "_open", "_packed", "_scores_in_open")
+
+    def __init__(self) -> None:
+        self._packed: list[bytes] = []
+        self._open: list[TokenLogprob] = []
+        self._length = self._scores_in_open = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[TokenLogprob]:
+        return (entry for run in self.runs() for entry in run)
+
+    def append(self, entry: TokenLogprob) -> None:
+        """Its alternatives may still be added, until the next call."""
+        self._scores_in_open += 1 + len(self._open[-1].top) if self._open else 0
+        if self._scores_in_open >= _SCORES_PER_RUN:
+            self.seal()
+        self._open.append(entry)
+        self._length += 1
+
+    def extend(self, entries: Iterable[TokenLogprob]) -> None:
+        if isinstance(entries, PackedLogprobs) and not entries._open:
+            self.seal()
+            self._packed += entries._packed
+            self._length += len(entries)
+        else:
+            for entry in entries:
+                self.append(entry)
+
+    def seal(self) -> None:
+        """Pack the entries that are still objects."""
+        if self._open:
+            self._packed.append(pickle.dumps(list(map(tuple, self._open))))
+        self._open, self._scores_in_open = [], 0
+
+    def runs(self) -> Iterator[list[TokenLogprob]]:
+        for run in self._packed:
+            yield list(map(TokenLogprob._make, pickle.loads(run)))
+        yield self._open
+
+
+Logprobs = list[TokenLogprob] | PackedLogprobs
+
+
 class PromptReport(NamedTuple):
     cached_tokens: int
     # Empty unless the prompt was scored.
     text: str
-    logprobs: list[TokenLogprob]
+    logprobs: Logprobs
 
 
 class CallDelta(NamedTuple):
@@ -145,7 +201,7 @@ class Delta(NamedTuple):
     # A search has one delta, which holds one for each of its beams, best first.
     beams: "list[Delta] | None" = None
     score: float | None = None
-    logprobs: list[TokenLogprob] | None = None
+    logprobs: Logprobs | None = None
     # With the first delta of a prompt's first choice, if there is anything to report.
     prompt: PromptReport | None = None
     reasoning: str = ""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from engine.messages import ScoreKind
 from postprocess.detokenizer import Detokenizer
-from postprocess.messages import Open, PromptReport, TokenLogprob
+from postprocess.messages import Open, PackedLogprobs, PromptReport, TokenLogprob
 from postprocess.vocabulary import Vocabulary
 
 # A row of `TOKEN_SCORE`.
@@ -27,7 +27,7 @@ class ScoreSheet:
         self._vocabulary = vocabulary
         self._request = request
         self._cached_tokens = 0
-        self._prompt: list[TokenLogprob] = []
+        self._prompt = PackedLogprobs()
         self._ahead: deque[TokenLogprob] = deque()
         self._output: list[TokenLogprob] = []
         self._offset = 0
@@ -64,8 +64,9 @@ class ScoreSheet:
         if not (self._prompt or self._cached_tokens):
             return None
         text = "".join([*self._pieces, self._detokenizer.flush()]) if self._prompt else ""
-        report = PromptReport(self._cached_tokens, text, self._prompt)
-        self._prompt, self._cached_tokens = [], 0
+        self._prompt.seal()
+        report = PromptReport(self._cached_tokens, text, self._prompt or [])
+        self._prompt, self._cached_tokens = PackedLogprobs(), 0
         return report
 
     def _begin_prompt(self) -> None:
@@ -73,10 +74,10 @@ class ScoreSheet:
         assert token is not None
         self._detokenizer = Detokenizer(self._vocabulary, [], self._request.text)
         self._pieces: list[str] = []
-        self._prompt = []
+        self._prompt, self._prompt_offset = PackedLogprobs(), 0
         self._add_to_prompt(TokenLogprob(self._vocabulary[token].bytes, None, 0, [], token))
 
     def _add_to_prompt(self, entry: TokenLogprob) -> None:
-        offset = self._prompt[-1].offset + len(self._pieces[-1]) if self._prompt else 0
-        self._prompt.append(entry._replace(offset=offset))
+        self._prompt.append(entry._replace(offset=self._prompt_offset))
         self._pieces.append(self._detokenizer.step(entry.token))
+        self._prompt_offset += len(self._pieces[-1])

@@ -8,11 +8,21 @@ from numpy.typing import NDArray
 from engine.messages import BeamStep, Finish, Survivors
 from postprocess.books import Books, Path
 from postprocess.detokenizer import Detokenizer
-from postprocess.messages import Delta, FinishReason, Open, RankingParams, TokenLogprob
+from postprocess.messages import (
+    Delta,
+    FinishReason,
+    Open,
+    PackedLogprobs,
+    RankingParams,
+    TokenLogprob,
+)
 from postprocess.scores import ScoreRow, ScoreSheet, floored
 from postprocess.stops import StopStrings
 from postprocess.stream import FAILURES, TextStream
 from postprocess.vocabulary import Vocabulary
+
+# A wide search ends with more text than other streams could wait for. It is made in such slices.
+_TOKENS_AT_ONCE = 4096
 
 
 class TextSearch:
@@ -26,6 +36,8 @@ class TextSearch:
         self._stops = StopStrings(request.text.stop)
         self._failure: str | None = None
         self._beams: list[Delta] | None = None
+        # The best beams that have no text yet, once the search is over. The last is next.
+        self.undescribed: list[Path] = []
         self._sheet = ScoreSheet(vocabulary, request, scores_prompt=False)
 
     def note(self, scores: Iterable[ScoreRow]) -> None:
@@ -48,15 +60,25 @@ class TextSearch:
             ended = np.flatnonzero(step.candidates["finish"])
         self._books.record(step, survivors, ended)
         if self._books.settled:
-            self._beams = list(map(self._describe, self._books.ranking()))
-            self.finish_reason = "stop"
-            if self._beams:
-                self._beams[0] = self._beams[0]._replace(prompt=self._sheet.take_report())
-            else:
+            self._beams, self.undescribed = [], list(self._books.ranking())[::-1]
+            if not self.undescribed:
                 self.push(0, Finish.STUCK)
+            self.describe_some()
         elif self.request.text.stop:
             return Survivors(step.sequence_id, step.attempt, survivors)
         return None
+
+    def describe_some(self) -> None:
+        """Make the text of the next few beams. With the last of them, the search has finished."""
+        assert self._beams is not None
+        work = 0
+        while self.undescribed and work < _TOKENS_AT_ONCE:
+            path = self.undescribed.pop()
+            self._beams.append(self._describe(path))
+            work += len(path.candidates) + path.alternatives.size
+        if self._beams and not self.undescribed:
+            self._beams[0] = self._beams[0]._replace(prompt=self._sheet.take_report())
+            self.finish_reason = "stop"
 
     def push(self, token_id: int, finish: int) -> None:
         """The only row that a search can get is that of a failure."""
@@ -96,8 +118,8 @@ class TextSearch:
         logprobs = self._logprobs(path) if self._params.logprobs else None
         return text.take_delta(self.request.first_id)._replace(score=path.score, logprobs=logprobs)
 
-    def _logprobs(self, path: Path) -> list[TokenLogprob]:
-        vocabulary, entries, offset = self._vocabulary, [], 0
+    def _logprobs(self, path: Path) -> PackedLogprobs:
+        vocabulary, entries, offset = self._vocabulary, PackedLogprobs(), 0
         detokenizer = Detokenizer(vocabulary, self.request.prompt_tail, self.request.text)
         chosen = path.candidates[["token", "logprob"]].tolist()
         for (token, logprob), others in zip(chosen, path.alternatives.tolist(), strict=True):
@@ -105,4 +127,5 @@ class TextSearch:
             raw = vocabulary[token].bytes
             entries.append(TokenLogprob(raw, floored(logprob), offset, top, token))
             offset += len(detokenizer.step(token))
+        entries.seal()
         return entries

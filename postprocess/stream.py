@@ -18,6 +18,11 @@ _STOP_TOKEN, _LENGTH, _ABORTED = int(Finish.STOP_TOKEN), int(Finish.LENGTH), int
 FAILURES: dict[int, tuple[FinishReason, str]] = {
     Finish.ABORTED: ("error", "The engine dropped the request."),
     Finish.STUCK: ("stuck", "The request's constraints allow no next token, or are too complex."),
+    Finish.NOT_FINITE: (
+        "broken",
+        "The model's logits for this request are not finite. Its weights may be damaged, or they "
+        "overflow in this dtype.",
+    ),
 }
 
 

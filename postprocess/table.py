@@ -1,7 +1,7 @@
 """All the streams of one pool actor: token batches in, deltas and aborts out."""
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -50,6 +50,8 @@ class StreamTable:
         self._vocabulary = vocabulary
         self.streams: dict[int, _Stream] = {}
         self.unclaimed: dict[int, _Unclaimed] = {}
+        # The ids of the searches that are over, and wait for `describe_some`.
+        self.describing: deque[int] = deque()
         self.dropped_tokens = 0
         self._outgoing = Outgoing()
 
@@ -81,6 +83,20 @@ class StreamTable:
         self._advance_searches(batch.beams or (), engine, now)
         columns = batch.sequence_ids.tolist(), batch.token_ids.tolist(), batch.finishes.tolist()
         self._advance(zip(*columns, strict=True), engine, now)
+
+    def describe_some(self) -> None:
+        """Do a few milliseconds of work for the next search in `describing`."""
+        sequence_id = self.describing.popleft()
+        if isinstance(search := self.streams.get(sequence_id), TextSearch):
+            try:
+                search.describe_some()
+            except Exception:
+                _log.exception("Could not describe the beams of sequence %d", sequence_id)
+                search.fail("The beams could not be detokenized.")
+            if search.finish_reason:
+                self._report({sequence_id: search}, ended_in_engine={sequence_id})
+            else:
+                self.describing.append(sequence_id)
 
     def fail_where(self, affected: Callable[[Open], bool], cause: str) -> None:
         failed = {key: stream for key, stream in self.streams.items() if affected(stream.request)}
@@ -114,6 +130,8 @@ class StreamTable:
             if (stream := self.streams.get(sequence_id)) is None:
                 self._set_aside(row, engine, now)
                 continue
+            if finish and isinstance(stream, TextSearch) and stream.undescribed:
+                continue  # The engine confirms the abort of a search that is over.
             touched[sequence_id] = stream
             if finish:
                 ended_in_engine.add(sequence_id)
@@ -134,6 +152,8 @@ class StreamTable:
                 # Packed anew, so that it keeps no batch in the object store.
                 early.steps += BeamSteps.pack([step]) or ()
                 continue
+            if search.undescribed:
+                continue
             try:
                 if survivors := search.advance(step):
                     self._outgoing.survivors_by_engine[engine].append(survivors)
@@ -143,6 +163,9 @@ class StreamTable:
             if search.finish_reason:
                 over = {step.sequence_id} if step.candidates["finish"].all() else set()
                 self._report({step.sequence_id: search}, ended_in_engine=over)
+            elif search.undescribed:
+                self.describing.append(step.sequence_id)
+                self._outgoing.aborts_by_engine[engine].append(step.sequence_id)
 
     def _set_aside(self, row: Row, engine: int, now: float) -> None:
         sequence_id, _, finish = row
@@ -158,7 +181,14 @@ class StreamTable:
     def _report(self, streams: dict[int, _Stream], ended_in_engine: set[int]) -> None:
         outgoing = self._outgoing
         for sequence_id, stream in streams.items():
-            delta = stream.take_delta(sequence_id)
+            try:
+                delta = stream.take_delta(sequence_id)
+            except Exception:  # This parses the model's output, which a client can steer.
+                _log.exception("Could not parse the output of sequence %d", sequence_id)
+                stream.finish_reason = "broken"
+                delta = Delta.empty(sequence_id, "broken")._replace(
+                    stop_reason="The output could not be parsed."
+                )
             outgoing.deltas_by_ingress[stream.request.reply_to].append(delta)
             if stream.finish_reason:
                 del self.streams[sequence_id]

@@ -1,19 +1,18 @@
 """Text, token ids and chat messages to the token ids of a prompt."""
 
 import inspect
-import secrets
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 from transformers import TokenizersBackend
 
 from engine.messages import TokenIds
+from preprocess.special_text import ANCHOR, SpecialText, is_escaped, unescaped
 from preprocess.updates import (
     TargetMissing,
     Update,
@@ -24,8 +23,6 @@ from preprocess.updates import (
 )
 
 _TAIL_TOKENS = 2
-# Random, so that no prompt has it.
-_ANCHOR = f"<{secrets.token_hex(16)}>"
 # A template variable with one of these names would set an option of the call that renders it.
 RESERVED_TEMPLATE_VARIABLES = frozenset(
     inspect.signature(TokenizersBackend.apply_chat_template).parameters
@@ -44,8 +41,6 @@ class PromptTooLong(Exception):
 
 
 class PromptEncoder:
-    """Safe to call from several threads. Tokenizing releases the GIL."""
-
     def __init__(self, tokenizer: TokenizersBackend, vocab_size: int, max_model_len: int) -> None:
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer
@@ -59,10 +54,25 @@ class PromptEncoder:
         self._special_ids = frozenset(self._specials.values())
         # Some tokenizers have thousands, and every chat asks about the same few texts.
         self._special_tokens_in = lru_cache(16)(self._find_special_tokens)
+        self.guard_turn_markers("")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._tokenizer, self._vocab_size, self._max_model_len)
+
+    def guard_turn_markers(self, between_turns: str) -> None:
+        """Treat the added tokens in this text as special. DeepSeek's files do not call them so."""
+        guarded = {
+            token_id: token
+            for token_id, token in self._backend.get_added_tokens_decoder().items()
+            if token.special or (token.content.strip() and token.content in between_turns)
+        }
+        self.special_text = SpecialText(self._backend, guarded)
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        if (at_least := len(text) // self._longest_token) > self._max_model_len:
+        if (at_least := len(unescaped(text)) // self._longest_token) > self._max_model_len:
             raise PromptTooLong(at_least)
+        if is_escaped(text):
+            return self.special_text.encode(text, add_special_tokens)
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def from_text(self, text: str, add_special_tokens: bool) -> TokenIds:
@@ -109,19 +119,12 @@ class PromptEncoder:
                 raise PromptError("the text has something that reads as an image marker")
 
         def encode(anchored: str) -> TokenIds:
-            encoding = self._anchored.encode(anchored, add_special_tokens=add_special_tokens)
-            return np.array(encoding.ids, np.int32)
+            return np.array(self.special_text.encode(anchored, add_special_tokens), np.int32)
 
         try:
             return apply_updates(token_ids, updates)
         except TargetMissing:
-            return apply_updates_to_text(text, updates, encode, _ANCHOR)
-
-    @cached_property
-    def _anchored(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_str(self._backend.to_str())
-        tokenizer.add_special_tokens([_ANCHOR])
-        return tokenizer
+            return apply_updates_to_text(text, updates, encode, ANCHOR)
 
     def starts_with_bos(self, text: str) -> bool:
         return text.startswith(self._tokenizer.bos_token or ())

@@ -4,12 +4,13 @@ import json
 from collections import defaultdict
 from types import SimpleNamespace
 
-from deployments.api.jobs.builder import JobBuilder
-from deployments.api.replies import ChatReply, CompletionReply
+from deployments.api.reading.tasks import ReaderSetup, Task, TaskRunner
+from deployments.api.replies.openai import ChatReply, CompletionReply
 from deployments.config import Config
 from deployments.metrics.tally import Tally
 from deployments.model_card import load_preprocessing, read_model
-from deployments.transport.generation import Generation, Placement, Stuck
+from deployments.transport.backlog import Backlog
+from deployments.transport.generation import Generation, GenerationFailed, Placement, Stuck
 from engine.messages import Abort
 from postprocess.messages import Open
 from postprocess.table import StreamTable
@@ -32,8 +33,13 @@ class Pipeline:
             **{"num_gpu_blocks_override": 2000} | settings,
         )
         self.table = StreamTable(vocabulary)
-        blocks = self.engine.scheduler.kv.capacity // 2
-        self.jobs = JobBuilder(config, card, *load_preprocessing(config, tokenizer), lambda: blocks)
+        self._kv_blocks = self.engine.scheduler.kv.capacity // 2
+        encoder, family = load_preprocessing(config, tokenizer)
+        setup = ReaderSetup(
+            config=config, card=card, encoder=encoder, family=family, packed_tokens=b""
+        )
+        self._runner = TaskRunner(setup, lambda field: None)
+        self.jobs = self._runner._jobs
         self._next_id = 0
 
     def ask(self, **body):
@@ -53,6 +59,8 @@ class Pipeline:
         steps = 0
         while not self.engine.idle:
             self._pass_on(self.engine.step())
+            while self.table.describing:
+                self.table.describe_some()
             outgoing = self.table.take_outgoing()
             for message in (*outgoing.survivors_by_engine[0], Abort(outgoing.aborts_by_engine[0])):
                 self._pass_on(self.engine.receive(message))
@@ -61,6 +69,8 @@ class Pipeline:
                     continue
                 if delta.finish_reason in ("stuck", "error"):
                     raise Stuck(delta.stop_reason)
+                if delta.finish_reason == "broken":
+                    raise GenerationFailed(delta.stop_reason)
                 (generation := routes[delta.sequence_id]).receive(delta, 0)
                 updates[generation] += generation._inbox.items
                 generation._inbox.items.clear()
@@ -68,21 +78,22 @@ class Pipeline:
                 place()
         assert self.engine.snapshot.stats()["kv_blocks_used"] == len(self.table.streams) == 0
         return [
-            _chunks(reply, updates[generation])
-            if streamed
-            else json.loads(json.dumps(reply.whole(updates[generation])))
+            (_chunks if streamed else _whole)(reply, updates[generation])
             for generation, reply, streamed in flights
         ]
 
     def _prepare(self, body):
         chat = "messages" in body
-        request, job = (self.jobs.chat if chat else self.jobs.completion)(json.dumps(body).encode())
-        reply = (ChatReply if chat else CompletionReply)("model", request, job, "id")
-        return Generation("id", job, 0, Tally()), reply, request.stream
+        route, data = "chat" if chat else "completion", json.dumps(body).encode()
+        prepared = self._runner.run(Task(route, data, self._kv_blocks))
+        reply = (ChatReply if chat else CompletionReply)("model", prepared, "id")
+        return Generation("id", prepared.job, 0, Tally()), reply, prepared.options.stream
 
     def _placement(self):
         def member(send):
-            return SimpleNamespace(address=0, reply_to=0, open_sequences=0, send=send)
+            return SimpleNamespace(
+                address=0, reply_to=0, open_sequences=0, backlog=Backlog(), send=send
+            )
 
         self._next_id += 10**6
         engine = member(lambda message: self._pass_on(self.engine.receive(message)))
@@ -96,9 +107,12 @@ class Pipeline:
             self.table.process(batch, 0, 0)
 
 
+def _whole(reply, updates):
+    reply.gather(updates)
+    return json.loads(b"".join(reply.whole()))
+
+
 def _chunks(reply, updates):
-    *events, done, _ = (b"".join(reply.events([one]) for one in updates) + reply.closing()).split(
-        b"\n\n"
-    )
+    *events, done, _ = b"".join([*reply.events(updates), reply.closing()]).split(b"\n\n")
     assert done == b"data: [DONE]"
     return [json.loads(event.removeprefix(b"data: ")) for event in events]

@@ -3,11 +3,12 @@
 from typing import Any
 
 import orjson
-from fastapi import Response
+from starlette.responses import Response
 
 _TYPES = {
     401: "AuthenticationError",
     404: "NotFoundError",
+    408: "RequestTimeoutError",
     422: "UnprocessableEntityError",
     429: "RateLimitError",
     500: "InternalServerError",

@@ -1,15 +1,14 @@
 """The HTTP routes."""
 
 import asyncio
-import re
 import secrets
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cached_property, partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
@@ -19,40 +18,27 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.api.body import read_body
+from deployments.api.card import ModelCard
 from deployments.api.errors import ApiError, json_response
-from deployments.api.jobs.builder import JobBuilder
-from deployments.api.jobs.images import AwaitingImages, ImageLoader
+from deployments.api.jobs.builder import AwaitingImages
+from deployments.api.jobs.images import ImageLoader
 from deployments.api.keys import Keys
+from deployments.api.open_requests import OpenRequest, OpenRequests
 from deployments.api.openapi import OPEN_ROUTES, describe
-from deployments.api.replies import DONE, ChatReply, CompletionReply, event
-from deployments.api.schema import GenerationRequest
+from deployments.api.reading.readers import Readers
+from deployments.api.reading.tasks import Prepared, Route, Task
+from deployments.api.reading.uploads import Uploads
+from deployments.api.replies.openai import ChatReply, CompletionReply
+from deployments.api.replies.writer import ReplyWriter
 from deployments.config import Config
 from deployments.log import log
 from deployments.metrics.exposition import render
 from deployments.metrics.reporter import Reporter
-from deployments.model_card import ModelCard
 from deployments.transport.dispatcher import Dispatcher, QueueFull, RetriesExhausted
-from deployments.transport.generation import Generation, GenerationFailed, Job, Stuck, Unavailable
+from deployments.transport.generation import GenerationFailed, Stuck, Unavailable
+from preprocess.families.family import Family, Size
 
-_Built = tuple[GenerationRequest, Job | AwaitingImages]
-_BuildJob = Callable[[bytes], _Built]
 _Handler = Callable[[Request], Awaitable[Response]]
-_Result = TypeVar("_Result")
-
-# Up to here, tokenizing takes about a millisecond, and a thread would cost more than it saves.
-_INLINE_BODY_BYTES = 4096
-# From here on it can take seconds, which ordinary long prompts must not queue behind.
-_HUGE_BODY_BYTES = 2**20
-# A short body may still have a grammar that is slow to check. JSON can spell any key in escapes.
-_MAY_HAVE_A_GRAMMAR = re.compile(
-    rb'"(response_format|structured_outputs|tools|functions|guided_(json|regex|choice|grammar))"'
-    rb"|\\u00[5-7]"
-)
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
 
 
 class _Deferred(Response):
@@ -73,6 +59,8 @@ class _Deferred(Response):
 def _let_go(error: BaseException) -> None:
     """Or its traceback keeps the request's prompts and pixels until a full garbage collection."""
     traceback.clear_frames(error.__traceback__)
+    if error.__context__ is not None:
+        _let_go(error.__context__)
 
 
 class Routes:
@@ -80,27 +68,29 @@ class Routes:
         self,
         config: Config,
         card: ModelCard,
-        jobs: JobBuilder,
+        readers: Readers,
         dispatcher: Dispatcher,
         reporter: Reporter,
+        family: Family | None = None,
     ) -> None:
         self._config = config
         self._card = card
         self._dispatcher = dispatcher
         self._reporter = reporter
-        self._long_bodies, self._huge_bodies = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
-        self._grammars = ThreadPoolExecutor(2)
+        self._readers = readers
+        self._uploads = Uploads(config)
         self._keys = Keys(config.api_key)
-        self._images = ImageLoader(config)
+        self._images = ImageLoader(config, family) if family else None
         self._started = int(time.time())
-        self.open_requests = 0
+        # This bounds the requests that are still being read, or that wait for an engine.
+        self.open_requests = OpenRequests(config.max_open_choices, reporter.tally)
 
         self.app = app = FastAPI(title="Rayloom", openapi_url=None)
         routes: list[tuple[str, str, _Handler]] = [
-            ("POST", "/v1/completions", partial(self._generate, jobs.completion, CompletionReply)),
-            ("POST", "/v1/chat/completions", partial(self._generate, jobs.chat, ChatReply)),
-            ("POST", "/tokenize", partial(self._convert, jobs.tokenize)),
-            ("POST", "/detokenize", partial(self._convert, jobs.detokenize)),
+            ("POST", "/v1/completions", partial(self._generate, "completion", CompletionReply)),
+            ("POST", "/v1/chat/completions", partial(self._generate, "chat", ChatReply)),
+            ("POST", "/tokenize", partial(self._convert, "tokenize")),
+            ("POST", "/detokenize", partial(self._convert, "detokenize")),
             ("GET", "/v1/models", self._models),
             ("GET", "/v1/models/{id:path}", self._model),
             ("GET", "/health", self._health),
@@ -124,96 +114,72 @@ class Routes:
             return self._record("", error).response()
         return await handler(http)
 
-    async def _convert(self, convert: Callable[[bytes], dict[str, Any]], http: Request) -> Response:
-        self._count_open(1)
+    async def _convert(self, route: Route, http: Request) -> Response:
         try:
-            return json_response(await self._work_on(await self._body(http), convert))
+            async with (
+                self.open_requests.admit() as request,
+                self._uploads.body_of(http, request) as body,
+            ):
+                answer = await self._readers.run(Task(route, body, self._dispatcher.kv_blocks))
+                return Response(answer, media_type="application/json")
         except ClientDisconnect:
             return Response(status_code=499)
         except Exception as error:
             return self._record(f"tokn-{secrets.token_hex(16)}", error).response()
-        finally:
-            self._count_open(-1)
 
     async def _generate(
-        self, build_job: _BuildJob, reply_class: type[CompletionReply], http: Request
+        self, route: Route, reply_class: type[CompletionReply], http: Request
     ) -> Response:
-        request_id, arrived_at = (
-            f"{reply_class.id_prefix}-{secrets.token_hex(16)}",
-            time.monotonic(),
-        )
+        request_id = f"{reply_class.id_prefix}-{secrets.token_hex(16)}"
+        arrived_at = time.monotonic()
+
+        async def answer(request: OpenRequest, writer: ReplyWriter) -> None:
+            with ExitStack() as until_the_end:
+                prepared = await self._prepare(route, http, request, until_the_end)
+                reply = reply_class(self._card.name, prepared, request_id)
+                async with self._dispatcher.run(request_id, prepared.job, arrived_at) as generation:
+                    if prepared.options.stream:
+                        await writer.begin_stream()
+                        async for updates in generation:
+                            await writer.events(reply.events(updates))
+                        await writer.end(reply.closing())
+                    else:
+                        async for updates in generation:
+                            reply.gather(updates)
+                        await writer.json(reply.whole())
 
         # Serve cancels this task when the client disconnects, which aborts the job.
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            self._count_open(1)
+            writer = ReplyWriter(send)
             try:
-                request, draft = await self._read(build_job, http)
-                async with (
-                    self._images.completed(draft) as job,
-                    self._dispatcher.run(request_id, job, arrived_at) as generation,
-                ):
-                    reply = reply_class(self._card.name, request, job, request_id)
-                    if request.stream:
-                        await self._stream(generation, reply, send)
-                    else:
-                        updates = [update async for batch in generation for update in batch]
-                        # Scores can be a million small objects.
-                        scored = (
-                            request.alternatives is not None or request.prompt_logprobs is not None
-                        )
-                        whole = (
-                            await asyncio.to_thread(reply.whole, updates)
-                            if scored
-                            else reply.whole(updates)
-                        )
-                        await json_response(whole)(scope, receive, send)
+                async with self.open_requests.admit() as request:
+                    await answer(request, writer)
             except ClientDisconnect:
                 pass
             except Exception as error:
-                await self._record(request_id, error).response()(scope, receive, send)
-            finally:
-                self._count_open(-1)
+                await writer.fail(self._record(request_id, error))
 
         return _Deferred(respond)
 
-    async def _read(self, build_job: _BuildJob, http: Request) -> _Built:
+    async def _prepare(
+        self, route: Route, http: Request, request: OpenRequest, until_the_end: ExitStack
+    ) -> Prepared:
         self._dispatcher.check_capacity()
-        body = await self._body(http)
-        if not self._dispatcher.kv_blocks:  # A search is checked against it.
-            await self._dispatcher.wait_until_ready(self._config.recovery_timeout_s)
-        return await self._work_on(body, build_job)
+        async with self._uploads.body_of(http, request) as body:
+            if not self._dispatcher.kv_blocks:  # A search is checked against it.
+                await self._dispatcher.wait_until_ready(self._config.recovery_timeout_s)
+            task = Task(route, body, self._dispatcher.kv_blocks)
+            result = await self._readers.run(task)
+            if self._images and isinstance(result, AwaitingImages):
+                prepare = partial(self._prepare_with_images, task)
+                result = await self._images.load(result.urls, prepare, until_the_end)
+        assert isinstance(result, Prepared)
+        return result
 
-    async def _body(self, http: Request) -> bytes:
-        # This bounds the requests that are still being read, or that wait for an engine.
-        if self.open_requests > self._config.max_open_choices:
-            raise QueueFull
-        return await read_body(http, self._config.max_body_bytes)
-
-    async def _work_on(self, body: bytes, work: Callable[[bytes], _Result]) -> _Result:
-        if len(body) > _HUGE_BODY_BYTES:
-            threads = self._huge_bodies
-        elif _MAY_HAVE_A_GRAMMAR.search(body):
-            threads = self._grammars
-        elif len(body) > _INLINE_BODY_BYTES:
-            threads = self._long_bodies
-        else:
-            return work(body)
-        return await asyncio.wrap_future(threads.submit(work, body))
-
-    async def _stream(self, generation: Generation, reply: CompletionReply, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            async for updates in generation:
-                if body := reply.events(updates):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-            ending = reply.closing()
-        except Exception as error:
-            ending = event(self._record(generation.request_id, error).body) + DONE
-        await send({"type": "http.response.body", "body": ending})
-
-    def _count_open(self, change: int) -> None:
-        self.open_requests += change
-        self._reporter.tally.set("rayloom:open_requests", self.open_requests)
+    async def _prepare_with_images(self, task: Task, sizes: list[Size]) -> Prepared:
+        result = await self._readers.run(task._replace(image_sizes=sizes))
+        assert isinstance(result, Prepared)
+        return result
 
     def _record(self, request_id: str, error: Exception) -> ApiError:
         """Count an error and word it. A client's mistake may quote its text, so is not logged."""
@@ -266,7 +232,8 @@ class Routes:
         }
 
     async def _health(self, _: Request) -> Response:
-        return Response(status_code=200 if self._dispatcher.ready else 503)
+        is_serving = self._dispatcher.ready and not self.open_requests.stopping
+        return Response(status_code=200 if is_serving else 503)
 
     async def _version(self, _: Request) -> Response:
         return json_response({"version": version("rayloom")})

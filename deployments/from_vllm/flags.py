@@ -378,7 +378,6 @@ _LACKS: dict[str, dict[str, Any]] = {
         "h11_max_incomplete_event_size": 4 * 2**20,
         "h11_max_header_count": 256,
     },
-    "Rayloom has no setting for how long it takes to stop": {"shutdown_timeout": 0},
     # Logs and metrics
     "Rayloom does not log requests or their text": {
         "enable_log_requests": False,
@@ -440,6 +439,7 @@ WITHOUT_EFFECT = {
 
 # Other names for keys of ours.
 RENAMED = {
+    "shutdown_timeout": "shutdown_timeout_s",
     "device_memory_utilization": "gpu_memory_utilization",
     "kv_cache_memory": "kv_cache_memory_bytes",
 }

@@ -20,11 +20,11 @@ from deployments.transport.fleet import Fleet, Member
 from deployments.transport.generation import (
     Generation,
     GenerationFailed,
-    Job,
     Placement,
     Stuck,
     Unavailable,
 )
+from deployments.transport.job import Job
 from postprocess.messages import Delta
 
 
@@ -78,10 +78,11 @@ class Dispatcher:
         except TimeoutError:
             raise Unavailable from None
 
-    def check_capacity(self) -> None:
+    def check_capacity(self, sequences: int = 1) -> None:
+        """Whether there is room for a request of this size, as `Backlog.ahead_of` counts."""
         engines = self._engines.accepting()
-        if len(self._generation_of) >= self._config.max_open_choices or (
-            engines and not self._with_room(engines)
+        if self._engines.own_load_ahead_of(sequences) >= self._config.max_open_choices or (
+            engines and not self._with_room(engines, sequences)
         ):
             raise QueueFull
 
@@ -90,7 +91,7 @@ class Dispatcher:
         """Start a job. However the block is left, whatever remains of it is aborted."""
         if not self.ready:
             await self.wait_until_ready(self._config.recovery_timeout_s)
-        self.check_capacity()
+        self.check_capacity(job.sequences)
         generation = Generation(request_id, job, arrived_at, self._reporter.tally)
         self._place(generation, self._engines.accepting(), self._pool.accepting())
         try:
@@ -121,12 +122,14 @@ class Dispatcher:
         self._timekeeper.cancel()
         await asyncio.gather(self._engines.close(), self._pool.close())
 
-    def _with_room(self, engines: list[Member]) -> list[Member]:
-        return [one for one in engines if one.load < one.num_slots + self._config.max_queue_length]
+    def _with_room(self, engines: list[Member], sequences: int) -> list[Member]:
+        queue = self._config.max_queue_length
+        return [one for one in engines if one.load_ahead_of(sequences) < one.num_slots + queue]
 
     def _place(self, generation: Generation, engines: list[Member], pool: list[Member]) -> None:
         prompt = generation.job.prompts[0].fingerprint()
-        engine = self._engines.pick(self._with_room(engines) or engines, prompt)
+        with_room = self._with_room(engines, generation.job.sequences)
+        engine = self._engines.pick(with_room or engines, prompt)
         placement = Placement(self._next_id, engine, self._pool.pick(pool))
         self._next_id += generation.job.sequences
         self._generation_of |= dict.fromkeys(generation.start(placement), generation)
@@ -156,8 +159,9 @@ class Dispatcher:
             if delta.finish_reason == "error":
                 self._strand(generation, "engine", str(delta.stop_reason))
                 continue
-            if delta.finish_reason == "stuck":
-                self._fail(generation, Stuck(str(delta.stop_reason)))
+            if delta.finish_reason in ("stuck", "broken"):
+                kind = Stuck if delta.finish_reason == "stuck" else RetriesExhausted
+                self._fail(generation, kind(str(delta.stop_reason)))
                 continue
             generation.receive(delta, now)
             if delta.finish_reason:

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from deployments.garbage import collect_rarely
 from deployments.metrics.tally import Snapshot, Tally
+from deployments.transport.backlog import Backlog
 
 Item = TypeVar("Item")
 
@@ -63,6 +64,7 @@ class Claim:
     holder: int
     renewal: bool = False
     sequences: int = 0
+    backlog: Backlog = field(default_factory=Backlog)
     num_hashes_heard: int = 0
     has_suspects: bool = False
 
@@ -75,6 +77,7 @@ class Report:
     sequences_of_others: int
     snapshot: Snapshot
     # The rest is an engine's alone.
+    backlog_of_others: Backlog = field(default_factory=Backlog)
     num_slots: int = 0
     kv_blocks: int = 0
     may_try_suspects: bool = False

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from ray.serve.handle import DeploymentHandle
 
 from deployments.log import log
+from deployments.transport.backlog import Backlog
 from deployments.transport.endpoint import CALL_TIMEOUT_S, Claim, Report, new_address
 from deployments.transport.link import Consume, Link, Loop
 from deployments.transport.routing import (
@@ -36,10 +37,15 @@ class Member(Link):
         self.open_sequences = 0
         self.prefixes = KnownPrefixes()
         self._sequences_of_others = 0
+        # An engine's requests: those of this ingress replica, and those of the others.
+        self.backlog, self._backlog_of_others = Backlog(), Backlog()
 
     @property
     def load(self) -> int:
         return self.open_sequences + self._sequences_of_others
+
+    def load_ahead_of(self, sequences: int) -> int:
+        return self.backlog.ahead_of(sequences) + self._backlog_of_others.ahead_of(sequences)
 
     async def hold_until_drained(self, owner: "Owner") -> None:
         renewal, num_hashes_heard = False, 0
@@ -50,6 +56,7 @@ class Member(Link):
                 holder=self.reply_to,
                 renewal=renewal,
                 sequences=self.open_sequences,
+                backlog=self.backlog,
                 num_hashes_heard=num_hashes_heard,
                 has_suspects=suspects,
             )
@@ -60,6 +67,7 @@ class Member(Link):
             self.num_slots, self.kv_blocks = report.num_slots, report.kv_blocks
             self.may_try_suspects = report.may_try_suspects
             self._sequences_of_others = report.sequences_of_others
+            self._backlog_of_others = report.backlog_of_others
             self.prefixes.add(report.prefix_hashes)
             if self.accepting:
                 self.open_until = time.monotonic()
@@ -93,6 +101,9 @@ class Fleet:
     def accepting(self, heard_since: float = 0.0) -> list[Member]:
         members = self._members.values()
         return [one for one in members if one.accepting and one.open_until > heard_since]
+
+    def own_load_ahead_of(self, sequences: int) -> int:
+        return sum(one.backlog.ahead_of(sequences) for one in self._members.values())
 
     def pick(self, candidates: list[Member], prompt: TokenIds | None = None) -> Member:
         """By load, and by the prompt's prefix if one is given. Ties go in turn."""

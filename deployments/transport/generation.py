@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from deployments.metrics.tally import Tally
 from deployments.transport.endpoint import Mailbox
 from deployments.transport.fleet import Member
-from engine.messages import Abort, Generate, Image, SamplingParams, SearchParams, TokenIds
-from postprocess.messages import Close, Delta, Open, RankingParams, TextParams
+from deployments.transport.job import Job, Prompt
+from engine.messages import Abort, Generate
+from postprocess.messages import Close, Delta, Open
 
 # About what a buffered delta takes in memory besides its text.
 _DELTA_BYTES = 200
@@ -29,45 +30,6 @@ class Stuck(GenerationFailed):
 class Unavailable(GenerationFailed):
     def __init__(self) -> None:
         super().__init__("No engine or postprocess replica became ready. Try again shortly.")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Prompt:
-    token_ids: TokenIds
-    tail: list[int]
-    sampling: SamplingParams
-    # Both are set for a beam search.
-    search: SearchParams | None = None
-    ranking: RankingParams | None = None
-    images: tuple[Image, ...] = ()
-    # What each of its choices starts with.
-    echo: str = ""
-
-    def fingerprint(self) -> TokenIds:
-        """The token ids, changed so that prompts with different images differ."""
-        marked = self.token_ids.copy() if self.images else self.token_ids
-        for image in self.images:
-            marked[list(image.starts)] = [int.from_bytes(one[:3]) for one in image.hashes]
-        return marked
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
-    """A validated request. Choice `i` is sample or beam `i % n` of prompt `i // n`."""
-
-    prompts: list[Prompt]
-    n: int
-    text: TextParams
-    priority: int = 0
-    salt: bytes = b""
-
-    @property
-    def sequences_per_prompt(self) -> int:
-        return 1 if self.prompts[0].search else self.n
-
-    @property
-    def sequences(self) -> int:
-        return len(self.prompts) * self.sequences_per_prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +56,9 @@ class Generation:
         self.placement: Placement | None = None
         self.unfinished = {index: _Progress() for index in range(job.sequences)}
         self.losses = self.engine_losses = 0
+        # Of what has come since the reader last waited for more. A burst is not the client's fault.
         self.buffered_bytes = 0
+        self._reader_waits = False
         self._begun = False
         self._tally = tally
         self._inbox: Mailbox[Update | GenerationFailed] = Mailbox()
@@ -102,8 +66,9 @@ class Generation:
 
     async def __aiter__(self) -> AsyncIterator[list[Update]]:
         while self.unfinished or self._inbox.items:
+            self._reader_waits = True
             items = await self._inbox.take()
-            self.buffered_bytes = 0
+            self.buffered_bytes, self._reader_waits = 0, False
             if updates := [item for item in items if isinstance(item, tuple)]:
                 yield updates
             if isinstance(items[-1], GenerationFailed):
@@ -121,7 +86,7 @@ class Generation:
             if outputs != {}:
                 self._send_prompt(placement, prompt, placement.first_id + number * n, outputs)
         self._begun = True
-        self._book(placement, len(self.unfinished))
+        self._book(placement, 0, len(self.unfinished))
         return [placement.first_id + index for index in self.unfinished]
 
     def withdraw(self) -> list[int]:
@@ -133,7 +98,7 @@ class Generation:
         # Each follows its request down the same link, so it cannot arrive first.
         placement.engine.send(Abort(sequence_ids))
         placement.pool.send(Close(sequence_ids))
-        self._book(placement, -len(sequence_ids))
+        self._book(placement, len(sequence_ids), 0)
         return sequence_ids
 
     def receive(self, delta: Delta, now: float) -> None:
@@ -145,7 +110,7 @@ class Generation:
             for rank, beam in enumerate(delta.beams):
                 self._deliver(index * self.job.n + rank, _Progress(), beam, now)
         if delta.finish_reason:
-            self._book(self.placement, -1)
+            self._book(self.placement, len(self.unfinished), len(self.unfinished) - 1)
             del self.unfinished[index]
 
     def fail(self, error: GenerationFailed) -> None:
@@ -161,11 +126,11 @@ class Generation:
         choice.delivered += delta.token_ids
         self._tally.add("vllm:generation_tokens", len(delta.token_ids))
         self._inbox.put((index, delta))
-        self.buffered_bytes += len(delta.text) + _DELTA_BYTES
-        if delta.logprobs:
-            self.buffered_bytes += (
-                _DELTA_BYTES * len(delta.logprobs) * len(delta.logprobs[0].top) // 2
-            )
+        if not self._reader_waits:
+            self.buffered_bytes += len(delta.text) + _DELTA_BYTES
+            if delta.logprobs:
+                alternatives = self.job.prompts[0].sampling.logprobs or 0
+                self.buffered_bytes += _DELTA_BYTES * len(delta.logprobs) * alternatives // 2
         if delta.finish_reason:
             self._count_finish(index, choice, delta.finish_reason)
 
@@ -185,6 +150,7 @@ class Generation:
             images=prompt.images,
             priority=job.priority,
             salt=job.salt,
+            shared_owner=placement.first_id,
         )
         opening = Open(
             first_id=first_id,
@@ -205,9 +171,10 @@ class Generation:
         left = (self.unfinished.get(first + sample) for sample in samples)
         return {sample: one.delivered.copy() for sample, one in enumerate(left) if one}
 
-    def _book(self, placement: Placement, sequences: int) -> None:
-        placement.engine.open_sequences += sequences
-        placement.pool.open_sequences += sequences
+    def _book(self, placement: Placement, before: int, after: int) -> None:
+        placement.engine.open_sequences += after - before
+        placement.pool.open_sequences += after - before
+        placement.engine.backlog.resize(before, after)
 
     def _count_finish(self, index: int, choice: _Progress, reason: str) -> None:
         tally = self._tally

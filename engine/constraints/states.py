@@ -2,21 +2,23 @@
 
 "Grammar" here stands for any constraint: also a catalogue, or a list of bad words. A step's masks
 are worked out in one batch, on a thread, while the device runs that step's forward pass. If one
-mask is slow, another thread takes over the rest, so it holds up only its own sequence.
+mask is slow, another thread takes over the rest, so it holds up only its own request. That
+request then moves to a lane of slow ones, until its masks are quick again.
 """
 
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import reduce
 from threading import Event
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from engine.constraints.lanes import Lane
 from engine.constraints.matchers import Compiler, Matcher
 from engine.masks import Masks
 from engine.messages import Generate
@@ -27,6 +29,20 @@ _log = logging.getLogger("rayloom")
 _GRACE_S = 0.002
 # A batch that finishes no mask for this long gets another thread.
 _STALL_S = 0.001
+# A mask that takes longer than this is slow.
+_SLOW_MASK_S = 0.02
+# A sequence fails if its next mask takes more CPU time than this, or a search if all its masks do.
+_MOST_MASK_S = 2.0
+
+
+class _TooSlow(Exception):
+    pass
+
+
+class _Owner:
+    """One client request, for all its sequences."""
+
+    is_slow = False
 
 
 class _Progress(NamedTuple):
@@ -43,6 +59,9 @@ _FAILED = _Progress([], [])
 @dataclass(slots=True, eq=False, kw_only=True)
 class GrammarState:
     sequence_id: int
+    owner: _Owner
+    # Set when its sequence has ended, so that no more time is spent on it.
+    abandoned: bool = False
     # False while a thread is working out the next masks.
     ready: bool = False
     current: _Progress = _NOT_COMPILED
@@ -81,42 +100,34 @@ class Grammars:
 
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         self._compiler = Compiler(token_bytes)
-        self._compiling, self._stepping = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
-        self._jobs: deque[_Job] = deque()
         self._results: deque[_Result] = deque()
         self._thread_finished = Event()
+        self._compiling = Lane(4, self._compile, self._thread_finished.set)
+        self._quick_masks = Lane(8, self._do_if_quick, self._thread_finished.set)
+        self._slow_masks = Lane(2, self._do_slow, self._thread_finished.set)
+        self._owners: WeakValueDictionary[int, _Owner] = WeakValueDictionary()
         # How many results have not been collected.
         self.outstanding = 0
 
     def begin(self, request: Generate) -> dict[int, GrammarState]:
         """A state for each sequence id. Each comes back from `collect` with its first mask."""
-        outputs = request.samples()
-        states = [GrammarState(sequence_id=request.first_id + sample) for sample in outputs]
-
-        def compile_and_catch_up() -> None:
-            try:
-                matchers = self._compiler.matchers(request.sampling)
-                start = _Progress([matchers], [_joint_mask(matchers)])
-                found = [_after(start, output) if output else start for output in outputs.values()]
-            except Exception as error:
-                found = [_failure(error)] * len(states)
-            for state, progress in zip(states, found, strict=True):
-                self._post(state, 0, progress)
-            self._thread_finished.set()
-
+        owner = self._owners.setdefault(request.owner, _Owner())
+        ids = (request.first_id + sample for sample in request.samples())
+        states = [GrammarState(sequence_id=one, owner=owner) for one in ids]
         self.outstanding += len(states)
-        self._compiling.submit(compile_and_catch_up)
+        self._compiling.add([(owner, (request, states))])
         return {state.sequence_id: state for state in states}
 
     def advance(self, moves: list[Move]) -> None:
         """Start on the masks that follow these moves."""
+        jobs = []
         for move in moves:
             state = move[0]
             assert state.ready
             state.ready = False
-            self._jobs.append((move, state.attempt, state.current))
+            jobs.append((state.owner, (move, state.attempt, state.current)))
         self.outstanding += len(moves)
-        self._stepping.submit(self._do_jobs)
+        self._quick_masks.add(jobs)
 
     def collect(self, idle: bool) -> list[GrammarState]:
         """The states that have got their masks. An idle engine waits a moment for one."""
@@ -149,21 +160,47 @@ class Grammars:
     def _pause(self, seconds: float) -> None:
         self._thread_finished.wait(seconds)
         self._thread_finished.clear()
-        if self._jobs and not self._results:
-            self._stepping.submit(self._do_jobs)
+        if not self._results:
+            self._quick_masks.add_thread()
 
-    def _do_jobs(self) -> None:
-        while True:
-            try:
-                (state, parents, tokens), attempt, before = self._jobs.popleft()
-            except IndexError:
-                break
-            try:
-                progress = _advanced(before, parents, tokens, before is not state.initial)
-            except Exception as error:
-                progress = _failure(error)
-            self._post(state, attempt, progress)
-        self._thread_finished.set()
+    def _compile(self, job: tuple[Generate, list[GrammarState]]) -> None:
+        """Compile a request's constraints, and catch up with any output that it has."""
+        request, states = job
+        found = [_FAILED] * len(states)
+        try:
+            if not all(state.abandoned for state in states):
+                matchers = self._compiler.matchers(request.sampling)
+                start = _Progress([matchers], [_joint_mask(matchers)])
+                outputs = request.samples().values()
+                found = [_after(start, output) if output else start for output in outputs]
+        except Exception as error:
+            _log_failure(error)
+        for state, progress in zip(states, found, strict=True):
+            self._post(state, 0, progress)
+
+    def _do_if_quick(self, job: _Job) -> None:
+        if (owner := job[0][0].owner).is_slow:
+            self._slow_masks.add([(owner, job)])
+        else:
+            self._do(job, deadline=None)
+
+    def _do_slow(self, job: _Job) -> None:
+        self._do(job, deadline=time.thread_time() + _MOST_MASK_S)
+
+    def _do(self, job: _Job, deadline: float | None) -> None:
+        """The thread's CPU clock is dear to read, so a quick single mask has no `deadline`."""
+        (state, parents, tokens), attempt, before = job
+        began, progress = time.perf_counter(), _FAILED
+        if deadline is None and len(parents) > 1:
+            deadline = time.thread_time() + _MOST_MASK_S
+        try:
+            if not state.abandoned:
+                may_reuse = before is not state.initial
+                progress = _advanced(before, parents, tokens, may_reuse, deadline)
+        except Exception as error:
+            _log_failure(error)
+        state.owner.is_slow = time.perf_counter() - began > _SLOW_MASK_S * len(parents)
+        self._post(state, attempt, progress)
 
     def _post(self, state: GrammarState, attempt: int, progress: _Progress) -> None:
         # Here, while the mask is still in this core's cache.
@@ -172,9 +209,13 @@ class Grammars:
 
 
 def _advanced(
-    before: _Progress, parents: Sequence[int], tokens: Sequence[int], may_reuse: bool
+    before: _Progress,
+    parents: Sequence[int],
+    tokens: Sequence[int],
+    may_reuse: bool,
+    deadline: float | None,
 ) -> _Progress:
-    if may_reuse and len(parents) == len(before.matchers) == 1:
+    if deadline is None and may_reuse and len(before.matchers) == 1:
         # Every plain sequence's case, which is worth a path that makes no new objects.
         [matchers] = before.matchers
         for matcher in matchers:
@@ -192,6 +233,8 @@ def _advanced(
             matcher.consume(tokens[child])
         beams.append(matchers)
         masks.append(_joint_mask(matchers))
+        if deadline is not None and time.thread_time() > deadline:
+            raise _TooSlow
     return _Progress(beams, masks)
 
 
@@ -209,7 +252,6 @@ def _joint_mask(matchers: list[Matcher]) -> Masks:
     return reduce(np.bitwise_and, (matcher.mask() for matcher in matchers))
 
 
-def _failure(error: Exception) -> _Progress:
+def _log_failure(error: Exception) -> None:
     # Not its message, which may quote the client's grammar.
     _log.error("A constraint failed with %s", type(error).__name__)
-    return _FAILED

@@ -51,6 +51,8 @@ class SamplingKernels(Protocol):
         What `adjust_scores` does comes first, and then temperature, top-k, top-p and min-p. The
         draw is the argmax of scores plus Gumbel noise. The noise is a hash of seed, position and
         token id alone, and is the same on every device.
+
+        A row whose adjusted scores have a NaN or a positive infinity gets NO_TOKEN.
         """
 
     def log_softmax(self, logits: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import BeamStep, BeamSteps, TokenBatch, TokenIds, TokenScores
+from engine.messages import BeamStep, BeamSteps, Finish, TokenBatch, TokenIds, TokenScores
 from engine.step.plan import Indices
 
 # A destination is the address of a postprocess actor.
@@ -16,6 +16,8 @@ class Outbox:
     def __init__(self) -> None:
         self.beam_steps: dict[int, list[BeamStep]] = defaultdict(list)
         self.scores: dict[int, list[TokenScores]] = defaultdict(list)
+        # The ids of the sequences that end because their logits are not finite.
+        self.not_finite: dict[int, list[int]] = defaultdict(list)
 
     def batches(
         self,
@@ -36,4 +38,8 @@ class Outbox:
                 beams=BeamSteps.pack(self.beam_steps.get(destination, ())),
                 scores=np.concatenate(scores) if scores else None,
             )
+        for destination, ids in self.not_finite.items():
+            others = [batches[destination]] if destination in batches else []
+            failures = TokenBatch.aborted(ids, Finish.NOT_FINITE)
+            batches[destination] = TokenBatch.concatenate([*others, failures])
         return batches

@@ -1,8 +1,8 @@
 """The batching policy: running sequences decode first, and the rest of a step goes to prefill.
 
-Prompts are admitted by priority, and then by arrival. When KV blocks run out, the youngest sequence
-or search is preempted: it gives up its blocks, and waits at the head of the queue to be computed
-again.
+`shares.py` says whose turn it is and who must make room, and `admission.py` when a short prompt may
+pass a long one. A sequence or search that is preempted gives up its slot and its blocks, and waits
+to be computed again.
 
 `schedule` needs no token values, so it can plan a step while the one before is still running.
 `commit` records a step's result. Two things do depend on the last result. A search needs it before
@@ -14,13 +14,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.constraints.states import Grammars, GrammarState
-from engine.messages import TOKEN_SCORE, Finish, Generate, ScoreKind, TokenBatch, TokenIds
+from engine.messages import NO_TOKEN, TOKEN_SCORE, Finish, Generate, ScoreKind, TokenBatch, TokenIds
+from engine.scheduling.admission import Admission, Admitted
 from engine.scheduling.kv.manager import KVManager
 from engine.scheduling.outbox import BatchesByDestination, Outbox
 from engine.scheduling.planning.draft import ScheduledStep, StepDraft
@@ -29,11 +31,15 @@ from engine.scheduling.planning.masks import plan_masks
 from engine.scheduling.queue import Queue
 from engine.scheduling.searches import Phase, SearchTable
 from engine.scheduling.sequence import Sequence, Status
+from engine.scheduling.shares import Shares
 from engine.scheduling.slots import SlotTable
 from engine.snapshot import EngineSnapshot, Timing
 from engine.step.limits import Capacity
 from engine.step.plan import Indices, MaskPlan
 from engine.step.result import StepResult
+
+# Room is made for at most so many waiting requests in one step.
+_NEWCOMERS_PER_STEP = 8
 
 
 @dataclass(kw_only=True)
@@ -59,8 +65,12 @@ class Scheduler:
         self.running = SlotTable(limits)
         self.searches = SearchTable(limits, self.kv, self.grammars)
         self._image_tiles = ImageTileCache(capacity.image_tiles) if capacity.image_tiles else None
-        # Only the last chunk of a step can be cut short, so at most one prefill is unfinished.
-        self._prefilling: Sequence | None = None
+        kv_tokens = capacity.num_blocks * limits.block_size
+        self._shares = Shares(self.waiting, self.running, self.searches, kv_tokens)
+        self._admission = Admission(capacity, self.kv, self.running, self.searches, self._shares)
+        # The prefills that have begun and are unfinished. Each has passed those before it.
+        self._prefilling: list[Sequence] = []
+        self._oldest_prefill_goes_first = False
         self._counters = Counters()
         self._num_requested_beams = 0
         self._timings: list[Timing] = []
@@ -77,6 +87,7 @@ class Scheduler:
                 tokens = np.append(tokens, np.array(output, np.int32))
             sequence = Sequence(id=request.first_id + sample, request=request, tokens=tokens)
             self.sequences[sequence.id] = sequence
+            self._shares.add(sequence)
             self._num_requested_beams += request.width
             if grammars:
                 sequence.grammar = grammars[sequence.id]
@@ -108,8 +119,9 @@ class Scheduler:
 
     def schedule(self) -> ScheduledStep | None:
         """Plan the next step, or return None if nothing can run."""
-        for sequence in self.searches.grant_slots():
-            self._await_admission(sequence)
+        self._grant_beam_slots()
+        if self.waiting:
+            self._make_room()
         preemptions = self._counters.preemptions
         draft = self._schedule_decodes()
         # A step that had to preempt has no blocks to spare for a newcomer.
@@ -119,6 +131,8 @@ class Scheduler:
     def commit(self, step: ScheduledStep, result: StepResult) -> BatchesByDestination:
         """Record a step's result. Steps must be committed in the order they were scheduled."""
         running, outbox = self.running, Outbox()
+        for sequence in self._with_unusable_logits(step, result):
+            self._recompute_or_fail(sequence, outbox)
         still_running = running.admission_id[step.plan.sample_slots] == step.admission_ids
         slots, tokens = step.plan.sample_slots[still_running], result.token_ids[still_running]
         self._commit_scores(step, result, outbox)
@@ -193,6 +207,57 @@ class Scheduler:
         # One that began on another engine has waited its turn, and its client is mid-stream.
         self.waiting.add(sequence, first=sequence.request.resumed)
 
+    # Making room
+
+    def _grant_beam_slots(self) -> None:
+        for victim in self.searches.outranked():
+            if victim.status in (Status.PREFILLING, Status.SEARCHING):
+                self._preempt(victim)
+            self.waiting.remove(victim)
+            self.searches.take_back_slots(victim)
+            victim.status = Status.WAITING_FOR_BEAM_SLOTS
+            self.searches.queued.add(victim, first=True)
+        for sequence in self.searches.grant_slots():
+            self._await_admission(sequence)
+
+    def _make_room(self) -> None:
+        """Free the slots and blocks that the first in line have a better claim to."""
+        shares, running = self._shares, self.running
+        newcomers, wanted = list(islice(shares.line(), _NEWCOMERS_PER_STEP)), 0
+        for head in newcomers:
+            all_its_sequences = wanted + self.waiting.count_with_owner_of(head)
+            wanted += shares.slots_due(head)
+            while running.num_vacant < all_its_sequences and (victim := shares.outranked_by(head)):
+                self._displace(victim)
+            while running.num_vacant < wanted and (victim := shares.over_slot_share(head)):
+                self._displace(victim)
+        for head in newcomers:
+            # The other samples of a prompt that is being prefilled will share its blocks.
+            if not any(one.request is head.request for one in self._prefilling):
+                self._free_blocks_for(head)
+            if not running.count_with_owner_of(head):
+                break
+
+    def _free_blocks_for(self, head: Sequence) -> None:
+        while victim := self._shares.holder_of_blocks_for(head):
+            if self._admission.fits(head, self.kv.find_prefix(head)):
+                return
+            self._displace(victim)
+
+    def _displace(self, victim: Sequence) -> None:
+        self._preempt(victim)
+        if self.running.count_with_owner_of(victim):
+            self.waiting.send_to_back(victim)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        if sequence.status is Status.SEARCHING:
+            self.searches.preempt(self.searches.running[sequence.id])
+        else:
+            self._vacate(sequence)
+        sequence.status = Status.PREEMPTED
+        self.waiting.add(sequence, first=True)
+        self._counters.preemptions += 1
+
     # Decoding
 
     def _schedule_decodes(self) -> StepDraft:
@@ -207,63 +272,55 @@ class Scheduler:
             if self.kv.reserve(slots, positions):
                 running.num_computed[decoding] += 1
                 return StepDraft(slots, positions, searches, self.limits.max_step_tokens)
-            self._preempt_youngest()
-
-    def _preempt_youngest(self) -> None:
-        slot = int(self.running.admission_id.argmax())
-        searches = self.searches.running.values()
-        search = max(searches, key=lambda one: one.admission_id, default=None)
-        if search and search.admission_id > self.running.admission_id[slot]:
-            sequence = search.sequence
-            self.searches.preempt(search)
-        else:
-            sequence = self.running.sequences[slot]
-            self._vacate(sequence)
-        sequence.status = Status.PREEMPTED
-        self.waiting.add(sequence, first=True)
-        self._counters.preemptions += 1
+            self._preempt(self._shares.first_to_preempt())
 
     # Prefill
 
     def _schedule_prefills(self, draft: StepDraft, may_admit: bool) -> None:
-        """Fill the rest of the step with prompts. The last may be cut short, to go on next time."""
-        while draft.rows_left > 0:
-            if self._prefilling is None and may_admit:
-                self._prefilling = self._admit_next()
-            sequence = self._prefilling
-            if sequence is None or not self._schedule_chunk(sequence, draft):
-                return
-            self._prefilling = None
-            if sequence.request.search:
-                admission_id = int(self.running.admission_id[sequence.slot])
-                draft.start_search(self.searches.begin(sequence, admission_id))
-            else:
-                self._start_decoding(sequence, draft)
+        """Fill the rest of the step with prompts. One that is cut short goes on next time.
 
-    def _admit_next(self) -> Sequence | None:
-        """Give the head of the queue a slot, and blocks for all its tokens, if there is room."""
-        if (sequence := self._next_in_line()) is None:
-            return None
-        prefix = self.kv.find_prefix(sequence)
-        blocks = self.limits.blocks_for(len(sequence.tokens))
-        if sequence.request.search:
-            blocks = self.searches.blocks_to_start(sequence)
-        if not self._can_spare(blocks - self.kv.count_in_use(prefix)):
-            return None
+        The oldest prefill and those that pass it take turns to go first, so neither can starve.
+        """
+        self._oldest_prefill_goes_first = not self._oldest_prefill_goes_first
+        begun = self._prefilling.copy()
+        turns = [begun] if self._oldest_prefill_goes_first else [begun[:0:-1], begun[:1]]
+        for sequences in turns if begun else [[]]:
+            for sequence in sequences:
+                self._prefill(sequence, draft)
+            while may_admit and draft.rows_left > 0 and self.waiting:
+                if (admitted := self._admission.next(self._prefilling)) is None:
+                    break
+                self._admit(admitted)
+                self._prefill(admitted.sequence, draft)
 
-        num_cached = len(prefix) * self.limits.block_size
+    def _admit(self, admitted: Admitted) -> None:
+        """Give a sequence a slot, and blocks for all its tokens."""
+        sequence, cached_blocks = admitted
+        num_cached = len(cached_blocks) * self.limits.block_size
         if sequence.status is Status.WAITING:
             sequence.num_cached_tokens = min(num_cached, len(sequence.request.prompt))
         self._counters.prefix_cache_queries += len(sequence.tokens)
         self._counters.prefix_cache_hits += num_cached
         self._occupy(sequence, num_computed=num_cached)
-        self.kv.allocate(sequence.slot, len(sequence.tokens), prefix)
-        return sequence
+        self.kv.allocate(sequence.slot, len(sequence.tokens), cached_blocks)
+        self._prefilling.append(sequence)
+
+    def _prefill(self, sequence: Sequence, draft: StepDraft) -> None:
+        if draft.rows_left <= 0 or not self._schedule_chunk(sequence, draft):
+            return
+        self._prefilling.remove(sequence)
+        if sequence.request.search:
+            admission_id = int(self.running.admission_id[sequence.slot])
+            draft.start_search(self.searches.begin(sequence, admission_id))
+        else:
+            self._start_decoding(sequence, draft)
 
     def _schedule_chunk(self, sequence: Sequence, draft: StepDraft) -> bool:
         """Add as many of a sequence's tokens as fit. Returns whether that was all of them."""
         start = int(self.running.num_computed[sequence.slot])
-        end = min(len(sequence.tokens), start + draft.rows_left)
+        end = min(
+            len(sequence.tokens), start + min(draft.rows_left, self.limits.longest_chunk(start))
+        )
         if self._image_tiles and (images := sequence.request.images):
             end = self._image_tiles.fit_chunk(images, start, end, draft.num_rows, draft.image_tiles)
         if end > start:
@@ -283,10 +340,10 @@ class Scheduler:
         """Admit a prompt's other samples on its blocks. Any that do not fit wait their turn."""
         forks = []
         while (
-            (sibling := self._next_in_line()) is not None
-            and sibling.request is parent.request
+            self.running.num_vacant
+            and (sibling := self._next_sibling(parent)) is not None
             and not (parent.has_output or sibling.has_output)
-            and self._can_spare(1)
+            and self._admission.can_spare(1)
         ):
             self._occupy(sibling, num_computed=len(parent.tokens))
             sibling.prefix_hashes = parent.prefix_hashes.copy()
@@ -296,14 +353,14 @@ class Scheduler:
             self.kv.fork(slots, np.zeros_like(slots), len(parent.tokens))
         return forks
 
-    def _next_in_line(self) -> Sequence | None:
-        head = self.waiting.head
-        return head if head and self.running.has_vacancy and not head.awaits_mask else None
-
-    def _can_spare(self, blocks: int) -> bool:
-        # One block stays free per sequence and beam, or a newcomer would be preempted at once.
-        headroom = len(self.running.sequences) + self.searches.num_running_beams
-        return blocks + headroom <= self.kv.num_free
+    def _next_sibling(self, parent: Sequence) -> Sequence | None:
+        if parent.request.n == 1:
+            return None
+        head = self.waiting.head_with_owner_of(parent)
+        if head is None or head.request is not parent.request or head.awaits_mask:
+            return None
+        # Past its share, an owner gets only the slots that nobody else waits for.
+        return head if self._shares.slots_due(head) or head is next(self._shares.line()) else None
 
     def _close(self, draft: StepDraft) -> ScheduledStep:
         step = draft.finish(self.running, self.kv)
@@ -314,6 +371,37 @@ class Scheduler:
         return step
 
     # Results
+
+    def _with_unusable_logits(self, step: ScheduledStep, result: StepResult) -> list[Sequence]:
+        samples = np.flatnonzero(result.token_ids == NO_TOKEN).tolist()
+        slots, running = step.plan.sample_slots, self.running
+        sequences = [
+            running.sequences[int(slots[sample])]
+            for sample in samples
+            if running.admission_id[slots[sample]] == step.admission_ids[sample]
+        ]
+        searches = zip(step.searches, result.searches, strict=True)
+        return sequences + [
+            search.sequence
+            for search, found in searches
+            if not found.is_finite and self.searches.is_running(search)
+        ]
+
+    def _recompute_or_fail(self, sequence: Sequence, outbox: Outbox) -> None:
+        """A NaN spreads through the KV of a whole chunk, so it may have come from a cached prefix.
+
+        The sequence is therefore computed once more by itself, and fails only if that does too.
+        """
+        search = self.searches.running.get(sequence.id)
+        slots = search.live_slots.tolist() if search else [sequence.slot]
+        tainted = [block for slot in slots for block in self.kv.blocks_of(slot).tolist()]
+        if sequence.distrusts_cache:
+            self._finish(sequence)
+            outbox.not_finite[sequence.request.destination].append(sequence.id)
+        else:
+            sequence.distrusts_cache, sequence.num_cached_tokens = True, 0
+            self._preempt(sequence)
+        self.kv.uncache(tainted)
 
     def _commit_scores(self, step: ScheduledStep, result: StepResult, outbox: Outbox) -> None:
         if step.scored and result.logprobs:
@@ -358,8 +446,8 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         """Free a sequence's slot and blocks. Their KV stays in the prefix cache for a while."""
-        if sequence is self._prefilling:
-            self._prefilling = None
+        if sequence.status is Status.PREFILLING:
+            self._prefilling.remove(sequence)
         num_computed = int(self.running.num_computed[sequence.slot])
         self.running.vacate(sequence)
         self.kv.cache_prefix(sequence, 0, min(num_computed, len(sequence.tokens)))
@@ -373,8 +461,11 @@ class Scheduler:
             self._vacate(sequence)
         if sequence.request.search:
             self.searches.remove(sequence)
+        if sequence.grammar:
+            sequence.grammar.abandoned = True
         sequence.status = Status.FINISHED
         del self.sequences[sequence.id]
+        self._shares.remove(sequence)
         self._num_requested_beams -= sequence.request.width
         if sequence.has_first_token:
             self._timings.append(_timing(sequence))

@@ -99,8 +99,9 @@ class SearchTable:
         self.queued = Queue()
         self.running: dict[int, Search] = {}
         self.num_running_beams = 0
-        # These two are by sequence id, and last through a preemption.
+        # These three are by sequence id, and last through a preemption.
         self._slots: dict[int, Indices] = {}
+        self._holders: dict[int, Sequence] = {}
         self._blocks_reached: dict[int, int] = {}
 
     def can_ever_run(self, request: Generate) -> bool:
@@ -109,16 +110,38 @@ class SearchTable:
         return width <= limits.max_beams and request.sampling.max_tokens <= longest
 
     def grant_slots(self) -> list[Sequence]:
-        """Give beam slots to the queued searches in their order. Returns those that got them."""
+        """Give beam slots to the queued searches. Returns those that got them.
+
+        Owners take turns, so that a request with many prompts does not keep others waiting.
+        """
         granted = []
-        while sequence := self.queued.head:
+        while sequence := next(self.queued.heads(), None):
             if (width := sequence.request.width) > len(self._vacant):
                 break
             self._slots[sequence.id] = np.array(self._vacant[-width:])
+            self._holders[sequence.id] = sequence
             del self._vacant[-width:]
+            self.queued.send_to_back(sequence)
             self.queued.remove(sequence)
             granted.append(sequence)
         return granted
+
+    def outranked(self) -> list[Sequence]:
+        """The searches that must give up their beam slots for one of a better priority."""
+        if (head := next(self.queued.heads(), None)) is None:
+            return []
+        worse = [one for one in self._holders.values() if one.priority > head.priority]
+        worse.sort(key=lambda one: (one.priority, one.arrived_at))
+        missing, victims = head.request.width - len(self._vacant), []
+        while missing > 0 and worse:
+            victims.append(worse.pop())
+            missing -= victims[-1].request.width
+        return victims if missing <= 0 else []
+
+    def take_back_slots(self, sequence: Sequence) -> None:
+        if (slots := self._slots.pop(sequence.id, None)) is not None:
+            self._vacant += slots.tolist()
+            del self._holders[sequence.id]
 
     def blocks_to_start(self, sequence: Sequence) -> int:
         """A preempted search starts from nothing, so it waits until it can get further."""
@@ -197,8 +220,7 @@ class SearchTable:
             self.queued.remove(sequence)
         if search := self.running.get(sequence.id):
             self._release(search)
-        if (slots := self._slots.pop(sequence.id, None)) is not None:
-            self._vacant += slots.tolist()
+        self.take_back_slots(sequence)
         self._blocks_reached.pop(sequence.id, None)
 
     def _fork(self, search: Search, survivors: Candidates) -> None:

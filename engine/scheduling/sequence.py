@@ -47,6 +47,16 @@ class Sequence:
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float = 0.0
     first_token_at: float = 0.0
+    # Set once its logits were not finite. It is then computed again, without the prefix cache.
+    distrusts_cache: bool = False
+
+    @property
+    def owner(self) -> int:
+        return self.request.owner
+
+    @property
+    def priority(self) -> int:
+        return self.request.priority
 
     @property
     def has_output(self) -> bool:

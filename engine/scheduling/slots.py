@@ -3,6 +3,7 @@
 A step reads and updates all its sequences with a few array operations, and no loop over them.
 """
 
+from collections import Counter
 from itertools import count
 
 import numpy as np
@@ -25,18 +26,24 @@ class SlotTable:
         self._vacant = list(reversed(range(size)))
         self._admission_ids = count()
         self.sequences: dict[int, Sequence] = {}
+        self.slots_by_owner: Counter[int] = Counter()
 
         # Each admission gets the next number. It orders sequences by age, and it shows whether a
         # slot has changed hands between the planning of a step and its result.
         self.admission_id = np.full(size, VACANT)
         self.sequence_id = np.zeros(size, np.int64)
         self.destination = np.zeros(size, np.int64)
+        self.owner = np.zeros(size, np.int64)
+        self.priority = np.zeros(size, np.int64)
+        self.arrived_at = np.zeros(size)
         # Set once a sequence is prefilled. Unset while a constrained one waits for a late mask.
         self.can_decode = np.zeros(size, bool)
         self.constrained = np.zeros(size, bool)
         # The prompt and the output, as far as the host has seen it.
         self.tokens = np.zeros((size, limits.max_model_len), np.int32)
         self.num_tokens = np.zeros(size, np.int64)
+        # How many of those it has in common with other samples of its prompt.
+        self.num_shared_tokens = np.zeros(size, np.int64)
         # Tokens whose KV is written or planned. It can pass `num_tokens` while steps are running.
         self.num_computed = np.zeros(size, np.int64)
         self.max_length = np.zeros(size, np.int64)
@@ -47,8 +54,11 @@ class SlotTable:
         self.prompt_logprobs = np.zeros(size, np.int64)
 
     @property
-    def has_vacancy(self) -> bool:
-        return bool(self._vacant)
+    def num_vacant(self) -> int:
+        return len(self._vacant)
+
+    def count_with_owner_of(self, sequence: Sequence) -> int:
+        return self.slots_by_owner.get(sequence.owner, 0)
 
     def occupy(self, sequence: Sequence, num_computed: int) -> None:
         slot = sequence.slot = self._vacant.pop()
@@ -57,6 +67,10 @@ class SlotTable:
         self.admission_id[slot] = next(self._admission_ids)
         self.sequence_id[slot] = sequence.id
         self.destination[slot] = request.destination
+        self.slots_by_owner[request.owner] += 1
+        self.owner[slot], self.priority[slot] = request.owner, request.priority
+        self.arrived_at[slot] = sequence.arrived_at
+        self.num_shared_tokens[slot] = len(request.prompt) if request.n > 1 else 0
         self.constrained[slot] = sequence.grammar is not None
         self.tokens[slot, :num_tokens] = sequence.tokens
         self.num_tokens[slot] = num_tokens
@@ -73,6 +87,9 @@ class SlotTable:
         slot = sequence.slot
         sequence.tokens = self.tokens[slot, : self.num_tokens[slot]].copy()
         del self.sequences[slot]
+        self.slots_by_owner[sequence.owner] -= 1
+        if not self.slots_by_owner[sequence.owner]:
+            del self.slots_by_owner[sequence.owner]
         self.admission_id[slot] = VACANT
         self.can_decode[slot] = False
         self._vacant.append(slot)

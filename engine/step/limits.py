@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from engine.messages import VisionSpec
 
+# Past this position a chunk's attention takes longer than all else in its step.
+_LONG_CONTEXT = 16384
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -31,6 +34,10 @@ class Limits:
     @property
     def blocks_per_sequence(self) -> int:
         return self.blocks_for(self.max_model_len)
+
+    def longest_chunk(self, start: int) -> int:
+        """Of a prefill. Chunks shrink in a long context, to keep the other sequences' pace."""
+        return self.max_step_tokens * _LONG_CONTEXT // max(start, _LONG_CONTEXT) or 1
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

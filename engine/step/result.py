@@ -25,12 +25,14 @@ class SearchResult:
     candidates: Candidates
     # [beams, alternatives] of `ALTERNATIVE`.
     alternatives: NDArray[np.void]
+    # False if a beam's logits have a NaN or a positive infinity.
+    is_finite: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepResult:
     # One for each of the plan's `sample_rows`. They go by row and not by sequence, so the format
-    # does not limit a sequence to one token a step.
+    # does not limit a sequence to one token a step. A row whose logits are not finite has NO_TOKEN.
     token_ids: TokenIds
     logprobs: Logprobs | None = None
     # One for each of the plan's `searches`.

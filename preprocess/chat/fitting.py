@@ -117,12 +117,14 @@ def _fit_call(call: dict[str, Any], traits: Traits) -> dict[str, Any]:
 
 
 def _fit_results(results: list[Message], traits: Traits) -> list[Message]:
-    if traits.results and traits.results_unmarked:
-        results = list(map(_labelled, results))
-    if traits.results and traits.short_ids:
-        return [one | {"tool_call_id": _short_id(one.get("tool_call_id"))} for one in results]
-    if traits.results or not results:
+    if traits.results:
+        if traits.results_unmarked:
+            results = list(map(_labelled, results))
+        if traits.short_ids:
+            return [one | {"tool_call_id": _short_id(one.get("tool_call_id"))} for one in results]
         return results
+    if not results:
+        return []
     opener, closer = [text_part("<tool_response>\n")], [text_part("\n</tool_response>")]
     wrapped = [_joined(_joined(opener, one["content"], ""), closer, "") for one in results]
     return [_merged([turn("user") | {"content": parts} for parts in wrapped], "\n")]

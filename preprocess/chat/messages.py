@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from preprocess.prompts import PromptError
+from preprocess.special_text import SpecialText
 
 Message = dict[str, Any]
 Parts = list[dict[str, str]]
@@ -17,6 +18,10 @@ _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _OLDER_NAMES_OF_TOOL = ("function", "ipython")
+# The application or the model writes these messages. Others may hold anybody's text.
+_TRUSTED_ROLES = ("system", "developer", "assistant")
+# Arguments that nest deeper stay a string. Templates and `json` walk an object by recursion.
+_DEEPEST_ARGUMENTS = 64
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -32,6 +37,18 @@ def read_messages(sent: list[Message], vision: bool) -> tuple[list[Message], lis
     urls: list[str] = []
     messages = [_read_message(message, urls if vision else None) for message in sent]
     return messages, urls
+
+
+def with_special_tokens_escaped(message: Message, special_text: SpecialText) -> Message:
+    if message["role"] in _TRUSTED_ROLES:
+        return message
+    message = special_text.escape(message)
+    parts = [part for part in message["content"] if "text" in part]
+    for part, text in zip(
+        parts, special_text.escape_seams([one["text"] for one in parts]), strict=True
+    ):
+        part["text"] = text
+    return message
 
 
 def without_images(messages: list[Message]) -> list[Message]:
@@ -112,7 +129,18 @@ def _read_function(call: dict[str, Any]) -> dict[str, Any]:
         try:
             parsed = json.loads(arguments)
             json.dumps(parsed, ensure_ascii=False).encode()
-            arguments = {} if parsed is None else parsed if isinstance(parsed, dict) else arguments
+            if parsed is None or (isinstance(parsed, dict) and _is_shallow(parsed)):
+                arguments = parsed or {}
         except (ValueError, RecursionError):
             pass  # It is the model's own broken JSON, which must not end the chat.
     return {"name": name, "arguments": arguments}
+
+
+def _is_shallow(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST_ARGUMENTS):
+        containers = (one for one in level if isinstance(one, dict | list))
+        level = [
+            item for one in containers for item in (one.values() if isinstance(one, dict) else one)
+        ]
+    return not level

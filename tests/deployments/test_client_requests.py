@@ -9,7 +9,7 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from deployments.api.body import parse_object
+from deployments.api.jobs.body import parse_object
 from postprocess.messages import Markup, ResponseTemplate
 from tests.chats import OWN, call, chat_job, jobs_with, prompt_of, said, tool
 from tests.models import SMOLLM
@@ -273,3 +273,12 @@ def test_what_a_response_template_cannot_parse_stays_text():
 def test_transformers_parser_brings_no_torch_into_the_pool():
     check = "import sys, postprocess.markup.templated; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize("depth", [64, 65, *range(900, 1001, 5), 10**4])
+def test_arguments_of_any_depth_reach_the_prompt(depth):
+    arguments = '{"a": ' * (depth - 1) + "{}" + "}" * (depth - 1)
+    calls = [{"id": "a", "function": {"name": "f", "arguments": arguments}}]
+    messages = [said("user", "Hi"), said("assistant", tool_calls=calls), said("tool", "ok")]
+    body = json.dumps({"messages": messages, "truncate_prompt_tokens": 99}).encode()
+    assert len(jobs_with().chat(body)[1].prompts[0].token_ids) == 99

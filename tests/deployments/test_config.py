@@ -9,7 +9,7 @@ import yaml
 from deployments import cli
 from deployments.api.schema import UNSUPPORTED, ChatRequest, CompletionRequest
 from deployments.config import Config
-from deployments.local_ray import serve_settings
+from deployments.local.environment import serve_settings
 from deployments.model_card import read_model
 from engine.config import StartupError
 from tests.e2e.server import ROOT

@@ -14,7 +14,8 @@ from deployments.metrics.tally import Tally
 from deployments.transport.dispatcher import Dispatcher, QueueFull, RetriesExhausted
 from deployments.transport.endpoint import Report
 from deployments.transport.fleet import Member
-from deployments.transport.generation import GenerationFailed, Job, Prompt, Unavailable
+from deployments.transport.generation import GenerationFailed, Unavailable
+from deployments.transport.job import Job, Prompt
 from engine.messages import Abort, Generate, SamplingParams
 from postprocess.messages import Close, Delta, TextParams
 from tests.deployments.loops import in_event_loop
@@ -193,3 +194,42 @@ async def test_the_queue_limit_grows_with_the_engines():
                 await stage.start()
             with pytest.raises(QueueFull):
                 await stage.start()
+
+
+@pytest.mark.parametrize("limit", [{"max_queue_length": 48}, {"max_open_choices": 50}])
+@in_event_loop
+async def test_a_huge_request_fills_the_queue_only_for_other_huge_ones(limit):
+    async with Stage(**limit) as stage:
+        engine = stage.engine()
+        await stage.start(n=500)
+        with pytest.raises(QueueFull):
+            await stage.start(prompts=10, n=5)
+        await stage.start(n=20)
+        for _ in range(48):
+            await stage.start()
+        with pytest.raises(QueueFull):
+            await stage.start()
+    assert not engine.backlog
+
+
+@in_event_loop
+async def test_a_burst_is_not_blamed_on_a_client_that_is_waiting_for_it():
+    async with Stage(max_stream_buffer_bytes=5000) as stage:
+        stage.engine()
+        generation = await stage.start()
+        reading = asyncio.create_task(read_all(generation))
+        await asyncio.sleep(0)
+        for _ in range(50):
+            stage.emit(generation, text="x" * 999)
+        stage.emit(generation, finish="length")
+        assert len(await reading) == 51
+
+
+@in_event_loop
+async def test_a_request_with_logits_that_are_not_finite_is_not_tried_again():
+    async with Stage() as stage:
+        stage.engine()
+        generation = await stage.start()
+        stage.emit(generation, finish="broken")
+        with pytest.raises(RetriesExhausted):
+            await read_all(generation)

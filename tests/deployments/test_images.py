@@ -9,12 +9,11 @@ import pytest
 from PIL import Image
 
 from deployments.api.errors import ApiError
-from deployments.api.jobs.images import ImageLoader
 from deployments.config import Config
 from deployments.transport.dispatcher import QueueFull
 from preprocess.pictures import Picture
 from tests.deployments.loops import in_event_loop
-from tests.imaging import draft, prepare
+from tests.imaging import load, loader_of, prepare
 from tests.vision import as_file, chat, image_part, noise
 
 PHOTO = noise(60, 40)
@@ -145,19 +144,15 @@ def test_prompts_with_other_images_are_routed_as_other_prompts(model):
 @in_event_loop
 async def test_pixels_in_flight_are_bounded_and_decoding_leaves_the_loop_free(model, monkeypatch):
     config = Config(model=model, max_pixel_bytes_in_flight=5000)
-    loader, entered, release = ImageLoader(config), threading.Event(), threading.Event()
+    loader, entered, release = loader_of(config), threading.Event(), threading.Event()
     monkeypatch.setattr("ray.put", lambda _: (entered.set(), release.wait(20)))
 
-    async def load():
-        async with loader.completed(draft(config, chat([PHOTO]))):
-            pass
-
-    first = asyncio.create_task(load())
+    first = asyncio.create_task(load(loader, config, chat([PHOTO])))
     assert await asyncio.to_thread(entered.wait, 20)
     with pytest.raises(QueueFull):
-        await load()
+        await load(loader, config, chat([PHOTO]))
     first.cancel()
     release.set()
     await asyncio.wait([first])
-    await load()
+    await load(loader, config, chat([PHOTO]))
     assert loader.bytes_in_flight == 0

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deployments.api.body import parse_object
 from deployments.api.errors import ApiError
+from deployments.api.jobs.body import parse_object
 from deployments.api.jobs.builder import JobBuilder
 from deployments.api.schema import ChatRequest, CompletionRequest, ModelDefaults
 from deployments.config import Config

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -70,11 +69,3 @@ def test_an_unknown_route_is_named(method, path, status):
     found, body = call(routes_of(), path, method)
     assert (found, body["error"]["code"]) == (status, status)
     assert body["error"]["message"].endswith(f"there is no route {method} {path}")
-
-
-@pytest.mark.parametrize(
-    "key", ["guided_json", "guided_regex", "guided_choice", "guided_grammar", "functions", "prompt"]
-)
-def test_a_body_that_may_have_a_grammar_is_read_off_the_event_loop(key):
-    work = routes_of()._work_on(json.dumps({key: "a"}).encode(), lambda _: threading.get_ident())
-    assert (asyncio.run(work) == threading.get_ident()) == (key == "prompt")

@@ -18,6 +18,7 @@ TITLES = {
     "pool replica": "ray::ServeReplica:rayloom:Postprocess",
     "ingress": "ray::ServeReplica:rayloom:Ingress",
     "ledger": "ray::Ledger",
+    "controller": "ray::ServeController",
     "proxy": "bin/haproxy",
 }
 

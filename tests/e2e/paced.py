@@ -3,13 +3,14 @@
 Some tests need a stream to outlast a drain or a kill, which a tiny model on a fast CPU may not.
 """
 
+import os
 import sys
 import time
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 _DEFAULT_SHORTEST_STEP_S = 0.004
-# In the server's own home folder.
+# In the server's own folder, which is also RAY_TMPDIR.
 _SETTING = "shortest-step"
 
 
@@ -21,7 +22,7 @@ def set_shortest_step(server, seconds):
 
 
 def shortest_step_s():
-    setting = Path.home() / _SETTING
+    setting = Path(os.environ["RAY_TMPDIR"]) / _SETTING
     return float(setting.read_text()) if setting.exists() else _DEFAULT_SHORTEST_STEP_S
 
 

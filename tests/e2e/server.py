@@ -20,7 +20,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from deployments.local_ray import isolated_environment
+from deployments.local.environment import isolated_environment
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -86,11 +86,12 @@ class Server:
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
-    def serve_run(self, fast_path=True, wait=True, **args):
+    def serve_run(self, fast_path=True, wait=True, ray_settings=(), **args):
         """`serve run` on the project's serve.yaml, with another port and these `args`."""
         self.config = yaml.safe_load((ROOT / "serve.yaml").read_text())
         self.config["http_options"]["port"] = self.port
         self.config["applications"][0]["args"] |= {"device": "cpu", **args}
+        self.config["controller_options"]["runtime_env"]["env_vars"].update(ray_settings)
         if not fast_path:
             del self.config["controller_options"]
             self.environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "30"
@@ -169,13 +170,15 @@ class Server:
         with reply:
             return reply.status, reply.headers, reply.read()
 
-    def begin(self, body):
+    def begin(self, body, headers=()):
         """A completion's connection, unread. As from most clients, the body follows its headers."""
         data, connection = (
             json.dumps(body).encode(),
             http.client.HTTPConnection("127.0.0.1", self.port),
         )
-        connection.request("POST", "/v1/completions", headers={"Content-Length": len(data)})
+        connection.request(
+            "POST", "/v1/completions", headers={"Content-Length": len(data)} | dict(headers)
+        )
         time.sleep(0.1)
         connection.send(data)
         return connection

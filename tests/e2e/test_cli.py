@@ -1,13 +1,18 @@
 """`rayloom serve` as a user gets it: from a wheel, away from the checkout."""
 
+import contextlib
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 
+import openai
+import psutil
 import pytest
 
+from tests.e2e import paced
 from tests.e2e.server import ROOT, Server, wait_until
 
 
@@ -22,9 +27,19 @@ def installed(tmp_path_factory):
 
 
 def launch(server, installed, *arguments, cwd):
-    server.environment["PYTHONPATH"] = str(installed)
+    paths = [installed, *filter(None, [server.environment.get("PYTHONPATH")])]
+    server.environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     command = [installed / "bin" / "rayloom", "serve", *arguments, "--port", str(server.port)]
     server.launch(*command, cwd=cwd)
+
+
+def living(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process.cmdline())
+    return found
 
 
 def test_the_wheel_has_every_module(installed):
@@ -54,9 +69,11 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
     (tmp_path / "engine.py").write_text("raise SystemExit('the wrong engine was imported')")
     os.symlink(small_model.name, tmp_path / "my model")
     with Server() as server:
+        server.run_in_every_process(paced)
         # In vLLM's spellings. The cache holds 512 tokens of the model's 16,384.
         flags = "--max_model_len auto --num-gpu-blocks-override 32 --device=cpu --dtype float "
-        flags += "-tp 1 --enable-auto-tool-choice --seed 0 --max-num-batched-tokens 1k"
+        flags += "-tp 1 --enable-auto-tool-choice --seed 0 --max-num-batched-tokens 1k "
+        flags += "--shutdown-timeout 4"
         names = ["--model", "my model", "--served-model-name", "my model", "team/alias"]
         origins = ["--allowed-origins", '["*"]']
         launch(server, installed, *names, *origins, *flags.split(), cwd=tmp_path)
@@ -72,9 +89,83 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         [raylet] = server.descendants("raylet/raylet")
         assert os.path.exists(f"{raylet.environ()['HOME']}/ray_bootstrap_config.yaml")
 
-        assert server.stop(signal.SIGTERM, patience=60) == []
-        assert server.process.returncode == 0
+        expected = small_model.greedy([5, 6], 9)
+        paced.set_shortest_step(server, 0.1)
+        brief, endless = (server.complete([5, 6], length, stream=True) for length in (9, 200))
+        unstreamed = server.begin({"prompt": [5], "max_tokens": 200, "ignore_eos": True})
+        family = server.descendants()
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: server.send("/health")[0] == 503)
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            server.complete([5], 1)
+        assert [token for chunk in brief for token in chunk.choices[0].token_ids] == expected
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(endless)
+        assert json.load(unstreamed.getresponse())["error"]["code"] == 503
+        assert (server.process.wait(60), living(family)) == (0, [])
         assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)],
+    ids=lambda one: one.name,
+)
+def test_nothing_outlives_a_stop_during_start_up(installed, small_model, tmp_path, number):
+    with Server() as server:
+        launch(server, installed, small_model.name, "--device=cpu", cwd=tmp_path)
+        wait_until(
+            lambda: server.descendants("bin/haproxy" if number == signal.SIGINT else "raylet/")
+        )
+        family = server.descendants()
+        server.process.send_signal(number)
+        assert server.process.wait(60) == (0 if number == signal.SIGINT else -number)
+        wait_until(lambda: not living(family), 15)
+
+
+@pytest.mark.long
+def test_it_outlasts_the_loss_of_serves_own_parts_and_a_second_signal_stops_it_at_once(
+    installed, small_model, tmp_path
+):
+    def answers():
+        with contextlib.suppress(openai.OpenAIError):
+            quick = server.client.with_options(timeout=2)
+            return quick.completions.create(model="", prompt=[5], max_tokens=1)
+
+    with Server() as server:
+        server.run_in_every_process(paced)
+        flags = "--device=cpu", "--shutdown-timeout=600"
+        launch(server, installed, small_model.name, *flags, cwd=tmp_path)
+        server.wait_until_healthy()
+        for title in ("ray::ServeController", "ray::EngineActor"):
+            [process] = server.descendants(title)
+            process.kill()
+        wait_until(answers, 120)
+
+        [ingress] = server.descendants("rayloom:Ingress")
+        ingress.suspend()
+        wait_until(lambda: answers() and not living([ingress]), 120)
+
+        stream, family = server.complete([5], 16000, stream=True), server.descendants()
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Signal again" in server.log)
+        assert next(stream)
+        server.process.send_signal(signal.SIGINT)
+        assert (server.process.wait(30), living(family)) == (0, [])
+
+
+@pytest.mark.parametrize("name", ["raylet", pytest.param("gcs_server", marks=pytest.mark.long)])
+def test_it_exits_with_one_line_when_its_ray_dies(installed, small_model, tmp_path, name):
+    with Server() as server:
+        launch(server, installed, small_model.name, "--device=cpu", cwd=tmp_path)
+        # CI has no time for another whole start, and the same watch runs before and after it.
+        wait_until(
+            server.is_healthy if name == "gcs_server" else lambda: server.descendants("ray::Serve")
+        )
+        family = server.descendants()
+        next(one for one in family if one.name() == name).kill()
+        assert (server.process.wait(30), living(family)) == (1, [])
+        assert f"rayloom: Ray's {name} has died" in server.log
 
 
 @pytest.mark.long

@@ -1,29 +1,20 @@
 """Each kind of process dies in mid-stream, on a cluster with two replicas of everything."""
 
-import contextlib
 import re
 
 import openai
 import psutil
 import pytest
 
-from tests.e2e import paced
+from tests.e2e import paced, recovering
 from tests.e2e.cluster import Cluster
-from tests.e2e.load import completion, in_background, run_users
+from tests.e2e.load import completion, in_background
 from tests.e2e.poison import POISON
+from tests.e2e.recovering import SECRET, busiest
 from tests.e2e.server import wait_until
 
-SECRET = "a prompt that must stay out of the log"
-SEEDED = {"temperature": 1, "seed": 7}
-# Random tokens often end inside a character, and often look like the start of these stops.
-BODIES = [
-    completion(SECRET, 900, return_token_ids=True),
-    completion([9, 8, 7], 900, stop=[" the end", "e" * 9, "s t!"], min_tokens=20),
-    completion([[5], [6, 7]], 900, n=2, return_token_ids=True, **SEEDED),
-    completion([4], 900, allowed_token_ids=list(range(100, 260)), presence_penalty=1, **SEEDED),
-    completion([3] * 40, 900, repetition_penalty=1.3, stream=False),
-    completion([2, 3], 600, n=3, use_beam_search=True, return_token_ids=True),
-]
+# Such a cluster takes minutes to start. `test_replicas.py` kills actors on a single node.
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(scope="module")
@@ -41,28 +32,12 @@ def cluster(small_model):
 @pytest.fixture(scope="module")
 def undisturbed(cluster, small_model):
     cluster.wait_until_whole(2)
-    outcomes = run_users(cluster.url, BODIES, users=1)
-    assert [one.error for one in outcomes] == [None] * len(BODIES)
-    assert outcomes[0].token_ids[0] == small_model.greedy(small_model.tokenizer.encode(SECRET), 900)
-    return [one.answer for one in outcomes]
+    return recovering.undisturbed_answers(cluster, small_model, users=1)
 
 
-@contextlib.contextmanager
 def in_mid_stream(cluster, undisturbed):
-    """The streams are under way when the block runs, and must end as if nothing had happened."""
     cluster.wait_until_whole(2)
-    recoveries = cluster.metric("rayloom:recoveries_total")
-    with in_background(cluster.url, BODIES, len(BODIES)) as outcomes:
-        wait_until(lambda: sum(len(one.texts.get(0, "")) > 20 for one in outcomes) == 4)
-        yield
-    assert [one.error for one in outcomes] == [None] * len(BODIES)
-    assert [one.answer for one in outcomes] == undisturbed
-    wait_until(lambda: cluster.metric("rayloom:recoveries_total") > recoveries, 10)
-    cluster.wait_until_idle()
-
-
-def busiest(actors, work):
-    return psutil.Process(max(actors, key=lambda actor: actor[work])["pid"])
+    return recovering.in_mid_stream(cluster, undisturbed)
 
 
 def test_an_engine_actor_dies(cluster, undisturbed):
@@ -75,7 +50,6 @@ def test_a_pool_actor_dies(cluster, undisturbed):
         busiest(cluster.pool(), "streams").kill()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("kind", ["pool replica", "engine replica"])
 def test_every_replica_of_a_kind_dies_and_requests_wait_for_new_ones(cluster, undisturbed, kind):
     with in_mid_stream(cluster, undisturbed):
@@ -91,7 +65,6 @@ def test_a_worker_node_dies(cluster, undisturbed):
     cluster.add_node("engine_worker")
 
 
-@pytest.mark.long
 def test_a_frozen_engine_is_left_and_replaced(cluster, undisturbed):
     with in_mid_stream(cluster, undisturbed):
         frozen = busiest(cluster.engines(), "running")
@@ -99,7 +72,6 @@ def test_a_frozen_engine_is_left_and_replaced(cluster, undisturbed):
         wait_until(lambda: not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE, 150)
 
 
-@pytest.mark.long
 def test_a_request_that_kills_engines_gets_an_error_and_its_neighbours_go_on(cluster, undisturbed):
     with in_mid_stream(cluster, undisturbed):
         patient = cluster.client.with_options(max_retries=2)
@@ -111,7 +83,6 @@ def test_a_request_that_kills_engines_gets_an_error_and_its_neighbours_go_on(clu
     assert SECRET not in cluster.log
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("kind", ["proxy", "ingress"])
 def test_a_dead_front_leaves_nothing_running_and_totals_do_not_fall(cluster, kind):
     cluster.wait_until_whole(2)

@@ -9,13 +9,14 @@ import pytest
 
 from tests.e2e import paced
 from tests.e2e.load import completion, run_users
+from tests.e2e.recovering import busiest, in_mid_stream, undisturbed_answers
 from tests.e2e.server import Server, wait_until
 from tests.engine.driving import random_prompts
 from tests.models import SERVABLE_VOCABULARY
 
 PROMPTS = random_prompts([3, 9, 20, 40, 5, 17], vocabulary=SERVABLE_VOCABULARY)
 ENDLESS = 16000
-DRAIN_S = 15
+DRAIN_S = 8
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +142,14 @@ def test_a_client_that_stops_reading_is_cut_off_while_others_go_on(server, small
     stalled.close()
 
 
+def test_an_engine_actor_and_the_pool_actor_die_at_once_and_no_answer_changes(server, small_model):
+    with in_mid_stream(server, undisturbed_answers(server, small_model, users=6)):
+        for victim in (busiest(server.engines(), "running"), busiest(server.pool(), "streams")):
+            victim.kill()
+    wait_until(lambda: server.each("holds") == [2, 2, 2], 180)
+
+
+@pytest.mark.long
 def test_going_to_two_pool_replicas_and_back_breaks_no_stream(server, small_model):
     go_to_two_replicas_and_back(
         server, small_model, "Postprocess", Server.pool, "opened", "streams"

@@ -54,6 +54,7 @@ def request(
     images=(),
     priority=0,
     salt=b"",
+    owner=None,
     **sampling,
 ):
     params = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
@@ -68,6 +69,7 @@ def request(
         images=images,
         priority=priority,
         salt=salt,
+        shared_owner=owner,
     )
 
 

@@ -48,7 +48,13 @@ def job_for(messages, max_tokens):
     return {"prompt": prompt.token_ids, "images": prompt.images, "max_tokens": max_tokens}
 
 
-@pytest.mark.parametrize("messages", CHATS.values(), ids=CHATS)
+@pytest.mark.parametrize(
+    "messages",
+    [
+        pytest.param(messages, id=name, marks=[pytest.mark.long] * name.startswith("several"))
+        for name, messages in CHATS.items()
+    ],
+)
 def test_prompt_and_answer_equal_transformers(engine, smolvlm, messages):
     prompt, inputs = smolvlm.inputs(messages)
     job = job_for(messages, 12)

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from deployments.api.body import parse_object
+from deployments.api.card import ModelCard
 from deployments.api.errors import ApiError, invalid
+from deployments.api.jobs.body import parse_object
 from deployments.api.jobs.chats import Chats, Rendered
 from deployments.api.jobs.forms.constraints import Constraints
-from deployments.api.jobs.images import AwaitingImages
 from deployments.api.jobs.sampling import check_ids, sampling_of
 from deployments.api.jobs.searches import as_search
 from deployments.api.schema import (
     Body,
+    Chat,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -23,12 +23,12 @@ from deployments.api.schema import (
     TokenizeRequest,
 )
 from deployments.config import Config
-from deployments.model_card import ModelCard
-from deployments.transport.generation import Job, Prompt
+from deployments.transport.job import Job, Prompt
 from engine.messages import SamplingParams, TokenIds
 from postprocess.messages import Markup, TextParams
 from preprocess.families.family import Family, Size
 from preprocess.prompts import PromptEncoder, PromptError, PromptTooLong
+from preprocess.special_text import is_escaped
 
 _Body = TypeVar("_Body", bound=Body)
 # A prompt's ids, and what to echo of it.
@@ -37,9 +37,13 @@ _Encoded = tuple[TokenIds, str]
 _DEFAULT_COMPLETION_TOKENS = 16
 
 
-class JobBuilder:
-    """Safe to call from several threads."""
+class AwaitingImages(NamedTuple):
+    """A checked chat, whose prompt depends on the sizes of its images."""
 
+    urls: list[str]
+
+
+class JobBuilder:
     def __init__(
         self,
         config: Config,
@@ -47,14 +51,17 @@ class JobBuilder:
         encoder: PromptEncoder,
         family: Family | None,
         kv_blocks: Callable[[], int],
+        before_slow_work: Callable[[str], None] = lambda field: None,
     ) -> None:
+        """`before_slow_work` gets a field that can take long or crash, however short the body."""
+        self._before_slow_work = before_slow_work
         self._kv_blocks = kv_blocks
         self._config = config
         self._card = card
         self._encoder = encoder
         self._family = family
         self._chats = Chats(config, card, encoder, family)
-        self._constraints = Constraints(config, card, encoder)
+        self._constraints = Constraints(config, card, encoder, before_slow_work)
         self._defaults = card.defaults.model_dump(exclude_unset=True, exclude={"max_new_tokens"})
 
     @property
@@ -73,16 +80,19 @@ class JobBuilder:
         with self._blaming("prompt", request.least_output):
             return request, self._job(request, encoded, "prompt", _DEFAULT_COMPLETION_TOKENS)
 
-    def chat(self, body: bytes) -> tuple[GenerationRequest, Job | AwaitingImages]:
+    def chat(
+        self, body: bytes, image_sizes: list[Size] | None = None
+    ) -> tuple[GenerationRequest, Job | AwaitingImages]:
         request = self._parse(ChatRequest, parse_object(body, self._config.max_json_depth))
         self._check_choices(request.n)
         with self._blaming("messages", request.least_output):
-            rendered = self._chats.render(request)
+            rendered = self._render(request)
             if self._family and rendered.image_urls:
                 if request.truncate_prompt_tokens:
                     raise invalid("truncate_prompt_tokens", "is not supported with images")
-                finish = partial(self._with_images, self._family, request, rendered)
-                return request, AwaitingImages(rendered.image_urls, self._family, finish)
+                if image_sizes is None:
+                    return request, AwaitingImages(rendered.image_urls)
+                return request, self._with_images(self._family, request, rendered, image_sizes)
             prompt, _ = self._encode(request, rendered.text, rendered.add_special_tokens)
             return request, self._chat_job(request, rendered, prompt)
 
@@ -92,7 +102,7 @@ class JobBuilder:
         with self._blaming("messages" if fields.get("messages") is not None else "prompt", 0):
             if fields.get("messages") is not None:
                 request = self._parse(TokenizeChatRequest, fields)
-                text, special_tokens, urls, _ = self._chats.render(request)
+                text, special_tokens, urls, _ = self._render(request)
                 if urls:
                     raise PromptError("/tokenize takes no images")
             else:
@@ -110,6 +120,12 @@ class JobBuilder:
         request = self._parse(DetokenizeRequest, parse_object(body, self._config.max_json_depth))
         check_ids("tokens", request.tokens, self._card)
         return {"prompt": self._encoder.decode(request.tokens, skip_special_tokens=False)}
+
+    def _render(self, chat: Chat) -> Rendered:
+        rendered = self._chats.render(chat)
+        if is_escaped(rendered.text):
+            self._before_slow_work("messages")
+        return rendered
 
     def _encode(self, request: GenerationRequest, prompt: Any, special_tokens: bool) -> _Encoded:
         keep = request.truncate_prompt_tokens
@@ -131,10 +147,11 @@ class JobBuilder:
 
     def _with_images(
         self, family: Family, request: ChatRequest, rendered: Rendered, sizes: list[Size]
-    ) -> tuple[Job, list[list[int]]]:
-        with self._blaming("messages", request.least_output):
-            prompt, starts = family.expand(rendered.text, sizes, rendered.add_special_tokens)
-            return self._chat_job(request, rendered, prompt), starts
+    ) -> Job:
+        self._before_slow_work("messages")
+        prompt, starts = family.expand(rendered.text, sizes, rendered.add_special_tokens)
+        job = self._chat_job(request, rendered, prompt)
+        return replace(job, prompts=[replace(job.prompts[0], image_starts=starts)])
 
     def _chat_job(self, request: ChatRequest, rendered: Rendered, prompt: TokenIds) -> Job:
         default = self._card.defaults.max_new_tokens or self._card.max_model_len

@@ -4,17 +4,24 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from deployments.api.card import ModelCard
 from deployments.api.errors import invalid
 from deployments.api.jobs.dialect import Dialect, find_dialect
 from deployments.api.jobs.forms.calls import string_kinds
 from deployments.api.schema import Chat, ChatRequest
 from deployments.config import Config
-from deployments.model_card import ModelCard
-from postprocess.markup.formats import HERMES, ReasoningFormat
+from postprocess.markup.formats import HERMES, REASONING_FORMATS, ReasoningFormat
 from postprocess.messages import Markup, ResponseTemplate
 from preprocess.chat.fitting import Conversation, fit
-from preprocess.chat.messages import USUAL_ROLES, Message, read_messages, text_of, without_images
-from preprocess.chat.probing import Prober, Traits
+from preprocess.chat.messages import (
+    USUAL_ROLES,
+    Message,
+    read_messages,
+    text_of,
+    with_special_tokens_escaped,
+    without_images,
+)
+from preprocess.chat.probing import Prober, Traits, turn
 from preprocess.families.family import Family
 from preprocess.prompts import (
     RESERVED_TEMPLATE_VARIABLES,
@@ -22,12 +29,14 @@ from preprocess.prompts import (
     PromptError,
     PromptTooLong,
 )
+from preprocess.special_text import unescaped
 
 # Enough of a prompt's end to hold what the template has begun of the answer.
 _PREFIX_LETTERS = 256
 
 
 class Rendered(NamedTuple):
+    # With the special tokens that were typed in it escaped, as `special_text.py` says.
     text: str
     add_special_tokens: bool
     image_urls: list[str]
@@ -44,7 +53,9 @@ class Chats:
         self._encoder = encoder
         self._family = family
         self.dialect = find_dialect(config, self._apply_template, encoder.response_template)
-        self._keeps_role = lru_cache(64)(Prober(self._apply_template, with_tools=False).keeps_role)
+        prober = Prober(self._apply_template, with_tools=False)
+        self._keeps_role = lru_cache(64)(prober.keeps_role)
+        encoder.guard_turn_markers(_between_turns(prober))
 
     def render(self, chat: Chat) -> Rendered:
         if reserved := RESERVED_TEMPLATE_VARIABLES & chat.chat_template_kwargs.keys():
@@ -56,13 +67,17 @@ class Chats:
         if len(urls) > self._config.max_images:
             raise PromptError(f"the images are over the limit of {self._config.max_images}")
         messages = list(map(self._in_a_known_role, messages))
+        if not self._config.special_tokens_in_messages:
+            special_text = self._encoder.special_text
+            messages = [with_special_tokens_escaped(one, special_text) for one in messages]
+            chat = chat.model_copy(update={"documents": special_text.escape(chat.documents)})
         text, special_tokens = self._render_whole(chat, messages), chat.add_special_tokens
         if self._family and "add_special_tokens" not in chat.model_fields_set:
             # As transformers' processors do, since some of their templates leave BOS out.
             special_tokens = not self._encoder.starts_with_bos(text)
         if self._family and urls:
             marker = self._family.marker
-            if marker in self._render_whole(chat, without_images(messages)):
+            if marker in unescaped(self._render_whole(chat, without_images(messages))):
                 raise PromptError(f"text that is sent with images may not contain {marker}")
             if (places := text.count(marker)) != len(urls):
                 raise PromptError(
@@ -81,7 +96,7 @@ class Chats:
         calls, template = dialect.calls if tools else None, None
         # It would find calls where the request has said that there are none.
         if dialect.response_template and (tools or not request.tools):
-            prefix = rendered.text[-_PREFIX_LETTERS - len(rendered.begun) :]
+            prefix = unescaped(rendered.text)[-_PREFIX_LETTERS - len(rendered.begun) :]
             template = ResponseTemplate(
                 dialect.response_template, prefix, request.tools_for_template
             )
@@ -148,6 +163,15 @@ class Chats:
         defaults = self._config.default_chat_template_kwargs
         own = {"chat_template": self._card.chat_template}
         return self._encoder.render_chat(messages, defaults | options | own)
+
+
+def _between_turns(prober: Prober) -> str:
+    """What the template writes to end one turn and begin another, without tags for reasoning."""
+    turns = turn("user", "zq_first"), turn("assistant", "zq_answer"), turn("user", "zq_last")
+    text = prober.render(*turns).partition("zq_first")[2].partition("zq_last")[0]
+    for form in REASONING_FORMATS.values():
+        text = text.replace(form.opener.strip(), "").replace(form.closer.strip(), "")
+    return text
 
 
 def _thinking(

@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 import numpy as np
 
+from deployments.api.card import ModelCard
 from deployments.api.errors import invalid
 from deployments.api.schema import GenerationRequest
 from deployments.config import Config
-from deployments.model_card import ModelCard
 from engine.messages import SamplingParams
 
 _LOWEST_TEMPERATURE = 0.01

@@ -5,7 +5,7 @@ from dataclasses import replace
 from deployments.api.errors import invalid
 from deployments.api.schema import GenerationRequest
 from deployments.config import Config
-from deployments.transport.generation import Prompt
+from deployments.transport.job import Prompt
 from engine.messages import SearchParams
 from engine.scheduling.searches import longest_search
 from postprocess.messages import RankingParams

@@ -46,12 +46,12 @@ class Sampler:
             slots, masks = upload(plan.slots, self._device), upload_masks(plan.masks, self._tables)
             self._tables.masks.index_copy_(0, slots, masks)
 
-    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        """Draw a token for each row, and count it in its slot's history."""
-        tokens = self._kernels.sample(logits, self._tables, slots, positions)
+    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        return self._kernels.sample(logits, self._tables, slots, positions)
+
+    def count_in_history(self, tokens: Tensor, slots: Tensor) -> None:
         cells = torch.add(tokens, slots, alpha=self._vocabulary)
         self._tables.history.view(-1).index_add_(0, cells, self._units[: len(slots)])
-        return tokens
 
     def _settings(self, setup: SamplerSetup) -> NDArray[np.float64]:
         identity = struct.pack("<qq", setup.seed, setup.sample_index)

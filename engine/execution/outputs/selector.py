@@ -144,13 +144,17 @@ def _adjusted(kernels: SamplingKernels, piece: Piece, logprobs: Tensor) -> Tenso
 
 def _join_pieces(parts: list[tuple[Piece, np.ndarray, np.ndarray]]) -> SearchResult:
     piece, candidates, alternatives = parts[0]
+    # top-k takes NaN for the largest, so any that there is shows among a piece's candidates.
+    is_finite = not any(np.isnan(part[1]["score"]).any() for part in parts)
     if len(parts) > 1:
         parts.sort(key=lambda part: part[0].beams.start)
         candidates = np.concatenate([part[1] for part in parts])
         best = np.argsort(-candidates["score"], kind="stable")[: piece.search.num_candidates]
         candidates, alternatives = candidates[best], np.concatenate([part[2] for part in parts])
     possible = candidates["score"] > -np.inf
-    return SearchResult(candidates=candidates[possible], alternatives=alternatives)
+    return SearchResult(
+        candidates=candidates[possible], alternatives=alternatives, is_finite=is_finite
+    )
 
 
 def _to_host(tensor: Tensor) -> Tensor:

@@ -34,6 +34,11 @@ class Samples(NamedTuple):
     logits: Tensor
 
 
+def _as_real_ids(tokens: Tensor) -> Tensor:
+    """The device goes on with id 0 in place of NO_TOKEN, until the host has ended the sequence."""
+    return tokens.clamp(min=0)
+
+
 class OutputStage:
     def __init__(
         self, model: Model, kernels: SamplingKernels, limits: Limits, device: torch.device
@@ -47,8 +52,10 @@ class OutputStage:
         self._sampler = Sampler(kernels, limits.spare_slot + 1, model.shape.vocab_size, device)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        tokens = self._sampler.sample(logits, slots, positions)
-        self.last_tokens.index_copy_(0, slots, tokens)
+        tokens = self._sampler.draw(logits, slots, positions)
+        real_ids = _as_real_ids(tokens)
+        self._sampler.count_in_history(real_ids, slots)
+        self.last_tokens.index_copy_(0, slots, real_ids)
         return tokens
 
     def sample_from(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
@@ -97,8 +104,9 @@ class OutputStage:
         return Samples(self.sample(logits, slots, positions), logits)
 
     def _score_samples(self, plan: ScorePlan, drawn: Samples) -> list[Scored]:
+        tokens = _as_real_ids(drawn.tokens)
         return [
-            score(self._kernels, drawn.logits[some], drawn.tokens[some], plan.num_alternatives)
+            score(self._kernels, drawn.logits[some], tokens[some], plan.num_alternatives)
             for some in upload_together(self._device, *in_pieces(plan.samples))
         ]
 

@@ -28,6 +28,7 @@ from engine.kernels.cpu.launcher import Kernel
 from engine.kernels.cpu.threads import Task
 from engine.kernels.sampling import NUM_SETTINGS, OUTPUT_UNIT, PROMPT_FLAG, STOP_FLAG
 from engine.masks import MASK_WORD_BITS, count_mask_words
+from engine.messages import NO_TOKEN
 
 # A long sum is taken in so many vectors at once, so that no addition waits for the one before.
 _PARALLEL_SUMS = 4
@@ -44,6 +45,14 @@ def _peak(scores: Pointer, vocabulary: int) -> Value:
     for span in spans(vocabulary, _wide_lanes()):
         peaks.set(maximum(peaks, scores.load(span, padding=-math.inf)))
     return max_of(peaks)
+
+
+def _is_usable(scores: Pointer, vocabulary: int) -> Value:
+    """Whether all are below infinity, which NaN is not."""
+    faults = Variable(vector(0.0, _wide_lanes()))
+    for span in spans(vocabulary, _wide_lanes()):
+        faults += where(scores.load(span, padding=0.0) < math.inf, vector(0.0, span.lanes), 1)
+    return sum_of(faults) == 0
 
 
 def _adjust_scores(
@@ -98,11 +107,11 @@ def _sample(
     scores += row * vocabulary
     setting = settings + slots[row] * NUM_SETTINGS
     peak, temperature = _peak(scores, vocabulary), setting[column.TEMPERATURE]
-    # Whatever an overflowing model computes, the next step must get an id that it can embed.
-    tokens[row] = 0
-    with when(temperature == 0):
+    is_usable = _is_usable(scores, vocabulary)
+    tokens[row] = NO_TOKEN
+    with when(is_usable & (temperature == 0)):
         tokens[row] = _first_with_score(scores, peak, vocabulary)
-    with when(temperature > 0):
+    with when(is_usable & (temperature > 0)):
         # A token's weight is its probability over that of the likeliest.
         weights = Pointer.on_stack(vocabulary)
         for span in spans(vocabulary):

@@ -17,6 +17,7 @@ from engine.kernels.gpu.launching import FUSED_ARITHMETIC
 from engine.kernels.gpu.scores import adjusted
 from engine.kernels.sampling import SamplingTables
 from engine.masks import count_mask_words
+from engine.messages import NO_TOKEN
 
 # A kernel may read only globals that are marked as constants.
 _TEMPERATURE = tl.constexpr(sampling.TEMPERATURE)
@@ -26,6 +27,7 @@ _MIN_P = tl.constexpr(sampling.MIN_P)
 _SEED_LOW = tl.constexpr(sampling.SEED_LOW)
 _SEED_HIGH = tl.constexpr(sampling.SEED_HIGH)
 _NUM_SETTINGS = tl.constexpr(sampling.NUM_SETTINGS)
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 
 _BLOCK = 4096
 
@@ -84,6 +86,8 @@ def _draw_in_blocks(
     score = adjusted(
         score, tokens, slot, position, settings, bias, history, masks, VOCABULARY, MASK_WORDS
     )
+    # NaN is not below infinity either.
+    is_usable = tl.min(tl.where(inside, score < float("inf"), True).to(tl.int32)) > 0
     temperature = tl.load(setting + _TEMPERATURE).to(tl.float32)
     if temperature > 0:
         score /= temperature
@@ -104,7 +108,7 @@ def _draw_in_blocks(
         draw = 0.0
     tl.store(peaks + cell, peak)
     tl.store(draws + cell, draw)
-    tl.store(winners + cell, block * BLOCK + winner)
+    tl.store(winners + cell, tl.where(is_usable, block * BLOCK + winner, _NO_TOKEN))
 
 
 @triton.jit
@@ -133,8 +137,9 @@ def _choose_winner(
     block_gaps = peak - block_peaks
     block_draws = tl.load(draws + cells, inside, other=0.0) - block_gaps
     block_winners = tl.load(winners + cells, inside, other=0)
+    is_usable = tl.min(block_winners) > _NO_TOKEN
 
-    if _is_filtered(setting):
+    if is_usable & _is_filtered(setting):
         # No token whose gap is beyond this is kept.
         reach = tl.full([], LARGEST_FLOAT, tl.float32)
         mass = tl.sum(tl.load(masses + cells, inside, other=0.0) * tl.exp(-block_gaps))
@@ -167,7 +172,8 @@ def _choose_winner(
                 block_winners = tl.where(blocks == block, block * BLOCK + winner, block_winners)
 
     best = tl.argmax(block_draws, axis=0)
-    tl.store(chosen + row, tl.sum(tl.where(blocks == best, block_winners, 0)))
+    token = tl.sum(tl.where(blocks == best, block_winners, 0))
+    tl.store(chosen + row, tl.where(is_usable, token, _NO_TOKEN))
 
 
 def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from engine.kernels.sampling import (
     SamplingTables,
 )
 from engine.masks import MASK_WORD_BITS
+from engine.messages import NO_TOKEN
 
 # A pass holds several 64-bit numbers for each token id of each of its rows.
 _ROWS_PER_PASS = 32
@@ -61,7 +62,8 @@ def _draw(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tens
     gaps = scaled.amax(dim=1, keepdim=True) - scaled
     noisy = -gaps + _gumbel_noise(settings, positions, scores.shape[1])
     noisy.masked_fill_(gaps > _reach(gaps, settings), -torch.inf)
-    return torch.where(temperature > 0, noisy, scores).argmax(dim=1)
+    tokens = torch.where(temperature > 0, noisy, scores).argmax(dim=1)
+    return torch.where((scores < torch.inf).all(dim=1), tokens, NO_TOKEN)
 
 
 def _reach(gaps: Tensor, settings: Tensor) -> Tensor:

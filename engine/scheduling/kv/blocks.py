@@ -58,6 +58,15 @@ class BlockAllocator:
                 self._block_by_hash[prefix_hash] = block
                 self._hash_by_block[block] = prefix_hash
 
+    def forget(self, blocks: list[int]) -> None:
+        """Take blocks out of the prefix cache, whether they are in use or not."""
+        for block in blocks:
+            if block in self._hash_by_block:
+                del self._block_by_hash[self._hash_by_block.pop(block)]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._blank.append(block)
+
     def longest_prefix(self, prefix_hashes: list[bytes]) -> list[int]:
         blocks = []
         for prefix_hash in prefix_hashes:

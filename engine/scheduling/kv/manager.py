@@ -56,7 +56,8 @@ class KVManager:
         They stop short of its last token, which must go through the model to give logits. For the
         same reason, a sequence whose prompt is scored finds none.
         """
-        if not self._prefix_caching or sequence.prompt_logprobs is not None:
+        scored = sequence.prompt_logprobs is not None
+        if not self._prefix_caching or scored or sequence.distrusts_cache:
             return []
         num_tokens, block_size = len(sequence.tokens), self._limits.block_size
         extend_prefix_hashes(sequence, num_tokens, block_size)
@@ -76,6 +77,9 @@ class KVManager:
         full = slice(start // block_size, end // block_size)
         blocks = self._table[sequence.slot, full].tolist()
         self._allocator.remember(sequence.prefix_hashes[full], blocks)
+
+    def uncache(self, blocks: list[int]) -> None:
+        self._allocator.forget(blocks)
 
     def allocate(self, slot: int, num_tokens: int, prefix: list[int]) -> None:
         """Give an empty slot blocks for its tokens, starting with those from `find_prefix`."""

@@ -7,7 +7,7 @@ import numpy as np
 from engine.constraints.states import GrammarState
 from engine.scheduling.kv.manager import KVManager
 from engine.scheduling.planning.image_tiles import ImageTileDraft
-from engine.scheduling.planning.sampling import sampler_setup
+from engine.scheduling.planning.sampling import sampler_setups
 from engine.scheduling.planning.scoring import ScoredTokens, find_scored_tokens
 from engine.scheduling.searches import Search
 from engine.scheduling.sequence import Sequence
@@ -31,8 +31,12 @@ class ScheduledStep:
     grammars: dict[int, GrammarState]
 
     @property
+    def needs_masks(self) -> bool:
+        return bool(self.grammars) or any(search.sequence.grammar for search in self.searches)
+
+    @property
     def all_grammars(self) -> list[GrammarState]:
-        """Those of its sequences and of its searches. If there are any, the step needs masks."""
+        """Those of its sequences and of its searches."""
         of_searches = (search.sequence.grammar for search in self.searches)
         return [*self.grammars.values(), *filter(None, of_searches)]
 
@@ -100,7 +104,7 @@ class StepDraft:
             image_tiles=self.image_tiles.finish(),
             sample_rows=sample_rows,
             sample_slots=sample_slots,
-            sampler_setups=[sampler_setup(sequence) for sequence in self._starting],
+            sampler_setups=sampler_setups(self._starting),
             scores=scored.plan if scored else None,
             searches=self._search_plans,
         )

@@ -7,7 +7,18 @@ from engine.scheduling.sequence import Sequence
 from engine.step.plan import Adjustments, SamplerSetup, TokenBias
 
 
-def sampler_setup(sequence: Sequence) -> SamplerSetup:
+def sampler_setups(sequences: list[Sequence]) -> list[SamplerSetup]:
+    """A bias can be as long as the vocabulary, so those who share one share its arrays too."""
+    biases: dict[tuple[int, int], TokenBias] = {}
+    adjustments: dict[int, Adjustments | None] = {}
+    for request in {id(one.request): one.request for one in sequences}.values():
+        key = id(request.sampling.logit_bias), id(request.sampling.allowed_token_ids)
+        if found := adjustments.setdefault(id(request), adjustments_of(request, biases.get(key))):
+            biases[key] = found.bias
+    return [_sampler_setup(one, adjustments[id(one.request)]) for one in sequences]
+
+
+def _sampler_setup(sequence: Sequence, adjustments: Adjustments | None) -> SamplerSetup:
     request, sampling = sequence.request, sequence.request.sampling
     return SamplerSetup(
         slot=sequence.slot,
@@ -17,20 +28,20 @@ def sampler_setup(sequence: Sequence) -> SamplerSetup:
         min_p=sampling.min_p,
         seed=sampling.seed,
         sample_index=sequence.id - request.first_id,
-        adjustments=adjustments_of(request),
+        adjustments=adjustments,
         masked=sampling.constraint is not None,
         output_tokens=sequence.tokens[len(request.prompt) :].astype(np.int64),
     )
 
 
-def adjustments_of(request: Generate) -> Adjustments | None:
+def adjustments_of(request: Generate, bias: TokenBias | None = None) -> Adjustments | None:
     """None if the request takes the model's scores as they are."""
     sampling = request.sampling
     if not sampling.adjusted:
         return None
     penalised_prompt = request.prompt if sampling.repetition_penalty != 1 else request.prompt[:0]
     return Adjustments(
-        bias=_bias_of(sampling),
+        bias=bias or _bias_of(sampling),
         repetition_penalty=sampling.repetition_penalty,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,

@@ -25,9 +25,18 @@ def server(reference):
             dtype="float32",
             allowed_origins=[ORIGIN],
             max_choices=4,
+            body_timeout_s=5,
+            ray_settings={"RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": "10"},
             max_model_len=2000,
             # Fewer than an image's 64 tokens, so chunks end inside every image.
             max_num_batched_tokens=50,
             engine_threads=1,
         )
         yield server
+
+
+@pytest.fixture
+def slow_steps(server):
+    paced.set_shortest_step(server, 0.05)
+    yield
+    paced.set_shortest_step(server, 0)

@@ -23,9 +23,9 @@ KERNELS = {
     ("capability", "shared_kib", "cases"),
     [
         (90, 227, ["135m:bfloat16", "8b:bfloat16", "qwen3-windowed:bfloat16"]),
-        (89, 99, ["8b:bfloat16:and-gemma"]),
-        (80, 163, ["8b:bfloat16"]),
-        (75, 64, ["8b:float16"]),
+        pytest.param(89, 99, ["8b:bfloat16:and-gemma"], marks=pytest.mark.long),
+        pytest.param(80, 163, ["8b:bfloat16"], marks=pytest.mark.long),
+        pytest.param(75, 64, ["8b:float16"], marks=pytest.mark.long),
     ],
     ids=str,
 )

@@ -17,7 +17,8 @@ from engine.execution.outputs.sampler import Sampler
 from engine.execution.outputs.tables import beam_tables
 from engine.kernels.cpu.backend import CpuKernels
 from engine.masks import mask_of
-from engine.scheduling.planning.sampling import adjustments_of, sampler_setup
+from engine.messages import NO_TOKEN
+from engine.scheduling.planning.sampling import adjustments_of, sampler_setups
 from engine.scheduling.sequence import Sequence
 from tests.engine.driving import request
 
@@ -51,10 +52,10 @@ def draw(kernels, logits, settings, positions=None, output=()):
         Sequence(id=row, request=request(PROMPT, 99, **one), tokens=tokens, slot=row)
         for row, one in enumerate(settings)
     ]
-    sampler.set_up(list(map(sampler_setup, sequences)))
+    sampler.set_up(sampler_setups(sequences))
     positions = torch.full((rows,), len(tokens) - 1) if positions is None else positions
     given = logits.expand(rows, -1).clone()
-    drawn = sampler.sample(given, torch.arange(rows, device=device), positions.to(device))
+    drawn = sampler.draw(given, torch.arange(rows, device=device), positions.to(device))
     unchanged = torch.allclose(given, logits.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
     assert unchanged, "the logits may be scored afterwards"
     return drawn.cpu()
@@ -258,12 +259,23 @@ def test_a_mask_bars_exactly_the_tokens_that_it_lacks(backend, vocabulary):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_logits_that_are_not_finite_still_give_an_id_in_the_vocabulary(backend):
-    for value in (torch.nan, torch.inf, -torch.inf):
-        logits = torch.full((1003,), value, device=backend.device)
-        drawn = draw(backend.kernels, logits, [*SETTINGS, *EXTREMES])
-        assert drawn.min() >= 0
-        assert drawn.max() < 1003
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_one_logit_that_is_not_finite_gives_no_token(backend, fault):
+    settings = [
+        {"temperature": 0},
+        {"temperature": 1},
+        {"temperature": 1, "top_k": 5, "top_p": 0.5},
+    ]
+    for place in (0, 1002):
+        logits = torch.zeros(1003, device=backend.device)
+        logits[place] = fault
+        assert draw(backend.kernels, logits, settings).tolist() == [NO_TOKEN] * 3
+
+
+def test_logits_that_rule_out_every_token_still_give_an_id_in_the_vocabulary(backend):
+    logits = torch.full((1003,), -torch.inf, device=backend.device)
+    drawn = draw(backend.kernels, logits, [*SETTINGS, *EXTREMES])
+    assert 0 <= drawn.min() <= drawn.max() < 1003
 
 
 def test_logprobs_count_a_long_tail_of_rare_tokens(cpu_backend):

@@ -1,5 +1,6 @@
 """What a request says of its output's form, as a `Constraint` for the engine."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -7,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 import orjson
 
+from deployments.api.card import ModelCard
 from deployments.api.errors import invalid
 from deployments.api.jobs.forms.calls import CallGrammar, StrictToolError
 from deployments.api.jobs.forms.catalogues import CatalogueError, Items
@@ -14,14 +16,20 @@ from deployments.api.jobs.forms.grammars import GrammarError, GrammarWriter
 from deployments.api.schema import ChatRequest, GenerationRequest
 from deployments.api.structures import StructuredOutputs
 from deployments.config import Config
-from deployments.model_card import ModelCard
 from engine.messages import Constraint, SamplingParams, ThinkingBudget, TokenIds
 from postprocess.messages import Markup
 from preprocess.prompts import PromptEncoder
 
 
 class Constraints:
-    def __init__(self, config: Config, card: ModelCard, encoder: PromptEncoder) -> None:
+    def __init__(
+        self,
+        config: Config,
+        card: ModelCard,
+        encoder: PromptEncoder,
+        before_slow_work: Callable[[str], None],
+    ) -> None:
+        self._before_slow_work = before_slow_work
         self._config = config
         self._card = card
         self._encoder = encoder
@@ -31,6 +39,8 @@ class Constraints:
     def items_of(self, request: GenerationRequest) -> Items | None:
         """The whole catalogue that the request chooses from, if it does."""
         field, wanted = request.structure
+        if wanted and wanted.is_catalogue:
+            self._before_slow_work(field)
         if wanted and wanted.catalogue is not None:
             if wanted.catalogue not in self._named:
                 raise invalid(field, f"this server has no catalogue {wanted.catalogue!r}")
@@ -85,8 +95,12 @@ class Constraints:
         limit = self._config.max_grammar_bytes
         if wanted and len(orjson.dumps(wanted.json_schema)) > limit:
             raise GrammarError(f"is over the limit of {limit} bytes")
+        if wanted:
+            self._before_slow_work(request.structure[0])
         if not (isinstance(request, ChatRequest) and markup.calls and request.enforces_calls):
             return self._write(None, wanted, markup) if wanted else None
+        if not wanted:
+            self._before_slow_work("tools")
         sizes = [
             (tool.strict, len(orjson.dumps(tool.parameters))) for tool in request.callable_tools
         ]

@@ -53,6 +53,8 @@ def _enforceable(schema_text: str, strict: bool, close_objects: bool) -> Schema:
     schema = _simplified(given, given, close_objects)
     if _problem_with(schema):
         schema = _pruned(schema, "#", schema, strict)
+    elif isinstance(schema, dict):
+        return schema
     schema = schema if isinstance(schema, dict) else {"enum": []}
     if problem := _problem_with(schema):
         if strict:

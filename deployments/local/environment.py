@@ -18,6 +18,8 @@ def serve_settings() -> dict[str, str]:
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+        "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.api.edge.middlewares",
         "RAY_worker_niceness": "0",
         "RAY_event_stats": "0",
         "RAY_task_events_report_interval_ms": "0",
@@ -29,7 +31,10 @@ def serve_settings() -> dict[str, str]:
             "RAY_SERVE_ENABLE_HA_PROXY": "1",
             "RAY_SERVE_HAPROXY_MAXCONN": str(connections),
             "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",
-            "RAY_SERVE_HAPROXY_RETRY_ON": "conn-failure\n no option splice-request",
+            "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": "40",
+            "RAY_SERVE_HAPROXY_RETRY_ON": (
+                "conn-failure\n no option splice-request\n timeout http-request 10s"
+            ),
         }
     return settings
 

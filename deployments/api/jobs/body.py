@@ -1,11 +1,10 @@
-"""A request's body, read and parsed within the configured limits."""
+"""A request's body, parsed within the configured limits."""
 
 import re
 from typing import Any
 
 import numpy as np
 import orjson
-from fastapi import Request
 
 from deployments.api.errors import ApiError
 
@@ -14,18 +13,6 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _ESCAPES = re.compile(rb"(?i)(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}")
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
-
-
-async def read_body(request: Request, limit: int) -> bytes:
-    chunks, size = [], 0
-    if int(request.headers.get("content-length", 0)) <= limit:
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limit:
-                break
-        else:
-            return b"".join(chunks)
-    raise ApiError(f"The request body is over the limit of {limit} bytes.", status=413)
 
 
 def parse_object(body: bytes, max_depth: int) -> dict[str, Any]:

@@ -4,13 +4,16 @@ import secrets
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
-from deployments.api import logprobs
-from deployments.api.schema import ChatRequest, GenerationRequest, StreamOptions
-from deployments.transport.generation import Job, Update
+from deployments.api.reading.tasks import Prepared
+from deployments.api.replies import logprobs
+from deployments.api.replies.choices import GatheredChoice
+from deployments.api.replies.pieces import LongList, json_pieces
+from deployments.transport.generation import Update
 from postprocess.messages import CallDelta, Delta, PromptReport
 
 DONE = b"data: [DONE]\n\n"
@@ -21,39 +24,51 @@ def event(body: dict[str, Any]) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(body)
 
 
+def _event_pieces(body: dict[str, Any]) -> Iterator[bytes]:
+    yield b"data: "
+    yield from json_pieces(body)
+    yield b"\n\n"
+
+
 class CompletionReply:
-    """Builds one request's reply, either `whole` or as `events` followed by `closing`."""
+    """Builds one request's reply, as `events` and then `closing`, or by `gather` and `whole`."""
 
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, request: GenerationRequest, job: Job, request_id: str) -> None:
-        self._job = job
-        self._request = request
-        self._options = request.stream_options or StreamOptions()
-        self._spell = logprobs.as_id if request.return_tokens_as_token_ids else logprobs.as_text
-        self._shows_every_token = request.return_token_ids or request.alternatives is not None
+    def __init__(self, model: str, prepared: Prepared, request_id: str) -> None:
+        self._job, self._options, self._size = prepared
+        options = self._options
+        self._spell = logprobs.as_id if options.return_tokens_as_token_ids else logprobs.as_text
         self._envelope = {
             "id": request_id,
-            "object": self.chunk_object if request.stream else self.whole_object,
+            "object": self.chunk_object if options.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
         }
         self._tokens_by_choice: dict[int, int] = {}
         self._reports: dict[int, PromptReport] = {}
+        self._gathered: dict[int, GatheredChoice] = defaultdict(GatheredChoice)
+        self._num_gathered_tokens = 0
 
-    def whole(self, updates: list[Update]) -> dict[str, Any]:
-        by_choice: dict[int, list[Delta]] = defaultdict(list)
+    def gather(self, updates: list[Update]) -> None:
         for index, delta in updates:
-            by_choice[index].append(self._take(index, delta))
-        body: dict[str, Any] = self._envelope | {"choices": []}
-        for index, parts in sorted(by_choice.items()):
-            body["choices"].append(self._choice(index, _joined(parts), first=True))
-            self._add_prompt_fields(body, index)
-            self._tokens_by_choice[index] = parts[-1].total_tokens
-        return body | {"usage": self._total_usage()}
+            self._gathered[index].add(delta := self._take(index, delta))
+            self._tokens_by_choice[index] = delta.total_tokens
+            self._num_gathered_tokens += len(delta.token_ids)
+        self._size.check(self._num_gathered_tokens)
 
-    def events(self, updates: list[Update]) -> bytes:
-        chunks = []
+    def whole(self) -> Iterator[bytes]:
+        def choice(index: int) -> dict[str, Any]:
+            made = self._choice(index, self._gathered.pop(index).as_one_delta(), first=True)
+            return made if self._options.is_chat else made | self._prompt_fields(index)
+
+        choices = LongList([choice(index)] for index in sorted(self._gathered))
+        at_the_top = self._prompt_fields(0) if self._options.is_chat else {}
+        return json_pieces(
+            self._envelope | {"choices": choices, **at_the_top, "usage": self._total_usage()}
+        )
+
+    def events(self, updates: list[Update]) -> Iterator[bytes]:
         for index, delta in updates:
             # The first goes out even without text, since clients time the first token by it.
             first, delta = index not in self._tokens_by_choice, self._take(index, delta)
@@ -61,17 +76,20 @@ class CompletionReply:
             if first:
                 new = [*self._opening_choices(index), self._choice(index, delta, first)]
                 opening = [self._chunk(index, choice) for choice in new]
-                self._add_prompt_fields(opening[0], index)
-                chunks += opening
+                holder = opening[0] if self._options.is_chat else new[0]
+                holder |= self._prompt_fields(index)
+                for chunk in opening:
+                    yield from _event_pieces(chunk)
+            elif self._options.alternatives is not None:
+                yield from _event_pieces(self._chunk(index, self._choice(index, delta, first)))
             elif (
                 delta.text
                 or delta.finish_reason
                 or delta.reasoning
                 or delta.calls
-                or self._shows_every_token
+                or self._options.return_token_ids
             ):
-                chunks.append(self._chunk(index, self._choice(index, delta, first)))
-        return b"".join(map(event, chunks))
+                yield event(self._chunk(index, self._choice(index, delta, first)))
 
     def closing(self) -> bytes:
         if not self._options.include_usage:
@@ -81,41 +99,41 @@ class CompletionReply:
     def _take(self, index: int, delta: Delta) -> Delta:
         if delta.prompt:
             self._reports.setdefault(index // self._job.n, delta.prompt)
-        if self._request.max_tokens == 0:
+        if self._options.wants_no_output:
             return Delta.empty(delta.sequence_id, finish_reason="length")
         return delta
 
     def _payload(self, index: int, delta: Delta, first: bool) -> dict[str, Any]:
-        request, text = self._request, delta.text
-        if not (request.echo or request.alternatives is not None):
+        options, text = self._options, delta.text
+        if not (options.echo or options.alternatives is not None):
             return {"text": text, "logprobs": None}
         report, scores = self._report(index), None
         # With offsets to follow, the echo must be the text that they count in.
         echo = (
-            report.text if request.echoes_logprobs else self._job.prompts[index // self._job.n].echo
+            report.text if options.echoes_logprobs else self._job.prompts[index // self._job.n].echo
         )
-        if request.alternatives is not None:
-            count = _or_all(request.alternatives)
-            scores = logprobs.for_completion(delta.logprobs or [], self._spell, count, len(echo))
-            if first and request.echo:
-                ahead = logprobs.for_completion(report.logprobs, self._spell, count, 0)
-                scores = {key: ahead[key] + values for key, values in scores.items()}
+        if options.alternatives is not None:
+            echoed, count = (
+                report.logprobs if first and options.echo else [],
+                _or_all(options.alternatives),
+            )
+            scores = logprobs.for_completion(
+                echoed, delta.logprobs or [], self._spell, count, len(echo)
+            )
         return {"text": echo + text if first else text, "logprobs": scores}
 
     def _opening_choices(self, index: int) -> list[dict[str, Any]]:
         return []
 
-    def _holder_of_prompt_fields(self, body: dict[str, Any]) -> dict[str, Any]:
-        return body["choices"][-1]
-
-    def _add_prompt_fields(self, body: dict[str, Any], index: int) -> None:
-        holder = self._holder_of_prompt_fields(body)
-        if self._request.return_token_ids:
-            holder["prompt_token_ids"] = self._job.prompts[index // self._job.n].token_ids.tolist()
-        if (count := self._request.prompt_logprobs) is not None:
-            holder["prompt_logprobs"] = logprobs.for_prompt(
-                self._report(index).logprobs, _or_all(count)
-            )
+    def _prompt_fields(self, index: int) -> dict[str, Any]:
+        """A chat has them at the top of its reply, and a completion in each choice."""
+        fields: dict[str, Any] = {}
+        if self._options.return_token_ids:
+            fields["prompt_token_ids"] = self._job.prompts[index // self._job.n].token_ids
+        if (count := self._options.prompt_alternatives) is not None:
+            scores = self._report(index).logprobs
+            fields["prompt_logprobs"] = logprobs.for_prompt(scores, _or_all(count))
+        return fields
 
     def _report(self, index: int) -> PromptReport:
         return self._reports.get(index // self._job.n, _NO_REPORT)
@@ -129,7 +147,7 @@ class CompletionReply:
         }
         if delta.score is not None:
             choice["score"] = delta.score
-        if self._request.return_token_ids:
+        if self._options.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
 
@@ -149,30 +167,29 @@ class CompletionReply:
 
 class ChatReply(CompletionReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    _request: ChatRequest
 
-    def __init__(self, model: str, request: GenerationRequest, job: Job, request_id: str) -> None:
-        super().__init__(model, request, job, request_id)
+    def __init__(self, model: str, prepared: Prepared, request_id: str) -> None:
+        super().__init__(model, prepared, request_id)
         self._have_called: set[int] = set()
 
     def _payload(self, index: int, delta: Delta, first: bool) -> dict[str, Any]:
-        request = self._request
+        options = self._options
         message: dict[str, Any] = {"content": self._job.prompts[0].echo * first + delta.text}
-        if delta.reasoning and request.include_reasoning:
+        if delta.reasoning and options.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = delta.reasoning
-        if calls := [one for one in delta.calls if request.parallel_tool_calls or not one.number]:
+        if calls := [one for one in delta.calls if options.parallel_tool_calls or not one.number]:
             self._have_called.add(index)
-            message["tool_calls"] = _tool_calls(calls, request.stream)
+            message["tool_calls"] = _tool_calls(calls, options.stream)
         if not message["content"] and len(message) > 1:
             message["content"] = None
         scores = None
-        if request.logprobs:
+        if options.alternatives is not None:
             scores = logprobs.for_chat(delta.logprobs or [], self._spell)
-        if request.stream:
+        if options.stream:
             payload = {"delta": message, "logprobs": scores}
         else:
             payload = {"message": {"role": "assistant"} | message, "logprobs": scores}
-        chose = index in self._have_called and request.tool_mode != "named"
+        chose = index in self._have_called and not options.names_a_tool
         return (
             payload | {"finish_reason": "tool_calls"}
             if chose and delta.finish_reason == "stop"
@@ -182,19 +199,6 @@ class ChatReply(CompletionReply):
     def _opening_choices(self, index: int) -> list[dict[str, Any]]:
         choice = self._choice(index, Delta.empty(0), first=False)
         return [choice | {"delta": {"role": "assistant", "content": ""}, "logprobs": None}]
-
-    def _holder_of_prompt_fields(self, body: dict[str, Any]) -> dict[str, Any]:
-        return body
-
-
-def _joined(parts: list[Delta]) -> Delta:
-    return parts[-1]._replace(
-        text="".join(part.text for part in parts),
-        token_ids=[token for part in parts for token in part.token_ids],
-        logprobs=[entry for part in parts for entry in part.logprobs or ()],
-        reasoning="".join(part.reasoning for part in parts),
-        calls=tuple(call for part in parts for call in part.calls),
-    )
 
 
 def _tool_calls(deltas: list[CallDelta], streamed: bool) -> list[dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""Takes in request bodies, and has them made into jobs where that can harm no other request."""

@@ -1,0 +1,136 @@
+"""A reader: a process that does one `Task` at a time, and that may crash or be killed.
+
+An ingress replica starts this module once, as the template. The template loads the tokenizer, and
+then forks a reader for each socket that it is sent. So a new reader is ready in milliseconds. The
+replica cannot fork them itself, because it has Ray's threads.
+"""
+
+import contextlib
+import gc
+import math
+import os
+import pickle
+import resource
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+import zlib
+from typing import Any, BinaryIO, NamedTuple
+
+import psutil
+
+from deployments.api.errors import ApiError
+from deployments.api.reading.tasks import Prepared, ReaderSetup, Result, Task, TaskRunner
+from deployments.garbage import collection_paused
+from engine.constraints.lanes import TRIAL_STACK_BYTES, stacks_of
+from engine.constraints.matchers import Compiler
+
+# Each message is a pickle, behind its length.
+LENGTH = struct.Struct("<Q")
+# A reader that has grown by more than this ends after its task, which gives the memory back.
+_MOST_GROWTH_BYTES = 2**27
+
+
+class WorkingOn(NamedTuple):
+    """Names the field to blame, should the reader not survive what it does next."""
+
+    field: str
+
+
+class Fault(NamedTuple):
+    """A mistake of ours."""
+
+    traceback: str
+
+
+class Answer(NamedTuple):
+    outcome: Result | ApiError | Fault
+    is_last: bool
+
+
+def framed(message: object) -> list[bytes]:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return [LENGTH.pack(len(data)), data]
+
+
+class _Reader:
+    def __init__(self, setup: ReaderSetup) -> None:
+        self._config = setup.config
+        self._runner = TaskRunner(setup, lambda field: self._send(WorkingOn(field)))
+        self._compiler = Compiler(pickle.loads(zlib.decompress(setup.packed_tokens)))
+
+    def serve(self, connection: socket.socket) -> None:
+        self._connection, process = connection, psutil.Process()
+        at_rest = process.memory_info()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        self._send(process.pid)
+        incoming, is_last = connection.makefile("rb"), False
+        while not is_last and (task := _receive(incoming)):
+            # The ingress replica enforces the time limit. This is for when it has died meanwhile.
+            signal.alarm(math.ceil(self._config.max_reading_s) + 5)
+            with collection_paused():
+                outcome = self._outcome(task)
+            del task
+            is_last = process.memory_info().rss > at_rest.rss + _MOST_GROWTH_BYTES
+            self._send(Answer(outcome, is_last))
+            signal.alarm(0)
+
+    def _outcome(self, task: Task) -> Result | ApiError | Fault:
+        try:
+            result = self._runner.run(task)
+            if isinstance(result, Prepared):
+                self._try_grammar(result)
+        except ApiError as error:
+            return error
+        except Exception:
+            return Fault(traceback.format_exc())
+        return result
+
+    def _try_grammar(self, prepared: Prepared) -> None:
+        """Do what an engine will do, so that a grammar that would crash one crashes this."""
+        sampling = prepared.job.prompts[0].sampling
+        if sampling.constraint and sampling.constraint.grammar:
+            for matcher in self._compiler.matchers(sampling):
+                matcher.mask()
+
+    def _send(self, message: object) -> None:
+        for part in framed(message):
+            self._connection.sendall(part)
+
+
+def _receive(file: BinaryIO) -> Any:
+    """None once the other end has closed."""
+    header = file.read(LENGTH.size)
+    return pickle.loads(file.read(*LENGTH.unpack(header))) if header else None
+
+
+def run_template() -> None:
+    """Standard input has the `ReaderSetup`, and the first argument is the socket for sockets."""
+    requests = socket.socket(fileno=int(sys.argv[1]))
+    with collection_paused():
+        reader = _Reader(_receive(sys.stdin.buffer))
+        gc.freeze()
+    # Nobody waits for a reader, so this keeps them from becoming zombies.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                requests.close()
+                _run_reader(reader, connection)
+
+
+def _run_reader(reader: _Reader, connection: socket.socket) -> None:
+    def serve() -> None:
+        with contextlib.suppress(ConnectionError):
+            reader.serve(connection)
+
+    try:
+        # On a thread, since the size of the main one's stack is whatever the machine says.
+        with stacks_of(TRIAL_STACK_BYTES):
+            (thread := threading.Thread(target=serve)).start()
+        thread.join()
+    finally:
+        os._exit(0)

@@ -1,0 +1,210 @@
+"""Decides where a request body is read: on the event loop, or in a process of its own.
+
+Parsing, templates, tokenizers and grammar compilers all take a client's input. They can hold
+Python's lock for seconds, take gigabytes, hang or crash. In a reader process, any of that costs one
+request. Only a short body with no grammar is read in place, which is quicker than sending it away.
+"""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from typing import Any, NoReturn, Self
+
+import psutil
+
+from deployments.api.errors import ApiError
+from deployments.api.reading.process import LENGTH, Answer, Fault, WorkingOn, framed
+from deployments.api.reading.tasks import ReaderSetup, Result, Task, TaskRunner
+
+# Up to here, tokenizing takes about a millisecond.
+_INLINE_BODY_BYTES = 4096
+# Larger bodies have a line of their own, so that ordinary long prompts do not wait behind them.
+_LARGE_BODY_BYTES = 2**20
+# A task that takes longer than this is slow, and must let the next in its line begin.
+_QUICK_S = 1.0
+# A reader's memory is watched from outside. Under a limit of the system's, libraries in Rust can
+# hang when they are refused more.
+_MEMORY_CHECK_PERIOD_S = 0.02
+_RUN_TEMPLATE = "from deployments.api.reading.process import run_template; run_template()"
+
+
+class _NeedsReader(Exception):
+    pass
+
+
+def _refuse_slow_work(field: str) -> NoReturn:
+    raise _NeedsReader
+
+
+class _Template:
+    """The process that readers are forked from. It ends when its socket is closed."""
+
+    def __init__(self, setup: ReaderSetup) -> None:
+        self._requests, theirs = socket.socketpair()
+        # Threads do not survive a fork, and the template must import what this process does.
+        settings = {"TOKENIZERS_PARALLELISM": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _RUN_TEMPLATE, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | settings,
+            )
+        assert self._process.stdin is not None
+        with self._process.stdin as pipe:
+            pipe.writelines(framed(setup))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._requests, [b"\0"], [theirs.fileno()])
+        return ours
+
+    def close(self) -> None:
+        self._requests.close()
+        self._process.kill()
+        self._process.wait()
+
+
+class _Reader:
+    """The calling side of one reader process."""
+
+    def __init__(self, incoming: asyncio.StreamReader, outgoing: asyncio.StreamWriter) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        self._process: psutil.Process | None = None
+        self._bytes_at_rest = 0
+        self.field: str | None = None
+        self.outgrew_its_memory = False
+
+    @classmethod
+    async def start(cls, template: _Template) -> Self:
+        reader = cls(*await asyncio.open_unix_connection(sock=template.fork(), limit=2**22))
+        try:
+            reader._process = psutil.Process(await reader._receive())
+            reader._bytes_at_rest = reader._process.memory_info().rss
+        except BaseException:
+            reader.kill()
+            raise
+        return reader
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._incoming.at_eof()
+
+    async def run(self, task: Task, most_bytes: int) -> Answer:
+        self.field = None
+        self._outgoing.writelines(framed(task))
+        watch = asyncio.create_task(self._kill_past(most_bytes))
+        try:
+            while isinstance(message := await self._receive(), WorkingOn):
+                self.field = message.field
+        finally:
+            watch.cancel()
+        return message
+
+    def kill(self) -> None:
+        self._outgoing.transport.abort()
+        if self._process is not None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._process.kill()
+
+    async def _kill_past(self, most_bytes: int) -> None:
+        assert self._process is not None
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while not self.outgrew_its_memory:
+                await asyncio.sleep(_MEMORY_CHECK_PERIOD_S)
+                growth = self._process.memory_info().rss - self._bytes_at_rest
+                self.outgrew_its_memory = growth > most_bytes
+            self.kill()
+
+    async def _receive(self) -> Any:
+        header = await self._incoming.readexactly(LENGTH.size)
+        return pickle.loads(await self._incoming.readexactly(*LENGTH.unpack(header)))
+
+
+class Readers:
+    def __init__(self, setup: ReaderSetup) -> None:
+        self._setup = setup
+        self._inline = TaskRunner(setup, _refuse_slow_work)
+        self._template: _Template | None = None
+        self._starting = asyncio.Lock()
+        # The last one used goes first, since its caches are the warmest.
+        self._idle: list[_Reader] = []
+        self._ordinary, self._large = asyncio.Semaphore(2), asyncio.Semaphore(1)
+        self._slow = asyncio.Semaphore(2)
+
+    async def start(self) -> None:
+        """Have a reader ready, so that the first request need not wait for the template."""
+        self._idle.append(await self._take_reader())
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().kill()
+        if self._template is not None:
+            self._template.close()
+
+    async def run(self, task: Task) -> Result:
+        if len(task.body) <= _INLINE_BODY_BYTES:
+            with contextlib.suppress(_NeedsReader):
+                return self._inline.run(task)
+        async with self._large if len(task.body) > _LARGE_BODY_BYTES else self._ordinary:
+            attempt = asyncio.create_task(self._run_in_reader(task))
+            try:
+                await asyncio.wait([attempt], timeout=_QUICK_S)
+            except asyncio.CancelledError:
+                attempt.cancel()
+                raise
+        if attempt.done():
+            return attempt.result()
+        # Few slow tasks run at once. One that finds no place gives up, and starts again later.
+        if must_wait := self._slow.locked():
+            attempt.cancel()
+        async with self._slow:
+            return await (self._run_in_reader(task) if must_wait else attempt)
+
+    async def _take_reader(self) -> _Reader:
+        while self._idle:
+            if (reader := self._idle.pop()).is_alive:
+                return reader
+            reader.kill()
+        async with self._starting:
+            if self._template is None or not self._template.is_alive:
+                self._template = await asyncio.to_thread(_Template, self._setup)
+            return await _Reader.start(self._template)
+
+    async def _run_in_reader(self, task: Task) -> Result:
+        config, reader, answer = self._setup.config, await self._take_reader(), None
+        try:
+            async with asyncio.timeout(config.max_reading_s):
+                answer = await reader.run(task, config.max_reading_bytes)
+        except TimeoutError:
+            problem = f"takes more than the limit of {config.max_reading_s:g} s to read"
+            raise _refusal(reader.field, problem) from None
+        except (EOFError, ConnectionError):
+            problem = "nests too deeply, and the process that read it has crashed"
+            if reader.outgrew_its_memory:
+                limit = config.max_reading_bytes
+                problem = f"takes more than the limit of {limit} bytes of memory to read"
+            raise _refusal(reader.field, problem) from None
+        finally:
+            if answer is None or answer.is_last:
+                reader.kill()
+            else:
+                self._idle.append(reader)
+        if isinstance(answer.outcome, ApiError):
+            raise answer.outcome
+        if isinstance(answer.outcome, Fault):
+            raise RuntimeError(f"a reader has failed:\n{answer.outcome.traceback}")
+        return answer.outcome
+
+
+def _refusal(field: str | None, problem: str) -> ApiError:
+    return ApiError(f"{field}: {problem}" if field else f"The request body {problem}.", field)

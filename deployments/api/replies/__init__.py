@@ -1,0 +1,1 @@
+"""From a job's deltas to the bytes of its reply."""

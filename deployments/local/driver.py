@@ -1,0 +1,120 @@
+"""Runs the app on a Ray of its own, for `rayloom serve`, and gives up if that Ray cannot go on."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NoReturn
+
+import psutil
+import ray
+import torch
+from ray import serve
+from ray.exceptions import RayError
+
+from deployments.app import assemble
+from deployments.config import Config
+from deployments.local.home import Home
+from deployments.log import log
+from engine.config import StartupError
+from engine.execution.startup.device import choose_device
+
+_APP = "rayloom"
+# Ray restarts its other processes, and Serve its replicas, but nothing restarts these.
+_VITAL_PROCESSES = ("gcs_server", "raylet")
+_WATCH_PERIOD_S, _STATUS_PERIOD_S = 0.25, 5
+
+
+class ServerLost(Exception):
+    """The message is one line, for the operator."""
+
+
+def serve_forever(config: Config, host: str, port: int, home: Home) -> NoReturn:
+    """The supervisor ends Ray's processes, whether this raises or is killed."""
+    # This machine is the whole cluster, so a GPU that it lacks can be refused at once.
+    config = config.model_copy(update={"device": choose_device(config).type})
+    gpus = config.sizing("Engine").most * config.engine_gpus
+    if config.device == "cuda" and gpus > torch.cuda.device_count():
+        raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")
+    app = assemble(config, home)
+    sizings = map(config.sizing, ("Ingress", "Engine", "Postprocess"))
+    cpus = sum(sizing.most * sizing.cpus for sizing in sizings)
+    # Exactly the CPUs that the replicas reserve, so none waits for ever to be placed.
+    ray.init(
+        address="local",
+        num_cpus=max(math.ceil(cpus), 1),
+        include_dashboard=False,
+        logging_level=logging.WARNING,
+    )
+    vital = {
+        one: one.name() for one in psutil.Process().children() if one.name() in _VITAL_PROCESSES
+    }
+    # Serve's calls wait for ever on a Ray that has died, so they run beside the watch.
+    thread = ThreadPoolExecutor(1)
+
+    def refuse(cause: str) -> None:
+        raise StartupError(cause)
+
+    _watch(thread.submit(_deploy, app, host, port), vital, home, on_engine_failure=refuse)
+    print(f"Serving {config.model_names[0]} at http://{host}:{port}/v1", flush=True)
+    _watch(thread.submit(_until_serve_gives_up), vital, home, _log_engine_failure)
+    raise ServerLost("Serve has given up restarting a replica; its log has the cause")
+
+
+def _watch(
+    work: Future[None],
+    vital: dict[psutil.Process, str],
+    home: Home,
+    on_engine_failure: Callable[[str], None],
+) -> None:
+    while True:
+        is_done = work.done()
+        if home.failure_note.exists():
+            cause = home.failure_note.read_text()
+            home.failure_note.unlink()
+            on_engine_failure(cause)
+        for process, name in vital.items():
+            if not _is_running(process):
+                raise ServerLost(f"Ray's {name} has died")
+        if is_done:
+            return work.result()
+        time.sleep(_WATCH_PERIOD_S)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _deploy(app: serve.Application, host: str, port: int) -> None:
+    try:
+        serve.start(http_options={"host": host, "port": port})
+        serve.run(app, name=_APP)
+    except RuntimeError as error:
+        raise StartupError(str(error)) from None
+
+
+def _until_serve_gives_up() -> None:
+    while True:
+        time.sleep(_STATUS_PERIOD_S)
+        try:
+            app = serve.status().applications.get(_APP)
+        except RayError:  # The controller has died, and Ray is restarting it.
+            continue
+        if (
+            app
+            and app.status == "DEPLOY_FAILED"
+            and not all(map(_has_a_replica, app.deployments.values()))
+        ):
+            return
+
+
+def _has_a_replica(deployment: "serve.schema.DeploymentStatusOverview") -> bool:
+    return any(count for state, count in deployment.replica_states.items() if state != "STOPPING")
+
+
+def _log_engine_failure(cause: str) -> None:
+    log.error("An engine cannot start: %s", cause)

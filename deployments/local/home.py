@@ -1,0 +1,26 @@
+"""The temporary folder through which `rayloom serve` and its replicas, on one machine, talk.
+
+They do not use Ray for this, because it must work while Ray is starting or broken.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Home:
+    folder: Path
+
+    @property
+    def failure_note(self) -> Path:
+        """An engine that cannot start writes why here."""
+        return self.folder / "failure"
+
+    @property
+    def drain_socket(self) -> Path:
+        """Each ingress replica connects to this Unix socket, and neither side ever sends.
+
+        The supervisor closes its half to ask for a drain. The replica closes the other half when it
+        has drained, or by dying.
+        """
+        return self.folder / "drain"

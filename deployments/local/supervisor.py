@@ -1,0 +1,112 @@
+"""The process that `rayloom serve` starts as. It takes the signals, and leaves nothing behind.
+
+Ray runs under a child, the driver, in a session of its own. A terminal's Ctrl-C therefore reaches
+only this process, and every process of the server can be found by that session, even an orphan.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from deployments.local.home import Home
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# For the last events of the streams to be written, beyond the time that the replicas have.
+_SLACK_S = 2.0
+# For HAProxy to pass those events on.
+_FLUSH_S = 0.3
+
+
+def supervise(drive: Callable[[], None], home: Home, shutdown_timeout_s: float) -> int:
+    """Run `drive` until it ends or a signal comes. Returns the exit status."""
+    listener = socket.create_server(str(home.drain_socket), family=socket.AF_UNIX, backlog=4096)
+    driver = multiprocessing.Process(target=_run_in_own_session, args=(drive,))
+    try:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+        try:
+            driver.start()
+            driver.join()
+        except KeyboardInterrupt:
+            with contextlib.suppress(KeyboardInterrupt):
+                _drain(listener, shutdown_timeout_s)
+            return 0
+        if (status := driver.exitcode) and status < 0:
+            print(f"rayloom: Ray's driver was killed by signal {-status}", file=sys.stderr)
+        return 1
+    finally:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        if driver.pid is not None:
+            driver.kill()
+            _end_session(driver.pid)
+        listener.close()
+
+
+def _drain(listener: socket.socket, seconds: float) -> None:
+    listener.setblocking(False)
+    with selectors.DefaultSelector() as replicas:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                connection, _ = listener.accept()
+                replicas.register(connection, selectors.EVENT_READ)
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_WR)
+        if not replicas.get_map():
+            return
+        note = f"Stopping. Open requests have {seconds:g} s to end. Signal again to stop at once."
+        print(note, file=sys.stderr, flush=True)
+        deadline = time.monotonic() + seconds + _SLACK_S
+        while replicas.get_map() and (left := deadline - time.monotonic()) > 0:
+            for drained, _ in replicas.select(left):
+                replicas.unregister(drained.fileobj)
+    time.sleep(_FLUSH_S)
+
+
+def _run_in_own_session(drive: Callable[[], None]) -> None:
+    os.setsid()
+    threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
+    drive()
+
+
+def _end_with_the_supervisor() -> None:
+    """It may be killed outright, or lose its terminal."""
+    supervisor = multiprocessing.parent_process()
+    assert supervisor is not None
+    supervisor.join()
+    _end_session(os.getpid())
+    os._exit(1)
+
+
+def _end_session(session: int) -> None:
+    """Again and again, since one may have started another before it died."""
+    deadline = time.monotonic() + 10
+    while (members := _living_members(session)) and time.monotonic() < deadline:
+        for process in members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        time.sleep(0.02)
+
+
+def _living_members(session: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            is_ours = process.pid != os.getpid() and os.getsid(process.pid) == session
+            if is_ours and not _is_dead(process):
+                members.append(process)
+    return members
+
+
+def _is_dead(process: psutil.Process) -> bool:
+    """A process shows as a zombie once its first thread is gone. Others may still hold its port."""
+    return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1

@@ -1,0 +1,134 @@
+"""Fair shares: whose turn it is for a slot, and who must give one up.
+
+An owner is one client request. Its share is an equal part of the slots, and of the KV cache. It
+may use more while nobody else wants it. With 128 slots, a request for 200 samples runs 128 at a
+time. When a second request comes, the first gives up as many slots as that needs, down to 64.
+
+Priority comes before shares: a sequence may displace any that has a worse priority.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.scheduling.queue import Queue
+from engine.scheduling.searches import Search, SearchTable
+from engine.scheduling.sequence import Sequence
+from engine.scheduling.slots import VACANT, SlotTable
+
+# Shares are never smaller than one part in this many. Ordinary requests for a few samples thus run
+# whole and in order of arrival, which lets their samples share a prefill.
+MOST_PARTS = 16
+
+_SlotMask = NDArray[np.bool]
+
+
+class Shares:
+    def __init__(
+        self, waiting: Queue, running: SlotTable, searches: SearchTable, kv_tokens: int
+    ) -> None:
+        self._waiting = waiting
+        self._running = running
+        self._searches = searches
+        self._kv_tokens = kv_tokens
+        self._unfinished_by_owner: Counter[int] = Counter()
+
+    def add(self, sequence: Sequence) -> None:
+        self._unfinished_by_owner[sequence.owner] += 1
+
+    def remove(self, sequence: Sequence) -> None:
+        self._unfinished_by_owner[sequence.owner] -= 1
+        if not self._unfinished_by_owner[sequence.owner]:
+            del self._unfinished_by_owner[sequence.owner]
+
+    def line(self) -> Iterator[Sequence]:
+        """Each owner's next sequence. Those whose owner has its share of the slots come last."""
+        share, slots_of = self._slot_share, self._running.count_with_owner_of
+        heads = (head for head in self._waiting.heads() if not head.awaits_mask)
+        for _, of_one_priority in groupby(heads, attrgetter("priority")):
+            served = []
+            for head in of_one_priority:
+                if slots_of(head) < share:
+                    yield head
+                else:
+                    served.append(head)
+            yield from sorted(served, key=slots_of)
+
+    def slots_due(self, head: Sequence) -> int:
+        """How many more slots the owner of this waiting sequence can claim from its equals."""
+        unused_share = self._slot_share - self._running.count_with_owner_of(head)
+        return max(min(self._waiting.count_with_owner_of(head), unused_share), 0)
+
+    def outranked_by(self, head: Sequence) -> Sequence | None:
+        """The youngest with the worst priority, if that is worse than this sequence's."""
+        return self._least(self._occupied & (self._running.priority > head.priority))
+
+    def over_slot_share(self, head: Sequence) -> Sequence | None:
+        """The youngest sequence of the owner that has the most slots, if that is over its share."""
+        running = self._running
+        owner, count = max(running.slots_by_owner.items(), key=lambda one: one[1], default=(0, 0))
+        if count <= self._slot_share:
+            return None
+        return self._least(self._no_better_than(head) & (running.owner == owner))
+
+    def holder_of_blocks_for(self, head: Sequence) -> Sequence | None:
+        """Who must give up its KV blocks if this sequence finds too few."""
+        worse = self._occupied & (self._running.priority > head.priority)
+        searches = (one for one in self._running_searches if one.sequence.priority > head.priority)
+        if victim := self._least(worse, searches):
+            return victim
+        if self._running.count_with_owner_of(head):
+            return None
+        return self._least(self._no_better_than(head) & self._over_kv_share())
+
+    def first_to_preempt(self) -> Sequence:
+        """When the running sequences need more KV blocks than there are."""
+        youngest = self._least(self._occupied, self._running_searches)
+        assert youngest is not None
+        return self._least(self._no_better_than(youngest) & self._over_kv_share()) or youngest
+
+    @property
+    def _parts(self) -> int:
+        return min(len(self._unfinished_by_owner), MOST_PARTS) or 1
+
+    @property
+    def _slot_share(self) -> int:
+        return max(len(self._running.owner) // self._parts, 1)
+
+    @property
+    def _occupied(self) -> _SlotMask:
+        return self._running.admission_id != VACANT
+
+    @property
+    def _running_searches(self) -> Iterable[Search]:
+        return self._searches.running.values()
+
+    def _no_better_than(self, sequence: Sequence) -> _SlotMask:
+        return self._occupied & (self._running.priority >= sequence.priority)
+
+    def _over_kv_share(self) -> _SlotMask:
+        """An owner with a single sequence is never over, however long that is."""
+        running = self._running
+        over = np.zeros(len(running.owner), bool)
+        if len(running.slots_by_owner) < len(running.sequences):
+            slots = np.flatnonzero(self._occupied)
+            _, owners = np.unique(running.owner[slots], return_inverse=True)
+            held = np.bincount(owners, (running.num_tokens - running.num_shared_tokens)[slots])
+            too_much = (held > self._kv_tokens / self._parts) & (np.bincount(owners) > 1)
+            over[slots] = too_much[owners]
+        return over
+
+    def _least(self, among: _SlotMask, searches: Iterable[Search] = ()) -> Sequence | None:
+        """The youngest of those with the worst priority."""
+        running = self._running
+        found = [(one.sequence, one.admission_id) for one in searches]
+        if len(slots := np.flatnonzero(among)):
+            slot = int(
+                slots[np.lexsort((running.admission_id[slots], running.priority[slots]))[-1]]
+            )
+            found.append((running.sequences[slot], int(running.admission_id[slot])))
+        return max(found, key=lambda one: (one[0].priority, one[1]))[0] if found else None

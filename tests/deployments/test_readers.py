@@ -1,0 +1,212 @@
+"""Real reader processes, with requests that crash them, hang them or take their memory."""
+
+import asyncio
+import contextlib
+import json
+import pickle
+import random
+import subprocess
+import sys
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from deployments.api.errors import ApiError
+from deployments.api.reading import readers as readers_module
+from deployments.api.reading.readers import Readers
+from deployments.api.reading.tasks import ReaderSetup, Task, TaskRunner
+from deployments.config import Config
+from deployments.model_card import load_preprocessing, read_model
+from postprocess.vocabulary import Vocabulary
+from tests.deep_grammars import SHAPES, chained_refs, chained_rules
+
+# It renders a chat that starts with "hang" for hours.
+TEMPLATE = """{% if messages[0].content.startswith("hang") %}
+{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}
+{% for one in messages %}{{ one.role }}: {{ one.content }}{% endfor %}"""
+PADDING = {"ignored": "x" * 5000}
+HANGING = {"messages": [{"role": "user", "content": "hang"}]} | PADDING
+
+
+@pytest.fixture(scope="module")
+def setup(small_model):
+    config = Config(model=small_model.name, chat_template=TEMPLATE, max_reading_bytes=2**28)
+    card, tokenizer = read_model(config)
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str())
+    tokens = pickle.dumps(vocabulary.for_grammars(card.vocab_size, card.eos_token_ids))
+    encoder, _ = load_preprocessing(config, tokenizer)
+    return ReaderSetup(
+        config=config, card=card, encoder=encoder, family=None, packed_tokens=zlib.compress(tokens)
+    )
+
+
+@pytest.fixture(scope="module")
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture(scope="module")
+def readers(setup, run):
+    readers = Readers(setup)
+    run(readers.start())
+    yield readers
+    readers.close()
+    run(asyncio.sleep(0))
+
+
+@contextlib.contextmanager
+def time_limit(readers, seconds):
+    usual = readers._setup
+    readers._setup = replace(
+        usual, config=usual.config.model_copy(update={"max_reading_s": seconds})
+    )
+    yield
+    readers._setup = usual
+
+
+def task(**fields):
+    route = "chat" if "messages" in fields else "completion"
+    return Task(route, json.dumps({"prompt": "a", "seed": 1} | fields).encode(), 1000)
+
+
+def processes(readers):
+    return psutil.Process(readers._template._process.pid).children()
+
+
+def refusal(run, work):
+    with pytest.raises(ApiError) as raised:
+        run(work)
+    assert raised.value.status == 400
+    return raised.value.body["error"]["param"], str(raised.value)
+
+
+def test_a_reader_gives_what_reading_in_place_does(readers, setup, run):
+    in_place = TaskRunner(setup, lambda field: None)
+    one = task(prompt="Some words. " * 999, n=2, stop=["a"], guided_regex="a+")
+    found, expected = run(readers.run(one)), in_place.run(one)
+    [prompt], [wanted] = found.job.prompts, expected.job.prompts
+    assert prompt.token_ids.tolist() == wanted.token_ids.tolist()
+    assert (prompt.sampling, found.job.text, found[1:]) == (
+        wanted.sampling,
+        expected.job.text,
+        expected[1:],
+    )
+    assert refusal(run, readers.run(task(n=0, **PADDING)))[0] == "n"
+
+
+def test_the_template_loads_neither_torch_nor_ray(readers):
+    mapped = Path(f"/proc/{readers._template._process.pid}/maps").read_text()
+    assert ("llguidance" in mapped, "libtorch" in mapped, "_raylet" in mapped) == (
+        True,
+        False,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "in_place"),
+    [
+        ({}, True),
+        (
+            {
+                "messages": [{"role": "user", "content": "Hi"}],
+                "tools": [{"function": {"name": "f"}}],
+            },
+            True,
+        ),
+        (PADDING, False),
+        ({"guided_regex": "a"}, False),
+        ({"guided_choice": ["a"]}, False),
+        ({"response_format": {"type": "json_object"}}, False),
+        ({"messages": [{"role": "user", "content": "<|im_end|>"}]}, False),
+        (
+            {
+                "messages": [{"role": "user", "content": "Hi"}],
+                "tools": [{"function": {"name": "f", "strict": True}}],
+            },
+            False,
+        ),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_only_a_short_plain_body_is_read_in_place(readers, run, monkeypatch, fields, in_place):
+    async def elsewhere(_):
+        return "elsewhere"
+
+    monkeypatch.setattr(readers, "_run_in_reader", elsewhere)
+    assert (run(readers.run(task(**fields))) != "elsewhere") == in_place
+
+
+@pytest.mark.parametrize(
+    "structure", [chained_refs(5000), chained_rules(20_000)], ids=["refs", "rules"]
+)
+def test_a_grammar_that_crashes_its_compiler_costs_one_request(readers, run, structure):
+    field, message = refusal(run, readers.run(task(structured_outputs=structure)))
+    assert field == "structured_outputs"
+    assert "nests too deeply" in message
+    assert run(readers.run(task(structured_outputs=chained_refs(50)))).job
+
+
+def test_a_body_that_takes_too_much_memory_is_refused(readers, run):
+    body = b'{"prompt": "a", "ignored": [' + b"[]," * 10**7 + b"[]]}"
+    _, message = refusal(run, readers.run(Task("completion", body, 1000)))
+    assert f"{2**28} bytes of memory" in message
+
+
+def test_a_hang_is_ended_by_the_time_limit(readers, run):
+    with time_limit(readers, 0.3):
+        assert "limit of 0.3 s" in refusal(run, readers.run(task(**HANGING)))[1]
+
+
+def test_hanging_requests_hold_up_no_other_and_end_with_their_clients(readers, run, monkeypatch):
+    monkeypatch.setattr(readers_module, "_QUICK_S", 0.1)
+
+    async def beside_hanging_ones():
+        hanging = [asyncio.create_task(readers.run(task(**HANGING))) for _ in range(8)]
+        await asyncio.sleep(0)
+        async with readers._ordinary:  # Its turn comes once each of those has had one.
+            await asyncio.sleep(0.5)
+        monkeypatch.setattr(readers_module, "_QUICK_S", 20)
+        assert (await readers.run(task(**PADDING))).job
+        assert not any(one.done() for one in hanging)
+        assert len(processes(readers)) <= 5
+        for one in hanging:
+            one.cancel()
+        async with asyncio.timeout(20):
+            while len(processes(readers)) > len(readers._idle):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+
+    run(beside_hanging_ones())
+
+
+def test_a_dead_template_and_dead_idle_readers_are_replaced(readers, run):
+    family = [*processes(readers), psutil.Process(readers._template._process.pid)]
+    for process in family:
+        process.kill()
+    readers._template._process.wait()
+    run(asyncio.sleep(0.2))
+    assert run(readers.run(task(**PADDING))).job
+
+
+def test_no_deep_or_wide_grammar_that_passes_kills_an_engine(readers, setup, run):
+    rng, passed, refused = random.Random(0), [], 0
+    with time_limit(readers, 1):
+        for shape in SHAPES.values():
+            for power in (rng.uniform(1, 2.3), rng.uniform(2.3, 3.3), rng.uniform(3.3, 4.3)):
+                try:
+                    found = run(readers.run(task(structured_outputs=shape(int(10**power)))))
+                    passed.append(found.job.prompts[0].sampling)
+                except ApiError:
+                    refused += 1
+                    break
+    assert min(len(passed), 2 * refused) > len(SHAPES)
+    # In a process of its own, so that a crash fails this test and does not end the run.
+    walk = [sys.executable, "-m", "tests.deployments.walk_grammars"]
+    ran = subprocess.run(
+        walk, input=pickle.dumps((setup.packed_tokens, passed)), capture_output=True
+    )
+    assert (ran.returncode, ran.stdout.split()) == (0, [b"walked"] * len(passed)), ran.stderr
