@@ -5,7 +5,6 @@ two apart afterwards, `escape` puts a random mark before each spelling in that t
 takes the marks out again, and makes special tokens only of the spellings that had none.
 """
 
-import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -41,6 +40,10 @@ class SpecialText:
         # Such tokens are also found in text that merely normalises to their spelling.
         any_normalised = any(token.normalized for token in tokens.values())
         self._normalizer = tokenizer.normalizer if any_normalised else None
+
+    def warm_up(self) -> None:
+        """The first `encode` copies the tokenizer, which takes seconds if that is large."""
+        self.encode("", add_special_tokens=False)
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value, with every spelling in its strings and keys marked."""
@@ -90,10 +93,8 @@ class SpecialText:
 
         A stand-in cuts the text and takes up white space exactly as its token does.
         """
-        description = json.loads(self._tokenizer.to_str())
-        for token in description["added_tokens"]:
-            token["special"] = token["id"] in self._tokens
-        literal = Tokenizer.from_str(json.dumps(description))
+        literal = Tokenizer.from_str(self._tokenizer.to_str())
+        literal.add_special_tokens([one for one in self._tokens.values() if not one.special])
         literal.encode_special_tokens = True
         stand_ins = {
             token_id: AddedToken(

@@ -1,12 +1,16 @@
-"""Which waiting sequence starts next: the first in line, unless a much shorter one may pass it.
+"""Which waiting sequence starts next, and which running ones must make room for it.
 
+The first in line starts next, unless a much shorter one may pass it.
 A long prompt can hold up the line in two ways. Its prefill can take many steps, or it can wait for
 KV blocks. Short prompts pass it in both cases, and it still gets through.
 """
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from engine.scheduling.kv.manager import KVManager
+from engine.scheduling.queue import Queue
 from engine.scheduling.searches import SearchTable
 from engine.scheduling.sequence import Sequence, Status
 from engine.scheduling.shares import MOST_PARTS, Shares
@@ -19,6 +23,8 @@ _LONG_PREFILL_STEPS = 2
 _MUCH_SHORTER = 1 / 4
 # Asking the prefix cache takes time. Past so many in line, a prompt must be short without it.
 _MOST_LOOKUPS = 8
+# Room is made for at most so many waiting requests in one step.
+_NEWCOMERS_PER_STEP = 8
 
 
 class Admitted(NamedTuple):
@@ -26,11 +32,17 @@ class Admitted(NamedTuple):
     cached_blocks: list[int]
 
 
+def _must_pass(waiting: Sequence, prefilling: list[Sequence]) -> bool:
+    """Whether it has to be short to start now. A better priority passes at any length."""
+    return any(one.priority <= waiting.priority for one in prefilling)
+
+
 class Admission:
     def __init__(
         self,
         capacity: Capacity,
         kv: KVManager,
+        waiting: Queue,
         running: SlotTable,
         searches: SearchTable,
         shares: Shares,
@@ -38,41 +50,68 @@ class Admission:
         self._limits = capacity.limits
         self._tiles_per_step = capacity.image_tiles.per_step if capacity.image_tiles else 1
         self._kv = kv
+        self._waiting = waiting
         self._running = running
         self._searches = searches
         self._shares = shares
+
+    def victims(self, prefilling: list[Sequence]) -> Iterator[Sequence]:
+        """Those who hold slots or blocks that the first in line have a better claim to.
+
+        The caller must preempt each before it asks for the next. `prefilling` is as for `next`.
+        """
+        shares, running, wanted = self._shares, self._running, 0
+        most_steps = self._most_steps_to_pass(prefilling)
+        newcomers = [
+            head
+            for head in islice(shares.line(), _NEWCOMERS_PER_STEP)
+            if not _must_pass(head, prefilling) or self._is_within(head, most_steps)
+        ]
+        for head in newcomers:
+            for_all_its_sequences = wanted + self._waiting.count_with_owner_of(head)
+            wanted += shares.slots_due(head)
+            while running.num_vacant < for_all_its_sequences and (one := shares.outranked_by(head)):
+                yield one
+            while running.num_vacant < wanted and (one := shares.over_slot_share(head)):
+                yield one
+        for head in newcomers:
+            while one := shares.holder_of_blocks_for(head):
+                if self._fits(head, self._kv.find_prefix(head)):
+                    break
+                yield one
+            if not running.count_with_owner_of(head):
+                break
 
     def next(self, prefilling: list[Sequence]) -> Admitted | None:
         """`prefilling` has the sequences whose prefills have begun and are unfinished."""
         if not self._running.num_vacant:
             return None
         most_steps = self._most_steps_to_pass(prefilling)
-        blocked: Sequence | None = None
-        most_tokens: float = self._limits.max_model_len
+        # The last that found too few blocks. Once one blocks the line, only short ones go on.
+        misfit: Sequence | None = None
+        most_tokens: float | None = None
         for place, sequence in enumerate(self._shares.line()):
-            must_pass = any(one.priority <= sequence.priority for one in prefilling)
-            if (must_pass and not most_steps) or (blocked and sequence.priority > blocked.priority):
+            must_pass = _must_pass(sequence, prefilling)
+            if (must_pass and not most_steps) or (misfit and sequence.priority > misfit.priority):
                 return None
-            if blocked and (
+            if must_pass and not self._is_within(sequence, most_steps, place < _MOST_LOOKUPS):
+                continue
+            is_blocked = most_tokens is not None
+            if most_tokens is not None and (
                 sequence.status is Status.PREEMPTED or len(sequence.tokens) > most_tokens
             ):
                 continue
-            if must_pass and place >= _MOST_LOOKUPS and self._steps(sequence, 0) > most_steps:
-                continue
-            cached = self._kv.find_prefix(sequence)
-            if must_pass and self._steps(sequence, self._tokens_in(cached)) > most_steps:
-                continue
-            if self.fits(sequence, cached):
+            if self._fits(sequence, cached := self._kv.find_prefix(sequence)):
                 return Admitted(sequence, cached)
-            # One whose owner has others running can wait for their blocks, and holds up nobody.
+            misfit = sequence
+            # One whose owner has others running can wait for their blocks, and blocks nobody.
             if place < _MOST_LOOKUPS and self._running.count_with_owner_of(sequence):
                 continue
-            if blocked or (most_tokens := self._most_tokens_to_pass(sequence)) < 1:
+            if is_blocked or (most_tokens := self._most_tokens_to_pass(sequence)) < 1:
                 return None
-            blocked = sequence
         return None
 
-    def fits(self, sequence: Sequence, cached_blocks: list[int]) -> bool:
+    def _fits(self, sequence: Sequence, cached_blocks: list[int]) -> bool:
         blocks = self._limits.blocks_for(len(sequence.tokens))
         if sequence.request.search:
             blocks = self._searches.blocks_to_start(sequence)
@@ -83,8 +122,9 @@ class Admission:
         headroom = len(self._running.sequences) + self._searches.num_running_beams
         return blocks + headroom <= self._kv.num_free
 
-    def _tokens_in(self, blocks: list[int]) -> int:
-        return len(blocks) * self._limits.block_size
+    def _is_within(self, waiting: Sequence, steps: float, asks_cache: bool = True) -> bool:
+        cached = self._kv.find_prefix(waiting) if steps and asks_cache else []
+        return self._steps(waiting, len(cached) * self._limits.block_size) <= steps
 
     def _steps(self, sequence: Sequence, start: int) -> float:
         """About how many steps its prefill takes from this position on."""

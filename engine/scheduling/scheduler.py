@@ -14,7 +14,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import islice
 from types import MappingProxyType
 
 import numpy as np
@@ -37,9 +36,6 @@ from engine.snapshot import EngineSnapshot, Timing
 from engine.step.limits import Capacity
 from engine.step.plan import Indices, MaskPlan
 from engine.step.result import StepResult
-
-# Room is made for at most so many waiting requests in one step.
-_NEWCOMERS_PER_STEP = 8
 
 
 @dataclass(kw_only=True)
@@ -67,7 +63,9 @@ class Scheduler:
         self._image_tiles = ImageTileCache(capacity.image_tiles) if capacity.image_tiles else None
         kv_tokens = capacity.num_blocks * limits.block_size
         self._shares = Shares(self.waiting, self.running, self.searches, kv_tokens)
-        self._admission = Admission(capacity, self.kv, self.running, self.searches, self._shares)
+        self._admission = Admission(
+            capacity, self.kv, self.waiting, self.running, self.searches, self._shares
+        )
         # The prefills that have begun and are unfinished. Each has passed those before it.
         self._prefilling: list[Sequence] = []
         self._oldest_prefill_goes_first = False
@@ -120,8 +118,8 @@ class Scheduler:
     def schedule(self) -> ScheduledStep | None:
         """Plan the next step, or return None if nothing can run."""
         self._grant_beam_slots()
-        if self.waiting:
-            self._make_room()
+        for victim in self._admission.victims(self._prefilling) if self.waiting else ():
+            self._displace(victim)
         preemptions = self._counters.preemptions
         draft = self._schedule_decodes()
         # A step that had to preempt has no blocks to spare for a newcomer.
@@ -220,30 +218,6 @@ class Scheduler:
         for sequence in self.searches.grant_slots():
             self._await_admission(sequence)
 
-    def _make_room(self) -> None:
-        """Free the slots and blocks that the first in line have a better claim to."""
-        shares, running = self._shares, self.running
-        newcomers, wanted = list(islice(shares.line(), _NEWCOMERS_PER_STEP)), 0
-        for head in newcomers:
-            all_its_sequences = wanted + self.waiting.count_with_owner_of(head)
-            wanted += shares.slots_due(head)
-            while running.num_vacant < all_its_sequences and (victim := shares.outranked_by(head)):
-                self._displace(victim)
-            while running.num_vacant < wanted and (victim := shares.over_slot_share(head)):
-                self._displace(victim)
-        for head in newcomers:
-            # The other samples of a prompt that is being prefilled will share its blocks.
-            if not any(one.request is head.request for one in self._prefilling):
-                self._free_blocks_for(head)
-            if not running.count_with_owner_of(head):
-                break
-
-    def _free_blocks_for(self, head: Sequence) -> None:
-        while victim := self._shares.holder_of_blocks_for(head):
-            if self._admission.fits(head, self.kv.find_prefix(head)):
-                return
-            self._displace(victim)
-
     def _displace(self, victim: Sequence) -> None:
         self._preempt(victim)
         if self.running.count_with_owner_of(victim):
@@ -283,8 +257,12 @@ class Scheduler:
         """
         self._oldest_prefill_goes_first = not self._oldest_prefill_goes_first
         begun = self._prefilling.copy()
-        turns = [begun] if self._oldest_prefill_goes_first else [begun[:0:-1], begun[:1]]
-        for sequences in turns if begun else [[]]:
+        # Newcomers are admitted after each turn.
+        turns = [begun]
+        if begun and not self._oldest_prefill_goes_first:
+            oldest, *passers = begun
+            turns = [passers[::-1], [oldest]]
+        for sequences in turns:
             for sequence in sequences:
                 self._prefill(sequence, draft)
             while may_admit and draft.rows_left > 0 and self.waiting:

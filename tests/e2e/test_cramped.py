@@ -74,13 +74,16 @@ def test_a_full_queue_gets_429_until_its_client_leaves(server, stream):
     body = {"prompt": "Hello", "n": 500, "max_tokens": 90, "ignore_eos": True, "stream": stream}
     connection = server.begin(body)
     wait_until(lambda: server.total("waiting"))
-    status, headers, reply = server.send("/v1/completions", {"prompt": "Hello"})
+    status, headers, reply = server.send("/v1/completions", {"prompt": "Hello", "n": 20})
     assert (status, headers["Retry-After"], json.loads(reply)["error"]["code"]) == (429, "1", 429)
     with pytest.raises(openai.RateLimitError):
-        server.complete("Hello", 1)
+        server.complete("Hello", 1, n=20, temperature=1)
+    # A small request gets a place in the queue, and then blocks, ahead of the hundreds that wait.
+    assert server.complete("Hello", 1).usage.completion_tokens == 1
+    assert server.total("waiting") > 400
     connection.close()
     server.wait_until_idle()
-    assert server.complete("Hello", 1).usage.completion_tokens == 1
+    assert server.complete("Hello", 1, n=20, temperature=1).usage.completion_tokens == 20
 
 
 def test_a_body_of_unknown_length_is_held_to_the_limit(server):

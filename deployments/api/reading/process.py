@@ -60,6 +60,8 @@ class _Reader:
     def __init__(self, setup: ReaderSetup) -> None:
         self._config = setup.config
         self._runner = TaskRunner(setup, lambda field: self._send(WorkingOn(field)))
+        if not setup.config.special_tokens_in_messages:
+            setup.encoder.special_text.warm_up()
         self._compiler = Compiler(pickle.loads(zlib.decompress(setup.packed_tokens)))
 
     def serve(self, connection: socket.socket) -> None:

@@ -241,3 +241,22 @@ def test_any_mix_of_owners_priorities_and_lengths_ends_rightly(seed):
                 run.add(prompt, rng.randint(1, 12), rng.choice([1, 1, 2, 9]), **fields)
         run.step(rng.randint(0, 5))
     run.finish_rightly()
+
+
+@pytest.mark.parametrize("case", ["behind a long prefill", "a priority that finds too few blocks"])
+def test_room_is_not_made_and_taken_back_in_every_step(case):
+    if case == "behind a long prefill":
+        run = run_of(slots=8, step_tokens=16)
+        run.add([1], 99, n=20)
+        run.step()
+        run.add([2] * 320, 1)
+        run.step()
+        run.add([3] * 320, 1)
+    else:
+        run = run_of(blocks=40)
+        for first in range(3):
+            run.add([first] * 80, 50, priority=-1, owner=999)
+        run.add([5], 50)
+    run.step(20)
+    assert run.scheduler.take_snapshot().counters["preemptions"] <= 2
+    run.finish_rightly()
