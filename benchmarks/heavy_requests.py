@@ -54,6 +54,9 @@ def _repeated(part: float, tokens: int, n: int, **fields: object) -> dict:
 
 HEAVY = {
     "32 MiB of [],": Heavy(lambda part: _ignored(b"[],", _BODY * part)),
+    "128 KiB of messages": Heavy(
+        lambda part: {"messages": [{"role": "user"}] * int(7000 * part)}, "/tokenize"
+    ),
     "32 MiB of 1000,": Heavy(lambda part: _ignored(b"1000,", _BODY * part)),
     "2 MB of text to tokenize": Heavy(
         lambda part: {"prompt": "some words " * int(180_000 * part)}, "/tokenize"

@@ -41,6 +41,8 @@ class PromptTooLong(Exception):
 
 
 class PromptEncoder:
+    """Safe to call from several threads. Tokenizing releases the GIL."""
+
     def __init__(self, tokenizer: TokenizersBackend, vocab_size: int, max_model_len: int) -> None:
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer

@@ -27,7 +27,7 @@ from tests.deep_grammars import SHAPES, chained_refs, chained_rules
 TEMPLATE = """{% if messages[0].content.startswith("hang") %}
 {% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}
 {% for one in messages %}{{ one.role }}: {{ one.content }}{% endfor %}"""
-PADDING = {"ignored": "x" * 5000}
+PADDING = {"ignored": "x" * 2**17}
 HANGING = {"messages": [{"role": "user", "content": "hang"}]} | PADDING
 
 
@@ -118,7 +118,9 @@ def test_the_template_loads_neither_torch_nor_ray(readers):
             },
             True,
         ),
+        ({"prompt": "a " * 9000}, True),
         (PADDING, False),
+        ({"prompt": "a " * 9000, "guided_regex": "a"}, False),
         ({"guided_regex": "a"}, False),
         ({"guided_choice": ["a"]}, False),
         ({"response_format": {"type": "json_object"}}, False),
@@ -133,7 +135,7 @@ def test_the_template_loads_neither_torch_nor_ray(readers):
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_only_a_short_plain_body_is_read_in_place(readers, run, monkeypatch, fields, in_place):
+def test_only_an_ordinary_plain_body_is_read_in_place(readers, run, monkeypatch, fields, in_place):
     async def elsewhere(_):
         return "elsewhere"
 

@@ -44,6 +44,8 @@ class AwaitingImages(NamedTuple):
 
 
 class JobBuilder:
+    """Safe to call from several threads."""
+
     def __init__(
         self,
         config: Config,

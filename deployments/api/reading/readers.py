@@ -1,8 +1,9 @@
-"""Decides where a request body is read: on the event loop, or in a process of its own.
+"""Decides where a request body is read: on the event loop, on a thread, or in a reader process.
 
 Parsing, templates, tokenizers and grammar compilers all take a client's input. They can hold
 Python's lock for seconds, take gigabytes, hang or crash. In a reader process, any of that costs one
-request. Only a short body with no grammar is read in place, which is quicker than sending it away.
+request. An ordinary body is too small to do harm unless it has a grammar, so it is read in place.
+A trip to a reader would halve the rate of such requests.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, Self
 
 import psutil
@@ -22,6 +24,8 @@ from deployments.api.reading.tasks import ReaderSetup, Result, Task, TaskRunner
 
 # Up to here, tokenizing takes about a millisecond.
 _INLINE_BODY_BYTES = 4096
+# Up to here, parsing takes a few. Tokenizing takes longer, but lets go of Python's lock.
+_THREAD_BODY_BYTES = 2**17
 # Larger bodies have a line of their own, so that ordinary long prompts do not wait behind them.
 _LARGE_BODY_BYTES = 2**20
 # A task that takes longer than this is slow, and must let the next in its line begin.
@@ -133,7 +137,8 @@ class _Reader:
 class Readers:
     def __init__(self, setup: ReaderSetup) -> None:
         self._setup = setup
-        self._inline = TaskRunner(setup, _refuse_slow_work)
+        self._in_place = TaskRunner(setup, _refuse_slow_work)
+        self._threads = ThreadPoolExecutor(2)
         self._template: _Template | None = None
         self._starting = asyncio.Lock()
         # The last one used goes first, since its caches are the warmest.
@@ -152,9 +157,11 @@ class Readers:
             self._template.close()
 
     async def run(self, task: Task) -> Result:
-        if len(task.body) <= _INLINE_BODY_BYTES:
-            with contextlib.suppress(_NeedsReader):
-                return self._inline.run(task)
+        with contextlib.suppress(_NeedsReader):
+            if len(task.body) <= _INLINE_BODY_BYTES:
+                return self._in_place.run(task)
+            if len(task.body) <= _THREAD_BODY_BYTES:
+                return await asyncio.wrap_future(self._threads.submit(self._in_place.run, task))
         async with self._large if len(task.body) > _LARGE_BODY_BYTES else self._ordinary:
             attempt = asyncio.create_task(self._run_in_reader(task))
             try:

@@ -48,6 +48,8 @@ class ReaderSetup:
 
 
 class TaskRunner:
+    """Safe to call from several threads."""
+
     def __init__(self, setup: ReaderSetup, before_slow_work: Callable[[str], None]) -> None:
         """`before_slow_work` is as `JobBuilder` takes it."""
         self._max_reply_bytes = setup.config.max_reply_bytes

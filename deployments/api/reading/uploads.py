@@ -56,7 +56,7 @@ class Uploads:
 
     async def _receive(self, http: Request, upload: _Upload) -> bytes:
         patience, chunks, size = self._config.body_timeout_s, [], 0
-        self._check_size(int(http.headers.get("content-length", 0)))
+        self._check_size(declared := int(http.headers.get("content-length", 0)))
         self._charge(upload, _CONNECTION_BYTES)
         try:
             async with asyncio.timeout(patience) as deadline:
@@ -64,6 +64,8 @@ class Uploads:
                     chunks.append(chunk)
                     self._check_size(size := size + len(chunk))
                     self._charge(upload, len(chunk))
+                    if size == declared:
+                        continue
                     overdue = time.monotonic() - upload.began - size / _SLOWEST_RATE
                     now = asyncio.get_running_loop().time()
                     deadline.reschedule(now + patience - max(overdue, 0))
