@@ -275,10 +275,11 @@ def test_transformers_parser_brings_no_torch_into_the_pool():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-@pytest.mark.parametrize("depth", [64, 65, *range(900, 1001, 5), 10**4])
-def test_arguments_of_any_depth_reach_the_prompt(depth):
-    arguments = '{"a": ' * (depth - 1) + "{}" + "}" * (depth - 1)
-    calls = [{"id": "a", "function": {"name": "f", "arguments": arguments}}]
-    messages = [said("user", "Hi"), said("assistant", tool_calls=calls), said("tool", "ok")]
-    body = json.dumps({"messages": messages, "truncate_prompt_tokens": 99}).encode()
-    assert len(jobs_with().chat(body)[1].prompts[0].token_ids) == 99
+def test_arguments_of_any_depth_reach_the_prompt():
+    jobs = jobs_with()
+    # Just under Python's limit, they can be parsed but not written again from a deeper frame.
+    for depth in (64, 65, *range(880, 1001), 10**4):
+        arguments = '{"a": ' * (depth - 1) + "{}" + "}" * (depth - 1)
+        calls = [{"id": "a", "function": {"name": "f", "arguments": arguments}}]
+        messages = [said("user", "Hi"), said("assistant", tool_calls=calls), said("tool", "ok")]
+        assert len(chat_job(jobs, messages, truncate_prompt_tokens=99).prompts[0].token_ids) == 99
