@@ -1,6 +1,7 @@
 import codecs
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -204,3 +205,23 @@ def test_a_stream_that_moves_to_another_table_loses_and_repeats_nothing(
     assert "".join(delta.text for delta in deltas) == whole.text
     assert [token for delta in deltas for token in delta.token_ids] == whole.token_ids
     assert deltas[-1][3:] == whole[3:]
+
+
+def test_output_that_breaks_its_parser_ends_only_its_own_stream():
+    def overflow(_):
+        raise RecursionError
+
+    table = opened(n=2)
+    table.streams[0]._parser = SimpleNamespace(sort=overflow)
+    tokens = encode("byte-level", "ab")
+    both = [batch(tokens), batch(tokens, Finish.LENGTH, sequence_id=1)]
+    table.process(TokenBatch.concatenate(both), ENGINE, now=0)
+    outgoing = table.take_outgoing()
+    deltas = outgoing.deltas_by_ingress[INGRESS]
+    assert [(one.finish_reason, one.text) for one in deltas] == [("broken", ""), ("length", "ab")]
+    assert (outgoing.aborts_by_engine[ENGINE], table.streams) == ([0], {})
+
+
+def test_logits_that_are_not_finite_end_a_stream_for_good():
+    [delta], aborts = feed(opened(), [0], last=Finish.NOT_FINITE)
+    assert (delta.finish_reason, delta.token_ids, aborts) == ("broken", [], [])
