@@ -65,9 +65,16 @@ def kill(cluster: Cluster, kind: str) -> None:
         youngest.kill()
 
 
+def is_serving(ingress: psutil.Process) -> bool:
+    listening = (one for one in ingress.net_connections() if one.status == psutil.CONN_LISTEN)
+    return any(30000 <= one.laddr.port <= 31000 for one in listening)
+
+
 def wait_for_the_healing(cluster: Cluster) -> None:
     time.sleep(2)
     wait_until(lambda: cluster.processes("controller"))
+    # The actors count a dead ingress among their holders for another half minute.
+    wait_until(lambda: sum(map(is_serving, cluster.processes("ingress"))) == 2, 240)
     cluster.wait_until_whole(2)
 
 
