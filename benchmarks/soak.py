@@ -96,7 +96,7 @@ def main() -> None:
         filling = random_prompts([128] * 600, SERVABLE_VOCABULARY)
         run_users(cluster.url, [completion(prompt, 1) for prompt in filling], 2)
         time.sleep(3)
-        objects = cluster.ask_probe("stored_objects")
+        objects = cluster.ask_probe("objects_of_actors")
         memory = {
             (kind, process): process.memory_info().rss
             for kind in WATCHED
@@ -141,8 +141,12 @@ def main() -> None:
             if process.is_running()
         }
         print("memory of the survivors, after over before:", growth)
-        print("stored objects before and after:", objects, cluster.ask_probe("stored_objects"))
-        wait_until(lambda: cluster.ask_probe("stored_objects") <= objects, 30)
+        print(
+            "the actors' stored objects before and after:",
+            objects,
+            cluster.ask_probe("objects_of_actors"),
+        )
+        wait_until(lambda: cluster.ask_probe("objects_of_actors") <= objects, 30)
         assert not any(name.startswith("FAILED") for name in verdicts)
         assert growth.keys() == set(WATCHED)
         assert max(growth.values()) < MOST_GROWTH

@@ -1,8 +1,8 @@
 """Which waiting sequence starts next, and which running ones must make room for it.
 
-The first in line starts next, unless a much shorter one may pass it.
-A long prompt can hold up the line in two ways. Its prefill can take many steps, or it can wait for
-KV blocks. Short prompts pass it in both cases, and it still gets through.
+The first in line starts next, unless a much shorter one may pass it. A long prompt can hold up the
+line in two ways. Its prefill can take many steps, or it can wait for KV blocks. Short prompts pass
+it in both cases, and it still gets through.
 """
 
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ class Admission:
         newcomers = [
             head
             for head in islice(shares.line(), _NEWCOMERS_PER_STEP)
-            if not _must_pass(head, prefilling) or self._is_within(head, most_steps)
+            if not _must_pass(head, prefilling) or self._may_pass(head, prefilling, most_steps)
         ]
         for head in newcomers:
             for_all_its_sequences = wanted + self._waiting.count_with_owner_of(head)
@@ -94,7 +94,9 @@ class Admission:
             must_pass = _must_pass(sequence, prefilling)
             if (must_pass and not most_steps) or (misfit and sequence.priority > misfit.priority):
                 return None
-            if must_pass and not self._is_within(sequence, most_steps, place < _MOST_LOOKUPS):
+            if must_pass and not self._may_pass(
+                sequence, prefilling, most_steps, place < _MOST_LOOKUPS
+            ):
                 continue
             is_blocked = most_tokens is not None
             if most_tokens is not None and (
@@ -122,7 +124,12 @@ class Admission:
         headroom = len(self._running.sequences) + self._searches.num_running_beams
         return blocks + headroom <= self._kv.num_free
 
-    def _is_within(self, waiting: Sequence, steps: float, asks_cache: bool = True) -> bool:
+    def _may_pass(
+        self, waiting: Sequence, prefilling: list[Sequence], steps: float, asks_cache: bool = True
+    ) -> bool:
+        # A prompt's first sample brings the prompt's scores, which the others must not come before.
+        if any(one.request is waiting.request for one in prefilling):
+            return False
         cached = self._kv.find_prefix(waiting) if steps and asks_cache else []
         return self._steps(waiting, len(cached) * self._limits.block_size) <= steps
 

@@ -27,11 +27,28 @@ def actors():
     return [stats for _, stats in live_actors()]
 
 
+def memory_report(*flags):
+    command = [str(Path(sys.executable).with_name("ray")), "memory", *flags]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def stored_objects():
     """How many objects the store holds, by its own account."""
-    command = [str(Path(sys.executable).with_name("ray")), "memory", "--stats-only"]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    report = memory_report("--stats-only")
     return int(re.search(r"Plasma memory usage .*?, (\d+) objects", report)[1])
+
+
+def objects_of_actors():
+    """How many of 1 KiB or more the engine and pool actors refer to, as they do to token batches.
+
+    The store's own count includes Serve's objects, whose number changes when its controller dies.
+    """
+    pids = {stats["pid"] for stats in actors()}
+    rows = re.findall(
+        r"^[\d.]+ *\| *(\d+) *\|.*\| *([\d.]+) B *\|", memory_report("--no-format"), re.M
+    )
+    assert rows, "Serve always has some"
+    return sum(int(pid) in pids and float(size) >= 1024 for pid, size in rows)
 
 
 def busy_step():
@@ -60,6 +77,9 @@ def busy_step():
 
 if __name__ == "__main__":
     ray.init(address="auto", namespace=NAMESPACE, log_to_driver=False, logging_level="ERROR")
-    questions = {question.__name__: question for question in (actors, stored_objects, busy_step)}
+    questions = {
+        question.__name__: question
+        for question in (actors, stored_objects, objects_of_actors, busy_step)
+    }
     for line in sys.stdin:
         print("answer", json.dumps(questions[line.strip()]()), flush=True)

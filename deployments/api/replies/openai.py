@@ -113,10 +113,8 @@ class CompletionReply:
             report.text if options.echoes_logprobs else self._job.prompts[index // self._job.n].echo
         )
         if options.alternatives is not None:
-            echoed, count = (
-                report.logprobs if first and options.echo else [],
-                _or_all(options.alternatives),
-            )
+            echoed = report.logprobs if first and options.echo else []
+            count = _or_all(options.alternatives)
             scores = logprobs.for_completion(
                 echoed, delta.logprobs or [], self._spell, count, len(echo)
             )

@@ -177,6 +177,16 @@ def test_a_long_conversation_that_is_cached_counts_as_short():
     assert next_turn in run.finished
 
 
+def test_no_sample_passes_the_one_that_scores_their_cached_prompt():
+    run = run_of(step_tokens=16, slots=8)
+    run.add([7] * 200, 1)
+    run.finish_rightly()
+    scoring = run.add([7] * 200, 1, n=2, prompt_logprobs=0)
+    run.step(5)
+    assert scoring + 1 not in run.outputs
+    run.finish_rightly()
+
+
 def test_a_short_prompt_passes_one_that_waits_for_blocks():
     run = run_of(blocks=130, length=520, step_tokens=512)
     run.add([1] * 300, 30)
