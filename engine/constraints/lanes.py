@@ -14,16 +14,19 @@ _Job = TypeVar("_Job")
 # makes the same calls with 16 times the room. Only the pages that are used take up memory.
 TRIAL_STACK_BYTES = 8 * 2**20
 ENGINE_STACK_BYTES = 16 * TRIAL_STACK_BYTES
+# The size is one setting for the whole process, and lanes start threads from several threads.
+_stack_size_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def stacks_of(size: int) -> Iterator[None]:
     """For the threads that are started in this block."""
-    usual = threading.stack_size(size)
-    try:
-        yield
-    finally:
-        threading.stack_size(usual)
+    with _stack_size_lock:
+        usual = threading.stack_size(size)
+        try:
+            yield
+        finally:
+            threading.stack_size(usual)
 
 
 class Lane(Generic[_Job]):
