@@ -215,7 +215,7 @@ def _advanced(
     may_reuse: bool,
     deadline: float | None,
 ) -> _Progress:
-    if deadline is None and may_reuse and len(before.matchers) == 1:
+    if deadline is None and may_reuse and len(parents) == len(before.matchers) == 1:
         # Every plain sequence's case, which is worth a path that makes no new objects.
         [matchers] = before.matchers
         for matcher in matchers:

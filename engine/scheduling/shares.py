@@ -65,7 +65,7 @@ class Shares:
 
     def outranked_by(self, head: Sequence) -> Sequence | None:
         """The youngest with the worst priority, if that is worse than this sequence's."""
-        return self._least(self._occupied & (self._running.priority > head.priority))
+        return self._least(self._worse_than(head))
 
     def over_slot_share(self, head: Sequence) -> Sequence | None:
         """The youngest sequence of the owner that has the most slots, if that is over its share."""
@@ -77,9 +77,8 @@ class Shares:
 
     def holder_of_blocks_for(self, head: Sequence) -> Sequence | None:
         """Who must give up its KV blocks if this sequence finds too few."""
-        worse = self._occupied & (self._running.priority > head.priority)
         searches = (one for one in self._running_searches if one.sequence.priority > head.priority)
-        if victim := self._least(worse, searches):
+        if victim := self._least(self._worse_than(head), searches):
             return victim
         if self._running.count_with_owner_of(head):
             return None
@@ -106,6 +105,9 @@ class Shares:
     @property
     def _running_searches(self) -> Iterable[Search]:
         return self._searches.running.values()
+
+    def _worse_than(self, sequence: Sequence) -> _SlotMask:
+        return self._occupied & (self._running.priority > sequence.priority)
 
     def _no_better_than(self, sequence: Sequence) -> _SlotMask:
         return self._occupied & (self._running.priority >= sequence.priority)
