@@ -21,7 +21,7 @@ from deployments.api.structures import StructuredOutputs
 from engine.constraints.states import Grammars, GrammarState
 from engine.core import Engine
 from engine.execution.graphs import StepGraphs
-from engine.kernels.gpu.tasks import TaskPlanner, count_keys_read
+from engine.kernels.gpu.attention.tasks import TaskPlanner, count_keys_read
 from engine.messages import Abort, Constraint, SearchParams
 from postprocess.vocabulary import Vocabulary
 from tests.engine.driving import request

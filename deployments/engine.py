@@ -188,7 +188,7 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
             super()._report(claim),
             backlog_of_others=others,
             num_slots=snapshot.max_sequences,
-            kv_blocks=snapshot.kv_blocks,
+            room=snapshot.room,
             may_try_suspects=claim.holder == self._judge,
             prefix_hashes=tuple(unheard)[::-1],
             num_hashes_told=self._num_hashes_told,

@@ -31,7 +31,8 @@ def load_preprocessing(
 ) -> tuple[PromptEncoder, Family | None]:
     info = read_info(config)
     encoder = PromptEncoder(tokenizer, info.vocab_size, info.max_model_len)
-    if (kind := family_of(info.source.model_type)) is None:
+    kind = family_of(info.source.model_type)
+    if kind is None and not hasattr(info.source, "vision_config"):
         return encoder, None
     # Imported late, because these bring in seconds of code that a text model does not need.
     from transformers import ProcessorMixin
@@ -41,6 +42,8 @@ def load_preprocessing(
         # A vision model's template is its processor's.
         settings, _ = ProcessorMixin.get_processor_dict(config.model, **config.hub_location)
         tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
+        if kind is None:
+            return encoder, None
         processor = AutoImageProcessor.from_pretrained(
             config.model, backend="pil", **config.hub_options
         )
@@ -74,6 +77,7 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     model_id = repr((*sources, info.max_model_len, config.hf_overrides))
     encoder, family = load_preprocessing(config, tokenizer)
     check_chat_settings(config, encoder.response_template)
+    is_wrapper = hasattr(info.source, "vision_config")
     card = ModelCard(
         name=config.model_names[0],
         model_id=model_id,
@@ -82,6 +86,7 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
         eos_token_ids=tuple(eos),
         defaults=defaults,
         vision=family.spec if family else None,
+        missing_tower=None if family or not is_wrapper else info.source.model_type,
         chat_template=read_chat_template(config),
         catalogues={
             name: _read_catalogue(name, Path(path), encoder, info.vocab_size, eos)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 
 class StartupError(Exception):
@@ -18,8 +18,13 @@ class EngineConfig(BaseModel):
         None, min_length=1, description="Where hub files are kept. Default: Hugging Face's cache."
     )
     hf_overrides: dict[str, Any] = Field({}, description="Fields that replace config.json's.")
-    load_format: Literal["auto", "safetensors", "dummy"] = Field(
-        "auto", description="dummy gives random weights, for speed runs."
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = Field(
+        "auto", description="pt reads .bin files. dummy gives random weights, for speed runs."
+    )
+    quantization: str | None = Field(
+        None,
+        description="fp8 or int8 quantizes a float checkpoint as it loads. "
+        "One that is quantized already needs no setting.",
     )
     model_impl: Literal["auto", "native", "transformers"] = Field(
         "auto", description="Whose decoder runs. auto is the native one if it has all it takes."
@@ -30,6 +35,9 @@ class EngineConfig(BaseModel):
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="auto is bfloat16 where the device has instructions for it."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="auto is the model's dtype. fp8 takes one byte for each number."
     )
     max_model_len: int | None = Field(
         None,
@@ -70,6 +78,13 @@ class EngineConfig(BaseModel):
     max_encoder_tiles: int | None = Field(
         None, ge=1, description="Image tiles encoded per step. Default: 8 on a GPU, 1 on the CPU."
     )
+
+    @field_validator("kv_cache_dtype")
+    @classmethod
+    def _is_fp8_or_the_dtype(cls, value: str, others: ValidationInfo) -> str:
+        if value not in ("auto", "fp8", others.data.get("dtype")):
+            raise ValueError("must be auto, fp8, or the same as dtype")
+        return value
 
     @property
     def hub_location(self) -> dict[str, Any]:

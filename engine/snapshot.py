@@ -2,6 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Room(NamedTuple):
+    """The most that one request may ask of an engine, as its memory allows."""
+
+    max_model_len: int
+    max_beams: int
+    kv_blocks: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,7 +29,7 @@ class EngineSnapshot:
     num_running: int
     num_waiting: int
     max_sequences: int
-    kv_blocks: int
+    room: Room
     kv_blocks_used: int
     # How many engines the running and waiting work would fill: by slots, beams or KV blocks,
     # whichever is most.
@@ -29,6 +38,10 @@ class EngineSnapshot:
     counters: Mapping[str, int]
     # Of the sequences that have ended since the snapshot before this one.
     timings: tuple[Timing, ...]
+
+    @property
+    def kv_blocks(self) -> int:
+        return self.room.kv_blocks
 
     def stats(self) -> dict[str, int]:
         return {

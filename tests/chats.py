@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from deployments.api.jobs.builder import JobBuilder
 from deployments.config import Config
 from deployments.model_card import load_preprocessing, read_model
+from engine.snapshot import Room
 from tests.models import SMOLLM
 
 SMOLLM3, GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -126,11 +127,10 @@ def _smollm():
 
 
 def jobs_with(source=None, kv_blocks=10_000, **keys):
+    room = Room(max_model_len=16 * kv_blocks, max_beams=1024, kv_blocks=kv_blocks)
     card, preprocessing = _smollm()
     config = Config(model=SMOLLM, **keys)
-    return JobBuilder(
-        config, replace(card, chat_template=source), *preprocessing, lambda: kv_blocks
-    )
+    return JobBuilder(config, replace(card, chat_template=source), *preprocessing, lambda: room)
 
 
 def chat_job(jobs, messages=({"role": "user", "content": "Hi"},), **fields):

@@ -18,7 +18,7 @@ if not torch.cuda.is_available():
 
         interpreter.speed_up()
 
-from tests import models, vision
+from tests import families, models, vision
 
 settings.register_profile(
     "seeded",
@@ -43,6 +43,11 @@ def pytest_sessionfinish():
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return models.save_tiny(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_family(tmp_path_factory):
+    return cache(lambda name: families.save_family(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ async def load(loader, config, messages):
     card, encoder, family = _read(config.model)
     setup = ReaderSetup(config=config, card=card, encoder=encoder, family=family, packed_tokens=b"")
     runner = TaskRunner(setup, lambda field: None)
-    task = Task("chat", json.dumps({"messages": messages}).encode(), 10**6)
+    task = Task("chat", json.dumps({"messages": messages}).encode(), None)
 
     async def with_sizes(sizes):
         return runner.run(task._replace(image_sizes=sizes))

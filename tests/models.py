@@ -102,7 +102,8 @@ class Reference:
 def save_shaken(model, folder):
     """In several shards. Norms, biases and what starts at zero become random, so they matter."""
     with torch.no_grad():
-        for parameter in model.parameters():
+        routing_biases = (one for name, one in model.named_buffers() if "correction" in name)
+        for parameter in (*model.parameters(), *routing_biases):
             if parameter.ndim == 1 or not parameter.any():
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="200KB")

@@ -33,7 +33,7 @@ class Pipeline:
             **{"num_gpu_blocks_override": 2000} | settings,
         )
         self.table = StreamTable(vocabulary)
-        self._kv_blocks = self.engine.scheduler.kv.capacity // 2
+        self._room = (room := self.engine.snapshot.room)._replace(kv_blocks=room.kv_blocks // 2)
         encoder, family = load_preprocessing(config, tokenizer)
         setup = ReaderSetup(
             config=config, card=card, encoder=encoder, family=family, packed_tokens=b""
@@ -85,7 +85,7 @@ class Pipeline:
     def _prepare(self, body):
         chat = "messages" in body
         route, data = "chat" if chat else "completion", json.dumps(body).encode()
-        prepared = self._runner.run(Task(route, data, self._kv_blocks))
+        prepared = self._runner.run(Task(route, data, self._room))
         reply = (ChatReply if chat else CompletionReply)("model", prepared, "id")
         return Generation("id", prepared.job, 0, Tally()), reply, prepared.options.stream
 

@@ -16,6 +16,8 @@ class ModelCard:
     eos_token_ids: tuple[int, ...]
     defaults: ModelDefaults
     vision: VisionSpec | None
+    # The `model_type` of a vision model that is served for its text alone.
+    missing_tower: str | None
     # What the config's files hold, since a replica's node may not have those.
     chat_template: str | None = None
     catalogues: dict[str, Catalogue] = field(default_factory=dict)

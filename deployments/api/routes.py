@@ -120,7 +120,7 @@ class Routes:
                 self.open_requests.admit() as request,
                 self._uploads.body_of(http, request) as body,
             ):
-                answer = await self._readers.run(Task(route, body, self._dispatcher.kv_blocks))
+                answer = await self._readers.run(Task(route, body, self._dispatcher.room))
                 return Response(answer, media_type="application/json")
         except ClientDisconnect:
             return Response(status_code=499)
@@ -166,9 +166,9 @@ class Routes:
     ) -> Prepared:
         self._dispatcher.check_capacity()
         async with self._uploads.body_of(http, request) as body:
-            if not self._dispatcher.kv_blocks:  # A search is checked against it.
+            if not self._dispatcher.room:  # A search is checked against it.
                 await self._dispatcher.wait_until_ready(self._config.recovery_timeout_s)
-            task = Task(route, body, self._dispatcher.kv_blocks)
+            task = Task(route, body, self._dispatcher.room)
             result = await self._readers.run(task)
             if self._images and isinstance(result, AwaitingImages):
                 prepare = partial(self._prepare_with_images, task)
@@ -218,8 +218,8 @@ class Routes:
     def _describe_model(self, name: str) -> dict[str, Any]:
         context = self._card.max_model_len
         # The size of the cache is not known until an engine is ready.
-        if kv_blocks := self._dispatcher.kv_blocks:
-            context = min(context, kv_blocks * self._config.block_size)
+        if room := self._dispatcher.room:
+            context = min(context, room.max_model_len)
         return {
             "id": name,
             "object": "model",

@@ -27,8 +27,7 @@ _LACKS: dict[str, dict[str, Any]] = {
         "diffusion_config": None,
         "enable_flash_late_interaction": _EITHER,
     },
-    "Rayloom has no quantized weights": {
-        "quantization": None,
+    "Rayloom takes a scheme only from the checkpoint, or from quantization": {
         "quantization_config": None,
         "allow_deprecated_quantization": _EITHER,
     },
@@ -89,7 +88,7 @@ _LACKS: dict[str, dict[str, Any]] = {
         "enable_moe_shared_loras": False,
         "max_lora_cls_labels": None,
     },
-    "Rayloom has no state-space, linear-attention or n-gram layers": {
+    "Rayloom has no state-space or n-gram layers, and no settings for linear attention": {
         "mamba_backend": "triton",
         "mamba_ssu_algorithm": None,
         "enable_mamba_cache_stochastic_rounding": False,
@@ -185,8 +184,7 @@ _LACKS: dict[str, dict[str, Any]] = {
         "fault_tolerance_config": None,
     },
     # Memory
-    "Rayloom has no KV cache dtype apart from the model's": {
-        "kv_cache_dtype": ("auto", SameAs("dtype")),
+    "Rayloom keeps the KV of all layers in one dtype, with no scales": {
         "kv_cache_dtype_skip_layers": [],
         "calculate_kv_scales": False,
     },
@@ -447,6 +445,8 @@ RENAMED = {
 # Other spellings of their values.
 VALUE_ALIASES: dict[str, dict[str, Any]] = {
     "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8", "half": "float16"},
+    "quantization": {"none": None},
     "load_format": {"hf": "auto"},
     "model_impl": {"vllm": "auto"},
     "max_model_len": {"auto": None, "-1": None},

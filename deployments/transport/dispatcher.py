@@ -25,6 +25,7 @@ from deployments.transport.generation import (
     Unavailable,
 )
 from deployments.transport.job import Job
+from engine.snapshot import Room
 from postprocess.messages import Delta
 
 
@@ -56,7 +57,7 @@ class Dispatcher:
         self._became_ready = asyncio.Event()
         self._last_ready_at = time.monotonic()
         # The smallest of the engines' caches, when they were last ready. 0 until then.
-        self.kv_blocks = 0
+        self.room: Room | None = None
         # A random start keeps the ids of different ingress replicas apart.
         self._next_id = new_address()
         self._timekeeper = asyncio.create_task(self._expire_forever())
@@ -111,7 +112,8 @@ class Dispatcher:
         if not self.ready:
             return
         self._last_ready_at = time.monotonic()
-        self.kv_blocks = min(engine.kv_blocks for engine in self._engines.accepting())
+        if rooms := [engine.room for engine in self._engines.accepting() if engine.room]:
+            self.room = Room(*map(min, zip(*rooms, strict=True)))
         self._became_ready.set()
         if report.draining and self._last_ready_at - member.open_until > self._config.drain_s:
             for generation in self._placed_on(member):

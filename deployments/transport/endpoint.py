@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from deployments.garbage import collect_rarely
 from deployments.metrics.tally import Snapshot, Tally
 from deployments.transport.backlog import Backlog
+from engine.snapshot import Room
 
 Item = TypeVar("Item")
 
@@ -79,7 +80,7 @@ class Report:
     # The rest is an engine's alone.
     backlog_of_others: Backlog = field(default_factory=Backlog)
     num_slots: int = 0
-    kv_blocks: int = 0
+    room: Room | None = None
     may_try_suspects: bool = False
     # The prefix hashes that the holder has not heard, and the count of all so far.
     prefix_hashes: tuple[int, ...] = ()

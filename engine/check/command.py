@@ -15,14 +15,17 @@ from engine.config import EngineConfig, StartupError
 from engine.execution.executor import LocalExecutor
 from engine.execution.runner import Runner
 from engine.execution.startup.device import listed_gpus, why_no_gpu
-from engine.execution.startup.kernels import load_triton, observe
+from engine.execution.startup.kernels import load_triton
 from engine.execution.startup.memory import free_bytes, gib
+from engine.execution.startup.observing import observe
 from engine.execution.startup.runner import start_runner
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.compiler.target import host_target
 from engine.kernels.twins.trials import Verdict, judge, kernels_used
 from engine.messages import VisionSpec
 from engine.models.files import one_line
+from engine.models.info import read_info
+from engine.models.loading import Loader
 
 # With random weights: the shape of Llama 3.2 1B on a GPU, and of SmolLM2-135M on a CPU.
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
@@ -106,19 +109,20 @@ def _model(config: EngineConfig, built_in: bool) -> Iterator[EngineConfig]:
 
 def _check_engine(config: EngineConfig, vision: VisionSpec | None, report: Report) -> None:
     began = time.monotonic()
-    runner, num_blocks, verdicts, fallbacks = start_runner(config, vision)
-    tokens, dtype = num_blocks * config.block_size, str(runner.kv_spec.dtype).removeprefix("torch.")
+    runner, capacity, verdicts, fallbacks = start_runner(config, vision)
+    tokens = capacity.num_whole_blocks * config.block_size
+    dtype = str(runner.kv_spec.dtype).removeprefix("torch.")
     report.note("start", f"{time.monotonic() - began:.0f} s, with {dtype} KV for {tokens:,} tokens")
     for name, verdict in (verdicts or _judge_cpu_kernels(runner)).items():
         report.add(name, verdict)
 
-    executor = LocalExecutor(runner, num_blocks, fallbacks)
+    executor = LocalExecutor(runner, capacity, fallbacks)
     if runner.has_graphs:
         report.add("steps with graphs", steps.judge_answers(executor))
     with runner.graphs_off():
         report.add("steps without", steps.judge_answers(executor))
 
-    floor = Floor(runner)
+    floor = Floor(runner, Loader(config, read_info(config), vision))
     print(f"\nThe device reads {floor.bytes_per_s / 1e9:,.0f} GB/s,", end=" ")
     print(f"and multiplies at {floor.flops / 1e12:,.2f} TFLOP/s.")
     print(f"{'A step, in ms':<34}{'floor':>9}{'graphs':>9}{'without':>9}")

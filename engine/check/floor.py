@@ -8,16 +8,16 @@ import torch
 from engine.check.steps import StepShape
 from engine.execution.outputs.pending import Milestone
 from engine.execution.runner import Runner
+from engine.models.loading import Loader
 
 
 class Floor:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, loader: Loader) -> None:
         self._device = device = runner.device
         on_cpu, spec, shape = device.type == "cpu", runner.kv_spec, runner.model.shape
-        self._layers, self._head = shape.layer_parameters, shape.vocab_size * shape.hidden_size
-        # A CPU keeps a 16-bit checkpoint as it is, whatever the dtype.
-        self._weight_bytes = (self._layers + self._head) * (2 if on_cpu else spec.dtype.itemsize)
-        self._kv_bytes_per_token = spec.block_bytes // spec.block_size
+        self._shape, self._head = shape, shape.vocab_size * shape.hidden_size
+        self._bytes = loader.weight_bytes(device, runner.kernels.dtype)
+        self._kv_bytes_per_token = spec.block_bytes // (spec.block_size * spec.num_layers)
 
         numbers = torch.ones(2**26, device=device)
         self.bytes_per_s = numbers.nbytes / self._seconds(numbers.sum)
@@ -25,14 +25,20 @@ class Floor:
         rows = torch.randn(size, size, device=device).bfloat16()
         matrix, rows = (
             runner.kernels.pack(rows, None),
-            rows.to(torch.float32 if on_cpu else spec.dtype),
+            rows.to(torch.float32 if on_cpu else runner.kernels.dtype),
         )
         self.flops = 2 * size**3 / self._seconds(lambda: matrix.multiply(rows))
 
     def seconds(self, step: StepShape) -> float:
         rows = step.tokens if step.is_prefill else step.sequences
-        arithmetic = 2 * (self._layers * rows + self._head * step.sequences)
-        read = self._weight_bytes + step.sequences * step.tokens * self._kv_bytes_per_token
+        shape, sizes = self._shape, self._bytes
+        # A row goes through this share of the experts. The fewest are read if all rows agree.
+        share = shape.router.top_k / shape.router.num_experts if shape.router else 0
+        parameters = shape.layer_parameters - shape.expert_parameters * (1 - share)
+        arithmetic = 2 * (parameters * rows + self._head * step.sequences)
+        keys = sum(min(step.tokens, window or step.tokens) for window in shape.windows)
+        read = sizes.head + sizes.other_layers + sizes.experts * share
+        read += step.sequences * keys * self._kv_bytes_per_token
         return max(arithmetic / self.flops, read / self.bytes_per_s)
 
     def _seconds(self, work: Callable[[], object]) -> float:

@@ -10,6 +10,7 @@ import torch
 
 from engine.core import Engine
 from engine.execution.executor import LocalExecutor
+from engine.kernels.quantized import FP8
 from engine.kernels.twins.trials import Verdict
 from engine.messages import Generate, SamplingParams, ScoreKind, TokenBatch, TokenIds
 from engine.scheduling.scheduler import Scheduler
@@ -17,7 +18,7 @@ from engine.scheduling.scheduler import Scheduler
 _PROMPT_LENGTHS, _OUTPUT_LENGTH = (3, 17, 64, 130, 600), 8
 # How far below the best a greedy token's log-probability may be when it is computed another way.
 # A wrong token is typically several units below.
-_TOLERANCES = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.75}
+_TOLERANCES = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.75, FP8: 0.75}
 _CONTEXT, _PROMPT, _TIMED_STEPS = 128, 512, 12
 
 
@@ -98,7 +99,7 @@ def timed_shapes(executor: LocalExecutor) -> list[StepShape]:
     prompt = min(_PROMPT, limits.max_model_len - 1, limits.max_step_tokens)
     # A CPU would take minutes to prefill as many as a GPU.
     wanted = 8 if executor.runner.device.type == "cpu" else 256
-    room = executor.capacity.num_blocks // (limits.blocks_for(2 * context) + 1)
+    room = executor.capacity.num_whole_blocks // (limits.blocks_for(2 * context) + 1)
     crowd = max(min(wanted, limits.max_sequences, room), 1)
     decodes = [StepShape(count, context, False) for count in sorted({1, crowd})]
     return [*decodes, StepShape(1, prompt, True)]

@@ -9,28 +9,21 @@ from engine.execution.runner import Runner
 from engine.execution.startup.runner import start_runner
 from engine.messages import VisionSpec
 from engine.step.executor import PendingForward, PendingStep
-from engine.step.limits import Capacity, ImageTileLimits
+from engine.step.limits import Capacity
 from engine.step.plan import StepPlan
 
 
 class LocalExecutor:
-    def __init__(self, runner: Runner, num_blocks: int, fallbacks: tuple[str, ...] = ()) -> None:
+    def __init__(self, runner: Runner, capacity: Capacity, fallbacks: tuple[str, ...] = ()) -> None:
         self.runner = runner
+        self.capacity = capacity
         self.fallbacks = fallbacks
-        image_tiles = None
-        if tower := runner.tower:
-            image_tiles = ImageTileLimits(
-                spec=tower.spec, cache_size=len(tower.cache), per_step=tower.tiles_per_step
-            )
-        self.capacity = Capacity(
-            limits=runner.limits, num_blocks=num_blocks, image_tiles=image_tiles
-        )
 
     @classmethod
     @torch.inference_mode()
     def start(cls, config: EngineConfig, vision: VisionSpec | None) -> Self:
         started = start_runner(config, vision)
-        return cls(started.runner, started.num_blocks, started.fallbacks)
+        return cls(started.runner, started.capacity, started.fallbacks)
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> PendingStep:

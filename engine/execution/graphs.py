@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.gpu.tasks import TaskPlanner
+from engine.kernels.gpu.attention.tasks import TaskPlanner
 from engine.kernels.interface import TaskCounts, upload_into
 from engine.step.limits import Limits
 from engine.step.plan import Indices

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,18 +16,21 @@ from engine.execution.graphs import StepGraphs
 from engine.execution.outputs.pending import Milestone, PendingResult
 from engine.execution.outputs.stage import OutputStage
 from engine.execution.rehearsal import rehearsal_plan
+from engine.execution.row_inputs import RowInputs
 from engine.execution.uploads import upload_together
 from engine.kernels.cpu.backend import CpuKernels
-from engine.kernels.gpu.tasks import TaskPlanner
+from engine.kernels.gpu.attention.tasks import TaskPlanner
 from engine.kernels.interface import BatchLayout, Kernels, SharedPrefix, TaskCounts
 from engine.kv_cache import KVCache, KVCacheSpec
 from engine.layers.context import ForwardContext
 from engine.layers.shape import ModelShape
 from engine.models.interface import Model
 from engine.models.tower import VisionTower
+from engine.state_cache import StateCache
 from engine.step.limits import Limits
 from engine.step.plan import (
     LAST_SAMPLED,
+    BlockCopies,
     BlockTableChanges,
     ImageTilePlan,
     Indices,
@@ -37,7 +41,7 @@ from engine.step.plan import (
 
 def kv_cache_spec(shape: ModelShape, kernels: Kernels, block_size: int) -> KVCacheSpec:
     return KVCacheSpec(
-        num_layers=shape.num_layers,
+        num_layers=shape.layer_groups.size,
         num_kv_heads=shape.num_kv_heads,
         head_dim=shape.head_dim,
         block_size=block_size,
@@ -69,16 +73,18 @@ class Runner:
         self.kernels = kernels
         self._outputs = OutputStage(model, kernels, limits, device)
         # The spare slot's row stays as it is, pointing at the scratch block.
-        self._block_table = torch.zeros(
-            limits.num_slots, limits.blocks_per_sequence, dtype=torch.int32, device=device
-        )
+        columns = len(limits.windows) * limits.group_columns
+        self._block_table = torch.zeros(limits.num_slots, columns, dtype=torch.int32, device=device)
+        self._row_inputs = RowInputs(limits, model.shape.states is not None, device)
         self._graphs: StepGraphs | None = None
         self._cpu_graph: CpuGraph | None = None
-        self.allocate_kv_cache(0)
+        self.allocate_caches(0, 0)
 
-    def allocate_kv_cache(self, num_blocks: int) -> None:
-        """So many blocks for the scheduler to hand out, and the scratch block."""
+    def allocate_caches(self, num_blocks: int, num_states: int) -> None:
+        """So many for the scheduler to hand out, and one of each as scratch."""
         self._kv_cache = KVCache(self.kv_spec, num_blocks + 1, self.device)
+        spec = self.model.shape.states
+        self._state_cache = StateCache(spec, num_states + 1, self.device) if spec else None
 
     def decode_waits_for_the_device(self) -> bool:
         """If it does, no graph can hold it. A transformers class may, to route to experts."""
@@ -104,7 +110,7 @@ class Runner:
         assert isinstance(self.kernels, CpuKernels)
         zeros = np.zeros(self.limits.max_step_tokens + self.limits.max_beams, np.int64)
         largest = self._layout(*self._upload(zeros, zeros), host_positions=zeros)
-        self._cpu_graph = CpuGraph(self.model, self.kernels, self._kv_cache, largest)
+        self._cpu_graph = CpuGraph(self.model, self.kernels, self._context(largest))
 
     @property
     def has_graphs(self) -> bool:
@@ -140,9 +146,10 @@ class Runner:
     def _launch_forward(self, plan: StepPlan) -> Callable[[MaskPlan | None], PendingResult]:
         """Returns what launches the rest of the step."""
         self._update_block_table(plan.table_changes)
-        if len((copies := plan.block_copies).sources):
-            blocks = self._upload(copies.sources, copies.targets)
-            self.kernels.copy_blocks(self._kv_cache.memory, *blocks)
+        self._row_inputs.write(plan)
+        self._copy(plan.block_copies, self._kv_cache.memory)
+        if plan.states and (states := self._state_cache):
+            self._copy(plan.states.copies, states.rings.flatten(2), states.matrices.flatten(2))
         shared = [
             SharedPrefix(search.first_row, len(search.scores), search.num_prompt_tokens)
             for search in plan.searches
@@ -153,6 +160,12 @@ class Runner:
             hidden = graphs.forward(plan.slots, plan.positions, plan.token_ids, tasks)
             return partial(self._outputs.finish, plan, hidden, graph=graphs.sample)
         return partial(self._outputs.finish, plan, self._forward_unpadded(plan, shared), graph=None)
+
+    def _copy(self, copies: BlockCopies, *memories: Tensor) -> None:
+        if len(copies.sources):
+            blocks = self._upload(copies.sources, copies.targets)
+            for memory in memories:
+                self.kernels.copy_blocks(memory, *blocks)
 
     def _update_block_table(self, changes: BlockTableChanges) -> None:
         if len(changes.target_rows):
@@ -204,13 +217,20 @@ class Runner:
     def _forward(self, embeddings: Tensor, layout: BatchLayout) -> Tensor:
         if self._cpu_graph and self._cpu_graph.holds(layout):
             return self._cpu_graph.replay(embeddings, layout)
-        shape = self.model.shape
-        context = ForwardContext(
+        return self.model.forward(embeddings, self._context(layout))
+
+    def _context(self, layout: BatchLayout) -> ForwardContext:
+        heads = self.model.shape.group_size, self.model.shape.num_kv_heads
+        tables = self._block_table.split(self.limits.group_columns, dim=1)
+        return ForwardContext(
             positions=layout.positions,
-            attention=self.kernels.attention(layout, shape.group_size, shape.num_kv_heads),
+            attentions=[
+                self.kernels.attention(replace(layout, block_table=one), *heads) for one in tables
+            ],
             kv_cache=self._kv_cache,
+            runs=self._row_inputs.runs(len(layout.slots)),
+            state_cache=self._state_cache,
         )
-        return self.model.forward(embeddings, context)
 
     def _layout(self, slots: Tensor, positions: Tensor, **kinds_of_row: Any) -> BatchLayout:
         return BatchLayout(
@@ -218,6 +238,7 @@ class Runner:
             positions=positions,
             block_table=self._block_table,
             block_size=self.limits.block_size,
+            rope_positions=self._row_inputs.rope_positions(len(slots)),
             **kinds_of_row,
         )
 

@@ -1,5 +1,6 @@
 """What the layers and the runner need from a device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -9,6 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.kernels.experts import ExpertKernels
+from engine.kernels.quantized import Weight
+from engine.kernels.recurrence import RecurrenceKernels
 from engine.kernels.sampling import SamplingKernels
 from engine.kv_cache import LayerCache
 
@@ -29,6 +33,23 @@ class HeadNorms(NamedTuple):
     query: Tensor
     key: Tensor
     eps: float
+    # Whether a norm spans all the heads of a row, and has a weight for each, or else one head.
+    across_heads: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activation:
+    """gate * sigmoid(slope * gate + cubic * gate ** 3) * (up + offset). The default is SiLU's."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    offset: float = 0.0
+    # If set, the gate is first clipped to below this, and `up` to within this of 0.
+    limit: float = 0.0
+
+
+SILU = Activation()
+GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
 
 class SharedPrefix(NamedTuple):
@@ -62,6 +83,8 @@ class BatchLayout:
     shared_prefixes: Sequence[SharedPrefix] = ()
     # The last position that each row sees, if not its own. It lies within the row's chunk.
     last_visible: Tensor | None = None
+    # Each row's place in the RoPE table, if that is not its position.
+    rope_positions: Tensor | None = None
     # In a CUDA graph: the table of attention's tasks, which the host rewrites for each replay.
     tasks: tuple[Tensor, TaskCounts] | None = None
 
@@ -82,8 +105,13 @@ class Attention(Protocol):
         row of `rope_table` has one position's cosines, and then its sines.
         """
 
-    def attend(self, queries: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
-        """[rows, heads, head_dim] in and out."""
+    def attend(
+        self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
+        """[rows, heads, head_dim] in and out.
+
+        A head's sink is a float32 score that joins its softmax, and that has no value.
+        """
 
 
 class Matrix(Protocol):
@@ -92,30 +120,46 @@ class Matrix(Protocol):
     def multiply(self, x: Tensor) -> Tensor:
         """As `torch.nn.functional.linear`."""
 
+
+class Table(Matrix, Protocol):
     def rows(self, indices: Tensor) -> Tensor:
         """The weight's rows, as an embedding looks them up."""
 
 
-class Kernels(SamplingKernels, Protocol):
+class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, Protocol):
     """Each back end chooses the dtypes of what it returns. None is narrower than the model's."""
 
     device: torch.device
+    dtype: torch.dtype
     cache_dtype: torch.dtype
     # Whether its attention reads keys with the tokens of a block as their last axis.
     transposed_keys: bool
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        """Takes them in any float dtype and on any device."""
+    def pack(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        """Takes them in any dtype and on any device."""
+
+    def pack_table(self, weight: Tensor) -> Table: ...
+
+    def side_by_side(self, matrices: Sequence[Matrix]) -> Matrix:
+        """One matrix with the outputs of all these, which came from `pack`."""
 
     def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        weight: Tensor | None,
+        eps: float,
+        update_scale: float = 1.0,
     ) -> Tensor:
-        """Adds the update to the residual in place, and returns the normalised sum.
+        """Adds the scaled update to the residual in place, and returns the normalised sum.
 
-        The weight is float32.
+        The weight is float32. Without one, it returns a copy of the sum as it is.
         """
 
-    def silu_multiply(self, gate_up: Tensor) -> Tensor: ...
+    def gated_activation(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+        """The last axis has the gates and then the ups."""
+
+    def sigmoid_multiply(self, x: Tensor, gates: Tensor) -> Tensor: ...
 
     def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> Attention:
         """`group_size` is the number of query heads for each KV head."""

@@ -1,32 +1,76 @@
 """What a layer is given when it is loaded, and what it is given in each step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
+import torch
 from torch import Tensor
 
 from engine.kernels.interface import Attention, Kernels
-from engine.kv_cache import KVCache
+from engine.kernels.quantized import Encoding, Weight, quantize
+from engine.kernels.recurrence import Runs
+from engine.kv_cache import KVCache, LayerCache
+from engine.state_cache import StateCache
+
+Shape = tuple[int, ...]
 
 
 class Weights(Protocol):
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: Shape) -> Tensor:
         """The tensor in the dtype that it is stored in. The caller copies what it keeps."""
+
+    def shape_of(self, name: str) -> Shape | None:
+        """None if there is no such tensor."""
+
+    def has_module(self, name: str) -> bool:
+        """Whether any tensor's name starts with this one and a dot."""
+
+
+class Format(Protocol):
+    def read_matrix(self, module: "Scope", shape: Shape) -> Weight:
+        """A linear layer's weight, from whichever tensors the checkpoint keeps it in."""
 
 
 @dataclass(frozen=True)
 class Scope:
-    """A place among a checkpoint's names, as in `scope / "model.layers.0" / "mlp"`."""
+    """A place among a checkpoint's names, as in `scope / "layers.0" / "mlp"`."""
 
     weights: Weights
+    format: Format
     kernels: Kernels
+    # What float matrices become as they are read: those of experts, and the others.
+    expert_encoding: Encoding | None = None
+    encoding: Encoding | None = None
     prefix: str = ""
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
+    @property
+    def as_stored(self) -> Self:
+        """For a matrix that is too small or too sensitive to be quantized."""
+        return replace(self, encoding=None)
+
+    @property
+    def exists(self) -> bool:
+        return self.weights.has_module(self.prefix.removesuffix("."))
+
+    def shape_of(self, name: str) -> Shape | None:
+        return self.weights.shape_of(self.prefix + name)
+
     def read(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(self.prefix + name, shape)
+
+    def read_floats(self, name: str, *shape: int) -> Tensor:
+        """A float32 copy on the device."""
+        return self.read(name, *shape).to(self.kernels.device, torch.float32, copy=True)
+
+    def read_matrix(self, *shape: int) -> Weight:
+        weight = self.format.read_matrix(self, shape)
+        if self.encoding and isinstance(weight, Tensor):
+            return quantize(weight.to(self.kernels.device), self.encoding)
+        return weight
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,5 +78,14 @@ class ForwardContext:
     """All that a forward pass knows of its step, beside the embeddings."""
 
     positions: Tensor
-    attention: Attention
+    # One for each of `LayerGroups`' groups, which have a block table each.
+    attentions: Sequence[Attention]
     kv_cache: KVCache
+    # These two are for linear attention.
+    runs: Runs | None = None
+    state_cache: StateCache | None = None
+
+    def paged(self, place: tuple[int, int]) -> tuple[Attention, LayerCache]:
+        """For the layer with this one of `LayerGroups.places`."""
+        group, index = place
+        return self.attentions[group], self.kv_cache.layers[index]

@@ -17,11 +17,28 @@ class DecoderLayer:
     attention: Callable[[Tensor, ForwardContext], Tensor]
     mlp_norm: RMSNorm
     mlp: Callable[[Tensor], Tensor]
+    # Some models also normalise what each part adds to the residual.
+    attention_output_norm: RMSNorm | None = None
+    mlp_output_norm: RMSNorm | None = None
 
     def __call__(self, residual: Tensor, update: Tensor | None, context: ForwardContext) -> Tensor:
         """Returns its own update, which the next norm adds to the residual."""
         update = self.attention(self.attention_norm(residual, update), context)
-        return self.mlp(self.mlp_norm(residual, update))
+        if self.attention_output_norm:
+            update = self.attention_output_norm(update)
+        update = self.mlp(self.mlp_norm(residual, update))
+        return self.mlp_output_norm(update) if self.mlp_output_norm else update
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scales:
+    """What a model multiplies its embeddings, its layers' updates and its logits by."""
+
+    embedding: float = 1.0
+    update: float = 1.0
+    logits: float = 1.0
+    # If set, tanh bends each logit to within this distance of 0.
+    logit_softcap: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -30,10 +47,12 @@ class Decoder:
     embedding: Embedding
     layers: list[DecoderLayer]
     final_norm: RMSNorm
-    head: Linear
+    head: Linear | Embedding
+    scales: Scales
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.embedding.look_up(token_ids)
+        rows = self.embedding.look_up(token_ids)
+        return rows if self.scales.embedding == 1 else rows.mul_(self.scales.embedding)
 
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         residual, update = embeddings, None
@@ -42,4 +61,9 @@ class Decoder:
         return self.final_norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+        logits, scales = self.head(hidden), self.scales
+        if scales.logits != 1:
+            logits *= scales.logits
+        if cap := scales.logit_softcap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits

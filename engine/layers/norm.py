@@ -1,17 +1,20 @@
 """Normalisation."""
 
-import torch
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from engine.layers.context import Scope
+from engine.kernels.interface import Kernels
 
 
+@dataclass(frozen=True)
 class RMSNorm:
-    def __init__(self, scope: Scope, width: int, eps: float) -> None:
-        self._kernels = scope.kernels
-        self.weight = scope.read("weight", width).to(scope.kernels.device, torch.float32, copy=True)
-        self.eps = eps
+    kernels: Kernels
+    # None where a model has no norm. The sum is then passed on as it is.
+    weight: Tensor | None
+    eps: float
+    update_scale: float = 1.0
 
-    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         """Adds the last layer's update to the residual in place, and normalises the sum."""
-        return self._kernels.add_rms_norm(residual, update, self.weight, self.eps)
+        return self.kernels.add_rms_norm(residual, update, self.weight, self.eps, self.update_scale)

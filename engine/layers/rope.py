@@ -1,35 +1,88 @@
 """Rotary position embeddings, with the scalings that stretch them over a longer context."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 
 
-def make_rope_table(config: Any, head_dim: int, positions: int) -> Tensor:
-    """[positions, head_dim] in float32: each position's cosines, and then its sines."""
-    parameters = dict(config.rope_parameters)
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-    frequencies = 1.0 / parameters["rope_theta"] ** exponents
-    magnitude = 1.0
-    # Each scaling slows some share of each frequency by `factor`.
+class Rope(NamedTuple):
+    """The kernels turn element i of a head together with element i + head_dim / 2.
+
+    A model that pairs its elements otherwise, or that turns only some, has its queries and keys
+    rearranged as they are loaded. Their dot products stay the same.
+    """
+
+    # [positions, head_dim] in float32: each position's cosines, and then its sines. With longrope
+    # it has the positions of a short sequence, and then those of a long one.
+    table: Tensor
+    # Which of the checkpoint's elements comes in each place of a head. None if they stay.
+    head_order: Tensor | None
+
+
+def short_context(parameters: dict[str, Any], max_model_len: int) -> int | None:
+    """As `ModelShape.short_context`. None if no sequence can pass it."""
+    original = parameters.get("original_max_position_embeddings", max_model_len)
+    return original if parameters["rope_type"] == "longrope" and max_model_len > original else None
+
+
+def make_rope(
+    parameters: dict[str, Any],
+    *,
+    head_dim: int,
+    trained_context: int,
+    max_model_len: int,
+    interleaved: bool,
+    device: torch.device,
+) -> Rope:
+    width = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
+    if original := parameters.get("original_max_position_embeddings"):
+        parameters = parameters | {"factor": parameters.get("factor") or trained_context / original}
+    frequencies, magnitude = _frequencies(parameters, width)
+    short = short_context(parameters, max_model_len)
+    angles = torch.arange(short or max_model_len)[:, None] * frequencies
+    if short:
+        slow, _ = _frequencies(parameters | {"short_factor": parameters["long_factor"]}, width)
+        angles = torch.cat([angles, torch.arange(max_model_len)[:, None] * slow])
+    table = torch.zeros(len(angles), 2, head_dim // 2)
+    table[:, 0] = 1
+    table[:, 0, : width // 2] = angles.cos().mul_(magnitude)
+    table[:, 1, : width // 2] = angles.sin_().mul_(magnitude)
+
+    turned = torch.arange(width).view(-1, 2).T if interleaved else torch.arange(width).view(2, -1)
+    order = torch.cat([turned, torch.arange(width, head_dim).view(2, (head_dim - width) // 2)], 1)
+    moves = interleaved or width < head_dim
+    return Rope(table.flatten(1).to(device), order.flatten() if moves else None)
+
+
+def _frequencies(parameters: dict[str, Any], width: int) -> tuple[Tensor, float]:
+    """Of each pair, and what its cosine and sine are multiplied by."""
+    wavelengths = parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width)
+    frequencies, magnitude = 1.0 / wavelengths, 1.0
+    # Most scalings slow some share of each frequency by `factor`.
     match parameters["rope_type"]:
         case "linear":
             slowed = torch.ones_like(frequencies)
         case "llama3":
             slowed = _llama3_share(parameters, frequencies)
         case "yarn":
-            growth = config.max_position_embeddings / parameters["original_max_position_embeddings"]
-            parameters["factor"] = parameters.get("factor") or growth
-            slowed, magnitude = _yarn_share(parameters, head_dim), _yarn_magnitude(parameters)
+            slowed, magnitude = _yarn_share(parameters, width), _yarn_magnitude(parameters)
+        case "longrope":
+            factors = torch.tensor(parameters["short_factor"], dtype=torch.float32)
+            return 1.0 / (factors * wavelengths), _longrope_magnitude(parameters)
         case _:
-            slowed = torch.zeros_like(frequencies)
-    stretched = frequencies / parameters.get("factor", 1.0)
-    angles = torch.arange(positions)[:, None] * (stretched * slowed + frequencies * (1 - slowed))
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(magnitude)
+            return frequencies, magnitude
+    return frequencies / parameters["factor"] * slowed + frequencies * (1 - slowed), magnitude
+
+
+def _longrope_magnitude(parameters: dict[str, Any]) -> float:
+    if parameters.get("attention_factor") is not None:
+        return parameters["attention_factor"]
+    growth = math.log(max(parameters["factor"], 1), parameters["original_max_position_embeddings"])
+    return math.sqrt(1 + growth)
 
 
 def _llama3_share(parameters: dict[str, Any], frequencies: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from engine.config import EngineConfig, StartupError
-from engine.models.families import FAMILIES, Family
+from engine.models.families import FAMILIES, WRAPPERS, Family
 from engine.models.files import one_line
+from engine.models.formats import AT_LOAD, Floats, format_of
 from engine.models.overrides import read_config_fields
 from engine.models.refusals import refuse_unless
 
@@ -21,18 +22,26 @@ class ModelInfo:
     max_model_len: int
     # None if the text runs through the transformers class.
     native: Family | None
+    format: Floats
 
 
 def read_info(config: EngineConfig) -> ModelInfo:
     source = _read_config(config)
     text = source.get_text_config()
-    for name in ("quantization_config", "dual_chunk_attention_config"):
-        refuse_unless(name, getattr(source, name, None), (None,))
+    dual_chunks = getattr(source, "dual_chunk_attention_config", None)
+    refuse_unless("dual_chunk_attention_config", dual_chunks, (None,))
     refuse_unless("is_encoder_decoder", getattr(source, "is_encoder_decoder", False), (False,))
-    for kind in getattr(text, "layer_types", None) or ():
-        refuse_unless("layer_types", kind, ("full_attention", "sliding_attention"))
+    format = _read_format(config, source)
 
-    longest, why = _longest_context(text)
+    longest, short = _longest_contexts(text)
+    native = _choose_native(config, source, config.max_model_len or longest, format)
+    why = ""
+    if native is None:
+        for kind in getattr(text, "layer_types", None) or ():
+            refuse_unless("layer_types", kind, ("full_attention", "sliding_attention"))
+        if short:
+            # Past it, transformers changes the frequencies for the whole batch at once.
+            longest, why = short, ", as longrope's long factors need a native family"
     if not (max_model_len := config.max_model_len or longest):
         raise StartupError("config.json gives no context length; set max_model_len")
     if longest and max_model_len > longest:
@@ -41,28 +50,52 @@ def read_info(config: EngineConfig) -> ModelInfo:
         source=source,
         vocab_size=text.vocab_size,
         max_model_len=max_model_len,
-        native=_choose_native(config, source),
+        native=native,
+        format=format,
     )
 
 
-def _choose_native(config: EngineConfig, source: Any) -> Family | None:
-    if config.model_impl == "transformers":
-        return None
+def _read_format(config: EngineConfig, source: Any) -> Floats:
+    parts = (
+        getattr(one, "quantization_config", None) for one in (source, source.get_text_config())
+    )
+    format = format_of(next(filter(None, parts), None))
+    # A float checkpoint can be quantized as it loads. For any other, the setting only confirms.
+    allowed = format.names if format.encoding else tuple(AT_LOAD)
+    if config.quantization not in (None, *allowed):
+        stored = f"is in {format.names[0]}" if format.encoding else "is not quantized"
+        raise StartupError(
+            f"quantization is {config.quantization}, but the checkpoint {stored}. "
+            f"Leave it out, or set it to {' or '.join(allowed[:2])}"
+        )
+    return format
+
+
+def _choose_native(
+    config: EngineConfig, source: Any, context: int, format: Floats
+) -> Family | None:
     try:
-        return _native_family(source)
-    except StartupError:
+        refuse_unless("model_impl", config.model_impl, ("auto", "native"))
+        return _native_family(source, context)
+    except StartupError as error:
         if config.model_impl == "native":
             raise
+        if format.encoding or config.quantization:
+            raise StartupError(f"quantized weights need a native family, but {error}") from error
         return None
 
 
-def _native_family(source: Any) -> Family:
+def _native_family(source: Any, max_model_len: int) -> Family:
     text = source.get_text_config()
     refuse_unless("model_type", text.model_type, tuple(FAMILIES))
+    # A class from the model's own repository may have other fields, and mean other things.
+    refuse_unless("config class", type(text), (CONFIG_MAPPING[text.model_type],))
     family = FAMILIES[text.model_type]
-    if text is source:
-        refuse_unless("architectures", source.architectures, (None, [family.architecture]))
-    return family(text)
+    if text is not source:
+        refuse_unless("model_type", source.model_type, tuple(WRAPPERS))
+    architecture = family.architecture if text is source else WRAPPERS[source.model_type]
+    refuse_unless("architectures", source.architectures, (None, [architecture]))
+    return family(text, max_model_len)
 
 
 def _read_config(config: EngineConfig) -> Any:
@@ -90,15 +123,15 @@ def _read_config(config: EngineConfig) -> Any:
         raise StartupError(f"cannot read {what}: {one_line(error)}") from error
 
 
-def _longest_context(text: Any) -> tuple[int | None, str]:
-    longest = getattr(text, "max_position_embeddings", None)
+def _longest_contexts(text: Any) -> tuple[int, int]:
+    """The model's own, and that of longrope's short factors. 0 for one that it lacks."""
+    longest, short = getattr(text, "max_position_embeddings", None) or 0, 0
     parameters = getattr(text, "rope_parameters", None) or {}
     # There is one set, or one for each kind of layer.
     for rope in [parameters] if "rope_type" in parameters else filter(None, parameters.values()):
-        original = rope.get("original_max_position_embeddings")
+        original = rope.get("original_max_position_embeddings", 0)
         if rope["rope_type"] == "yarn" and rope.get("factor"):
-            longest = max(longest or 0, int(original * rope["factor"]))
+            longest = max(longest, int(original * rope["factor"]))
         elif rope["rope_type"] == "longrope":
-            # Past it, transformers changes the frequencies for the whole batch at once.
-            return original, ", as longrope's long factors are not supported"
-    return longest, ""
+            short = original
+    return longest, short

@@ -1,20 +1,36 @@
 """From a model's files to a decoder on the device, and to a vision tower if it has one."""
 
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-import transformers
 
-from engine.config import EngineConfig, StartupError
+from engine.config import EngineConfig
 from engine.kernels.interface import Kernels
+from engine.kernels.quantized import BITS, Encoding
 from engine.layers.context import Scope
 from engine.messages import VisionSpec
-from engine.models.files import one_line
+from engine.models.classes import ModelClass
+from engine.models.families import Family
+from engine.models.formats import AT_LOAD, Floats
 from engine.models.info import ModelInfo
 from engine.models.interface import Model
-from engine.models.refusals import refuse_unless
 from engine.models.tower import VisionTower
-from engine.models.weights import ModuleWeights, open_weights
+from engine.models.weights import open_weights
+
+# Where checkpoints keep the text model and its head.
+_TEXT_MODELS = "model", "model.language_model", "language_model.model", "model.text_model"
+_HEADS = "lm_head", "language_model.lm_head"
+
+
+class WeightBytes(NamedTuple):
+    """The memory that the matrices take, which is all but a sliver of a model's."""
+
+    # 0 if the head serves as the embedding too.
+    embedding: int = 0
+    head: int = 0
+    experts: int = 0
+    other_layers: int = 0
 
 
 class Loader:
@@ -22,68 +38,60 @@ class Loader:
         self._config = config
         self._info = info
         self._vision = vision
-        # A vision model's text part is native too if it can be, but transformers reads the files.
-        self._direct = info.native if info.source.get_text_config() is info.source else None
+        self._class = ModelClass(config, info.source, takes_images=vision is not None)
+        # What the matrices are in memory: those of experts, and the others.
+        self._expert_encoding = info.format.encoding or AT_LOAD.get(config.quantization or "")
+        self._encoding = None if info.format.only_experts else self._expert_encoding
 
-    def count_parameters(self) -> int:
+    def weight_bytes(self, device: torch.device, dtype: torch.dtype) -> WeightBytes:
         """Also refuses a class that cannot be served, before any weights are fetched."""
-        if self._direct:
-            return self._direct.count_parameters()
-        source = self._info.source
-        try:
-            with torch.device("meta"):
-                model = self._from_config(torch.float32)
-        except Exception as error:  # as for any model class, it may be of any type
-            problem = f"has no usable decoder in transformers: {one_line(error)}"
-            raise StartupError(f"model_type {source.model_type!r} {problem}") from error
-        name = type(model).__name__
-        refuse_unless("architectures", source.architectures, (None, [name]))
-        if not model.is_backend_compatible():
-            raise StartupError(f"{name} does not support transformers' attention interface")
-        return model.num_parameters()
+        if (family := self._info.native) is None:
+            return WeightBytes(other_layers=self._class.count_parameters() * dtype.itemsize)
+        shape, stored = family.shape, getattr(self._info.source, "dtype", None)
+        float_bits = 8 * dtype.itemsize
+        if device.type == "cpu" and stored in (torch.bfloat16, torch.float16):
+            float_bits = 16  # A CPU keeps these as they are, whatever the dtype.
+
+        def size(parameters: int, encoding: Encoding | None) -> int:
+            return parameters * (BITS[encoding.kind] if encoding else float_bits) // 8
+
+        head = size(shape.vocab_size * shape.hidden_size, None)
+        return WeightBytes(
+            embedding=0 if self._declares_tie else head,
+            head=head,
+            experts=size(shape.expert_parameters, self._expert_encoding),
+            other_layers=size(shape.layer_parameters - shape.expert_parameters, self._encoding),
+        )
 
     def load(self, kernels: Kernels, dtype: torch.dtype) -> tuple[Model, VisionTower | None]:
-        device, max_model_len = kernels.device, self._info.max_model_len
-        if family := self._direct:
-            scope = Scope(open_weights(self._config, device), kernels)
-            return family.load(scope, max_model_len, family.config.tie_word_embeddings), None
-        model = self._load_with_transformers(dtype).eval()
-        decoder: Model
+        vision = self._vision
         if family := self._info.native:
-            text = ModuleWeights(model)
-            decoder = family.load(Scope(text, kernels), max_model_len, text.tied)
-            model.to(device)
+            decoder = self._load_native(family, kernels)
+            model = self._class.load_without_text(dtype).to(kernels.device) if vision else None
         else:
             # Imported late, because transformers' model code takes seconds to load.
             from engine.models.wrapped import WrappedDecoder
 
-            decoder = WrappedDecoder(model.to(device))
-        vision = self._vision
+            decoder = WrappedDecoder(model := self._class.load(dtype).to(kernels.device))
         return decoder, VisionTower(model, vision, self._config, dtype) if vision else None
 
     @property
-    def _auto(self) -> Any:
-        if self._vision:
-            return transformers.AutoModelForImageTextToText
-        return transformers.AutoModelForCausalLM
+    def _declares_tie(self) -> bool:
+        source = self._info.source
+        configs = source, source.get_text_config()
+        return any(getattr(config, "tie_word_embeddings", False) for config in configs)
 
-    def _from_config(self, dtype: torch.dtype) -> Any:
-        trusted = self._config.trust_remote_code
-        return self._auto.from_config(self._info.source, dtype=dtype, trust_remote_code=trusted)
-
-    def _load_with_transformers(self, dtype: torch.dtype) -> Any:
-        config = self._config
-        if config.load_format == "dummy":
-            torch.manual_seed(0)
-            return self._from_config(dtype)
-        options = config.hub_options | {"use_safetensors": True, "output_loading_info": True}
-        try:
-            model, report = self._auto.from_pretrained(
-                config.model, config=self._info.source, dtype=dtype, **options
-            )
-        except Exception as error:
-            raise StartupError(f"cannot read the weights: {one_line(error)}") from error
-        # transformers would go on with random values in their place.
-        if report["missing_keys"]:
-            raise StartupError(f"the checkpoint lacks the tensor {min(report['missing_keys'])}")
-        return model
+    def _load_native(self, family: Family, kernels: Kernels) -> Model:
+        root = Scope(open_weights(self._config, kernels.device), self._info.format, kernels)
+        is_random = self._config.load_format == "dummy"
+        if is_random or self._info.format.encoding is None:
+            root = replace(root, expert_encoding=self._expert_encoding, encoding=self._encoding)
+        if is_random:
+            root = replace(root, format=Floats())
+        models = (root / name for name in _TEXT_MODELS)
+        model = next((one for one in models if (one / "embed_tokens").exists), root / "model")
+        head = next((root / name for name in _HEADS if (root / name).exists), None)
+        # A vision model's two configs may disagree about the tie, so its files settle it.
+        if self._declares_tie and (head is None or family.config is self._info.source):
+            return family.load(model, None)
+        return family.load(model, head or root / "lm_head")

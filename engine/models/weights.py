@@ -1,18 +1,25 @@
 """Where weights come from. Each source is a `Weights`, which layers read by name."""
 
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from engine.config import EngineConfig, StartupError
-from engine.layers.context import Weights
-from engine.models.files import is_on_disk, model_file, read_json
+from engine.layers.context import Shape, Weights
+from engine.models.files import MissingFile, is_on_disk, model_file, one_line, read_json
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
+_FILES = {"auto": (_SAFETENSORS, _PICKLE), "safetensors": (_SAFETENSORS,), "pt": (_PICKLE,)}
+# What has been read stays in memory until its file is closed. Opening takes time, and a model with
+# experts has tens of thousands of tensors, so a file is opened anew only after so many bytes.
+_BYTES_PER_OPENING = 32 * 2**20
 
 
 class RandomWeights:
@@ -21,57 +28,115 @@ class RandomWeights:
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: Shape) -> Tensor:
         # In the dtype that most checkpoints have, since a CPU's speed depends on it.
         values = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
         if "norm" in name:
             return values.fill_(1)
         return values.uniform_(-0.03, 0.03, generator=self._generator)
 
+    def shape_of(self, name: str) -> None:
+        return None
+
+    def has_module(self, name: str) -> bool:
+        return False
+
+
+class _Stored(NamedTuple):
+    file: Path
+    shape: Shape
+
 
 class Checkpoint:
     def __init__(self, config: EngineConfig) -> None:
-        # With the one file at hand, a start needs no word from the hub that there is no index.
-        is_whole = is_on_disk(config, _SINGLE_FILE) and not is_on_disk(config, _INDEX)
-        # Shards are fetched by the index's list: some repositories hold a second, merged copy.
-        index = {} if is_whole else read_json(config, _INDEX, required=False)
-        self._file_of: dict[str, Path] = {}
-        for name in sorted(set(index["weight_map"].values())) if index else [_SINGLE_FILE]:
-            file = model_file(config, name)
-            try:
-                with safe_open(file, "pt") as shard:
-                    self._file_of |= dict.fromkeys(shard.keys(), file)
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read the weights in {name}: {error}") from error
+        self._stored: dict[str, _Stored] = {}
+        for file in _weight_files(config):
+            with _blaming(file):
+                self._stored |= {name: _Stored(file, shape) for name, shape in _shapes_in(file)}
+        self._modules = {
+            name[:at] for name in self._stored for at, letter in enumerate(name) if letter == "."
+        }
+        self._open: tuple[Path, Callable[[str], Tensor]] | None = None
+        self._bytes_read = 0
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._file_of:
+    def read(self, name: str, shape: Shape) -> Tensor:
+        if name not in self._stored:
             raise StartupError(f"the checkpoint lacks the tensor {name}")
-        # A mapping per tensor: one held open would keep the whole shard resident.
-        with safe_open(self._file_of[name], "pt") as shard:
-            stored = shard.get_tensor(name)
-        if stored.shape != shape:
+        file, stored_shape = self._stored[name]
+        if stored_shape != shape:
             raise StartupError(
-                f"{name} has shape {list(stored.shape)} in the checkpoint, "
+                f"{name} has shape {list(stored_shape)} in {file.name}, "
                 f"but config.json implies {list(shape)}"
             )
-        return stored
+        with _blaming(file):
+            if self._open is None or self._open[0] != file:
+                self._open, self._bytes_read = (file, _reader_of(file)), 0
+            tensor = self._open[1](name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _BYTES_PER_OPENING and _is_mapped(file):
+            self._open = None
+        return tensor
 
+    def shape_of(self, name: str) -> Shape | None:
+        return self._stored[name].shape if name in self._stored else None
 
-class ModuleWeights:
-    """Takes the text part out of a loaded transformers model, freeing each tensor as it goes."""
-
-    def __init__(self, model: Any) -> None:
-        head = model.get_output_embeddings().weight
-        self.tied = head is model.get_input_embeddings().weight
-        self._parameters = dict(model.get_decoder().named_parameters("model"))
-        self._parameters["lm_head.weight"] = head
-
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        parameter = self._parameters[name]
-        stored, parameter.data = parameter.data, parameter.new_empty(0)
-        return stored
+    def has_module(self, name: str) -> bool:
+        return name in self._modules
 
 
 def open_weights(config: EngineConfig, device: torch.device) -> Weights:
     return RandomWeights(device) if config.load_format == "dummy" else Checkpoint(config)
+
+
+def _weight_files(config: EngineConfig) -> list[Path]:
+    first_absence = None
+    for single in _FILES[config.load_format]:
+        index_name = f"{single}.index.json"
+        # With the one file at hand, a start needs no word from the hub that there is no index.
+        is_whole = is_on_disk(config, single) and not is_on_disk(config, index_name)
+        # Shards are fetched by the index's list: some repositories hold a second, merged copy.
+        if not is_whole and (index := read_json(config, index_name, required=False)):
+            if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
+                raise StartupError(f"cannot read {index_name}: it has no weight_map")
+            return [model_file(config, name) for name in sorted(set(index["weight_map"].values()))]
+        try:
+            return [model_file(config, single)]
+        except MissingFile as absence:
+            first_absence = first_absence or absence
+    assert first_absence is not None
+    raise first_absence
+
+
+@contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError as error:
+        problem = "it is damaged, or holds more than tensors, which is not safe to load"
+        raise StartupError(f"cannot read the weights in {file.name}: {problem}") from error
+    except Exception as error:  # a damaged pickle may raise anything
+        problem = one_line(error) or "it ends too soon"
+        raise StartupError(f"cannot read the weights in {file.name}: {problem}") from error
+
+
+def _is_mapped(file: Path) -> bool:
+    """A pickle from before torch 1.6 can only be read whole."""
+    return file.suffix == ".safetensors" or zipfile.is_zipfile(file)
+
+
+def _unpickle(file: Path) -> dict[str, Tensor]:
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=_is_mapped(file))
+
+
+def _shapes_in(file: Path) -> list[tuple[str, Shape]]:
+    if file.suffix != ".safetensors":
+        return [(name, tuple(tensor.shape)) for name, tensor in _unpickle(file).items()]
+    with safe_open(file, "pt") as shard:
+        names = shard.keys()
+        return [(name, tuple(shard.get_slice(name).get_shape())) for name in names]
+
+
+def _reader_of(file: Path) -> Callable[[str], Tensor]:
+    if file.suffix != ".safetensors":
+        return _unpickle(file).__getitem__
+    return safe_open(file, "pt").get_tensor

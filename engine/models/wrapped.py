@@ -60,15 +60,16 @@ class WrappedDecoder:
         return self._embedding(token_ids)
 
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
-        layers = zip(context.kv_cache.layers, self._specs, strict=True)
+        layers = zip(self.shape.layer_groups.places, self._specs, strict=True)
 
         def attend(call: _Call) -> Tensor:
-            cache, spec = next(layers)
+            place, spec = next(layers)
+            attention, cache = context.paged(place)
             parts = [part[0].transpose(0, 1) for part in (call.query, call.key, call.value)]
             heads = torch.cat(parts, dim=1).contiguous()
             # The class has applied its own norms and rotation.
-            queries = context.attention.rotate_and_store(heads, None, None, cache)
-            return context.attention.attend(queries, cache, spec).to(embeddings.dtype)[None]
+            queries = attention.rotate_and_store(heads, None, None, cache)
+            return attention.attend(queries, cache, spec).to(embeddings.dtype)[None]
 
         return self._run(embeddings, context.positions, attend).last_hidden_state[0]
 
@@ -119,6 +120,7 @@ class WrappedDecoder:
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
+            windows=tuple(spec.window for spec in self._specs),
             layer_parameters=self._decoder.num_parameters(exclude_embeddings=True),
         )
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from engine.scheduling.kv.manager import KVManager
+from engine.scheduling.kv.manager import KVManager, Prefix
 from engine.scheduling.queue import Queue
 from engine.scheduling.searches import SearchTable
 from engine.scheduling.sequence import Sequence, Status
@@ -29,7 +29,7 @@ _NEWCOMERS_PER_STEP = 8
 
 class Admitted(NamedTuple):
     sequence: Sequence
-    cached_blocks: list[int]
+    prefix: Prefix
 
 
 def _must_pass(waiting: Sequence, prefilling: list[Sequence]) -> bool:
@@ -49,6 +49,7 @@ class Admission:
     ) -> None:
         self._limits = capacity.limits
         self._tiles_per_step = capacity.image_tiles.per_step if capacity.image_tiles else 1
+        self._cache_tokens = capacity.num_whole_blocks * capacity.limits.block_size
         self._kv = kv
         self._waiting = waiting
         self._running = running
@@ -113,16 +114,16 @@ class Admission:
                 return None
         return None
 
-    def _fits(self, sequence: Sequence, cached_blocks: list[int]) -> bool:
-        blocks = self._limits.blocks_for(len(sequence.tokens))
+    def _fits(self, sequence: Sequence, prefix: Prefix) -> bool:
+        blocks = self._limits.blocks_in_all_groups(len(sequence.tokens))
         if sequence.request.search:
             blocks = self._searches.blocks_to_start(sequence)
-        return self.can_spare(blocks - self._kv.count_in_use(cached_blocks))
+        return self.can_spare(blocks - self._kv.count_in_use(prefix))
 
     def can_spare(self, blocks: int) -> bool:
         # One block stays free per sequence and beam, or a newcomer would be preempted at once.
         headroom = len(self._running.sequences) + self._searches.num_running_beams
-        return blocks + headroom <= self._kv.num_free
+        return blocks + headroom * len(self._limits.windows) <= self._kv.num_free
 
     def _may_pass(
         self, waiting: Sequence, prefilling: list[Sequence], steps: float, asks_cache: bool = True
@@ -130,8 +131,8 @@ class Admission:
         # A prompt's first sample brings the prompt's scores, which the others must not come before.
         if any(one.request is waiting.request for one in prefilling):
             return False
-        cached = self._kv.find_prefix(waiting) if steps and asks_cache else []
-        return self._steps(waiting, len(cached) * self._limits.block_size) <= steps
+        cached = self._kv.find_prefix(waiting).num_tokens if steps and asks_cache else 0
+        return self._steps(waiting, cached) <= steps
 
     def _steps(self, sequence: Sequence, start: int) -> float:
         """About how many steps its prefill takes from this position on."""
@@ -146,8 +147,7 @@ class Admission:
 
     def _most_tokens_to_pass(self, blocked: Sequence) -> float:
         """Those that pass leave it room enough to start, once all that came before it are over."""
-        running, length = self._running, len(blocked.tokens)
-        cache_tokens = self._kv.capacity * self._limits.block_size
+        running, length, cache_tokens = self._running, len(blocked.tokens), self._cache_tokens
         if length <= cache_tokens / MOST_PARTS:
             return 0
         passed = (running.admission_id != VACANT) & (running.arrived_at > blocked.arrived_at)

@@ -32,7 +32,7 @@ from engine.scheduling.searches import Phase, SearchTable
 from engine.scheduling.sequence import Sequence, Status
 from engine.scheduling.shares import Shares
 from engine.scheduling.slots import SlotTable
-from engine.snapshot import EngineSnapshot, Timing
+from engine.snapshot import EngineSnapshot, Room, Timing
 from engine.step.limits import Capacity
 from engine.step.plan import Indices, MaskPlan
 from engine.step.result import StepResult
@@ -53,7 +53,7 @@ class Scheduler:
         self, capacity: Capacity, prefix_caching: bool, grammars: Grammars | None = None
     ) -> None:
         self.limits = limits = capacity.limits
-        self.kv = KVManager(limits, capacity.num_blocks, prefix_caching)
+        self.kv = KVManager(capacity, prefix_caching)
         self.grammars = grammars or Grammars([])
         # Every sequence that has not finished, by id. Its status says where else it is.
         self.sequences: dict[int, Sequence] = {}
@@ -61,7 +61,8 @@ class Scheduler:
         self.running = SlotTable(limits)
         self.searches = SearchTable(limits, self.kv, self.grammars)
         self._image_tiles = ImageTileCache(capacity.image_tiles) if capacity.image_tiles else None
-        kv_tokens = capacity.num_blocks * limits.block_size
+        self._room = Room(limits.max_model_len, limits.max_beams, capacity.num_whole_blocks)
+        kv_tokens = capacity.num_whole_blocks * limits.block_size
         self._shares = Shares(self.waiting, self.running, self.searches, kv_tokens)
         self._admission = Admission(
             capacity, self.kv, self.waiting, self.running, self.searches, self._shares
@@ -84,6 +85,9 @@ class Scheduler:
             if output:
                 tokens = np.append(tokens, np.array(output, np.int32))
             sequence = Sequence(id=request.first_id + sample, request=request, tokens=tokens)
+            # A sequence starts again when it grows long. The beams of a search cannot.
+            length = len(tokens) + (request.sampling.max_tokens - 1 if request.search else 0)
+            sequence.is_long = length > (self.limits.short_context or length)
             self.sequences[sequence.id] = sequence
             self._shares.add(sequence)
             self._num_requested_beams += request.width
@@ -121,10 +125,14 @@ class Scheduler:
         for victim in self._admission.victims(self._prefilling) if self.waiting else ():
             self._displace(victim)
         preemptions = self._counters.preemptions
-        draft = self._schedule_decodes()
-        # A step that had to preempt has no blocks to spare for a newcomer.
-        self._schedule_prefills(draft, may_admit=self._counters.preemptions == preemptions)
-        return self._close(draft) if draft.num_rows else None
+        while True:
+            draft = self._schedule_decodes()
+            # A step that had to preempt has no blocks to spare for a newcomer.
+            self._schedule_prefills(draft, may_admit=self._counters.preemptions == preemptions)
+            if draft.num_rows or not self._prefilling:
+                return self._close(draft) if draft.num_rows else None
+            # Only prefills could run, and none has blocks to move its windows on.
+            self._preempt(self._shares.first_to_preempt())
 
     def commit(self, step: ScheduledStep, result: StepResult) -> BatchesByDestination:
         """Record a step's result. Steps must be committed in the order they were scheduled."""
@@ -150,14 +158,15 @@ class Scheduler:
         """Reads only running totals, so its cost does not grow with the number of sequences."""
         limits, kv = self.limits, self.kv
         num_running = len(self.running.sequences) + len(self.searches.running)
-        blocks_wanted = kv.num_used + limits.blocks_for(self.waiting.num_tokens)
+        num_groups = len(limits.windows)
+        blocks_wanted = kv.num_used + num_groups * limits.blocks_for(self.waiting.num_tokens)
         timings, self._timings = tuple(self._timings), []
         return EngineSnapshot(
             num_running=num_running,
             num_waiting=len(self.sequences) - num_running,
             max_sequences=limits.max_sequences,
-            kv_blocks=kv.capacity,
-            kv_blocks_used=kv.num_used,
+            room=self._room,
+            kv_blocks_used=-(-kv.num_used // num_groups),
             demand=max(
                 len(self.sequences) / limits.max_sequences,
                 self._num_requested_beams / max(limits.max_beams, 1),
@@ -173,7 +182,7 @@ class Scheduler:
         """The ingress checks this too, but an engine with a smaller cache may have joined since."""
         length = len(request.prompt) + request.sampling.max_tokens
         # The last token is never fed to the model, so it needs no KV.
-        fits_the_cache = self.limits.blocks_for(length - 1) <= self.kv.capacity
+        fits_the_cache = self.limits.blocks_in_all_groups(length - 1) <= self.kv.capacity
         if length > self.limits.max_model_len or not fits_the_cache:
             return False
         return not request.search or self.searches.can_ever_run(request)
@@ -273,14 +282,13 @@ class Scheduler:
 
     def _admit(self, admitted: Admitted) -> None:
         """Give a sequence a slot, and blocks for all its tokens."""
-        sequence, cached_blocks = admitted
-        num_cached = len(cached_blocks) * self.limits.block_size
+        sequence, num_cached = admitted.sequence, admitted.prefix.num_tokens
         if sequence.status is Status.WAITING:
             sequence.num_cached_tokens = min(num_cached, len(sequence.request.prompt))
         self._counters.prefix_cache_queries += len(sequence.tokens)
         self._counters.prefix_cache_hits += num_cached
         self._occupy(sequence, num_computed=num_cached)
-        self.kv.allocate(sequence.slot, len(sequence.tokens), cached_blocks)
+        self.kv.allocate(sequence, admitted.prefix)
         self._prefilling.append(sequence)
 
     def _prefill(self, sequence: Sequence, draft: StepDraft) -> None:
@@ -296,9 +304,10 @@ class Scheduler:
     def _schedule_chunk(self, sequence: Sequence, draft: StepDraft) -> bool:
         """Add as many of a sequence's tokens as fit. Returns whether that was all of them."""
         start = int(self.running.num_computed[sequence.slot])
-        end = min(
-            len(sequence.tokens), start + min(draft.rows_left, self.limits.longest_chunk(start))
-        )
+        covered = self.kv.slide(sequence, start)
+        if covered < min(len(sequence.tokens), start + self.limits.shortest_chunk):
+            return False
+        end = min(covered, start + min(draft.rows_left, self.limits.longest_chunk(start)))
         if self._image_tiles and (images := sequence.request.images):
             end = self._image_tiles.fit_chunk(images, start, end, draft.num_rows, draft.image_tiles)
         if end > start:
@@ -321,7 +330,7 @@ class Scheduler:
             self.running.num_vacant
             and (sibling := self._next_sibling(parent)) is not None
             and not (parent.has_output or sibling.has_output)
-            and self._admission.can_spare(1)
+            and self._admission.can_spare(len(self.limits.windows))
         ):
             self._occupy(sibling, num_computed=len(parent.tokens))
             sibling.prefix_hashes = parent.prefix_hashes.copy()
@@ -370,16 +379,13 @@ class Scheduler:
 
         The sequence is therefore computed once more by itself, and fails only if that does too.
         """
-        search = self.searches.running.get(sequence.id)
-        slots = search.live_slots.tolist() if search else [sequence.slot]
-        tainted = [block for slot in slots for block in self.kv.blocks_of(slot).tolist()]
         if sequence.distrusts_cache:
             self._finish(sequence)
             outbox.not_finite[sequence.request.destination].append(sequence.id)
         else:
             sequence.distrusts_cache, sequence.num_cached_tokens = True, 0
             self._preempt(sequence)
-        self.kv.uncache(tainted)
+        self.kv.uncache(sequence)
 
     def _commit_scores(self, step: ScheduledStep, result: StepResult, outbox: Outbox) -> None:
         if step.scored and result.logprobs:
@@ -400,7 +406,16 @@ class Scheduler:
             sampled = zip(slots[masked].tolist(), tokens[masked].tolist(), strict=True)
             grammars = ((running.sequences[slot].grammar, token) for slot, token in sampled)
             self.grammars.advance([(one, (0,), (token,)) for one, token in grammars if one])
+        if running.short_context:
+            grown = going_on & (running.num_tokens[slots] > running.max_computed[slots])
+            for slot in slots[grown].tolist():
+                self._start_again_as_long(running.sequences[slot])
         return finishes
+
+    def _start_again_as_long(self, sequence: Sequence) -> None:
+        """Past longrope's short context every token has other frequencies, and so other KV."""
+        self._preempt(sequence)
+        sequence.is_long, sequence.prefix_hashes = True, []
 
     def _commit_searches(self, step: ScheduledStep, result: StepResult, outbox: Outbox) -> None:
         for search, found in zip(step.searches, result.searches, strict=True):
@@ -423,13 +438,12 @@ class Scheduler:
         self.running.occupy(sequence, num_computed)
 
     def _vacate(self, sequence: Sequence) -> None:
-        """Free a sequence's slot and blocks. Their KV stays in the prefix cache for a while."""
+        """Free a sequence's slot and blocks."""
         if sequence.status is Status.PREFILLING:
             self._prefilling.remove(sequence)
         num_computed = int(self.running.num_computed[sequence.slot])
         self.running.vacate(sequence)
-        self.kv.cache_prefix(sequence, 0, min(num_computed, len(sequence.tokens)))
-        self.kv.free(sequence.slot)
+        self.kv.free(sequence, min(num_computed, len(sequence.tokens)))
 
     def _finish(self, sequence: Sequence) -> None:
         """The one way out, which frees all that a sequence holds."""

@@ -24,7 +24,8 @@ from engine.step.result import SearchResult
 def longest_search(prompt_tokens: int, width: int, blocks: int, block_size: int) -> int:
     """The most tokens that a search is sure to reach in a cache of its own.
 
-    At worst its beams share only the prompt's full blocks. Their last token needs no KV.
+    At worst its beams share only the prompt's full blocks. Their last token needs no KV. What a
+    window frees is not counted on.
     """
     full_blocks, rest = divmod(prompt_tokens, block_size)
     return max((blocks - full_blocks) // width * block_size - rest, 0) + 1
@@ -106,7 +107,8 @@ class SearchTable:
 
     def can_ever_run(self, request: Generate) -> bool:
         width, limits = request.width, self._limits
-        longest = longest_search(len(request.prompt), width, self._kv.capacity, limits.block_size)
+        blocks = self._kv.capacity // len(limits.windows)
+        longest = longest_search(len(request.prompt), width, blocks, limits.block_size)
         return width <= limits.max_beams and request.sampling.max_tokens <= longest
 
     def grant_slots(self) -> list[Sequence]:
@@ -145,9 +147,10 @@ class SearchTable:
 
     def blocks_to_start(self, sequence: Sequence) -> int:
         """A preempted search starts from nothing, so it waits until it can get further."""
-        prompt_blocks = self._limits.blocks_for(len(sequence.tokens))
-        reached = self._blocks_reached.get(sequence.id, prompt_blocks)
-        return min(reached + sequence.request.width, self._kv.capacity)
+        prompt_blocks = self._limits.blocks_in_all_groups(len(sequence.tokens))
+        reached = max(self._blocks_reached.get(sequence.id, 0), prompt_blocks)
+        next_step = sequence.request.width * len(self._limits.windows)
+        return min(reached + next_step, self._kv.capacity)
 
     def begin(self, sequence: Sequence, admission_id: int) -> Search:
         """Make a prefilled prompt the first beam of its search."""

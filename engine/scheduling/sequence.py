@@ -49,6 +49,8 @@ class Sequence:
     first_token_at: float = 0.0
     # Set once its logits were not finite. It is then computed again, without the prefix cache.
     distrusts_cache: bool = False
+    # With longrope: whether all its tokens take the long factors.
+    is_long: bool = False
 
     @property
     def owner(self) -> int:

@@ -23,6 +23,7 @@ NOT_SCORED = -1
 class SlotTable:
     def __init__(self, limits: Limits) -> None:
         size = limits.max_sequences
+        self.short_context = limits.short_context
         self._vacant = list(reversed(range(size)))
         self._admission_ids = count()
         self.sequences: dict[int, Sequence] = {}
@@ -47,6 +48,9 @@ class SlotTable:
         # Tokens whose KV is written or planned. It can pass `num_tokens` while steps are running.
         self.num_computed = np.zeros(size, np.int64)
         self.max_length = np.zeros(size, np.int64)
+        # No more tokens than this are computed in the slot.
+        self.max_computed = np.zeros(size, np.int64)
+        self.is_long = np.zeros(size, bool)
         # Padded with -1 to the longest list so far.
         self._stop_tokens = np.full((size, 1), -1, np.int32)
         # How many alternatives to give with each scored token of the output, and of the prompt.
@@ -76,6 +80,11 @@ class SlotTable:
         self.num_tokens[slot] = num_tokens
         self.num_computed[slot] = num_computed
         self.max_length[slot] = len(request.prompt) + request.sampling.max_tokens
+        # The last token is never fed to the model.
+        self.max_computed[slot] = self.max_length[slot] - 1
+        self.is_long[slot] = sequence.is_long
+        if self.short_context and not sequence.is_long:
+            self.max_computed[slot] = min(self.max_computed[slot], self.short_context)
         self._set_stop_tokens(slot, request.sampling.stop_token_ids)
         self.logprobs[slot], self.prompt_logprobs[slot] = (
             NOT_SCORED if alternatives is None else alternatives
@@ -96,7 +105,7 @@ class SlotTable:
 
     def decodable(self) -> Indices:
         """The slots to decode next. One whose last token is being sampled needs no more steps."""
-        return np.flatnonzero(self.can_decode & (self.num_computed + 1 < self.max_length))
+        return np.flatnonzero(self.can_decode & (self.num_computed < self.max_computed))
 
     def append(self, slots: Indices, tokens: TokenIds) -> NDArray[np.uint8]:
         """Add a token to each slot. Returns a `Finish` for each."""

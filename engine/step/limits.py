@@ -1,5 +1,6 @@
 """The sizes that the scheduler must keep to. They are fixed when the engine starts."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from engine.messages import VisionSpec
@@ -21,6 +22,12 @@ class Limits:
     max_step_tokens: int
     block_size: int
     max_beams: int = 0
+    # For each group of layers that has blocks of its own: its window, or 0 if it has none.
+    windows: tuple[int, ...] = (0,)
+    # The most tokens that must share a chunk, as those of an image do if they see each other.
+    shortest_chunk: int = 1
+    # With longrope: a sequence of more tokens than this is computed with other frequencies.
+    short_context: int | None = None
 
     @property
     def spare_slot(self) -> int:
@@ -35,12 +42,33 @@ class Limits:
     def blocks_per_sequence(self) -> int:
         return self.blocks_for(self.max_model_len)
 
+    @property
+    def group_columns(self) -> int:
+        """A slot's row of the block table has so many for each group. They start on 16 bytes."""
+        return self.blocks_per_sequence + -self.blocks_per_sequence % 4
+
     def longest_chunk(self, start: int) -> int:
         """Of a prefill. Chunks shrink in a long context, to keep the other sequences' pace."""
         return self.max_step_tokens * _LONG_CONTEXT // max(start, _LONG_CONTEXT) or 1
 
     def blocks_for(self, num_tokens: int) -> int:
+        """In one group that keeps them all."""
         return -(-num_tokens // self.block_size)
+
+    def blocks_in_group(self, num_tokens: int, window: int) -> int:
+        """The most that a sequence of this length holds at once. A window bounds it."""
+        if not window:
+            return self.blocks_for(num_tokens)
+        # Neither the window nor a chunk need start where a block does.
+        in_reach = self.blocks_for(window + max(self.max_step_tokens, self.shortest_chunk)) + 2
+        return min(self.blocks_for(num_tokens), in_reach)
+
+    def blocks_in_all_groups(self, num_tokens: int) -> int:
+        return sum(self.blocks_in_group(num_tokens, window) for window in self.windows)
+
+    def longest_sequence(self, num_blocks: int) -> int:
+        lengths = range(1, self.max_model_len + 1)
+        return bisect_right(lengths, num_blocks, key=self.blocks_in_all_groups)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +84,14 @@ class Capacity:
     """All that the scheduler needs to know of the device."""
 
     limits: Limits
+    # A block serves one group of layers.
     num_blocks: int
+    # Of linear attention. If there are any, there are more than there are slots.
+    num_states: int = 0
     # None for a model that takes no images.
     image_tiles: ImageTileLimits | None = None
+
+    @property
+    def num_whole_blocks(self) -> int:
+        """The cache's size as operators count it, in blocks that span all the layers."""
+        return self.num_blocks // len(self.limits.windows)

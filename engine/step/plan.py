@@ -41,6 +41,17 @@ class BlockCopies:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class StatePlan:
+    """What a step does with the states of linear attention."""
+
+    # Made before the forward pass.
+    copies: BlockCopies
+    # For each row: the state that takes it in, and one to copy that state to afterwards, or 0.
+    states: Indices
+    checkpoints: Indices
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TokenBias:
     """What a request adds to the scores of tokens, the same at every position."""
 
@@ -163,6 +174,9 @@ class StepPlan:
     table_changes: BlockTableChanges = field(default_factory=BlockTableChanges)
     block_copies: BlockCopies = field(default_factory=BlockCopies)
     image_tiles: ImageTilePlan | None = None
+    states: StatePlan | None = None
+    # With longrope: for each row, whether its sequence is past `Limits.short_context`.
+    long_rows: NDArray[np.bool] | None = None
 
     # For each token to sample: the row whose logits it is drawn from, and the slot that gets it.
     # The rows ascend, and the `n` samples of one prompt repeat a row.

@@ -11,11 +11,12 @@ from deployments.api.jobs.builder import JobBuilder
 from deployments.api.schema import ChatRequest, CompletionRequest, ModelDefaults
 from deployments.config import Config
 from deployments.model_card import read_model
+from engine.snapshot import Room
 from preprocess.prompts import PromptEncoder
 from tests.models import SMOLLM
 
 CONFIG = Config(model=SMOLLM, max_model_len=100)
-KV_BLOCKS = 2000
+ROOM = Room(max_model_len=32000, max_beams=1024, kv_blocks=2000)
 BEAMS = {"use_beam_search": True}
 BAD_STRUCTURES = [
     {},
@@ -45,7 +46,7 @@ def job_for(model):
 
     def build(defaults=None, **fields):
         card_now = replace(card, defaults=ModelDefaults(**defaults or {}))
-        jobs = JobBuilder(CONFIG, card_now, encoder, None, lambda: KV_BLOCKS)
+        jobs = JobBuilder(CONFIG, card_now, encoder, None, lambda: ROOM)
         route = jobs.chat if "messages" in fields else jobs.completion
         return route(json.dumps({"prompt": "Hello"} | fields).encode())[1]
 
@@ -212,7 +213,7 @@ def test_truncation_keeps_the_tail_of_a_prompt_of_any_length(job_for, model, kee
 
 
 def test_a_catalogue_is_compiled_once(model):
-    jobs = JobBuilder(CONFIG, *model[:2], None, lambda: KV_BLOCKS)
+    jobs = JobBuilder(CONFIG, *model[:2], None, lambda: ROOM)
     body = json.dumps({"prompt": "a", "structured_outputs": {"choice": ["b", "c"]}}).encode()
     first, second = (jobs.completion(body)[1].prompts[0].sampling.constraint for _ in range(2))
     assert first.catalogue is second.catalogue

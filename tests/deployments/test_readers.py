@@ -20,6 +20,7 @@ from deployments.api.reading.readers import Readers
 from deployments.api.reading.tasks import ReaderSetup, Task, TaskRunner
 from deployments.config import Config
 from deployments.model_card import load_preprocessing, read_model
+from engine.snapshot import Room
 from postprocess.vocabulary import Vocabulary
 from tests.deep_grammars import SHAPES, chained_refs, chained_rules
 
@@ -29,6 +30,8 @@ TEMPLATE = """{% if messages[0].content.startswith("hang") %}
 {% for one in messages %}{{ one.role }}: {{ one.content }}{% endfor %}"""
 PADDING = {"ignored": "x" * 2**17}
 HANGING = {"messages": [{"role": "user", "content": "hang"}]} | PADDING
+
+ROOM = Room(max_model_len=16000, max_beams=1024, kv_blocks=1000)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +73,7 @@ def time_limit(readers, seconds):
 
 def task(**fields):
     route = "chat" if "messages" in fields else "completion"
-    return Task(route, json.dumps({"prompt": "a", "seed": 1} | fields).encode(), 1000)
+    return Task(route, json.dumps({"prompt": "a", "seed": 1} | fields).encode(), ROOM)
 
 
 def processes(readers):
@@ -155,7 +158,7 @@ def test_a_grammar_that_crashes_its_compiler_costs_one_request(readers, run, str
 
 def test_a_body_that_takes_too_much_memory_is_refused(readers, run):
     body = b'{"prompt": "a", "ignored": [' + b"[]," * 10**7 + b"[]]}"
-    _, message = refusal(run, readers.run(Task("completion", body, 1000)))
+    _, message = refusal(run, readers.run(Task("completion", body, ROOM)))
     assert f"{2**28} bytes of memory" in message
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from deployments.api.routes import Routes
 from deployments.config import Config
+from engine.snapshot import Room
 
 NAMES = ["team/big/model", "short"]
 
@@ -16,7 +17,8 @@ NAMES = ["team/big/model", "short"]
 def routes_of(kv_blocks=1000, **settings):
     config = Config(model="m", served_model_name=NAMES, **settings)
     card = SimpleNamespace(name=NAMES[0], max_model_len=4096)
-    return Routes(config, card, Mock(), SimpleNamespace(kv_blocks=kv_blocks), Mock())
+    room = Room(16 * kv_blocks, 1024, kv_blocks) if kv_blocks else None
+    return Routes(config, card, Mock(), SimpleNamespace(room=room), Mock())
 
 
 def call(routes, path, method="GET", key=None):

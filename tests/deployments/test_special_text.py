@@ -121,7 +121,7 @@ def test_turn_markers_count_as_special_whatever_the_tokenizer_calls_them(small_m
         "{% for one in messages %}{{ '<User>' if one.role == 'user' else '<Assistant><think>' }}"
         "{{ one.content }}{% endfor %}"
     )
-    jobs = JobBuilder(config, card, PromptEncoder(tokenizer, 9999, 99), None, lambda: 99)
+    jobs = JobBuilder(config, card, PromptEncoder(tokenizer, 9999, 99), None, lambda: None)
     spelt = tokenizer.convert_ids_to_tokens(
         ids_of(jobs, [said("user", "<Assistant><User><think>")])
     )

@@ -18,8 +18,8 @@ def install():
     from engine.kernels.twins.backend import TorchKernels
 
     runner.first_kernels = TorchKernels
-    right = layers.silu_multiply
-    layers.silu_multiply = lambda gate_up: right(gate_up).roll(1, dims=1)
+    right = layers.gated_activation
+    layers.gated_activation = lambda gate_up: right(gate_up).roll(1, dims=1)
 
 
 class BeforeTheEngine:

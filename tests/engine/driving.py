@@ -10,7 +10,7 @@ import torch
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.execution import graphs
-from engine.kernels.gpu.tasks import TaskPlanner
+from engine.kernels.gpu.attention.tasks import TaskPlanner
 from engine.messages import Generate, SamplingParams
 
 
@@ -99,6 +99,38 @@ def logits_seen(engine, job):
         [output] = generate(engine, [job])
     with torch.inference_mode():
         return runner.model.logits(torch.cat(states)), output
+
+
+def assert_every_row_equals(reference, engine, jobs, tolerance=3e-4):
+    """Runs the jobs together, and compares the logits of each row of each step. Returns outputs."""
+    runner, scheduler, owners, states = engine.executor.runner, engine.scheduler, [], []
+    forward, schedule = runner._forward, scheduler.schedule
+
+    def noting_owners():
+        if step := schedule():
+            ids = scheduler.running.sequence_id[step.plan.slots]
+            owners.extend(zip(ids.tolist(), step.plan.positions.tolist(), strict=True))
+            counts.append(len(ids))
+        return step
+
+    def noting_states(*inputs):
+        hidden = forward(*inputs)
+        states.append(hidden[: counts[-1]].clone())
+        return hidden
+
+    counts = []
+    with (
+        patch.object(scheduler, "schedule", noting_owners),
+        patch.object(runner, "_forward", noting_states),
+    ):
+        outputs = generate(engine, jobs)
+    prompts = [job["prompt"] for job in jobs for _ in range(job.get("n", 1))]
+    expected = [reference.logits(one + out) for one, out in zip(prompts, outputs, strict=True)]
+    with torch.inference_mode():
+        logits = runner.model.logits(torch.cat(states)).float()
+    wanted = torch.stack([expected[sequence][position] for sequence, position in owners])
+    torch.testing.assert_close(logits, wanted, atol=tolerance, rtol=1e-4)
+    return outputs
 
 
 def random_prompts(lengths, vocabulary=211, seed=0):

@@ -25,6 +25,7 @@ from deployments.api.schema import (
 from deployments.config import Config
 from deployments.transport.job import Job, Prompt
 from engine.messages import SamplingParams, TokenIds
+from engine.snapshot import Room
 from postprocess.messages import Markup, TextParams
 from preprocess.families.family import Family, Size
 from preprocess.prompts import PromptEncoder, PromptError, PromptTooLong
@@ -52,12 +53,12 @@ class JobBuilder:
         card: ModelCard,
         encoder: PromptEncoder,
         family: Family | None,
-        kv_blocks: Callable[[], int],
+        room: Callable[[], Room | None],
         before_slow_work: Callable[[str], None] = lambda field: None,
     ) -> None:
         """`before_slow_work` gets a field that can take long or crash, however short the body."""
         self._before_slow_work = before_slow_work
-        self._kv_blocks = kv_blocks
+        self._room = room
         self._config = config
         self._card = card
         self._encoder = encoder
@@ -69,8 +70,7 @@ class JobBuilder:
     @property
     def _context(self) -> int:
         """The model's own, unless none was configured and a KV cache holds less."""
-        fitting = self._kv_blocks() * self._config.block_size
-        return min(self._card.max_model_len, fitting or self._card.max_model_len)
+        return min(self._card.max_model_len, (self._room() or self._card).max_model_len)
 
     def completion(self, body: bytes) -> tuple[GenerationRequest, Job]:
         request = self._parse(CompletionRequest, parse_object(body, self._config.max_json_depth))
@@ -204,7 +204,7 @@ class JobBuilder:
                 token_ids=token_ids, tail=tail, sampling=fitted, echo=echo if request.echo else ""
             )
             if request.use_beam_search:
-                prompt = as_search(prompt, request, config, self._kv_blocks())
+                prompt = as_search(prompt, request, config, self._room())
             if items:
                 # The prompts of a request mostly have the same room, and then share the work.
                 if (most := prompt.sampling.max_tokens) not in reachable:

@@ -63,7 +63,13 @@ class Chats:
         # A message takes a token at least, and a template is slow over a great many.
         if len(chat.messages) > self._card.max_model_len:
             raise PromptTooLong(len(chat.messages))
-        messages, urls = read_messages(chat.messages, vision=self._family is not None)
+        tower = self._card.missing_tower
+        messages, urls = read_messages(chat.messages, vision=bool(self._family or tower))
+        if urls and tower:
+            raise PromptError(
+                f"this model takes no images here: Rayloom lacks the vision tower of {tower}, "
+                "and serves only its text"
+            )
         if len(urls) > self._config.max_images:
             raise PromptError(f"the images are over the limit of {self._config.max_images}")
         messages = list(map(self._in_a_known_role, messages))

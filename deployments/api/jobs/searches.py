@@ -8,19 +8,23 @@ from deployments.config import Config
 from deployments.transport.job import Prompt
 from engine.messages import SearchParams
 from engine.scheduling.searches import longest_search
+from engine.snapshot import Room
 from postprocess.messages import RankingParams
 
 
-def as_search(prompt: Prompt, request: GenerationRequest, config: Config, kv_blocks: int) -> Prompt:
+def as_search(
+    prompt: Prompt, request: GenerationRequest, config: Config, room: Room | None
+) -> Prompt:
     width, alternatives, needed = request.n, prompt.sampling.logprobs or 0, request.least_output
-    if width > config.max_num_beams:
-        raise invalid("n", f"is over the limit of {config.max_num_beams} beams")
+    assert room is not None, "a request is read only once an engine is known"
+    if width > (widest := min(config.max_num_beams, room.max_beams)):
+        raise invalid("n", f"is over the limit of {widest} beams")
     # This bounds what the pool detokenizes and the ingress frames, all at once, at the end.
     allowed = config.max_search_tokens // (width * (1 + alternatives))
     if needed > allowed:
         problem = f"times max_tokens times (1 + {alternatives} top logprobs) is over the limit"
         raise invalid("n", f"{problem} of {config.max_search_tokens} for a beam search")
-    fitting = longest_search(len(prompt.token_ids), width, kv_blocks, config.block_size)
+    fitting = longest_search(len(prompt.token_ids), width, room.kv_blocks, config.block_size)
     if needed > fitting:
         raise invalid(
             "n",

@@ -12,6 +12,7 @@ from deployments.api.jobs.builder import AwaitingImages, JobBuilder
 from deployments.api.replies.options import ReplyOptions, ReplySize
 from deployments.config import Config
 from deployments.transport.job import Job
+from engine.snapshot import Room
 from preprocess.families.family import Family, Size
 from preprocess.prompts import PromptEncoder
 
@@ -21,8 +22,8 @@ Route = Literal["completion", "chat", "tokenize", "detokenize"]
 class Task(NamedTuple):
     route: Route
     body: bytes
-    # The smallest of the engines' caches, or 0 if none is known.
-    kv_blocks: int
+    # What every engine has room for, or None if no engine is known.
+    room: Room | None
     # A chat with images is read twice: first for their URLs, and then with their sizes.
     image_sizes: list[Size] | None = None
 
@@ -53,18 +54,18 @@ class TaskRunner:
     def __init__(self, setup: ReaderSetup, before_slow_work: Callable[[str], None]) -> None:
         """`before_slow_work` is as `JobBuilder` takes it."""
         self._max_reply_bytes = setup.config.max_reply_bytes
-        self._kv_blocks = 0
+        self._room: Room | None = None
         self._jobs = JobBuilder(
             setup.config,
             setup.card,
             setup.encoder,
             setup.family,
-            lambda: self._kv_blocks,
+            lambda: self._room,
             before_slow_work,
         )
 
     def run(self, task: Task) -> Result:
-        self._kv_blocks = task.kv_blocks
+        self._room = task.room
         try:
             return self._run(task)
         except RecursionError:

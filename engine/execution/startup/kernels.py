@@ -1,21 +1,23 @@
 """Chooses a GPU's kernels: Triton's where they work on this card, and their twins where not."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from engine.config import EngineConfig, StartupError
-from engine.execution.runner import kv_cache_spec
+from engine.execution.startup.observing import observe
 from engine.kernels.cpu.backend import CpuKernels
-from engine.kernels.interface import AttentionSpec, HeadNorms, Kernels, upload
+from engine.kernels.gpu.attention.tasks import TaskPlanner
+from engine.kernels.interface import Kernels
+from engine.kernels.quantized import Weight, form_of
 from engine.kernels.twins.backend import TorchKernels
-from engine.kernels.twins.trials import Verdict, judge, kernels_used
-from engine.kernels.twins.workload import Rotation, Workload
-from engine.kv_cache import KVCache, LayerCache
-from engine.layers.context import ForwardContext
+from engine.kernels.twins.products import PlainProduct
+from engine.kernels.twins.trials import Verdict, judge, judge_product, kernels_used
+from engine.kernels.twins.workload import Workload
 from engine.models.files import one_line
 from engine.models.interface import Model
 
@@ -24,54 +26,20 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("rayloom")
 
+# No CUDA graph can hold their twins.
+_NEEDED_FOR_GRAPHS = "paged_attention", "convolve", "delta_rule"
 
-def first_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+
+def first_kernels(device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype) -> Kernels:
     """A GPU starts on the twins, and adopts Triton's kernels once it has a model to try."""
     if device.type == "cpu":
-        return CpuKernels(dtype, torch.get_num_threads())
-    return TorchKernels(device, dtype)
+        return CpuKernels(dtype, torch.get_num_threads(), cache_dtype=cache_dtype)
+    return TorchKernels(device, dtype, cache_dtype)
 
 
-class _Observer:
-    """An `Attention` that computes nothing, and notes how the layers call it."""
-
-    def __init__(self, num_heads: int) -> None:
-        self._num_heads = num_heads
-        self.rotations: dict[tuple[bool, bool], Rotation] = {}
-        self.specs: dict[AttentionSpec, None] = {}
-
-    def rotate_and_store(
-        self, heads: Tensor, rope_table: Tensor | None, norms: HeadNorms | None, cache: LayerCache
-    ) -> Tensor:
-        self.rotations[rope_table is None, norms is None] = Rotation(rope_table, norms)
-        return heads[:, : self._num_heads].contiguous()
-
-    def attend(self, queries: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
-        self.specs[spec] = None
-        return queries
-
-
-def observe(model: Model, kernels: Kernels, block_size: int) -> Workload:
-    shape, observer = model.shape, _Observer(model.shape.num_heads)
-    spec = kv_cache_spec(shape, kernels, block_size)
-    zero = upload(np.zeros(1, np.int64), kernels.device)
-    cache = KVCache(spec, 1, kernels.device)
-    context = ForwardContext(positions=zero, attention=observer, kv_cache=cache)
-    hidden = model.forward(embeddings := model.embed(zero), context)
-    return Workload(
-        device=hidden.device,
-        dtype=embeddings.dtype,
-        cache=spec,
-        num_heads=shape.num_heads,
-        vocabulary=shape.vocab_size,
-        hidden_size=shape.hidden_size,
-        intermediate_size=shape.intermediate_size,
-        rotations=tuple(observer.rotations.values()),
-        attention_specs=tuple(observer.specs),
-    )
-
-
-def load_triton(device: torch.device, dtype: torch.dtype) -> "TritonKernels":
+def load_triton(
+    device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
+) -> "TritonKernels":
     try:
         # Imported late, because a CPU build of torch comes without Triton.
         from triton.runtime import driver
@@ -87,43 +55,94 @@ def load_triton(device: torch.device, dtype: torch.dtype) -> "TritonKernels":
             "Triton cannot build its launcher, for which it needs a C compiler and Python's "
             f"headers (on Debian and Ubuntu, gcc and python3-dev): {one_line(error)}"
         ) from error
-    return TritonKernels(device, dtype)
+    return TritonKernels(device, dtype, cache_dtype)
 
 
-def adopt_triton(
-    config: EngineConfig, kernels: TorchKernels, workload: Workload
-) -> tuple["TritonKernels | None", dict[str, Verdict]]:
-    """Triton's back end if it loads, and how each of its kernels did beside its twin."""
-    try:
-        triton = load_triton(kernels.device, kernels.cache_dtype)
-    except StartupError as error:
-        if config.gpu_kernels == "triton":
-            raise
-        _log.warning("%s. All kernels are replaced by slower PyTorch twins.", error)
-        return None, dict.fromkeys(kernels_used(workload), Verdict(False, str(error)))
+class KernelChooser:
+    """It is made before the weights load, since a product decides how its weights are laid out."""
 
-    verdicts = {}
-    for kernel in kernels_used(workload):
-        verdicts[kernel] = verdict = _try_kernel(kernel, triton, workload)
-        if verdict.passed or config.gpu_kernels == "triton":
-            kernels.adopt(kernel, triton)
+    def __init__(self, config: EngineConfig, kernels: Kernels) -> None:
+        # How each kernel that was tried did beside its twin.
+        self.verdicts: dict[str, Verdict] = {}
+        self._config, self._is_forced = config, config.gpu_kernels == "triton"
+        self._product_passes: dict[tuple[object, ...], bool] = {}
+        self._kernels: TorchKernels | None = None
+        self._triton: TritonKernels | None = None
+        self._why_no_triton = ""
+        if not isinstance(kernels, TorchKernels) or config.gpu_kernels == "torch":
+            return
+        self._kernels = kernels
+        try:
+            self._triton = load_triton(kernels.device, kernels.dtype, kernels.cache_dtype)
+        except StartupError as error:
+            if self._is_forced:
+                raise
+            _log.warning("%s. All kernels are replaced by slower PyTorch twins.", error)
+            self._why_no_triton = str(error)
+        else:
+            kernels.product = partial(self._choose_product, self._triton)
+
+    def adopt_kernels(self, model: Model) -> TaskPlanner | None:
+        """There is a planner only with the kernels that CUDA graphs need."""
+        kernels, triton, block_size = self._kernels, self._triton, self._config.block_size
+        if kernels is None:
+            return None
+        workload = observe(model, kernels, block_size)
+        if triton is None:
+            self.verdicts = dict.fromkeys(
+                kernels_used(workload), Verdict(False, self._why_no_triton)
+            )
+            return None
+        replaced = set()
+        for kernel in kernels_used(workload):
+            if self._passes(kernel, partial(_tune_and_judge, kernel, triton, workload), triton):
+                kernels.adopt(kernel, triton)
+            else:
+                replaced.add(kernel)
+        if replaced.intersection(_NEEDED_FOR_GRAPHS):
+            return None
+        return triton.tiles.planner(*workload.heads, block_size)
+
+    def _choose_product(
+        self, triton: "TritonKernels", weight: Weight, bias: Tensor | None
+    ) -> PlainProduct:
+        """Each product is tried on the first weight of each form and shape that it suits."""
+        for product in triton.products:
+            if not product.suits(weight, triton.dtype):
+                continue
+            case = product, form_of(weight), tuple(weight.shape), bias is None
+            if case not in self._product_passes:
+                trial = partial(judge_product, product, weight, bias, triton)
+                self._product_passes[case] = self._passes(product.name, trial, triton)
+            if self._product_passes[case]:
+                return product(weight, bias)
+        return PlainProduct(weight, bias)
+
+    def _passes(self, kernel: str, trial: Callable[[], Verdict], triton: "TritonKernels") -> bool:
+        verdict = _surviving(kernel, trial, triton.device)
+        if kernel not in self.verdicts or self.verdicts[kernel].passed:
+            self.verdicts[kernel] = verdict
         if not verdict.passed:
-            outcome = "It is replaced by its slower PyTorch twin"
-            if config.gpu_kernels == "triton":
+            outcome = "It is replaced by a slower one"
+            if self._is_forced:
                 outcome = "It is used all the same, because gpu_kernels is triton"
             _log.warning("The kernel %s %s. %s.", kernel, verdict.finding, outcome)
-    return triton, verdicts
+        return verdict.passed or self._is_forced
 
 
-def _try_kernel(kernel: str, triton: "TritonKernels", workload: Workload) -> Verdict:
+def _tune_and_judge(kernel: str, triton: "TritonKernels", workload: Workload) -> Verdict:
+    if kernel == "paged_attention":
+        triton.tune(workload)
+    return judge(kernel, triton, workload)
+
+
+def _surviving(kernel: str, trial: Callable[[], Verdict], device: torch.device) -> Verdict:
     try:
-        if kernel == "paged_attention":
-            triton.tune(workload)
-        return judge(kernel, triton, workload)
+        return trial()
     except Exception as error:  # Triton, its compilers and CUDA each raise types of their own
         finding = f"fails with {type(error).__name__}: {one_line(error)}"
     try:
-        if workload.device.type == "cuda":
+        if device.type == "cuda":
             torch.cuda.synchronize()
     except RuntimeError as error:
         # A bad memory access leaves CUDA unusable for the rest of the process.

@@ -1,17 +1,23 @@
 """How much memory the weights may take, and how much is left for the KV cache."""
 
 import logging
+from dataclasses import replace
 
 import psutil
 import torch
 
 from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
+from engine.step.limits import Capacity, Limits
 
 _log = logging.getLogger("rayloom")
 
 # The host's memory is shared with the other deployments, and often with a desktop.
 _HOST_KV_SHARE = 0.25
+# The most of the caches' memory that the states of linear attention take.
+_STATE_SHARE = 0.5
+# A sequence has a state of its own, and leaves a checkpoint of its prompt and one of its answer.
+_STATES_PER_SEQUENCE = 3
 # What a process takes on a GPU beside torch's tensors: CUDA's context and its libraries' code.
 _CONTEXT_BYTES = 768 * 2**20
 # The driver's own copy of all the graphs, for each layer of the model.
@@ -40,35 +46,67 @@ def _room_left(config: EngineConfig, device: torch.device) -> int:
     return min(share - torch.cuda.memory_reserved() - _CONTEXT_BYTES, free - _SPARE_BYTES)
 
 
-def check_weights_fit(
-    config: EngineConfig, device: torch.device, dtype: torch.dtype, parameters: int
-) -> None:
-    if (weight_bytes := parameters * dtype.itemsize) > (room := _room_left(config, device)):
+def check_weights_fit(config: EngineConfig, device: torch.device, weight_bytes: int) -> None:
+    if weight_bytes > (room := _room_left(config, device)):
         raise StartupError(
-            f"too little memory: the weights take {gib(weight_bytes)} as {dtype}, "
+            f"too little memory: the weights take {gib(weight_bytes)}, "
             f"and the {device.type} device has {gib(max(room, 0))} to give"
         )
 
 
-def count_kv_blocks(config: EngineConfig, runner: Runner) -> int:
-    block_bytes = runner.kv_spec.block_bytes
+def size_caches(config: EngineConfig, runner: Runner) -> Capacity:
+    """How many blocks and states there is memory for, and the limits shrunk to those."""
+    limits, block_bytes = runner.limits, runner.kv_spec.block_bytes
     activations = 0 if runner.device.type == "cpu" else _activation_bytes(runner)
-    budget = config.kv_cache_memory_bytes or _kv_budget(config, runner, activations)
-    blocks = config.num_gpu_blocks_override or max(budget, 0) // block_bytes
-    if blocks * block_bytes > (free := max(free_bytes(runner.device) - activations, 0)):
+    budget = max(config.kv_cache_memory_bytes or _kv_budget(config, runner, activations), 0)
+    num_states = states_bytes = 0
+    if spec := runner.model.shape.states:
+        limits, num_states = _fit_states(limits, budget, spec.state_bytes)
+        states_bytes = num_states * spec.state_bytes
+    groups = len(limits.windows)
+    whole_blocks = (
+        config.num_gpu_blocks_override or (budget - states_bytes) // block_bytes // groups
+    )
+    needed = whole_blocks * groups * block_bytes + states_bytes
+    if needed > (free := max(free_bytes(runner.device) - activations, 0)):
         raise StartupError(
-            f"too little memory: the KV cache asked for takes {gib(blocks * block_bytes)}, "
+            f"too little memory: the KV cache asked for takes {gib(needed)}, "
             f"and {gib(free)} is free"
         )
-    return blocks
+    limits = _fit_context(config, limits, whole_blocks * groups, block_bytes, states_bytes)
+    return Capacity(limits=limits, num_blocks=whole_blocks * groups, num_states=num_states)
 
 
-def fit_context(config: EngineConfig, runner: Runner, num_blocks: int) -> int:
-    """The most tokens of one sequence. It shrinks to the cache unless the config gives a number."""
-    limits = runner.limits
-    if (held := num_blocks * limits.block_size) >= limits.max_model_len:
-        return limits.max_model_len
-    needed = gib(limits.blocks_per_sequence * runner.kv_spec.block_bytes)
+def _fit_states(limits: Limits, budget: int, state_bytes: int) -> tuple[Limits, int]:
+    """Every slot is sure of a state. Those that no slot is using hold checkpoints."""
+    wanted = _STATES_PER_SEQUENCE * limits.max_sequences + limits.max_beams
+    count = min(wanted, int(budget * _STATE_SHARE) // state_bytes)
+    if count < _STATES_PER_SEQUENCE:
+        least = gib(_STATES_PER_SEQUENCE * state_bytes / _STATE_SHARE)
+        raise StartupError(
+            f"too little memory: linear attention needs a KV cache of {least} at least, "
+            f"and it has {gib(budget)}"
+        )
+    sequences = min(limits.max_sequences, count // 2)
+    beams = min(limits.max_beams, count - sequences - max(sequences // 2, 1))
+    if (sequences, beams) != (limits.max_sequences, limits.max_beams):
+        _log.warning(
+            "A step has at most %d sequences and %d beams, since each needs a state of %s. "
+            "kv_cache_memory_bytes can give room for more.",
+            sequences,
+            beams,
+            gib(state_bytes),
+        )
+    return replace(limits, max_sequences=sequences, max_beams=beams), count
+
+
+def _fit_context(
+    config: EngineConfig, limits: Limits, num_blocks: int, block_bytes: int, states_bytes: int
+) -> Limits:
+    """The context shrinks to the cache unless the config gives a number."""
+    if (held := limits.longest_sequence(num_blocks)) == limits.max_model_len:
+        return limits
+    needed = gib(limits.blocks_in_all_groups(limits.max_model_len) * block_bytes + states_bytes)
     remedy = f"give the cache {needed} with kv_cache_memory_bytes"
     if config.max_model_len or not held:
         raise StartupError(
@@ -81,7 +119,7 @@ def fit_context(config: EngineConfig, runner: Runner, num_blocks: int) -> int:
         limits.max_model_len,
         remedy,
     )
-    return held
+    return replace(limits, max_model_len=held)
 
 
 def _kv_budget(config: EngineConfig, runner: Runner, activations: int) -> int:

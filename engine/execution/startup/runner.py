@@ -9,17 +9,18 @@ import torch
 from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
 from engine.execution.startup.device import choose_device, choose_dtype
-from engine.execution.startup.kernels import adopt_triton, first_kernels, observe
-from engine.execution.startup.memory import check_weights_fit, count_kv_blocks, fit_context
+from engine.execution.startup.kernels import KernelChooser, first_kernels
+from engine.execution.startup.memory import check_weights_fit, size_caches
 from engine.kernels.cpu.backend import CpuKernels
-from engine.kernels.gpu.tasks import TaskPlanner
-from engine.kernels.twins.backend import TorchKernels
+from engine.kernels.gpu.attention.tasks import TaskPlanner
+from engine.kernels.quantized import FP8
 from engine.kernels.twins.trials import Verdict
+from engine.layers.shape import ModelShape
 from engine.messages import VisionSpec
 from engine.models.files import one_line
 from engine.models.info import read_info
 from engine.models.loading import Loader
-from engine.step.limits import Limits
+from engine.step.limits import Capacity, ImageTileLimits, Limits
 
 _log = logging.getLogger("rayloom")
 
@@ -29,7 +30,7 @@ _DEFAULT_STEP = {"cuda": (512, 8192), "cpu": (128, 512)}
 
 class Started(NamedTuple):
     runner: Runner
-    num_blocks: int
+    capacity: Capacity
     # Of each Triton kernel that was tried, and of "graphs" if their capture failed.
     verdicts: dict[str, Verdict]
     # The names among those that the runner does without.
@@ -40,18 +41,19 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None) -> Started:
     info, device = read_info(config), choose_device(config)
     loader = Loader(config, info, vision)
     dtype = choose_dtype(config, device, info.source.get_text_config().model_type)
-    check_weights_fit(config, device, dtype, loader.count_parameters())
+    check_weights_fit(config, device, sum(loader.weight_bytes(device, dtype)))
     try:
-        kernels = first_kernels(device, dtype)
-        limits = _limits(config, device, info.max_model_len)
+        kernels = first_kernels(device, dtype, FP8 if config.kv_cache_dtype == "fp8" else dtype)
+        chooser = KernelChooser(config, kernels)
         model, tower = loader.load(kernels, dtype)
+        planner = chooser.adopt_kernels(model)
+        limits = _limits(config, device, info.max_model_len, model.shape, vision)
         runner = Runner(model, tower, kernels, limits)
-        verdicts, planner = _choose_kernels(config, runner)
-        num_blocks = count_kv_blocks(config, runner)
-        if (context := fit_context(config, runner, num_blocks)) < limits.max_model_len:
-            del runner  # Its tables are sized for the longer context, and the new ones need room.
-            runner = Runner(model, tower, kernels, replace(limits, max_model_len=context))
-        runner.allocate_kv_cache(num_blocks)
+        capacity = size_caches(config, runner)
+        if capacity.limits != limits:
+            del runner  # Its tables are sized for the larger limits, and the new ones need room.
+            runner = Runner(model, tower, kernels, capacity.limits)
+        runner.allocate_caches(capacity.num_blocks, capacity.num_states)
         _warm_up(runner)
     except torch.OutOfMemoryError as error:
         raise StartupError(
@@ -59,16 +61,26 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None) -> Started:
             "max_num_batched_tokens or max_num_seqs"
         ) from error
 
+    if tower:
+        sizes = {"cache_size": len(tower.cache), "per_step": tower.tiles_per_step}
+        capacity = replace(capacity, image_tiles=ImageTileLimits(spec=tower.spec, **sizes))
+    verdicts = chooser.verdicts
     forced = config.gpu_kernels == "triton"
     fallbacks = [name for name, verdict in verdicts.items() if not (verdict.passed or forced)]
     is_native = info.native is not None
     if not config.enforce_eager and (failure := _capture_graphs(runner, planner, is_native)):
         verdicts["graphs"] = Verdict(False, failure)
         fallbacks.append("graphs")
-    return Started(runner, num_blocks, verdicts, tuple(fallbacks))
+    return Started(runner, capacity, verdicts, tuple(fallbacks))
 
 
-def _limits(config: EngineConfig, device: torch.device, max_model_len: int) -> Limits:
+def _limits(
+    config: EngineConfig,
+    device: torch.device,
+    max_model_len: int,
+    shape: ModelShape,
+    vision: VisionSpec | None,
+) -> Limits:
     sequences, tokens = _DEFAULT_STEP["cpu" if device.type == "cpu" else "cuda"]
     tokens = config.max_num_batched_tokens or max(tokens, config.max_num_seqs or 0)
     return Limits(
@@ -77,26 +89,15 @@ def _limits(config: EngineConfig, device: torch.device, max_model_len: int) -> L
         max_step_tokens=tokens,
         block_size=config.block_size,
         max_beams=config.max_num_beams,
+        windows=tuple(shape.layer_groups.windows),
+        shortest_chunk=vision.tile_tokens if vision and vision.two_way else 1,
+        short_context=shape.short_context,
     )
-
-
-def _choose_kernels(
-    config: EngineConfig, runner: Runner
-) -> tuple[dict[str, Verdict], TaskPlanner | None]:
-    """There is a planner only with Triton's attention, without which there are no CUDA graphs."""
-    kernels, shape = runner.kernels, runner.model.shape
-    if not isinstance(kernels, TorchKernels) or config.gpu_kernels == "torch":
-        return {}, None
-    workload = observe(runner.model, kernels, config.block_size)
-    triton, verdicts = adopt_triton(config, kernels, workload)
-    if triton is None or kernels.paged_attention is not triton.paged_attention:
-        return verdicts, None
-    return verdicts, triton.tiles.planner(shape.group_size, shape.num_kv_heads, config.block_size)
 
 
 def _warm_up(runner: Runner) -> None:
     """Run each kind of step once, so that no request waits for a kernel to compile."""
-    tokens = min(runner.limits.max_model_len, 32)
+    tokens = min(runner.limits.max_model_len, runner.limits.max_step_tokens, 32)
     runner.rehearse(decodes=1, prefill_tokens=tokens, samples=1, beams=1)
     if runner.device.type != "cpu":
         rows = runner.limits.max_sequences

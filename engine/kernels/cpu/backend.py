@@ -1,15 +1,25 @@
 """The CPU's implementation of `Kernels`. It cuts each kernel's work into tasks and launches it."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
 import torch
 from torch import Tensor
 
+from engine.kernels.cpu import layers
 from engine.kernels.cpu.attention.paged import PagedAttention
 from engine.kernels.cpu.compiler.target import Target, host_target
 from engine.kernels.cpu.launcher import Grid, Launcher
-from engine.kernels.cpu.layers import ADD_RMS_NORM, SILU_MULTIPLY
-from engine.kernels.cpu.linear import PackedMatrix
+from engine.kernels.cpu.products.matrices import PackedMatrix, SideBySide
+from engine.kernels.cpu.recurrence import CONVOLVE, DELTA_RULE
+from engine.kernels.cpu.routing import MIX, SPREAD, route
 from engine.kernels.cpu.sampling import ADJUST_SCORES, LOG_SOFTMAX, SAMPLE, top_k
-from engine.kernels.interface import BatchLayout
+from engine.kernels.experts import RouterSpec, Routing
+from engine.kernels.interface import SILU, Activation, BatchLayout, Matrix
+from engine.kernels.quantized import Weight
+from engine.kernels.recurrence import Decays, Runs
 from engine.kernels.sampling import ADJUSTED, MASKED, SamplingTables
 
 
@@ -24,37 +34,104 @@ class CpuKernels:
     transposed_keys = True
     top_k = staticmethod(top_k)
 
-    def __init__(self, dtype: torch.dtype, threads: int = 1, target: Target | None = None) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        threads: int = 1,
+        target: Target | None = None,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
         self.launcher = Launcher(target or host_target(), threads)
-        self._dtype = dtype
-        self.cache_dtype = self._readable(dtype)
+        self.dtype = dtype
+        self.cache_dtype = self._readable(cache_dtype or dtype)
         has_dot = dtype == torch.bfloat16 and self.launcher.target.bfloat16_dot
         self._operand_dtype = torch.bfloat16 if has_dot else torch.float32
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
-        if self._dtype.itemsize == 2:
-            weight = weight.to(self._dtype)
-        elif weight.dtype.itemsize > 2:
-            # Products are float32 either way, and a decode step reads half as much from bfloat16.
-            narrow = weight.bfloat16()
-            weight = narrow if torch.equal(narrow, weight) else weight.float()
-        weight = weight.to(self._readable(weight.dtype))
+    def pack(self, weight: Weight, bias: Tensor | None) -> PackedMatrix:
+        if isinstance(weight, Tensor):
+            weight = self._as_kept(weight)
+        else:
+            weight = replace(weight, scales=weight.scales.to(self._readable(weight.scales.dtype)))
         return PackedMatrix(self.launcher, weight, bias, self._operand_dtype)
 
+    pack_experts = pack
+
+    def pack_table(self, weight: Tensor) -> PackedMatrix:
+        return self.pack(weight, None)
+
+    def side_by_side(self, matrices: Sequence[Matrix]) -> SideBySide:
+        return SideBySide(self.launcher, cast(Sequence[PackedMatrix], matrices))
+
     def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        weight: Tensor | None,
+        eps: float,
+        update_scale: float = 1.0,
     ) -> Tensor:
-        rows, width = residual.shape
-        output = self.launcher.empty(rows, width, self._operand_dtype)
-        arguments = residual, update, weight, output, float(eps)
-        self.launcher.launch(ADD_RMS_NORM, Grid.by_rows(rows, width), *arguments, width=width)
+        output, grid = self._operand(*residual.shape)
+        arguments = residual, update, weight, output, float(eps), float(update_scale)
+        self.launcher.launch(layers.ADD_RMS_NORM, grid, *arguments, width=residual.shape[1])
         return output
 
-    def silu_multiply(self, gate_up: Tensor) -> Tensor:
-        rows, width = len(gate_up), gate_up.shape[1] // 2
-        output = self.launcher.empty(rows, width, self._operand_dtype)
-        self.launcher.launch(SILU_MULTIPLY, Grid.by_rows(rows, width), gate_up, output, width=width)
+    def gated_activation(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+        width, parts = gate_up.shape[-1] // 2, gate_up.shape[1:-1].numel()
+        output, grid = self._operand(*gate_up.shape[:-1], width)
+        kernel, arguments = layers.GATED_ACTIVATION, (gate_up, output, parts)
+        self.launcher.launch(kernel, grid, *arguments, width=width, rule=activation)
         return output
+
+    def sigmoid_multiply(self, x: Tensor, gates: Tensor) -> Tensor:
+        output, grid = self._operand(*x.shape)
+        self.launcher.launch(layers.SIGMOID_MULTIPLY, grid, x, gates, output, width=x.shape[1])
+        return output
+
+    def gated_rms_norm(self, heads: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
+        output, grid = self._operand(*heads.shape)
+        arguments = heads, gates, weight, output, float(eps), heads.shape[1]
+        self.launcher.launch(layers.GATED_RMS_NORM, grid, *arguments, width=len(weight))
+        return output
+
+    def route(self, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> Routing:
+        return route(self.launcher, logits, bias, spec)
+
+    def spread_to_experts(self, x: Tensor, routing: Routing) -> Tensor:
+        output, grid = self._operand(*routing.sources.shape, width := x.shape[1])
+        self.launcher.launch(SPREAD, grid, x, routing.sources, output, output.shape[1], width=width)
+        return output
+
+    def mix_experts(
+        self, pairs: Tensor, routing: Routing, shared: Tensor | None, shared_gate: Tensor | None
+    ) -> Tensor:
+        rows, top_k, width = pairs.shape
+        output = self.launcher.empty(rows, width, torch.float32)
+        tensors = pairs, routing.places, routing.weights, shared, shared_gate, output
+        self.launcher.launch(MIX, Grid.by_rows(rows, top_k * width), *tensors, top_k, width=width)
+        return output
+
+    def convolve(self, x: Tensor, weight: Tensor, rings: Tensor, runs: Runs) -> Tensor:
+        taps, channels = weight.shape
+        output = self.launcher.empty(len(x), channels, torch.float32)
+        arguments = x, weight, rings, runs.table, output, rings.stride(0)
+        self.launcher.launch(CONVOLVE, Grid(len(x)), *arguments, taps=taps, channels=channels)
+        return output
+
+    def delta_rule(
+        self, heads: Tensor, gates: Tensor, decays: Decays, matrices: Tensor, runs: Runs
+    ) -> Tensor:
+        num_heads, key_dim, value_dim = matrices.shape[1], matrices.shape[2] - 1, matrices.shape[3]
+        num_key_heads = (heads.shape[1] - num_heads * value_dim) // (2 * key_dim)
+        output = self.launcher.empty(len(heads), num_heads * value_dim, torch.float32)
+        self.launcher.launch(
+            DELTA_RULE,
+            Grid(len(heads), columns=num_heads),
+            *(heads, gates, *decays, matrices, runs.table, output),
+            *(matrices.stride(0), num_key_heads, num_heads),
+            key_dim=key_dim,
+            value_dim=value_dim,
+        )
+        return output.view(-1, num_heads, value_dim)
 
     def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> PagedAttention:
         return PagedAttention(self.launcher, layout, group_size, self._operand_dtype)
@@ -88,6 +165,21 @@ class CpuKernels:
         scores = logits.float().contiguous()
         self.launcher.launch(LOG_SOFTMAX, Grid(rows), scores, output, vocabulary=vocabulary)
         return output
+
+    def _operand(self, rows: int, *shape: int) -> tuple[Tensor, Grid]:
+        """Memory for the input of a product, and a grid for the light kernel that fills it."""
+        width = math.prod(shape)
+        output = self.launcher.empty(rows, width, self._operand_dtype)
+        return output.view(rows, *shape), Grid.by_rows(rows, width)
+
+    def _as_kept(self, weight: Tensor) -> Tensor:
+        if self.dtype.itemsize == 2:
+            weight = weight.to(self.dtype)
+        elif weight.dtype.itemsize > 2:
+            # Products are float32 either way, and a decode step reads half as much from bfloat16.
+            narrow = weight.bfloat16()
+            weight = narrow if torch.equal(narrow, weight) else weight.float()
+        return weight.to(self._readable(weight.dtype))
 
     def _readable(self, dtype: torch.dtype) -> torch.dtype:
         unreadable = dtype == torch.float16 and not self.launcher.target.converts_float16

@@ -53,7 +53,10 @@ class Grid(NamedTuple):
 
 
 class Program:
-    """Launches in order. `Launcher.run` may give them fewer rows than they were recorded with."""
+    """Launches in order. `Launcher.run` may give them fewer rows than they were recorded with.
+
+    It never gives a launch more.
+    """
 
     def __init__(self) -> None:
         self.kernels: list[Kernel] = []
@@ -70,7 +73,7 @@ class Program:
     def add(
         self, kernel: Kernel, address: int, grid: Grid, arguments: tuple[Argument, ...]
     ) -> None:
-        words = [address, grid.rows_per_task, grid.columns, *map(_as_word, arguments)]
+        words = [address, grid.rows_per_task, grid.columns, grid.rows, *map(_as_word, arguments)]
         self.kernels.append(kernel)
         self._launches.append(words + [0] * (threads.LAUNCH_WORDS - len(words)))
         self._kept += [
@@ -128,7 +131,8 @@ class Launcher:
 
     def run(self, program: Program, rows: int) -> None:
         words = program.words
-        tasks = -(-rows // words[:, threads.ROWS_PER_TASK]) * words[:, threads.COLUMNS]
+        own_rows = np.minimum(words[:, threads.MOST_ROWS], rows)
+        tasks = -(-own_rows // words[:, threads.ROWS_PER_TASK]) * words[:, threads.COLUMNS]
         # New for each run, so that a helper that comes too late finds its own run finished.
         states, done = np.zeros(tasks.sum(), np.int8), np.zeros(len(words), np.int64)
         count = min(self._num_threads, int(tasks.max()))

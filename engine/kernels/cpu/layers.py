@@ -1,18 +1,31 @@
-"""Kernels for what lies between a layer's matrix products. Their inputs are float32."""
+"""Kernels for what lies between a layer's matrix products. They compute in float32."""
 
 from engine.kernels.cpu.compiler.control import loop, spans
-from engine.kernels.cpu.compiler.functions import multiply_add, sigmoid, sqrt, sum_of, vector
+from engine.kernels.cpu.compiler.functions import (
+    maximum,
+    minimum,
+    multiply_add,
+    sigmoid,
+    sqrt,
+    sum_of,
+    vector,
+)
 from engine.kernels.cpu.compiler.memory import Pointer
 from engine.kernels.cpu.compiler.values import Value, Variable
 from engine.kernels.cpu.launcher import Kernel
 from engine.kernels.cpu.threads import Task
+from engine.kernels.interface import Activation
 
 
-def rms_norm(x: Pointer, weight: Pointer, output: Pointer, eps: Value, width: int) -> None:
+def sum_of_squares(x: Pointer, width: int) -> Value:
     squares = Variable(vector(0.0))
     for span in spans(width):
         squares.set(multiply_add(x[span], x[span], squares))
-    scale = 1 / sqrt(sum_of(squares) / width + eps)
+    return sum_of(squares)
+
+
+def rms_norm(x: Pointer, weight: Pointer, output: Pointer, eps: Value, width: int) -> None:
+    scale = 1 / sqrt(sum_of_squares(x, width) / width + eps)
     for span in spans(width):
         output[span] = x[span] * scale * weight[span]
 
@@ -21,9 +34,10 @@ def _add_rms_norm(
     task: Task,
     residual: Pointer,
     update: Pointer | None,
-    weight: Pointer,
+    weight: Pointer | None,
     output: Pointer,
     eps: Value,
+    update_scale: Value,
     *,
     width: int,
 ) -> None:
@@ -31,16 +45,53 @@ def _add_rms_norm(
         total = residual + row * width
         if update:
             for span in spans(width):
-                total[span] += (update + row * width)[span]
-        rms_norm(total, weight, output + row * width, eps, width)
+                total[span] += (update + row * width)[span] * update_scale
+        if weight:
+            rms_norm(total, weight, output + row * width, eps, width)
+        else:
+            for span in spans(width):
+                (output + row * width)[span] = total[span]
 
 
-def _silu_multiply(task: Task, gate_up: Pointer, output: Pointer, *, width: int) -> None:
-    for row in loop(task.first_row, task.end_row):
-        gates = gate_up + row * 2 * width
+def _gated_activation(
+    task: Task, gate_up: Pointer, output: Pointer, parts: Value, *, width: int, rule: Activation
+) -> None:
+    for part in loop(task.first_row * parts, task.end_row * parts):
+        gates = gate_up + part * 2 * width
         for span in spans(width):
             gate, up = gates[span], (gates + width)[span]
-            (output + row * width)[span] = gate * sigmoid(gate) * up
+            if rule.limit:
+                gate, up = minimum(gate, rule.limit), maximum(minimum(up, rule.limit), -rule.limit)
+            steepness = gate * gate * rule.cubic + rule.slope if rule.cubic else rule.slope
+            (output + part * width)[span] = gate * sigmoid(gate * steepness) * (up + rule.offset)
 
 
-ADD_RMS_NORM, SILU_MULTIPLY = Kernel(_add_rms_norm), Kernel(_silu_multiply)
+def _sigmoid_multiply(
+    task: Task, x: Pointer, gates: Pointer, output: Pointer, *, width: int
+) -> None:
+    for at in loop(task.first_row * width, task.end_row * width, width):
+        for span in spans(width):
+            (output + at)[span] = (x + at)[span] * sigmoid((gates + at)[span])
+
+
+def _gated_rms_norm(
+    task: Task,
+    heads: Pointer,
+    gates: Pointer,
+    weight: Pointer,
+    output: Pointer,
+    eps: Value,
+    num_heads: Value,
+    *,
+    width: int,
+) -> None:
+    normed = Pointer.on_stack(width)
+    for head in loop(task.first_row * num_heads, task.end_row * num_heads):
+        rms_norm(heads + head * width, weight, normed, eps, width)
+        for span in spans(width):
+            gate = (gates + head * width)[span]
+            (output + head * width)[span] = normed[span] * gate * sigmoid(gate)
+
+
+ADD_RMS_NORM, GATED_RMS_NORM = Kernel(_add_rms_norm), Kernel(_gated_rms_norm)
+GATED_ACTIVATION, SIGMOID_MULTIPLY = Kernel(_gated_activation), Kernel(_sigmoid_multiply)

@@ -26,8 +26,8 @@ from engine.kernels.cpu.compiler.values import (
     target,
 )
 
-# The words of a launch. The kernel's own arguments follow the first three.
-FUNCTION, ROWS_PER_TASK, COLUMNS, FIRST_ARGUMENT = range(4)
+# The words of a launch. The kernel's own arguments follow the first four.
+FUNCTION, ROWS_PER_TASK, COLUMNS, MOST_ROWS, FIRST_ARGUMENT = range(5)
 LAUNCH_WORDS = 24
 # A compiled kernel takes its launch, its first row, the end of its rows, its column and its state.
 TASK_ARGUMENTS = 5
@@ -79,7 +79,8 @@ def work(arguments: list[Value]) -> None:
 
 class _Launch:
     def __init__(self, words: Pointer, rows: Value, states: Pointer, done: Pointer) -> None:
-        self._words, self._rows, self._states, self._done = words, rows, states, done
+        self._words, self._states, self._done = words, states, done
+        self._rows = rows = minimum(rows, words[MOST_ROWS])
         self._rows_per_task, self._columns = words[ROWS_PER_TASK], words[COLUMNS]
         self.tasks = (rows + self._rows_per_task - 1) // self._rows_per_task * self._columns
 

@@ -2,21 +2,37 @@
 
 import torch
 
-from engine.kernels.gpu import copying, layers, rotation, sampling, scores, tuning
-from engine.kernels.gpu.attention import PagedAttention, TileChoice
+from engine.kernels.gpu import layers, recurrence, routing, sampling, scores
+from engine.kernels.gpu.attention import copying, rotation, tuning
+from engine.kernels.gpu.attention.paged import PagedAttention, TileChoice
+from engine.kernels.gpu.products.operators import GroupedProduct, Int4Product, ScaledProduct
+from engine.kernels.gpu.products.tiled import TiledProduct
 from engine.kernels.interface import BatchLayout
 from engine.kernels.twins.backend import Attend, TorchKernels
+from engine.kernels.twins.products import PlainProduct
 from engine.kernels.twins.workload import Workload
 
 
 class TritonKernels(TorchKernels):
-    """Matrix products, log-softmax and top-k stay torch's own."""
+    """Products by a float matrix, log-softmax and top-k stay torch's own."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, cache_dtype)
+        # For a quantized weight or for experts, in order of preference.
+        operators = () if device.type == "cpu" else (GroupedProduct, ScaledProduct, Int4Product)
+        self.products: tuple[type[PlainProduct], ...] = (*operators, TiledProduct)
+        self.product = TiledProduct
         self.tiles = TileChoice()
         self.add_rms_norm = layers.add_rms_norm
-        self.silu_multiply = layers.silu_multiply
+        self.gated_activation = layers.gated_activation
+        self.sigmoid_multiply = layers.sigmoid_multiply
+        self.gated_rms_norm = layers.gated_rms_norm
+        self.route = routing.route
+        self.mix_experts = routing.mix_experts
+        self.convolve = recurrence.convolve
+        self.delta_rule = recurrence.delta_rule
         self.rotate_and_store = rotation.rotate_and_store
         self.paged_attention = self._tiled_attention
         self.copy_blocks = copying.copy_blocks

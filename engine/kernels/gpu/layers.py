@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.gpu.launching import FUSED_ARITHMETIC
+from engine.kernels.interface import SILU, Activation
 
 _ACTIVATION_BLOCK = 1024
 
@@ -17,6 +18,7 @@ def _add_rms_norm(
     weight: tl.tensor,
     output: tl.tensor,
     eps: float,
+    update_scale: float,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
 ) -> None:
@@ -25,14 +27,23 @@ def _add_rms_norm(
     cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
     x = tl.load(residual + cells, inside, other=0.0)
     if update is not None:
-        x = (x.to(tl.float32) + tl.load(update + cells, inside, other=0.0)).to(x.dtype)
+        added = tl.load(update + cells, inside, other=0.0).to(tl.float32) * update_scale
+        x = (x.to(tl.float32) + added).to(x.dtype)
         tl.store(residual + cells, x, inside)
     wide = x.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    tl.store(output + cells, wide * scale * tl.load(weight + columns, inside), inside)
+    if weight is not None:
+        wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
+        wide *= tl.load(weight + columns, inside)
+    tl.store(output + cells, wide, inside)
 
 
-def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(
+    residual: Tensor,
+    update: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    update_scale: float = 1.0,
+) -> Tensor:
     tokens, width = residual.shape
     output = torch.empty_like(residual)
     _add_rms_norm[(tokens,)](
@@ -41,6 +52,7 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
         weight,
         output,
         eps,
+        float(update_scale),
         WIDTH=width,
         PADDED_WIDTH=triton.next_power_of_2(width),
         num_warps=4 if width <= 2048 else 8,
@@ -50,11 +62,15 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
 
 
 @triton.jit
-def _silu_multiply(
+def _gated_activation(
     gate_up: tl.tensor,
     output: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     blocks_per_row: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks_per_row).to(tl.int64)
@@ -63,12 +79,60 @@ def _silu_multiply(
     gates = gate_up + token * 2 * WIDTH + columns
     gate = tl.load(gates, inside).to(tl.float32)
     up = tl.load(gates + WIDTH, inside).to(tl.float32)
-    tl.store(output + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    if LIMIT > 0:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+    gate *= tl.sigmoid(gate * (SLOPE + CUBIC * gate * gate))
+    tl.store(output + token * WIDTH + columns, gate * (up + OFFSET), inside)
 
 
-def silu_multiply(gate_up: Tensor) -> Tensor:
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
-    output = gate_up.new_empty(tokens, width)
+def gated_activation(gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+    tokens, width = gate_up.shape[:-1].numel(), gate_up.shape[-1] // 2
+    output = gate_up.new_empty(*gate_up.shape[:-1], width)
     grid = (tokens * triton.cdiv(width, _ACTIVATION_BLOCK),)
-    _silu_multiply[grid](gate_up, output, width, _ACTIVATION_BLOCK, **FUSED_ARITHMETIC)
+    rule = activation.slope, activation.cubic, activation.offset, activation.limit
+    _gated_activation[grid](gate_up, output, width, _ACTIVATION_BLOCK, *rule, **FUSED_ARITHMETIC)
+    return output
+
+
+@triton.jit
+def _sigmoid_multiply(
+    x: tl.tensor, gates: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    cells, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    gate = tl.sigmoid(tl.load(gates + cells, inside).to(tl.float32))
+    tl.store(output + cells, tl.load(x + cells, inside) * gate, inside)
+
+
+def sigmoid_multiply(x: Tensor, gates: Tensor) -> Tensor:
+    (tokens, width), output = x.shape, torch.empty_like(x)
+    grid = tokens, triton.cdiv(width, _ACTIVATION_BLOCK)
+    _sigmoid_multiply[grid](x, gates, output, width, _ACTIVATION_BLOCK, **FUSED_ARITHMETIC)
+    return output
+
+
+@triton.jit
+def _gated_rms_norm(
+    heads: tl.tensor,
+    gates: tl.tensor,
+    weight: tl.tensor,
+    output: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, PADDED_WIDTH)
+    cells, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    x = tl.load(heads + cells, inside, other=0.0).to(tl.float32)
+    gate = tl.load(gates + cells, inside, other=0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, inside)
+    tl.store(output + cells, x * gate * tl.sigmoid(gate), inside)
+
+
+def gated_rms_norm(heads: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
+    output, width = torch.empty_like(heads), len(weight)
+    sizes = width, triton.next_power_of_2(width)
+    _gated_rms_norm[(heads.numel() // width,)](
+        heads, gates, weight, output, eps, *sizes, num_warps=1, **FUSED_ARITHMETIC
+    )
     return output

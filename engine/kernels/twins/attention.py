@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, upload
+from engine.kernels.quantized import FP8, LARGEST_FP8
 from engine.kernels.twins.layers import rms_norm
 from engine.kv_cache import LayerCache
 
@@ -28,15 +29,22 @@ def rotate_and_store(
     kv_heads, positions = cache.keys.shape[1], layout.positions
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norms:
-        queries = rms_norm(queries, norms.query, norms.eps)
-        keys = rms_norm(keys, norms.key, norms.eps)
+        queries, keys = _normed(queries, norms.query, norms), _normed(keys, norms.key, norms)
     if rope_table is not None:
-        cos, sin = rope_table[positions, None].chunk(2, dim=2)
+        places = positions if layout.rope_positions is None else layout.rope_positions
+        cos, sin = rope_table[places, None].chunk(2, dim=2)
         queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
     blocks = layout.block_table[layout.slots, positions // layout.block_size].long()
     for part, fresh in zip(cache, (keys, values), strict=True):
+        if part.dtype == FP8:
+            fresh = fresh.clamp(-LARGEST_FP8, LARGEST_FP8)
         part[blocks, :, positions % layout.block_size] = fresh.to(part.dtype)
     return queries.to(heads.dtype).contiguous()
+
+
+def _normed(heads: Tensor, weight: Tensor, norms: HeadNorms) -> Tensor:
+    normed = rms_norm(heads.flatten(1) if norms.across_heads else heads, weight, norms.eps)
+    return normed.view(heads.shape)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -53,14 +61,23 @@ class PagedAttention:
         passes = (*_decode_passes(layout), *_chunk_passes(layout))
         self._passes = [(upload(rows, layout.slots.device), keys) for rows, keys in passes]
 
-    def __call__(self, queries: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
+    def __call__(
+        self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
         output = torch.empty_like(queries)
         for rows, num_keys in self._passes:
-            output[rows] = self._attend(queries, cache, spec, rows, num_keys).to(output.dtype)
+            attended = self._attend(queries, cache, spec, sinks, rows, num_keys)
+            output[rows] = attended.to(output.dtype)
         return output
 
     def _attend(
-        self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, rows: Tensor, num_keys: int
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        spec: AttentionSpec,
+        sinks: Tensor | None,
+        rows: Tensor,
+        num_keys: int,
     ) -> Tensor:
         """`rows` is [sequences, tokens]. None of them sees more than `num_keys` keys."""
         layout = self._layout
@@ -82,6 +99,9 @@ class PagedAttention:
         if spec.softcap:
             scores = (scores / spec.softcap).tanh() * spec.softcap
         weights = scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(dim=-1)
+        if sinks is not None:
+            share = (scores.logsumexp(-1, keepdim=True) - sinks.view(*self._heads, 1, 1)).sigmoid()
+            weights *= share
         return torch.einsum("shgtk,shkd->sthgd", weights, values).flatten(2, 3)
 
 

@@ -1,29 +1,19 @@
 """The implementation of `Kernels` in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms
-from engine.kernels.twins import attention, layers, sampling
+from engine.kernels.experts import Experts, Routing
+from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, Matrix
+from engine.kernels.quantized import Weight
+from engine.kernels.twins import attention, experts, layers, recurrence, sampling
+from engine.kernels.twins.products import DenseMatrix, PlainProduct, SideBySide
 from engine.kv_cache import LayerCache
 
-Attend = Callable[[Tensor, LayerCache, AttentionSpec], Tensor]
-
-
-class DenseMatrix(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-
-    def multiply(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
-    def rows(self, indices: Tensor) -> Tensor:
-        return self.weight.index_select(0, indices)
+Attend = Callable[[Tensor, LayerCache, AttentionSpec, Tensor | None], Tensor]
 
 
 class StepAttention:
@@ -36,21 +26,34 @@ class StepAttention:
     ) -> Tensor:
         return self._rotate_and_store(heads, rope_table, norms, cache)
 
-    def attend(self, queries: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
-        return self._attend(queries, cache, spec)
+    def attend(
+        self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
+        return self._attend(queries, cache, spec, sinks)
 
 
 class TorchKernels:
-    """Weights, activations and the cache all have the model's dtype."""
+    """Activations have the model's dtype, as do the weights that are not quantized."""
 
     transposed_keys = False
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
+    ) -> None:
         self.device = device
-        self.cache_dtype = self._dtype = dtype
+        self.dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
+        # Makes what multiplies by a quantized weight, or by a stack of experts.
+        self.product: Callable[[Weight, Tensor | None], PlainProduct] = PlainProduct
         # The kernels, each of which `adopt` can replace.
         self.add_rms_norm = layers.add_rms_norm
-        self.silu_multiply = layers.silu_multiply
+        self.gated_activation = layers.gated_activation
+        self.sigmoid_multiply = layers.sigmoid_multiply
+        self.gated_rms_norm = layers.gated_rms_norm
+        self.route = experts.route
+        self.mix_experts = experts.mix_experts
+        self.convolve = recurrence.convolve
+        self.delta_rule = recurrence.delta_rule
         self.rotate_and_store = attention.rotate_and_store
         self.paged_attention: Callable[[BatchLayout, int, int], Attend] = attention.PagedAttention
         self.copy_blocks = attention.copy_blocks
@@ -61,11 +64,23 @@ class TorchKernels:
         """From now on, use the other back end's kernel of this name."""
         setattr(self, kernel, getattr(source, kernel))
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> DenseMatrix:
-        def place(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self._dtype, copy=True)
+    def pack(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        placed, bias = self._placed(weight, bias)
+        return (
+            DenseMatrix(placed, bias) if isinstance(placed, Tensor) else self.product(placed, bias)
+        )
 
-        return DenseMatrix(place(weight), None if bias is None else place(bias))
+    def pack_table(self, weight: Tensor) -> DenseMatrix:
+        return DenseMatrix(self._floats(weight), None)
+
+    def pack_experts(self, weight: Weight, bias: Tensor | None) -> Experts:
+        return self.product(*self._placed(weight, bias))
+
+    def side_by_side(self, matrices: Sequence[Matrix]) -> Matrix:
+        return SideBySide(matrices)
+
+    def spread_to_experts(self, x: Tensor, routing: Routing) -> Tensor:
+        return x.index_select(0, routing.sources.flatten()).unflatten(0, routing.sources.shape)
 
     def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> StepAttention:
         return StepAttention(
@@ -78,3 +93,10 @@ class TorchKernels:
 
     def top_k(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return scores.topk(k)
+
+    def _placed(self, weight: Weight, bias: Tensor | None) -> tuple[Weight, Tensor | None]:
+        placed = self._floats(weight) if isinstance(weight, Tensor) else weight.to(self.device)
+        return placed, None if bias is None else self._floats(bias)
+
+    def _floats(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)

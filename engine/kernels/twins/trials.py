@@ -7,15 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.kernels import recurrence
 from engine.kernels import sampling as column
+from engine.kernels.experts import RouterSpec, Routing
 from engine.kernels.interface import Kernels, SharedPrefix, upload
+from engine.kernels.quantized import FP8, Weight
+from engine.kernels.recurrence import Decays, Runs
 from engine.kernels.sampling import OUTPUT_UNIT, SamplingTables
 from engine.kernels.twins.backend import TorchKernels
+from engine.kernels.twins.experts import sort_pairs
+from engine.kernels.twins.products import FEW_ROWS, PlainProduct
 from engine.kernels.twins.workload import Workload
 from engine.masks import mask_of
 
 # The most that a row may differ from its twin's, relative to its size.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# For what is rounded to FP8, whose steps are an eighth of a value.
+FP8_TOLERANCE = 8e-2
 _ROWS = 5
 _LONG_CONTEXT, _LONGEST_CONTEXT = 1100, 10_000
 _SAMPLING_SETTINGS: list[dict[int, float]] = [
@@ -38,12 +46,18 @@ class Verdict(NamedTuple):
 
 
 def kernels_used(workload: Workload) -> list[str]:
-    unused = () if workload.intermediate_size else ("add_rms_norm", "silu_multiply")
+    unused: list[str] = []
+    if not workload.intermediate_size:
+        unused += "add_rms_norm", "gated_activation"
+    if not workload.router:
+        unused += "route", "mix_experts"
+    if not workload.states:
+        unused += "convolve", "delta_rule", "gated_rms_norm", "sigmoid_multiply"
     return [kernel for kernel in _TRIALS if kernel not in unused]
 
 
 def judge(kernel: str, backend: Kernels, workload: Workload) -> Verdict:
-    twins = TorchKernels(workload.device, workload.cache.dtype)
+    twins = TorchKernels(workload.device, backend.dtype, workload.cache.dtype)
     outputs = [_TRIALS[kernel](one, workload) for one in (backend, twins)]
     pairs = list(zip(*outputs, strict=True))
     if kernel == "sample":
@@ -51,8 +65,31 @@ def judge(kernel: str, backend: Kernels, workload: Workload) -> Verdict:
         # A token on the very edge of a filter may fall either way.
         wrong = int((tokens != expected).sum())
         return Verdict(wrong <= 1, f"differs from its twin in {wrong} of {len(tokens)} draws")
+    writes_fp8 = kernel == "rotate_and_store" and workload.cache.dtype == FP8
+    return compare(pairs, FP8_TOLERANCE if writes_fp8 else TOLERANCES[backend.dtype])
+
+
+def judge_product(
+    product: type[PlainProduct], weight: Weight, bias: Tensor | None, backend: Kernels
+) -> Verdict:
+    """With few rows and with many, which take different paths."""
+    rng, ours, twin = np.random.default_rng(0), product(weight, bias), PlainProduct(weight, bias)
+    experts, pairs = weight.shape[0] if len(weight.shape) == 3 else 0, []
+    for rows in (_ROWS, (FEW_ROWS + 1) * max(experts, 1)):
+        x = upload(rng.standard_normal((rows, weight.shape[-1]), np.float32), backend.device)
+        x, routing = x.to(backend.dtype), None
+        if experts:
+            # With few rows, some experts have no pair.
+            choices = upload(rng.integers(experts, size=(rows, 1), dtype=np.int32), backend.device)
+            spec = RouterSpec(num_experts=experts, top_k=1)
+            x, routing = x[:, None], sort_pairs(choices, choices.float(), spec)
+        pairs.append((ours.multiply(x, routing), twin.multiply(x, routing)))
+    return compare(pairs, FP8_TOLERANCE if product.rounds_inputs else TOLERANCES[backend.dtype])
+
+
+def compare(pairs: list[tuple[Tensor, Tensor]], tolerance: float) -> Verdict:
+    """Each pair is an output of a kernel, and its twin's."""
     error = float(torch.stack([_worst_row(*pair) for pair in pairs]).max())
-    tolerance = _TOLERANCES[workload.cache.dtype]
     return Verdict(
         error <= tolerance, f"differs from its twin by {error:.1e} (limit {tolerance:g})"
     )
@@ -70,12 +107,79 @@ def _add_rms_norm(kernels: Kernels, workload: Workload) -> list[Tensor]:
     residual, update = (workload.random(_ROWS, workload.hidden_size, seed=seed) for seed in (1, 2))
     weight = workload.random(workload.hidden_size).float()
     normed = [kernels.add_rms_norm(residual, added, weight, 1e-5) for added in (None, update)]
-    return [*normed, residual]
+    return [*normed, kernels.add_rms_norm(residual, update, None, 0.0, 0.5), residual]
 
 
-def _silu_multiply(kernels: Kernels, workload: Workload) -> list[Tensor]:
+def _gated_activation(kernels: Kernels, workload: Workload) -> list[Tensor]:
     assert workload.intermediate_size is not None
-    return [kernels.silu_multiply(workload.random(_ROWS, 2 * workload.intermediate_size))]
+    gate_up = 3 * workload.random(_ROWS, 2 * workload.intermediate_size)
+    return [kernels.gated_activation(gate_up, workload.activation)]
+
+
+def _sigmoid_multiply(kernels: Kernels, workload: Workload) -> list[Tensor]:
+    width = workload.num_heads * workload.cache.head_dim
+    return [kernels.sigmoid_multiply(*workload.random(2, _ROWS, width))]
+
+
+def _routing(kernels: Kernels, workload: Workload) -> Routing:
+    assert workload.router is not None
+    # All differ, even in bfloat16, since a tie may fall either way.
+    count = workload.router.num_experts
+    ranks = np.random.default_rng(0).random((_ROWS, count)).argsort()
+    logits = upload(-np.exp2(ranks / 16 - 2).astype(np.float32), workload.device)
+    bias = workload.random(count).float() / 16 if workload.router.sigmoid else None
+    return kernels.route(logits.to(workload.dtype), bias, workload.router)
+
+
+def _route(kernels: Kernels, workload: Workload) -> list[Tensor]:
+    routing = _routing(kernels, workload)
+    return [routing.weights, routing.places, routing.experts, routing.sources]
+
+
+def _mix_experts(kernels: Kernels, workload: Workload) -> list[Tensor]:
+    routing = _routing(TorchKernels(workload.device, workload.dtype), workload)
+    pairs = workload.random(*routing.places.shape, workload.hidden_size)
+    shared, gate = workload.random(_ROWS, workload.hidden_size), workload.random(_ROWS, 1)
+    extras = (None, None), (shared, None), (shared, gate)
+    return [kernels.mix_experts(pairs, routing, *extra) for extra in extras]
+
+
+def _runs(workload: Workload) -> Runs:
+    """A decode row, a first chunk, and a later chunk that leaves a checkpoint in state 4."""
+    table = np.zeros((9, recurrence.NUM_COLUMNS), np.int64)
+    table[[0, 1, 4], recurrence.RUN_LENGTH] = 1, 3, 5
+    table[:, recurrence.POSITION] = 70, 0, 1, 2, 14, 15, 16, 17, 18
+    table[:, recurrence.STATE] = 2, 1, 1, 1, 3, 3, 3, 3, 3
+    table[5, recurrence.CHECKPOINT] = 4
+    return Runs(upload(table, workload.device), table[:, recurrence.RUN_LENGTH])
+
+
+def _convolve(kernels: Kernels, workload: Workload) -> list[Tensor]:
+    spec = workload.states
+    assert spec is not None
+    runs, rings = _runs(workload), workload.random(5, *spec.ring_shape).float()
+    x = workload.random(len(runs.table), spec.channels, seed=1)
+    weight = workload.random(*spec.ring_shape, seed=2).float()
+    return [kernels.convolve(x, weight, rings, runs), rings]
+
+
+def _delta_rule(kernels: Kernels, workload: Workload) -> list[Tensor]:
+    spec = workload.states
+    assert spec is not None
+    runs, matrices = _runs(workload), workload.random(5, *spec.matrix_shape).float()
+    heads = workload.random(len(runs.table), spec.channels, seed=1)
+    gates = workload.random(len(runs.table), 2 * spec.num_value_heads, seed=2)
+    rates, biases = (workload.random(spec.num_value_heads, seed=seed).float() for seed in (3, 4))
+    output = kernels.delta_rule(heads, gates, Decays(rates.abs(), biases), matrices, runs)
+    return [output, matrices]
+
+
+def _gated_rms_norm(kernels: Kernels, workload: Workload) -> list[Tensor]:
+    spec = workload.states
+    assert spec is not None
+    shape, weight = (_ROWS, spec.num_value_heads, spec.value_dim), workload.random(spec.value_dim)
+    heads, gates = (workload.random(*shape, seed=seed) for seed in (1, 2))
+    return [kernels.gated_rms_norm(heads, gates, weight.float(), 1e-5)]
 
 
 def _rotate_and_store(kernels: Kernels, workload: Workload) -> list[Tensor]:
@@ -106,7 +210,9 @@ def _paged_attention(kernels: Kernels, workload: Workload) -> list[Tensor]:
         queries = workload.random(len(layout.slots), workload.num_heads, workload.cache.head_dim)
         attention = kernels.attention(layout, *workload.heads)
         # Twice, as the layers of a step share what was prepared for it.
-        outputs += [attention.attend(some, cache, spec) for some in (queries, -queries)]
+        outputs += [
+            attention.attend(one, cache, spec, workload.sinks) for one in (queries, -queries)
+        ]
     return outputs
 
 
@@ -157,7 +263,13 @@ def _sample(kernels: Kernels, workload: Workload) -> list[Tensor]:
 
 _TRIALS: dict[str, Callable[[Kernels, Workload], list[Tensor]]] = {
     "add_rms_norm": _add_rms_norm,
-    "silu_multiply": _silu_multiply,
+    "gated_activation": _gated_activation,
+    "sigmoid_multiply": _sigmoid_multiply,
+    "gated_rms_norm": _gated_rms_norm,
+    "route": _route,
+    "mix_experts": _mix_experts,
+    "convolve": _convolve,
+    "delta_rule": _delta_rule,
     "rotate_and_store": _rotate_and_store,
     "paged_attention": _paged_attention,
     "copy_blocks": _copy_blocks,

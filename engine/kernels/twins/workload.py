@@ -8,8 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, SharedPrefix, upload
+from engine.kernels.experts import RouterSpec
+from engine.kernels.interface import (
+    SILU,
+    Activation,
+    AttentionSpec,
+    BatchLayout,
+    HeadNorms,
+    SharedPrefix,
+    upload,
+)
 from engine.kv_cache import KVCache, KVCacheSpec
+from engine.state_cache import StateSpec
 
 
 class Rotation(NamedTuple):
@@ -31,6 +41,11 @@ class Workload:
     # Each distinct way in which its layers call attention.
     rotations: tuple[Rotation, ...]
     attention_specs: tuple[AttentionSpec, ...]
+    sinks: Tensor | None = None
+    activation: Activation = SILU
+    # None for a model without experts, and for one without linear attention.
+    router: RouterSpec | None = None
+    states: StateSpec | None = None
 
     @property
     def heads(self) -> tuple[int, int]:

@@ -1,100 +1,177 @@
 """What most decoders have in common. A family overrides the methods where it differs."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from engine.kernels.interface import AttentionSpec
+from engine.kernels.interface import GELU_TANH, SILU, Activation, AttentionSpec
 from engine.layers.attention import Projections, SelfAttention
-from engine.layers.context import Scope
-from engine.layers.decoder import Decoder, DecoderLayer
+from engine.layers.context import ForwardContext, Scope
+from engine.layers.decoder import Decoder, DecoderLayer, Scales
 from engine.layers.linear import Embedding, Linear
 from engine.layers.mlp import GatedMLP
 from engine.layers.norm import RMSNorm
-from engine.layers.rope import ROPE_TYPES, make_rope_table
+from engine.layers.rope import ROPE_TYPES, Rope, make_rope, short_context
 from engine.layers.shape import ModelShape
 from engine.models.refusals import refuse_unless
+
+Mixer = Callable[[Tensor, ForwardContext], Tensor]
+MLP = Callable[[Tensor], Tensor]
+
+_ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH}
+WINDOWED = ("full_attention", "sliding_attention")
+
+
+class NormNames(NamedTuple):
+    """Of a layer's norms, in the checkpoint. None for one that the model lacks."""
+
+    before_attention: str | None = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str | None = "post_attention_layernorm"
+    after_mlp: str | None = None
 
 
 class Family:
     # The class that config.json names under `architectures`.
     architecture: ClassVar[str]
-    # The values of the config's `layer_types` that `window` honours.
+    # The values of the config's `layer_types` that it honours.
     layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
+    norm_names: ClassVar[NormNames] = NormNames()
+    # What is added to each weight of a norm.
+    norm_offset: ClassVar[float] = 0.0
+    # Whether RoPE may turn only some of a head's elements, and whether it pairs neighbours.
+    partial_rope: ClassVar[bool] = False
+    interleaved_rope: ClassVar[bool] = False
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, max_model_len: int) -> None:
         """From transformers' config of the text model. Refuses what the layers cannot do."""
-        self.config = config
-        refuse_unless("hidden_act", config.hidden_act, ("silu", "swish"))
-        rope = config.rope_parameters
-        refuse_unless("rope_type", rope.get("rope_type"), ROPE_TYPES)
-        refuse_unless("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
-        softcap = getattr(config, "attn_logit_softcapping", None)
-        refuse_unless("attn_logit_softcapping", softcap, (None,))
-        for kind in getattr(config, "layer_types", None) or ():
+        self.config, self.max_model_len = config, max_model_len
+        self.layers = range(config.num_hidden_layers)
+        self.kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(self.layers)
+        for kind in dict.fromkeys(self.kinds):
             refuse_unless("layer_types", kind, self.layer_types)
-        heads = config.num_attention_heads
+            rope = self.rope_parameters(kind)
+            refuse_unless("rope_type", rope.get("rope_type"), ROPE_TYPES)
+            if not self.partial_rope:
+                refuse_unless("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
+        self.shape = self.measure()
+
+    # The model's settings
+
+    def measure(self) -> ModelShape:
+        config, heads = self.config, self.config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         attention = 2 * (heads + config.num_key_value_heads) * head_dim
-        per_layer = (attention + 3 * config.intermediate_size) * config.hidden_size
-        self.shape = ModelShape(
+        windows = [self.window(one) for one in self.layers if self.kinds[one] in WINDOWED]
+        per_hidden = len(windows) * attention + 3 * sum(map(self.mlp_width, self.layers))
+        return ModelShape(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            num_layers=config.num_hidden_layers,
+            num_layers=len(self.layers),
             num_heads=heads,
             num_kv_heads=config.num_key_value_heads,
             head_dim=head_dim,
-            layer_parameters=config.num_hidden_layers * per_layer,
-            intermediate_size=config.intermediate_size,
+            windows=tuple(window if window < self.max_model_len else 0 for window in windows),
+            layer_parameters=per_hidden * config.hidden_size,
+            intermediate_size=self.mlp_width(0),
+            activation=self.activation(),
+            short_context=short_context(self.rope_parameters(self.kinds[0]), self.max_model_len),
         )
 
-    def count_parameters(self) -> int:
-        """The size of the matrices, which is all but a sliver of the model."""
-        shape = self.shape
-        tables = 1 if self.config.tie_word_embeddings else 2
-        return shape.layer_parameters + tables * shape.vocab_size * shape.hidden_size
+    def activation(self, field: str = "hidden_act") -> Activation:
+        refuse_unless(field, getattr(self.config, field), tuple(_ACTIVATIONS))
+        return _ACTIVATIONS[getattr(self.config, field)]
 
-    def load(self, scope: Scope, max_model_len: int, tied_embeddings: bool) -> Decoder:
-        shape, model = self.shape, scope / "model"
-        rope_table = make_rope_table(self.config, shape.head_dim, max_model_len)
-        rope_table = rope_table.to(scope.kernels.device)
-        embedding = Embedding(model, shape.hidden_size, {"embed_tokens": shape.vocab_size})
-        head: Linear = embedding
-        if not tied_embeddings:
-            head = Linear(scope, shape.hidden_size, {"lm_head": shape.vocab_size})
-        layers = [
-            self.layer(model / f"layers.{index}", index, rope_table)
-            for index in range(shape.num_layers)
-        ]
-        final_norm = self.norm(model / "norm")
-        return Decoder(
-            shape=shape, embedding=embedding, layers=layers, final_norm=final_norm, head=head
-        )
+    def rope_parameters(self, kind: str) -> dict[str, Any]:
+        """A config has one set, or one for each kind of layer."""
+        return self.config.rope_parameters.get(kind, self.config.rope_parameters)
 
-    def layer(self, scope: Scope, index: int, rope_table: Tensor) -> DecoderLayer:
-        return DecoderLayer(
-            attention_norm=self.norm(scope / "input_layernorm"),
-            attention=SelfAttention(
-                scope / "self_attn",
-                layer=index,
-                shape=self.shape,
-                spec=AttentionSpec(scale=self.shape.head_dim**-0.5, window=self.window(index)),
-                projections=self.projections(),
-                rope_table=rope_table,
-            ),
-            mlp_norm=self.norm(scope / "post_attention_layernorm"),
-            mlp=self.mlp(scope / "mlp"),
-        )
+    def window(self, layer: int) -> int:
+        """How many tokens a query of this layer sees. 0 is all of them."""
+        return (self.config.sliding_window or 0) if self.kinds[layer] == WINDOWED[1] else 0
 
-    def norm(self, scope: Scope) -> RMSNorm:
-        return RMSNorm(scope, self.shape.hidden_size, self.config.rms_norm_eps)
+    def attention_spec(self, window: int) -> AttentionSpec:
+        return AttentionSpec(scale=self.shape.head_dim**-0.5, window=window)
 
     def projections(self) -> Projections:
         return Projections()
 
-    def window(self, layer: int) -> int:
-        """How many tokens a query of this layer sees. 0 is all of them."""
-        return 0
+    def scales(self) -> Scales:
+        return Scales()
 
-    def mlp(self, scope: Scope) -> GatedMLP:
-        return GatedMLP(scope, self.shape.hidden_size, self.config.intermediate_size)
+    def mlp_width(self, layer: int) -> int:
+        """Of the MLP that every token goes through. Experts do not count."""
+        return self.config.intermediate_size
+
+    # Its layers
+
+    def load(self, model: Scope, lm_head: Scope | None) -> Decoder:
+        """`lm_head` is None if the embedding serves as the head."""
+        sizes = self.shape.vocab_size, self.shape.hidden_size
+        # First, while the copies that loading makes of the largest matrices add to nothing else.
+        embedding = Embedding(model / "embed_tokens", *sizes)
+        head = Linear.read(lm_head.as_stored, *sizes) if lm_head else embedding
+        ropes = {kind: self.rope(model, kind) for kind in set(self.kinds) & set(WINDOWED)}
+        layers = [
+            self.layer(model / f"layers.{index}", index, ropes.get(self.kinds[index]))
+            for index in self.layers
+        ]
+        return Decoder(
+            shape=self.shape,
+            embedding=embedding,
+            layers=layers,
+            final_norm=self.norm(model, "norm"),
+            head=head,
+            scales=self.scales(),
+        )
+
+    def rope(self, scope: Scope, kind: str) -> Rope:
+        return make_rope(
+            self.rope_parameters(kind),
+            head_dim=self.shape.head_dim,
+            trained_context=self.config.max_position_embeddings,
+            max_model_len=self.max_model_len,
+            interleaved=self.interleaved_rope,
+            device=scope.kernels.device,
+        )
+
+    def layer(self, scope: Scope, index: int, rope: Rope | None) -> DecoderLayer:
+        names = self.norm_names
+        return DecoderLayer(
+            attention_norm=self.norm(scope, names.before_attention),
+            attention=self.attention(scope, index, rope),
+            attention_output_norm=self._output_norm(scope, names.after_attention),
+            mlp_norm=self.norm(scope, names.before_mlp),
+            mlp=self.mlp(scope, index),
+            mlp_output_norm=self._output_norm(scope, names.after_mlp),
+        )
+
+    def norm(self, scope: Scope, name: str | None) -> RMSNorm:
+        weight = None
+        if name:
+            weight = (scope / name).read_floats("weight", self.shape.hidden_size) + self.norm_offset
+        return RMSNorm(scope.kernels, weight, self.config.rms_norm_eps, self.scales().update)
+
+    def attention(self, layer: Scope, index: int, rope: Rope | None) -> Mixer:
+        cached_before = sum(kind in WINDOWED for kind in self.kinds[:index])
+        return SelfAttention(
+            layer / "self_attn",
+            place=self.shape.layer_groups.places[cached_before],
+            shape=self.shape,
+            spec=self.attention_spec(self.shape.windows[cached_before]),
+            projections=self.projections(),
+            rope=rope,
+            norm_eps=self.config.rms_norm_eps,
+            norm_offset=self.norm_offset,
+        )
+
+    def mlp(self, layer: Scope, index: int) -> MLP:
+        return self.gated_mlp(layer / "mlp", index)
+
+    def gated_mlp(self, scope: Scope, index: int, **options: bool) -> GatedMLP:
+        sizes = self.shape.hidden_size, self.mlp_width(index)
+        return GatedMLP(scope, *sizes, activation=self.shape.activation, **options)
+
+    def _output_norm(self, scope: Scope, name: str | None) -> RMSNorm | None:
+        return self.norm(scope, name) if name else None

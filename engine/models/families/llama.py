@@ -2,8 +2,7 @@
 
 from engine.layers.attention import Projections
 from engine.layers.context import Scope
-from engine.layers.mlp import GatedMLP
-from engine.models.families.family import Family
+from engine.models.families.family import MLP, Family
 
 
 class Llama(Family):
@@ -13,6 +12,5 @@ class Llama(Family):
         bias = self.config.attention_bias
         return Projections(qkv_bias=bias, output_bias=bias)
 
-    def mlp(self, scope: Scope) -> GatedMLP:
-        config = self.config
-        return GatedMLP(scope, config.hidden_size, config.intermediate_size, config.mlp_bias)
+    def mlp(self, layer: Scope, index: int) -> MLP:
+        return self.gated_mlp(layer / "mlp", index, bias=self.config.mlp_bias)

@@ -1,12 +1,13 @@
-"""Qwen3. It is Qwen2 with a norm on each query head and key head, and with optional biases."""
+"""Qwen3 and Qwen3-VL's text. Each query head and key head has a norm, and biases are optional."""
 
 from engine.layers.attention import Projections
-from engine.models.families.qwen2 import Qwen2
+from engine.models.families.family import WINDOWED, Family
 
 
-class Qwen3(Qwen2):
+class Qwen3(Family):
     architecture = "Qwen3ForCausalLM"
+    layer_types = WINDOWED
 
     def projections(self) -> Projections:
         bias = self.config.attention_bias
-        return Projections(qkv_bias=bias, output_bias=bias, head_norm_eps=self.config.rms_norm_eps)
+        return Projections(qkv_bias=bias, output_bias=bias, norms="each head")

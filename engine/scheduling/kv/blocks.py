@@ -1,9 +1,12 @@
 """Hands out KV blocks, counts their references, and finds full ones again by prefix hash."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
+
+from engine.step.plan import BlockCopies, Indices, no_indices
 
 # The rows that pad a step write their KV here, so this block is never handed out.
 SCRATCH_BLOCK = 0
@@ -21,6 +24,7 @@ class BlockAllocator:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
+        self._copy_sources = self._copy_targets = no_indices()
 
     @property
     def num_free(self) -> int:
@@ -58,16 +62,38 @@ class BlockAllocator:
                 self._block_by_hash[prefix_hash] = block
                 self._hash_by_block[block] = prefix_hash
 
-    def forget(self, blocks: list[int]) -> None:
-        """Take blocks out of the prefix cache, whether they are in use or not."""
-        for block in blocks:
-            if block in self._hash_by_block:
-                del self._block_by_hash[self._hash_by_block.pop(block)]
-            if block in self._evictable:
-                del self._evictable[block]
-                self._blank.append(block)
+    def find(self, prefix_hash: bytes) -> int | None:
+        return self._block_by_hash.get(prefix_hash)
 
-    def longest_prefix(self, prefix_hashes: list[bytes]) -> list[int]:
+    def forget(self, prefix_hash: bytes) -> None:
+        """Take a block out of the prefix cache, whether it is in use or not."""
+        if (block := self._block_by_hash.pop(prefix_hash, None)) is None:
+            return
+        del self._hash_by_block[block]
+        if block in self._evictable:
+            del self._evictable[block]
+            self._blank.append(block)
+
+    def must_copy(self, blocks: Blocks, sharers: Indices) -> Indices:
+        """Of these indices of shared `blocks`, those whose writer needs a copy.
+
+        That is all of them, except that if every user of a block writes now, one keeps it.
+        """
+        if not len(sharers):
+            return sharers
+        shared, first, count = np.unique(blocks[sharers], return_index=True, return_counts=True)
+        return np.delete(sharers, first[count == self.references[shared]])
+
+    def plan_copies(self, sources: Blocks, targets: Blocks) -> None:
+        self._copy_sources = np.append(self._copy_sources, sources)
+        self._copy_targets = np.append(self._copy_targets, targets)
+
+    def take_copies(self) -> BlockCopies:
+        copies = BlockCopies(sources=self._copy_sources, targets=self._copy_targets)
+        self._copy_sources = self._copy_targets = no_indices()
+        return copies
+
+    def longest_prefix(self, prefix_hashes: Iterable[bytes]) -> list[int]:
         blocks = []
         for prefix_hash in prefix_hashes:
             if (block := self._block_by_hash.get(prefix_hash)) is None:

@@ -18,7 +18,9 @@ def extend_prefix_hashes(sequence: Sequence, num_tokens: int, block_size: int) -
         for position, pixel_hash in zip(image.starts, image.hashes, strict=True):
             image_tiles[position // block_size] += position.to_bytes(8) + pixel_hash
     for block in range(len(hashes), num_tokens // block_size):
-        before = hashes[-1] if hashes else blake2b(request.salt).digest()
+        before = (
+            hashes[-1] if hashes else blake2b(request.salt).digest() + bytes([sequence.is_long])
+        )
         tokens = sequence.tokens[block * block_size : (block + 1) * block_size]
         content = before + tokens.tobytes() + image_tiles.get(block, b"")
         hashes.append(blake2b(content, digest_size=16).digest())

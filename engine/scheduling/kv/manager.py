@@ -1,36 +1,51 @@
 """The one owner of the KV cache on the host, for sequences and beams alike."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from engine.scheduling.kv.blocks import BlockAllocator, Blocks
+from engine.scheduling.kv.group import GroupTable
 from engine.scheduling.kv.hashes import extend_prefix_hashes
+from engine.scheduling.kv.states import StateTable
 from engine.scheduling.sequence import Sequence
-from engine.step.limits import Limits
+from engine.step.limits import Capacity
 from engine.step.plan import BlockCopies, BlockTableChanges, Indices, no_indices
 
 
+class Prefix(NamedTuple):
+    """The start of a sequence that need not be computed."""
+
+    num_tokens: int
+    # For each group: the last of the prefix's blocks, as many as its window needs.
+    blocks: list[list[int]]
+    # With linear attention: how many blocks have their KV cached, with or without a state.
+    num_shared_blocks: int = 0
+
+
 class KVManager:
-    """Keeps the block table: for each slot, the blocks that hold its tokens' KV, in order.
+    """Keeps a `GroupTable` for each group of layers, and the states of linear attention.
 
-    Each cell of the table is one reference to its block. Slots that start with the same tokens
-    share blocks. A slot gets its own copy of a shared block only when it must write to it.
+    Slots that start with the same tokens share blocks. A slot gets its own copy of a shared block
+    only when it must write to it.
 
-    The device has a copy of the table, which `take_changes` keeps up to date.
+    The device has a copy of the tables, side by side, which `take_changes` keeps up to date.
     """
 
-    def __init__(self, limits: Limits, capacity: int, prefix_caching: bool) -> None:
-        self.capacity = capacity
-        self._limits = limits
+    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+        self.capacity = capacity.num_blocks
+        self._limits = limits = capacity.limits
         self._prefix_caching = prefix_caching
-        self._allocator = BlockAllocator(capacity)
-        self._table = np.zeros((limits.num_slots, limits.blocks_per_sequence), np.int32)
-        self._num_blocks = np.zeros(limits.num_slots, np.int64)
-        # What the device has already: the first `_num_synced[slot]` blocks of a slot are in the
-        # row `_device_row[slot]` of its table. That is another slot's row after a fork.
+        self._allocator = allocator = BlockAllocator(capacity.num_blocks)
+        self.groups = [GroupTable(limits, index, allocator) for index in range(len(limits.windows))]
+        self._windowed = [group for group in self.groups if group.window]
+        self.states = None
+        if capacity.num_states:
+            self.states = StateTable(limits, capacity.num_states, prefix_caching)
+        # What the device has of a slot is in this row of its table. That is another slot's row
+        # after a fork.
         self._all_slots = np.arange(limits.num_slots)
         self._device_row = self._all_slots.copy()
-        self._num_synced = np.zeros(limits.num_slots, np.int64)
-        self._copy_sources = self._copy_targets = no_indices()
 
     @property
     def num_free(self) -> int:
@@ -41,28 +56,35 @@ class KVManager:
         return self.capacity - self._allocator.num_free
 
     def blocks_of(self, slot: int) -> Blocks:
-        return self._table[slot, : self._num_blocks[slot]]
+        return np.concatenate([group.blocks_of(slot) for group in self.groups])
 
     def count_distinct(self, slots: Indices) -> int:
         """How many blocks these forks of one sequence hold between them."""
-        return len(np.unique(self._table[slots, : self._num_blocks[slots[0]]]))
+        return sum(group.count_distinct(slots) for group in self.groups)
 
-    def count_in_use(self, blocks: list[int]) -> int:
-        return int(np.count_nonzero(self._allocator.references[blocks]))
+    def count_in_use(self, prefix: Prefix) -> int:
+        references = self._allocator.references
+        return sum(int(np.count_nonzero(references[blocks])) for blocks in prefix.blocks)
 
-    def find_prefix(self, sequence: Sequence) -> list[int]:
-        """The cached blocks that a sequence starts with.
+    def find_prefix(self, sequence: Sequence) -> Prefix:
+        """The longest that every group can go on from, and that has a state if the model does.
 
-        They stop short of its last token, which must go through the model to give logits. For the
+        It stops short of the last token, which must go through the model to give logits. For the
         same reason, a sequence whose prompt is scored finds none.
         """
         scored = sequence.prompt_logprobs is not None
         if not self._prefix_caching or scored or sequence.distrusts_cache:
-            return []
+            return Prefix(0, [[] for _ in self.groups])
         num_tokens, block_size = len(sequence.tokens), self._limits.block_size
         extend_prefix_hashes(sequence, num_tokens, block_size)
-        usable = (num_tokens - 1) // block_size
-        return self._allocator.longest_prefix(sequence.prefix_hashes[:usable])
+        end, blocks = self._find_blocks(sequence.prefix_hashes[: (num_tokens - 1) // block_size])
+        num_shared = end
+        while self.states:
+            hashes = sequence.prefix_hashes[:end]
+            if (with_state := self.states.longest_prefix(hashes)) == end:
+                break
+            end, blocks = self._find_blocks(hashes[:with_state])
+        return Prefix(end * block_size, blocks, num_shared)
 
     def cache_prefix(self, sequence: Sequence, start: int, end: int) -> None:
         """Let later sequences find the blocks that the tokens from `start` to `end` complete.
@@ -72,26 +94,57 @@ class KVManager:
         """
         if not self._prefix_caching:
             return
-        block_size = self._limits.block_size
-        extend_prefix_hashes(sequence, end, block_size)
-        full = slice(start // block_size, end // block_size)
-        blocks = self._table[sequence.slot, full].tolist()
-        self._allocator.remember(sequence.prefix_hashes[full], blocks)
+        size = self._limits.block_size
+        extend_prefix_hashes(sequence, end, size)
+        for group in self.groups:
+            group.remember(sequence.slot, sequence.prefix_hashes, start // size, end // size)
 
-    def uncache(self, blocks: list[int]) -> None:
-        self._allocator.forget(blocks)
+    def uncache(self, sequence: Sequence) -> None:
+        for group in self.groups:
+            group.forget(sequence.prefix_hashes)
+        if self.states:
+            self.states.forget(sequence.prefix_hashes)
 
-    def allocate(self, slot: int, num_tokens: int, prefix: list[int]) -> None:
-        """Give an empty slot blocks for its tokens, starting with those from `find_prefix`."""
-        count = self._limits.blocks_for(num_tokens)
-        self._allocator.claim_cached(prefix)
-        self._table[slot, : len(prefix)] = prefix
-        self._table[slot, len(prefix) : count] = self._allocator.allocate(count - len(prefix))
-        self._num_blocks[slot] = count
+    def allocate(self, sequence: Sequence, prefix: Prefix) -> None:
+        """Give a sequence's empty slot the prefix, and blocks for the rest of its tokens.
 
-    def free(self, slot: int) -> None:
-        self._allocator.release(self.blocks_of(slot))
-        self._clear(slot)
+        A group with a window gets those of the first chunk, and `slide` brings the others.
+        """
+        slot, num_tokens = sequence.slot, len(sequence.tokens)
+        end = prefix.num_tokens // self._limits.block_size
+        for group, blocks in zip(self.groups, prefix.blocks, strict=True):
+            group.adopt(slot, end, blocks)
+        for group in self.groups:
+            group.grow(slot, num_tokens, self.capacity)
+        if self.states:
+            hashes = sequence.prefix_hashes
+            self.states.allocate(slot, resumed_from=hashes[end - 1] if end else None)
+            if self._prefix_caching:
+                extend_prefix_hashes(sequence, num_tokens, self._limits.block_size)
+                self.states.want_checkpoints(slot, hashes, num_tokens, prefix.num_shared_blocks)
+
+    def slide(self, sequence: Sequence, position: int) -> int:
+        """Move the windows on to where a prefill is. Returns how many tokens have their blocks.
+
+        A block that another sequence shares does not come free, so there may be too few to go on.
+        """
+        slot, num_tokens = sequence.slot, len(sequence.tokens)
+        for group in self._windowed:
+            group.slide(np.array([slot]), np.array([position]))
+        share = self.num_free // max(len(self._windowed), 1)
+        return min([num_tokens, *(group.grow(slot, num_tokens, share) for group in self._windowed)])
+
+    def free(self, sequence: Sequence, num_computed: int) -> None:
+        """Empty its slot. What it has computed stays in the prefix cache for a while."""
+        slot = sequence.slot
+        self.cache_prefix(sequence, 0, num_computed)
+        for group in self.groups:
+            group.free(slot)
+        if self.states:
+            full_blocks = num_computed // self._limits.block_size
+            self.states.name_latest(slot, sequence.prefix_hashes[:full_blocks])
+            self.states.free(slot)
+        self._device_row[slot] = slot
 
     def fork(self, slots: Indices, parents: Indices, num_prompt_tokens: int) -> None:
         """Make each `slots[i]` share the blocks that `slots[parents[i]]` has, all at once.
@@ -103,91 +156,51 @@ class KVManager:
         The prompt's full blocks are the same in every slot, so they are not touched unless the
         number of slots in use changes. The work thus does not grow with the prompt.
         """
-        before = slots[: np.count_nonzero(self._num_blocks[slots])]
-        after = slots[: len(parents)]
-        length = self._num_blocks[slots[0]]
-        common = num_prompt_tokens // self._limits.block_size
-
-        tails = self._table[before, common:length]
-        self._table[after, common:length] = inherited = tails[parents]
-        self._allocator.retain(inherited.ravel())
-        self._allocator.release(tails.ravel())
-
-        sources = slots[parents]
-        self._num_blocks[after] = length
-        self._device_row[after] = self._device_row[sources]
-        self._num_synced[after] = self._num_synced[sources]
-
-        prompt, gained = self._table[slots[0], :common], len(after) - len(before)
-        if gained > 0:
-            self._allocator.retain(prompt, times=gained)
-            self._table[after[len(before) :], :common] = prompt
-        elif gained < 0:
-            self._allocator.release(prompt, times=-gained)
-            self._clear(before[len(after) :])
+        before, after = slots[: self.groups[0].count_in_use(slots)], slots[: len(parents)]
+        for group in self.groups:
+            group.fork(before, after, parents, num_prompt_tokens // self._limits.block_size)
+        if self.states:
+            self.states.fork(before, after, parents)
+        self._device_row[after] = self._device_row[slots[parents]]
+        emptied = before[len(after) :]
+        self._device_row[emptied] = emptied
 
     def free_forks(self, slots: Indices, num_prompt_tokens: int) -> None:
         self.fork(slots, no_indices(), num_prompt_tokens)
 
     def reserve(self, slots: Indices, positions: Indices) -> bool:
-        """Give each slot a block of its own for the token at its next position.
+        """Give each slot a block of its own for the token at its next position, in each group.
 
-        If too few blocks are free, this changes nothing and returns False.
+        If too few blocks are free, this gives none and returns False.
         """
-        columns = positions // self._limits.block_size
-        starts_block = columns == self._num_blocks[slots]
-        current = self._table[slots, columns]
-        shared = (self._allocator.references[current] > 1) & ~starts_block
-        copying = self._must_copy(current, np.flatnonzero(shared))
-        needy = np.concatenate([copying, np.flatnonzero(starts_block)])
-        if len(needy) > self.num_free:
+        for group in self._windowed:
+            group.slide(slots, positions)
+        writers = [group.find_writers(slots, positions) for group in self.groups]
+        if sum(len(some.slots) for some in writers) > self.num_free:
             return False
-
-        fresh = self._allocator.allocate(len(needy))
-        slots, columns = slots[needy], columns[needy]
-        self._table[slots, columns] = fresh
-        self._num_blocks[slots] = columns + 1
-        if len(copying):
-            self._num_synced[slots] = np.minimum(self._num_synced[slots], columns)
-            self._allocator.release(current[copying])
-            self._copy_sources = np.append(self._copy_sources, current[copying])
-            self._copy_targets = np.append(self._copy_targets, fresh[: len(copying)])
+        for group, some in zip(self.groups, writers, strict=True):
+            group.give_blocks(some)
+        if self.states:
+            self.states.unshare(slots)
         return True
 
     def take_changes(self) -> tuple[BlockTableChanges, BlockCopies]:
         """What the device must do before its next step, to catch up with the calls so far."""
         forked = np.flatnonzero(self._device_row != self._all_slots)
-        behind = np.flatnonzero(self._num_synced < self._num_blocks)
-        first_cells = behind * self._limits.blocks_per_sequence + self._num_synced[behind]
-        cells = _ranges(first_cells, self._num_blocks[behind] - self._num_synced[behind])
+        cells, blocks = zip(*(group.take_changes() for group in self.groups), strict=True)
         changes = BlockTableChanges(
             source_rows=self._device_row[forked],
             target_rows=forked,
-            cells=cells,
-            blocks=self._table.ravel()[cells].astype(np.int64),
+            cells=np.concatenate(cells),
+            blocks=np.concatenate(blocks, dtype=np.int64),
         )
-        copies = BlockCopies(sources=self._copy_sources, targets=self._copy_targets)
         self._device_row[forked] = forked
-        self._num_synced[behind] = self._num_blocks[behind]
-        self._copy_sources = self._copy_targets = no_indices()
-        return changes, copies
+        return changes, self._allocator.take_copies()
 
-    def _must_copy(self, blocks: Blocks, sharers: Indices) -> Indices:
-        """Of these indices of shared `blocks`, those whose writer needs a copy.
-
-        That is all of them, except that if every user of a block writes now, one keeps it.
-        """
-        if not len(sharers):
-            return sharers
-        shared, first, count = np.unique(blocks[sharers], return_index=True, return_counts=True)
-        return np.delete(sharers, first[count == self._allocator.references[shared]])
-
-    def _clear(self, slots: int | Indices) -> None:
-        self._num_blocks[slots] = self._num_synced[slots] = 0
-        self._device_row[slots] = slots
-
-
-def _ranges(starts: Indices, lengths: Indices) -> Indices:
-    """Runs of consecutive numbers, joined. Starts [10, 50] and lengths [2, 1] give [10, 11, 50]."""
-    offsets = (starts - (lengths.cumsum() - lengths)).repeat(lengths)
-    return offsets + np.arange(len(offsets))
+    def _find_blocks(self, prefix_hashes: list[bytes]) -> tuple[int, list[list[int]]]:
+        """A shorter prefix needs earlier blocks of a window, so the groups are asked again."""
+        while True:
+            ends, blocks = zip(*(group.find(prefix_hashes) for group in self.groups), strict=True)
+            if min(ends) == max(ends):
+                return ends[0], list(blocks)
+            prefix_hashes = prefix_hashes[: min(ends)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.constraints.states import GrammarState
 from engine.scheduling.kv.manager import KVManager
@@ -102,6 +103,8 @@ class StepDraft:
             table_changes=table_changes,
             block_copies=block_copies,
             image_tiles=self.image_tiles.finish(),
+            states=kv.states.plan(slots, positions, num_decodes) if kv.states else None,
+            long_rows=self._long_rows(running, slots) if running.short_context else None,
             sample_rows=sample_rows,
             sample_slots=sample_slots,
             sampler_setups=sampler_setups(self._starting),
@@ -124,6 +127,10 @@ class StepDraft:
     def _add_search(self, search: Search, first_row: int) -> None:
         self._searches.append(search)
         self._search_plans.append(search.join_step(first_row))
+
+    def _long_rows(self, running: SlotTable, slots: Indices) -> NDArray[np.bool]:
+        long_slots = [one.slots for one in self._searches if one.sequence.is_long]
+        return np.isin(slots, np.concatenate([np.flatnonzero(running.is_long), *long_slots]))
 
     def _samples(self) -> tuple[Indices, Indices]:
         """The row and the slot of each token to sample."""

@@ -7,7 +7,6 @@ because Triton chooses between compiling and interpreting when it is imported.
 import json
 import sys
 import tempfile
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -17,10 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 from triton.runtime.errors import OutOfResources
 
-from engine.execution.startup.kernels import observe
-from engine.kernels.gpu import tuning
-from engine.kernels.twins import trials
-from engine.kernels.twins.workload import Rotation
+from engine.kernels.gpu.attention import tuning
 from tests.engine.gpu_path.meta_card import meta_card
 from tests.engine.gpu_path.shapes import save_config
 from tests.engine.gpu_path.traffic import run_every_kind, token_bytes
@@ -48,37 +44,21 @@ def first_that_fits(tiles, milliseconds):
     return tuning.SMALLEST_TILE
 
 
-def like_gemma(engine):
-    """Its class rotates heads of 256 by itself, and caps its scores."""
-    runner = engine.executor.runner
-    workload = observe(runner.model, runner.kernels, 16)
-    triton = runner.kernels.paged_attention.__self__
-    workload = replace(
-        workload,
-        num_heads=8,
-        cache=replace(workload.cache, num_kv_heads=4, head_dim=256),
-        rotations=(Rotation(None, None),),
-        attention_specs=(replace(workload.attention_specs[0], softcap=50.0, window=4096),),
-    )
-    triton.tune(workload)
-    for kernel in ("rotate_and_store", "paged_attention"):
-        trials._TRIALS[kernel](triton, workload)
-
-
 def rehearse(case, compiler):
-    name, dtype, *variant = case.split(":")
+    """A case is a shape and a dtype, and then perhaps a format and the dtype of the cache."""
+    name, dtype, format, cache_dtype = [*case.split(":"), "", ""][:4]
     with tempfile.TemporaryDirectory() as folder, meta_card(compiler) as card:
-        save_config(name, folder, num_hidden_layers=1)
+        save_config(
+            name, folder, format, **{"num_hidden_layers": 1} if name in ("135m", "8b") else {}
+        )
         vocabulary = AutoConfig.from_pretrained(folder).vocab_size
+        settings = {"dtype": dtype, "kv_cache_dtype": cache_dtype or "auto"}
         with patch("engine.execution.graphs._sizes", lambda largest, _: [1, 17, largest]):
-            engine = card.start(folder, token_bytes(vocabulary), dtype=dtype)
+            engine = card.start(folder, token_bytes(vocabulary), **settings)
         assert not engine.executor.fallbacks, engine.executor.fallbacks
         warm = len(compiler.kernels)
         run_every_kind(engine)
         assert len(compiler.kernels) == warm, "a step caused a compilation after the start"
-        if variant:
-            with torch.inference_mode():
-                like_gemma(engine)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from engine.config import EngineConfig
 from engine.core import Engine
-from engine.kernels.gpu.attention import TileChoice
+from engine.kernels.gpu.attention.paged import TileChoice
 from engine.kernels.twins import trials
 
 GIB = 2**30
@@ -126,8 +126,19 @@ def _pinned(tensor):
     return tensor
 
 
-def _no_values(_name, shape):
-    return torch.empty(shape, device=META)
+NO_VALUES = SimpleNamespace(
+    read=lambda _, shape: torch.empty(shape, device=META),
+    shape_of=lambda _: None,
+    has_module=lambda _: False,
+)
+
+
+def _int4_product(x, tiles, group_size, scales_and_offsets):
+    """torch's own rule for this operator works only on its fake tensors."""
+    outputs, inputs = 8 * tiles.shape[0], 32 * tiles.shape[1] * tiles.shape[3]
+    assert (x.shape[1], x.dtype, x.is_contiguous()) == (inputs, torch.bfloat16, True)
+    assert scales_and_offsets.shape == (inputs // group_size, outputs, 2)
+    return x.new_empty(len(x), outputs)
 
 
 def _no_random_values(workload, *shape, seed=0):
@@ -159,10 +170,11 @@ def meta_card(compile_kernel=None, **options):
         "engine.execution.startup.kernels.judge": _judge_without_values,
         "engine.execution.graphs.capture": card.capture,
         "engine.execution.outputs.pending.Milestone.is_reached": lambda _: False,
-        "engine.models.loading.open_weights": lambda *_: SimpleNamespace(read=_no_values),
+        "engine.models.loading.open_weights": lambda *_: NO_VALUES,
         "engine.kernels.twins.workload.Workload.random": _no_random_values,
         "torch.Tensor.pin_memory": lambda tensor: _pinned(tensor.clone()),
         "torch.empty": empty_maybe_pinned,
+        "torch._weight_int4pack_mm": _int4_product,
         "torch.cuda.is_bf16_supported": lambda **_: True,
         "torch.cuda.mem_get_info": lambda: (card.free, card.total),
         "torch.cuda.memory_reserved": lambda: card.reserved,
@@ -172,7 +184,8 @@ def meta_card(compile_kernel=None, **options):
         "torch.cuda.set_sync_debug_mode": lambda _: None,
     }
     if compile_kernel is None:
-        stand_ins["engine.kernels.gpu.tuning.choose_tiles"] = lambda _: TileChoice()
+        stand_ins["torch.cuda.get_device_capability"] = lambda: (9, 0)
+        stand_ins["engine.kernels.gpu.attention.tuning.choose_tiles"] = lambda _: TileChoice()
     with ExitStack() as patches:
         for name, stand_in in stand_ins.items():
             patches.enter_context(patch(name, stand_in))

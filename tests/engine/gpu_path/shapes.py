@@ -1,5 +1,7 @@
 """Configs in the shapes of real models, for runs with random weights or none."""
 
+from copy import deepcopy
+
 from transformers import AutoConfig
 
 _KEYS = (
@@ -13,6 +15,8 @@ _KEYS = (
     "tie_word_embeddings",
 )
 _WINDOWS = {"use_sliding_window": True, "max_window_layers": 0, "sliding_window": 4096}
+_FACTORS = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+_LONGROPE = {"rope_parameters": _FACTORS, "partial_rotary_factor": 0.75}
 SHAPES = {
     "tiny": ("llama", (2, 96, 136, 6, 2, 16, 211, False), {}),
     "135m": ("llama", (30, 576, 1536, 9, 3, 64, 49152, True), {}),
@@ -20,12 +24,35 @@ SHAPES = {
     "8b": ("llama", (32, 4096, 14336, 32, 8, 128, 128256, False), {}),
     # With norms on queries and keys, and seven query heads for each KV head.
     "qwen3-windowed": ("qwen3", (2, 3584, 18944, 28, 4, 128, 151936, False), _WINDOWS),
+    "gemma3-4b": (
+        "gemma3_text",
+        (6, 2560, 10240, 8, 4, 256, 262208, True),
+        {"sliding_window": 1024},
+    ),
+    "gpt-oss-20b": (
+        "gpt_oss",
+        (2, 2880, 2880, 64, 8, 64, 201088, False),
+        {"num_local_experts": 32},
+    ),
+    "olmo3-7b": ("olmo3", (4, 4096, 11008, 32, 32, 128, 100278, False), {}),
+    "phi4-mini": ("phi3", (2, 3072, 8192, 24, 8, 128, 200064, True), _LONGROPE),
+    "glm4.5-air": ("glm4_moe", (2, 4096, 10944, 96, 8, 128, 151552, False), {}),
+    "qwen3.5-35b": ("qwen3_5_moe_text", (4, 2048, 512, 16, 2, 256, 248320, False), {}),
+}
+QUANTIZED = {
+    "awq": {"quant_method": "awq", "group_size": 128},
+    "gptq-8": {"quant_method": "gptq", "bits": 8},
+    "fp8": {"quant_method": "fp8"},
+    "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "mxfp4": {"quant_method": "mxfp4"},
 }
 
 
-def save_config(name, folder, **changes):
+def save_config(name, folder, format=None, **changes):
+    if format:
+        changes["quantization_config"] = QUANTIZED[format]
     family, sizes, extras = SHAPES[name]
     fields = dict(zip(_KEYS, sizes, strict=True)) | {"max_position_embeddings": 8192}
-    config = AutoConfig.for_model(family, dtype="bfloat16", **fields | extras | changes)
+    config = AutoConfig.for_model(family, dtype="bfloat16", **deepcopy(fields | extras | changes))
     config.save_pretrained(folder)
     return folder

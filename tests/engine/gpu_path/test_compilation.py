@@ -14,22 +14,35 @@ KERNELS = {
     "_copy_blocks",
     "_draw_in_blocks",
     "_rotate_and_store",
-    "_silu_multiply",
+    "_gated_activation",
     "attend",
 }
+OF_EXPERTS = {"_choose_experts", "_mix_experts", "_multiply"}
+OF_STATES = {"_convolve", "_delta_rule", "_gated_rms_norm", "_sigmoid_multiply"}
+ALL_KERNELS = KERNELS | OF_EXPERTS | OF_STATES | {"_dequantize_tiles", "_quantize_rows"}
+EVERY_KERNEL = ["qwen3.5-35b:bfloat16:fp8", "gpt-oss-20b:bfloat16:mxfp4:fp8", "8b:bfloat16:awq"]
+OTHER_SHAPES = ["135m:bfloat16:gptq-8", "qwen3-windowed:bfloat16", "olmo3-7b:bfloat16:fp8-block"]
+OLDER = ["gemma3-4b:{}:awq:fp8", "qwen3.5-35b:{}", "gpt-oss-20b:{}:mxfp4"]
+WITHOUT_OPERATORS = KERNELS | OF_EXPERTS | OF_STATES
+
+
+def older_card(capability, shared_kib, dtype, kernels):
+    cases = [case.format(dtype) for case in OLDER]
+    return pytest.param(capability, shared_kib, cases, kernels, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(
-    ("capability", "shared_kib", "cases"),
+    ("capability", "shared_kib", "cases", "names"),
     [
-        (90, 227, ["135m:bfloat16", "8b:bfloat16", "qwen3-windowed:bfloat16"]),
-        pytest.param(89, 99, ["8b:bfloat16:and-gemma"], marks=pytest.mark.long),
-        pytest.param(80, 163, ["8b:bfloat16"], marks=pytest.mark.long),
-        pytest.param(75, 64, ["8b:float16"], marks=pytest.mark.long),
+        (90, 227, EVERY_KERNEL, ALL_KERNELS),
+        pytest.param(90, 227, OTHER_SHAPES, KERNELS | {"_multiply"}, marks=pytest.mark.long),
+        older_card(89, 99, "bfloat16", WITHOUT_OPERATORS | {"_dequantize_tiles"}),
+        older_card(80, 163, "bfloat16", WITHOUT_OPERATORS | {"_dequantize_tiles"}),
+        older_card(75, 64, "float16", WITHOUT_OPERATORS),
     ],
-    ids=str,
+    ids=["90", "90, other shapes", "89", "80", "75"],
 )
-def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, cases):
+def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, cases, names):
     card = str(capability), str(shared_kib)
     result = subprocess.run(
         [sys.executable, "-m", "tests.engine.gpu_path.compile_for_gpu", *card, *cases],
@@ -39,7 +52,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, ca
     )
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["cubin"] > 0
         assert kernel["shared"] <= shared_kib * 1024, kernel

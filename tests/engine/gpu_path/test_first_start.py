@@ -1,7 +1,6 @@
 """A start on an unfamiliar machine works, or says why not."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,11 +13,12 @@ from deployments.app import with_device_chosen
 from deployments.config import Config
 from engine.config import EngineConfig, StartupError
 from engine.execution.startup.device import choose_device, choose_dtype
-from engine.execution.startup.kernels import load_triton, observe
-from engine.kernels.gpu import tuning
-from engine.kernels.gpu.attention import TileChoice
+from engine.execution.startup.kernels import load_triton
+from engine.execution.startup.observing import observe
+from engine.kernels.gpu.attention import tuning
+from engine.kernels.gpu.attention.paged import TileChoice
 from tests.engine.driving import start
-from tests.engine.gpu_path.meta_card import GIB, meta_card
+from tests.engine.gpu_path.meta_card import GIB, NO_VALUES, meta_card
 from tests.engine.gpu_path.shapes import save_config
 from tests.engine.gpu_path.traffic import run_every_kind, token_bytes
 
@@ -98,7 +98,7 @@ def start_with_memory(folder, monkeypatch, free_at_first, free_once_loaded, **se
 
         def load(*_):
             card.free, card.reserved = free_once_loaded * GIB, 3 * GIB
-            return SimpleNamespace(read=lambda _, shape: torch.empty(shape, device="meta"))
+            return NO_VALUES
 
         with monkeypatch.context() as patches:
             patches.setattr("engine.models.loading.open_weights", load)

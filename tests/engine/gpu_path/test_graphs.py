@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engine.execution import graphs
-from engine.kernels.gpu.tasks import TaskPlanner
+from engine.kernels.gpu.attention.tasks import TaskPlanner
 from tests.beams import assert_same_beams, scored, search
 from tests.engine.driving import (
     capture_stand_in_graphs,
@@ -31,7 +31,7 @@ def replays(triton_unchecked, monkeypatch):
     """The decodes and chunks of each replayed step. Rows that attention skips hold NaN."""
     poisoned = SimpleNamespace(**vars(torch))
     poisoned.empty_like = partial(torch.full_like, fill_value=torch.nan)
-    monkeypatch.setattr("engine.kernels.gpu.attention.torch", poisoned)
+    monkeypatch.setattr("engine.kernels.gpu.attention.paged.torch", poisoned)
     steps, plan, forward = [], TaskPlanner.plan, graphs.StepGraphs.forward
     planned = []
 
@@ -50,9 +50,9 @@ def replays(triton_unchecked, monkeypatch):
 
 @pytest.mark.parametrize("shortest_part", [256, 32], ids=["whole contexts", "split"])
 def test_mixed_steps_equal_transformers(tmp_path, replays, shortest_part, monkeypatch):
-    monkeypatch.setattr("engine.kernels.gpu.tasks._SHORTEST_PART", shortest_part)
-    monkeypatch.setattr("engine.kernels.gpu.tasks._PART_ALIGNMENT", 16)
-    monkeypatch.setattr("engine.kernels.gpu.tasks._PROGRAMS_WANTED", 16)
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._SHORTEST_PART", shortest_part)
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PART_ALIGNMENT", 16)
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", 16)
     monkeypatch.setattr(graphs, "_MAX_ROWS", 49)
     reference = save_tiny(tmp_path, "mistral", sliding_window=60)
     engine = start(tmp_path, max_num_seqs=3, max_num_beams=1, max_num_batched_tokens=50)
@@ -67,7 +67,7 @@ def test_mixed_steps_equal_transformers(tmp_path, replays, shortest_part, monkey
 
 
 def test_beams_equal_transformers(tiny_llama, replays, monkeypatch):
-    monkeypatch.setattr("engine.kernels.gpu.tasks._PROGRAMS_WANTED", 4)
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", 4)
     engine = start(tiny_llama.name, max_num_seqs=2, max_num_beams=4, max_num_batched_tokens=40)
     capture_stand_in_graphs(engine)
     job = {"prompt": random_prompts([21])[0], "width": 3, "max_tokens": 4}

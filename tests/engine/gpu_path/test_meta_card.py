@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 triton = pytest.importorskip("triton")
 
 from engine.execution.runner import Runner  # noqa: E402
 from engine.kernels.gpu.launching import FUSED_ARITHMETIC  # noqa: E402
+from engine.kernels.twins.trials import Verdict  # noqa: E402
 from engine.messages import SearchParams  # noqa: E402
 from tests.engine.driving import random_prompts, request  # noqa: E402
 from tests.engine.gpu_path.meta_card import META, meta_card  # noqa: E402
@@ -26,6 +28,38 @@ def test_no_step_does_what_a_gpu_forbids(tmp_path, shape, eager):
     assert engine.executor.fallbacks == ()
     assert engine.snapshot.kv_blocks * engine.executor.runner.kv_spec.block_bytes > 60e9
     assert bool(card.launches["graph"]) != eager
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "settings", "products"),
+    [
+        ("gemma3-4b", "awq", {"kv_cache_dtype": "fp8"}, {"int4pack_mm"}),
+        ("gpt-oss-20b", "mxfp4", {}, {"tiled_product"}),
+        ("gpt-oss-20b", None, {"enforce_eager": True}, {"grouped_mm"}),
+        ("olmo3-7b", None, {"quantization": "int8"}, {"tiled_product"}),
+        ("phi4-mini", "fp8", {}, {"scaled_mm"}),
+        ("glm4.5-air", "fp8", {}, {"scaled_mm", "tiled_product"}),
+        ("qwen3.5-35b", None, {}, {"grouped_mm"}),
+    ],
+    ids=str,
+)
+def test_nor_does_one_with_experts_states_or_codes(
+    tmp_path, shape, format, settings, products, monkeypatch
+):
+    tried = set()
+    # A product's twin would take a turn for every expert.
+    monkeypatch.setattr(
+        "engine.execution.startup.kernels.judge_product",
+        lambda product, *_: tried.add(product.name) or Verdict(True, ""),
+    )
+    with meta_card() as card:
+        folder = save_config(shape, tmp_path, format)
+        engine = card.start(
+            folder, token_bytes(AutoConfig.from_pretrained(folder).vocab_size), **settings
+        )
+        assert run_every_kind(engine) > 20
+    assert (card.faults, engine.executor.fallbacks, tried) == (set(), (), products)
+    assert bool(card.launches["graph"]) != ("enforce_eager" in settings)
 
 
 @pytest.mark.parametrize(

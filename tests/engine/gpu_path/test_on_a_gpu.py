@@ -8,8 +8,10 @@ import torch
 from engine.execution.outputs.stage import OutputStage
 from tests.beams import assert_same_beams, scored, search
 from tests.engine.driving import generate, random_prompts, start
+from tests.families import FAMILIES, save_family
 from tests.imaging import prepare
 from tests.models import save_tiny
+from tests.packing import FORMATS, pack
 from tests.pipeline import Pipeline
 from tests.vision import chat, noise
 
@@ -67,15 +69,33 @@ def assert_right_answers(engine, reference):
     assert regrets(reference, PROMPTS, outputs).max() < 1e-3
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_gives_transformers_answers(tiny_family, name, eager):
+    engine = start(tiny_family(name).name, device="cuda", enforce_eager=eager, max_num_seqs=16)
+    assert_right_answers(engine, tiny_family(name))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
+def test_each_format_passes_its_trials_in_bfloat16(tmp_path, format, cache_dtype):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
+    reference = pack(save_family(tmp_path / "plain", "qwen3_moe", **sizes), tmp_path, format)
+    settings = {"dtype": "bfloat16", "gpu_kernels": "auto", "kv_cache_dtype": cache_dtype}
+    engine = start(tmp_path / "packed", device="cuda", max_num_seqs=16, **settings)
+    assert engine.executor.fallbacks == ()
+    outputs = generate(engine, [{"prompt": prompt, "max_tokens": 12} for prompt in PROMPTS])
+    assert regrets(reference, PROMPTS, outputs).median() < 0.05
+
+
 def test_the_twins_alone_give_the_same_answers(tiny_llama):
     engine = start(tiny_llama.name, device="cuda", gpu_kernels="torch")
     assert_right_answers(engine, tiny_llama)
 
 
 def test_a_wrong_kernel_is_replaced_inside_the_graphs(tiny_llama, monkeypatch):
-    monkeypatch.setattr("engine.kernels.gpu.layers.silu_multiply", lambda x: x.chunk(2, 1)[0])
+    monkeypatch.setattr("engine.kernels.gpu.layers.gated_activation", lambda x, _: x.chunk(2, 1)[0])
     engine = start(tiny_llama.name, device="cuda", gpu_kernels="auto")
-    assert engine.executor.fallbacks == ("silu_multiply",)
+    assert engine.executor.fallbacks == ("gated_activation",)
     assert engine.executor.runner.has_graphs
     assert_right_answers(engine, tiny_llama)
 

@@ -13,18 +13,22 @@ import triton.language as tl  # noqa: E402
 from deployments import cli  # noqa: E402
 from engine.config import StartupError  # noqa: E402
 from engine.execution.cpu_graph import CpuGraph  # noqa: E402
-from engine.execution.startup.kernels import observe  # noqa: E402
+from engine.execution.startup.observing import observe  # noqa: E402
 from engine.kernels.twins.backend import TorchKernels  # noqa: E402
 from engine.kernels.twins.trials import judge, kernels_used  # noqa: E402
 from tests.engine.driving import generate, random_prompts, start  # noqa: E402
-from tests.models import save_tiny  # noqa: E402
+from tests.families import save_family  # noqa: E402
+from tests.models import SERVABLE_VOCABULARY, save_tiny  # noqa: E402
+from tests.packing import pack  # noqa: E402
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="see test_on_a_gpu.py")
 JOB = {"prompt": random_prompts([20])[0], "max_tokens": 4}
 
 
 @triton.jit
-def _forgets_the_gate(gate_up, output, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _forgets_the_gate(
+    gate_up, output, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SLOPE, CUBIC, OFFSET, LIMIT
+):
     columns = tl.arange(0, BLOCK)
     up = tl.load(gate_up + (2 * tl.program_id(0) + 1) * WIDTH + columns, columns < WIDTH)
     tl.store(output + tl.program_id(0) * WIDTH + columns, up, columns < WIDTH)
@@ -37,9 +41,9 @@ def _has_no_legal_shape(memory):
 
 @pytest.fixture
 def two_broken_kernels(like_a_gpu, monkeypatch):
-    monkeypatch.setattr("engine.kernels.gpu.layers._silu_multiply", _forgets_the_gate)
+    monkeypatch.setattr("engine.kernels.gpu.layers._gated_activation", _forgets_the_gate)
     broken = lambda memory, *_: _has_no_legal_shape[(1,)](memory)  # noqa: E731
-    monkeypatch.setattr("engine.kernels.gpu.copying.copy_blocks", broken)
+    monkeypatch.setattr("engine.kernels.gpu.attention.copying.copy_blocks", broken)
 
 
 def run_check(capsys, *arguments):
@@ -51,14 +55,40 @@ def run_check(capsys, *arguments):
 
 def test_broken_kernels_are_named_and_replaced(tiny_llama, two_broken_kernels, caplog):
     engine = start(tiny_llama.name, block_size=16)
-    assert engine.executor.fallbacks == ("silu_multiply", "copy_blocks")
-    assert "The kernel silu_multiply differs from its twin by" in caplog.text
+    assert engine.executor.fallbacks == ("gated_activation", "copy_blocks")
+    assert "The kernel gated_activation differs from its twin by" in caplog.text
     assert "The kernel copy_blocks fails with" in caplog.text
     assert generate(engine, [JOB | {"n": 2}]) == [tiny_llama.greedy(**JOB)] * 2
 
 
+def test_the_kernels_of_experts_states_and_codes_are_tried_and_replaced(
+    tiny_family, like_a_gpu, tmp_path, monkeypatch
+):
+    reference = pack(tiny_family("qwen3_5_moe_text"), tmp_path, "awq")
+    # The others are tried in other tests, and the interpreter is slow.
+    wanted = {
+        "route",
+        "mix_experts",
+        "convolve",
+        "delta_rule",
+        "gated_rms_norm",
+        "sigmoid_multiply",
+    }
+    used = lambda workload: [name for name in kernels_used(workload) if name in wanted]  # noqa: E731
+    monkeypatch.setattr("engine.execution.startup.kernels.kernels_used", used)
+    monkeypatch.setattr("engine.kernels.gpu.recurrence.convolve", lambda x, *_: x)
+    monkeypatch.setattr(
+        "engine.kernels.gpu.products.tiled.TiledProduct.multiply",
+        lambda self, x, routing=None: x.new_ones(*x.shape[:-1], self._weight.shape[-2]),
+    )
+    engine = start(tmp_path / "packed", max_num_batched_tokens=4)
+    assert engine.executor.fallbacks == ("tiled_product", "convolve")
+    job = {"prompt": [5, 6, 7], "max_tokens": 2}
+    assert generate(engine, [job]) == [reference.greedy(**job)]
+
+
 def test_a_key_forces_either(tiny_llama, like_a_gpu, monkeypatch, caplog):
-    monkeypatch.setattr("engine.kernels.gpu.layers._silu_multiply", _forgets_the_gate)
+    monkeypatch.setattr("engine.kernels.gpu.layers._gated_activation", _forgets_the_gate)
     right = [tiny_llama.greedy(**JOB)]
     assert generate(start(tiny_llama.name, gpu_kernels="torch"), [JOB]) == right
     assert not caplog.text
@@ -84,7 +114,7 @@ def _ignoring(name):
     rotate, attention, sample = kernels.rotate_and_store, kernels.paged_attention, kernels.sample
     if name == "the window":
         kernels.paged_attention = lambda *step: (
-            lambda queries, cache, spec: attention(*step)(
+            lambda queries, cache, spec, _: attention(*step)(
                 queries, cache, type(spec)(scale=spec.scale)
             )
         )
@@ -97,7 +127,7 @@ def _ignoring(name):
             logits, tables._replace(masks=torch.full_like(tables.masks, -1)), *rows
         )
     elif name == "a NaN":
-        kernels.silu_multiply = lambda x: torch.full_like(x.chunk(2, 1)[0], torch.nan)
+        kernels.gated_activation = lambda x, _: torch.full_like(x.chunk(2, 1)[0], torch.nan)
     return kernels
 
 
@@ -107,11 +137,12 @@ def _ignoring(name):
         ("the window", "paged_attention"),
         ("the head norms", "rotate_and_store"),
         ("the masks", "sample"),
-        ("a NaN", "silu_multiply"),
+        ("a NaN", "gated_activation"),
     ],
 )
 def test_the_trials_use_the_models_own_settings(tmp_path, overlooked, kernel):
     windows = {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 2000}
+    windows["max_position_embeddings"] = 4096
     runner = start(save_tiny(tmp_path, "qwen3", head_dim=16, **windows).name).executor.runner
     workload, backend = observe(runner.model, runner.kernels, 16), _ignoring(overlooked)
     failed = [name for name in kernels_used(workload) if not judge(name, backend, workload).passed]
@@ -126,12 +157,21 @@ def test_check_passes_on_this_cpu(small_model, capsys):
     assert "a prompt of 512 tokens" in report
 
 
+def test_check_tries_the_kernels_of_experts_and_states(small_model, tmp_path, capsys):
+    save_family(tmp_path, "qwen3_5_moe_text", vocab_size=SERVABLE_VOCABULARY)
+    small_model.tokenizer.save_pretrained(tmp_path)
+    status, report = run_check(capsys, str(tmp_path), "-q", "int8", "--kv-cache-dtype", "fp8")
+    assert (status, report.splitlines()[-1]) == (0, "No faults.")
+    for line in ("route", "mix_experts", "convolve", "delta_rule", "steps with graphs"):
+        assert f"ok    {line} " in report
+
+
 def test_check_fails_on_a_broken_kernel(small_model, two_broken_kernels, capsys, monkeypatch):
     # The interpreter would take minutes over the rest.
     monkeypatch.setattr("engine.check.steps._PROMPT_LENGTHS", (3,))
     monkeypatch.setattr("engine.check.steps.timed_shapes", lambda _: [])
     status, report = run_check(capsys, small_model.name)
-    assert (status, report.splitlines()[-1]) == (1, "Faults: silu_multiply, copy_blocks.")
+    assert (status, report.splitlines()[-1]) == (1, "Faults: gated_activation, copy_blocks.")
     assert "ok    steps without" in report
 
 

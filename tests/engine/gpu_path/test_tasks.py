@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.kernels.gpu import tasks
-from engine.kernels.gpu.tasks import TaskPlanner, count_keys_read
+from engine.kernels.gpu.attention import tasks
+from engine.kernels.gpu.attention.tasks import TaskPlanner, count_keys_read
 from engine.kernels.interface import SharedPrefix
 
 PLANNER = TaskPlanner(num_kv_heads=8, rows_per_block=32, block_size=16)

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, SharedPrefix
+from engine.kernels.quantized import FP8
+from engine.kv_cache import KVCache, KVCacheSpec
 from tests.engine.kernels.test_layers import rms_norm
 
 # Each sequence as (tokens already cached, tokens in this step). Decodes come first.
@@ -44,11 +46,12 @@ def make_layout(device, decodes, chunks, block_size=16, shared=(), two_way=None)
     )
 
 
-def check(backend, layout, heads, kv_heads, dim, **rule):
+def check(backend, layout, heads, kv_heads, dim, with_sinks=False, **rule):
     """Cells that no sequence has written hold NaN, as they may after another request."""
     spec, size = AttentionSpec(**{"scale": dim**-0.5} | rule), layout.block_size
     cache, parts = backend.random_cache(layout.block_table.numel(), kv_heads, size, dim)
     queries = backend.random(len(layout.slots), heads, dim)
+    sinks = 3 + backend.random(heads).float() if with_sinks else None
     table, stored = layout.block_table.cpu(), torch.stack(parts).double().cpu()
     written, expected = torch.zeros(table.numel(), size, dtype=torch.bool), []
     rows = (layout.slots.tolist(), layout.positions.tolist(), layout.last_visible.tolist())
@@ -59,13 +62,16 @@ def check(backend, layout, heads, kv_heads, dim, **rule):
         pairs = stored[:, table[slot, seen // size], :, seen % size]
         keys, values = pairs.repeat_interleave(heads // kv_heads, 2).unbind(1)
         scores, cap = torch.einsum("hd,khd->hk", query, keys) * spec.scale, spec.softcap
-        weights = ((scores / cap).tanh() * cap if cap else scores).softmax(dim=1)
+        scores = (scores / cap).tanh() * cap if cap else scores
+        if with_sinks:
+            scores = torch.cat([scores, sinks.cpu()[:, None]], dim=1)
+        weights = scores.softmax(dim=1)[:, : len(seen)]
         expected.append(torch.einsum("hk,khd->hd", weights, values))
     for part in parts:
         part.masked_fill_(~written[:, None, :, None].to(backend.device), torch.nan)
 
     attention = backend.kernels.attention(layout, heads // kv_heads, kv_heads)
-    backend.assert_close(attention.attend(queries, cache, spec), torch.stack(expected))
+    backend.assert_close(attention.attend(queries, cache, spec, sinks), torch.stack(expected))
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -86,13 +92,38 @@ def test_head_shapes_match_dense_attention(backend, heads, kv_heads, dim, block_
 @pytest.mark.parametrize("window", [0, 150])
 def test_split_contexts_match_dense_attention(triton_backend, programs, window, monkeypatch):
     """Decodes, the prompt and the own tokens of beams, and chunks are each split into parts."""
-    monkeypatch.setattr("engine.kernels.gpu.tasks._PROGRAMS_WANTED", programs)
-    monkeypatch.setattr("engine.kernels.gpu.tasks._SHORTEST_PART", 64)
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", programs)
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._SHORTEST_PART", 64)
     decodes, search = [0, 400, 330, 330, 330, 15], SharedPrefix(2, 3, 200)
     layout = make_layout(
         triton_backend.device, decodes, [(250, 20)], shared=[search], two_way=slice(10, 24)
     )
-    check(triton_backend, layout, heads=4, kv_heads=1, dim=16, window=window)
+    check(triton_backend, layout, 4, 1, 16, window=window, with_sinks=bool(window))
+
+
+@pytest.mark.parametrize(
+    "backend", ["host-float32", "sse2-float16", "triton-float32", "twins-float32"], indirect=True
+)
+def test_an_fp8_cache_is_rounded_as_torch_does_and_read_exactly(backend):
+    codes = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (codes[1:] + codes[:-1]) / 2
+    numbers = torch.cat([codes, ties, ties * 1.01, ties * 0.99, torch.tensor([449, 6e4] * 3 + [0])])
+    values = torch.cat([numbers, -numbers]).view(-1, 1, 16).to(backend.device)
+    layout = make_layout(backend.device, [0] * len(values), [])
+    spec = KVCacheSpec(
+        num_layers=1,
+        num_kv_heads=1,
+        head_dim=16,
+        block_size=16,
+        dtype=FP8,
+        transposed_keys=backend.kernels.transposed_keys,
+    )
+    [cache] = KVCache(spec, len(values), backend.device).layers
+    attention = backend.kernels.attention(layout, 1, 1)
+    queries = attention.rotate_and_store(values.repeat(1, 3, 1), None, None, cache)
+    # Each row sees one key, so its output is that key's value.
+    output = attention.attend(queries, cache, AttentionSpec(scale=1e-6))
+    assert torch.equal(output, values.clamp(-448, 448).to(FP8).float())
 
 
 def test_a_graphs_few_programs_take_all_the_tasks(triton_backend):

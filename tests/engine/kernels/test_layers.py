@@ -23,7 +23,7 @@ def check_norm(backend, rows, width, adding, scale=1.0):
 def check_silu(backend, rows, width, scale=1.0):
     gate_up = backend.random(rows, 2 * width) * scale
     gate, up = gate_up.double().chunk(2, dim=1)
-    backend.assert_close(backend.kernels.silu_multiply(gate_up), functional.silu(gate) * up)
+    backend.assert_close(backend.kernels.gated_activation(gate_up), functional.silu(gate) * up)
 
 
 @pytest.mark.parametrize("width", [64, 576, 5120])
@@ -33,7 +33,7 @@ def test_add_rms_norm(backend, width, adding):
 
 
 @pytest.mark.parametrize("width", [136, 1024, 2500])
-def test_silu_multiply(backend, width):
+def test_gated_activation(backend, width):
     check_silu(backend, 3, width)
 
 

@@ -70,7 +70,7 @@ def edited(tiny_llama, tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type.*dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method.*hqq"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ({"hidden_size": "wide"}, "config.json.*hidden_size"),

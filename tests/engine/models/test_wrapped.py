@@ -42,7 +42,7 @@ def tiny(folder, family, **changes):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_logits_and_batches_equal_transformers(name, tmp_path):
     reference = tiny(tmp_path, ARCHITECTURES[name][0], **ARCHITECTURES[name][1])
-    engine = start(tmp_path, max_num_batched_tokens=29)
+    engine = start(tmp_path, max_num_batched_tokens=29, model_impl="transformers")
     assert isinstance(engine.executor.runner.model, WrappedDecoder)
     prompt, *others = random_prompts([100, 3, 40, 17])
     logits, output = logits_seen(engine, {"prompt": prompt, "max_tokens": 20})
@@ -58,7 +58,7 @@ def test_logits_and_batches_equal_transformers(name, tmp_path):
 def test_beams_equal_transformers(tmp_path):
     reference = tiny(tmp_path, "gemma2", **ARCHITECTURES["gemma2"][1])
     job = {"prompt": random_prompts([70])[0], "width": 12, "max_tokens": 9}
-    [beams] = search(start(tmp_path), [job])
+    [beams] = search(start(tmp_path, model_impl="transformers"), [job])
     assert_same_beams(scored(beams), reference.beams(**job))
 
 
@@ -82,11 +82,11 @@ def test_graphs_padding_and_running_ahead(engine_of, tiny_llama):
 def test_what_is_not_honoured_is_refused_by_name(tmp_path, family, changes, settings, named):
     tiny(tmp_path, family, **changes)
     with pytest.raises(StartupError, match=named):
-        start(tmp_path, **settings)
+        start(tmp_path, model_impl="transformers", **settings)
 
 
 def test_missing_weights_are_refused_and_dummy_ones_need_none(tmp_path):
-    tiny(tmp_path, "olmo2")
+    tiny(tmp_path, "olmo")
     file = tmp_path / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"num_hidden_layers": 3}))
     with pytest.raises(StartupError, match=r"lacks the tensor model\.layers\.2"):

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 import numpy as np
+from hypothesis import strategies as st
 
 from engine.messages import ALTERNATIVE, CANDIDATE
 from engine.scheduling.scheduler import Scheduler
@@ -23,37 +24,61 @@ def next_token(context, sample_index):
     return hash((tuple(context), sample_index)) % VOCABULARY
 
 
-def limits_of(max_model_len, max_sequences, max_step_tokens, block_size, max_beams=0):
+def limits_of(max_model_len, max_sequences, max_step_tokens, block_size, max_beams=0, **others):
     return Limits(
         max_model_len=max_model_len,
         max_sequences=max_sequences,
         max_step_tokens=max_step_tokens,
         block_size=block_size,
         max_beams=max_beams,
+        **others,
     )
 
 
-def scheduler_of(limits, num_blocks, prefix_caching):
-    return Scheduler(Capacity(limits=limits, num_blocks=num_blocks), prefix_caching)
+def scheduler_of(limits, num_blocks, prefix_caching, num_states=0):
+    capacity = Capacity(limits=limits, num_blocks=num_blocks, num_states=num_states)
+    return Scheduler(capacity, prefix_caching)
+
+
+# The windows of a model's groups of layers, and how many states it has beyond one for each slot.
+cache_kinds = st.sampled_from(
+    [((0,), 0), ((0,), 0), ((3,), 0), ((5, 0, 5), 0), ((2, 9), 0), ((0,), 1), ((0,), 6)]
+)
+
+
+def cramped_scheduler(limits, spare_blocks, spare_states, prefix_caching):
+    """With little more room than one sequence needs."""
+    blocks = limits.blocks_in_all_groups(limits.max_model_len) + spare_blocks
+    states = spare_states and limits.max_sequences + limits.max_beams + spare_states
+    return scheduler_of(limits, blocks, prefix_caching, states)
 
 
 class Device:
-    """Each cache cell holds its whole prefix, so any wrong sharing or copying shows."""
+    """Each cache cell and each state holds its whole prefix, so any wrong sharing shows."""
 
     def __init__(self, limits):
         self.limits = limits
-        self.table = np.zeros((limits.num_slots, limits.blocks_per_sequence), int)
+        self.table = np.zeros((limits.num_slots, len(limits.windows), limits.group_columns), int)
         self.cache = defaultdict(lambda: [None] * limits.block_size)
-        self.last_token, self.sample_index = {}, {}
+        self.states, self.last_token, self.sample_index = {}, {}, {}
 
-    def cell(self, slot, position):
+    def cell(self, slot, group, position):
         column, offset = divmod(position, self.limits.block_size)
-        return self.cache[self.table[slot, column]], offset
+        return self.cache[self.table[slot, group, column]], offset
+
+    def prefix_at(self, slot, group, position):
+        block, offset = self.cell(slot, group, position)
+        writer, prefix = block[offset]
+        assert writer == group
+        return prefix
 
     def context(self, slot, position):
-        prefixes = [block[at] for block, at in (self.cell(slot, p) for p in range(position + 1))]
-        assert all(prefix == prefixes[-1][: p + 1] for p, prefix in enumerate(prefixes))
-        return prefixes[-1]
+        """Reads all that attention would."""
+        context = self.prefix_at(slot, 0, position)
+        for group, window in enumerate(self.limits.windows):
+            for seen in range(max(position + 1 - window, 0) if window else 0, position + 1):
+                assert self.prefix_at(slot, group, seen) == context[: seen + 1]
+        return context
 
     def catch_up(self, changes, copies):
         self.table[changes.target_rows] = self.table[changes.source_rows]
@@ -63,8 +88,30 @@ class Device:
             self.cache[target] = self.cache[source].copy()
 
     def write(self, slot, position, token):
-        block, offset = self.cell(slot, position)
-        block[offset] = (*(self.context(slot, position - 1) if position else ()), token)
+        prefix = (*(self.prefix_at(slot, 0, position - 1) if position else ()), token)
+        for group in range(len(self.limits.windows)):
+            block, offset = self.cell(slot, group, position)
+            block[offset] = group, prefix
+
+    def update_states(self, plan):
+        copies, states, checkpoints = (
+            plan.states.copies,
+            plan.states.states,
+            plan.states.checkpoints,
+        )
+        assert not {*copies.sources} & {*copies.targets}
+        assert len({*zip(states, plan.slots, strict=True)}) == len({*states}), "a state is shared"
+        saved = checkpoints[checkpoints > 0]
+        assert len({*saved} - {*states}) == len(saved)
+        self.states |= {
+            to: self.states[of] for of, to in zip(copies.sources, copies.targets, strict=True)
+        }
+        for slot, position, state, checkpoint in zip(
+            plan.slots, plan.positions, states, checkpoints, strict=True
+        ):
+            context = self.context(slot, position)
+            assert position == 0 or self.states[state] == context[:-1]
+            self.states[state] = self.states[checkpoint] = context
 
     def run(self, plan):
         assert 0 < len(plan.slots) <= self.limits.max_step_tokens + len(plan.beam_token_ids)
@@ -72,6 +119,10 @@ class Device:
         self.sample_index |= {setup.slot: setup.sample_index for setup in plan.sampler_setups}
         for slot, position, token in zip(plan.slots, plan.positions, plan.token_ids, strict=True):
             self.write(slot, position, self.last_token[slot] if token == LAST_SAMPLED else token)
+        for slot, position in zip(plan.slots, plan.positions, strict=True):
+            self.context(slot, position)
+        if plan.states:
+            self.update_states(plan)
         for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
             context = self.context(plan.slots[row], plan.positions[row])
             self.last_token[slot] = next_token(context, self.sample_index[slot])
@@ -96,6 +147,10 @@ def audit_blocks(kv, slots):
     held = Counter(block for slot in slots for block in kv.blocks_of(slot).tolist())
     assert kv._allocator.references.tolist() == [held[block] for block in range(kv.capacity + 1)]
     assert kv.num_free == kv.capacity - len(held)
+    if kv.states:
+        references = kv.states._allocator.references
+        held = Counter(kv.states._states[list(slots)].tolist())
+        assert references[1:].tolist() == [held[state] for state in range(1, len(references))]
 
 
 def audit(scheduler):
@@ -122,5 +177,5 @@ def audit(scheduler):
     assert scheduler.take_snapshot().demand == max(
         len(scheduler.sequences) / limits.max_sequences,
         sum(one.request.width for one in scheduler.sequences.values()) / (limits.max_beams or 1),
-        (kv.num_used + limits.blocks_for(queued_tokens)) / kv.capacity,
+        (kv.num_used + len(limits.windows) * limits.blocks_for(queued_tokens)) / kv.capacity,
     )

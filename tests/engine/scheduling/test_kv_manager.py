@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from engine.scheduling.kv.manager import KVManager
 from engine.scheduling.sequence import Sequence
+from engine.step.limits import Capacity
 from tests.engine.driving import request
 from tests.engine.scheduling.device import Device, audit_blocks, limits_of
 
@@ -27,10 +28,10 @@ class Family:
         prefix = self.kv.find_prefix(sequence)
         if limits.blocks_for(len(prompt)) - self.kv.count_in_use(prefix) > self.kv.num_free:
             return
-        self.kv.allocate(sequence.slot, len(prompt), prefix)
+        self.kv.allocate(sequence, prefix)
         self.kv.cache_prefix(sequence, 0, len(prompt))
         self.device.catch_up(*self.kv.take_changes())
-        for position in range(len(prefix) * limits.block_size, len(prompt)):
+        for position in range(prefix.num_tokens, len(prompt)):
             self.device.write(sequence.slot, position, prompt[position])
         self.prompt, self.texts = tuple(prompt), [tuple(prompt)]
 
@@ -77,7 +78,7 @@ def test_any_forks_and_writes_keep_every_slots_tokens_and_leak_no_block(
     events, block_size, capacity, caching
 ):
     limits = limits_of(MAX_LENGTH, FAMILIES * WIDTH, 64, block_size)
-    kv, device = KVManager(limits, capacity, caching), Device(limits)
+    kv, device = KVManager(Capacity(limits=limits, num_blocks=capacity), caching), Device(limits)
     families = [Family(number, kv, device) for number in range(FAMILIES)]
     for family in families:
         family.prefill([1, 2, 1])
@@ -95,8 +96,13 @@ def test_any_forks_and_writes_keep_every_slots_tokens_and_leak_no_block(
 
 
 def test_a_fork_sends_the_device_none_of_the_prompt_and_copies_only_shared_blocks():
-    kv, slots = KVManager(limits_of(4096, 30, 64, 4), 2000, prefix_caching=False), np.arange(30)
-    kv.allocate(0, 4001, prefix=[])
+    capacity, message = (
+        Capacity(limits=limits_of(4096, 30, 64, 4), num_blocks=2000),
+        request([1] * 4001, 1),
+    )
+    kv, slots = KVManager(capacity, prefix_caching=False), np.arange(30)
+    sequence = Sequence(id=0, request=message, tokens=message.prompt, slot=0)
+    kv.allocate(sequence, kv.find_prefix(sequence))
     kv.take_changes()
     sent = []
     for position, parents in [(4001, slots * 0), (4002, slots[::-1]), (4003, slots // 2)]:

@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 from engine.messages import Finish, SearchParams
 from engine.scheduling.sequence import Status
 from tests.engine.driving import request
-from tests.engine.scheduling.device import Device, audit, limits_of, next_token, scheduler_of
+from tests.engine.scheduling.device import (
+    Device,
+    audit,
+    cache_kinds,
+    cramped_scheduler,
+    limits_of,
+    next_token,
+    scheduler_of,
+)
 
 STOP = 0
 MAX_LENGTH = 32
@@ -25,7 +33,7 @@ arrivals = st.tuples(
 )
 
 
-@settings(max_examples=500)
+@settings(max_examples=700)
 @given(
     events=st.lists(st.one_of(arrivals, st.integers(0, 20), st.none()), min_size=8, max_size=50),
     block_size=st.sampled_from([1, 2, 4, 8]),
@@ -34,12 +42,14 @@ arrivals = st.tuples(
     spare_blocks=st.integers(0, 8),
     caching=st.booleans(),
     ahead=st.integers(0, 1),
+    caches=cache_kinds,
 )
 def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
-    events, block_size, sequences, spare_tokens, spare_blocks, caching, ahead
+    events, block_size, sequences, spare_tokens, spare_blocks, caching, ahead, caches
 ):
-    limits = limits_of(MAX_LENGTH, sequences, sequences + spare_tokens, block_size)
-    scheduler = scheduler_of(limits, limits.blocks_per_sequence + spare_blocks, caching)
+    windows, spare_states = caches
+    limits = limits_of(MAX_LENGTH, sequences, sequences + spare_tokens, block_size, windows=windows)
+    scheduler = cramped_scheduler(limits, spare_blocks, spare_states, caching)
     device, in_flight = Device(limits), deque()
     expected, outputs, finishes = [], defaultdict(list), {}
 

@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 from engine.messages import Finish, SearchParams, Survivors
 from engine.scheduling.searches import longest_search
 from tests.engine.driving import request
-from tests.engine.scheduling.device import Device, audit, limits_of, logprobs_after, scheduler_of
+from tests.engine.scheduling.device import (
+    Device,
+    audit,
+    cache_kinds,
+    cramped_scheduler,
+    limits_of,
+    logprobs_after,
+    scheduler_of,
+)
 
 STOP, MAX_LENGTH, MAX_BEAMS = 0, 32, 8
 
@@ -45,13 +53,20 @@ arrivals = st.tuples(
     spare_blocks=st.integers(0, 12),
     caching=st.booleans(),
     ahead=st.integers(0, 1),
+    caches=cache_kinds,
 )
 def test_random_searches_samples_and_aborts_get_right_candidates_and_leak_nothing(
-    events, block_size, sequences, spare_tokens, spare_blocks, caching, ahead
+    events, block_size, sequences, spare_tokens, spare_blocks, caching, ahead, caches
 ):
-    limits = limits_of(MAX_LENGTH, sequences, sequences + spare_tokens, block_size, MAX_BEAMS)
-    capacity = limits.blocks_per_sequence + spare_blocks
-    scheduler, device = scheduler_of(limits, capacity, caching), Device(limits)
+    windows, spare_states = caches
+    limits = limits_of(
+        MAX_LENGTH, sequences, sequences + spare_tokens, block_size, MAX_BEAMS, windows=windows
+    )
+    scheduler, device = (
+        cramped_scheduler(limits, spare_blocks, spare_states, caching),
+        Device(limits),
+    )
+    capacity = scheduler.take_snapshot().kv_blocks
     sent, aborted, seen, in_flight, replies = [], set(), defaultdict(list), deque(), []
 
     def record(batches):

@@ -56,6 +56,8 @@ class _Run:
     blocks: Pointer
     start: Value
     length: Value
+    # How many of them lie in blocks behind the window. Those may belong to others by now.
+    freed: Value
 
 
 class _Queries:
@@ -81,6 +83,9 @@ class _Queries:
             (self._weighted + at)[span] = vector(0.0)
         self._peaks[query], self._totals[query * target().lanes] = _LOWEST_PEAK, vector(0.0)
         self._first_visible[query], self._last_visible[query] = first, last
+
+    def add_sink(self, query: Value, score: Value) -> None:
+        self._peaks[query], self._totals[query * target().lanes] = score * LOG2_E, 1.0
 
     def attend(self, first_query: Value, end_query: Value, run: _Run) -> None:
         for query, height in row_blocks(first_query, end_query, multiple_of=self._group_size):
@@ -156,7 +161,7 @@ class _Queries:
                 for row, earlier in enumerate(weighted)
             ]
             # It stops at the last key. What an earlier sequence left beyond it may not be finite.
-            for first_key in loop(0, run.length, size):
+            for first_key in loop(run.freed, run.length, size):
                 page = head.values + run.blocks[(run.start + first_key) // size] * head.block_stride
                 weights = [self._scores + row * _RUN_KEYS + first_key for row in range(height)]
                 for key in loop(0, minimum(run.length - first_key, size)):
@@ -170,6 +175,7 @@ class _Queries:
 def _attend(
     task: Task,
     inputs: Pointer,
+    sinks: Pointer | None,
     keys: Pointer,
     values: Pointer,
     block_stride: Value,
@@ -211,6 +217,8 @@ def _attend(
             queries.load(
                 query, inputs + place_of(query), scale, first_visible(row), row.last_visible
             )
+            if sinks:
+                queries.add_sink(query, sinks[task.column * group_size + query % group_size])
             end.set(maximum(end, row.last_visible + 1))
 
         start = Variable(first_visible(leader) // _RUN_KEYS * _RUN_KEYS)
@@ -220,9 +228,10 @@ def _attend(
             rows_at_once = where(is_shared, num_rows, 1)
             limit = where(is_shared, minimum(end, leader.shared_keys), end)
             length = minimum(limit - start, _RUN_KEYS)
+            freed = maximum(first_visible(leader) - start, 0) // block_size * block_size
             for index in loop(0, num_rows, rows_at_once):
                 blocks = Row(row_table, task.first_row + index, block_table).blocks
-                run = _Run(blocks=blocks, start=start.get(), length=length)
+                run = _Run(blocks=blocks, start=start.get(), length=length, freed=freed)
                 queries.attend(index * group_size, (index + rows_at_once) * group_size, run)
             start += length
 

@@ -32,7 +32,7 @@ class PagedAttention:
         (rows, all_heads, head_dim), num_kv_heads = heads.shape, cache.keys.shape[1]
         num_heads = all_heads - 2 * num_kv_heads
         queries = self._launcher.empty(rows, num_heads * head_dim, torch.float32)
-        query_norm, key_norm, eps = norms or (None, None, 0.0)
+        query_norm, key_norm, eps, across_heads = norms or (None, None, 0.0, False)
         self._launcher.launch(
             ROTATE_AND_STORE,
             Grid.by_rows(rows, all_heads * head_dim),
@@ -50,10 +50,13 @@ class PagedAttention:
             num_kv_heads,
             head_dim=head_dim,
             block_size=self._block_size,
+            across_heads=across_heads,
         )
         return queries.view(rows, num_heads, head_dim)
 
-    def attend(self, queries: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
         (rows, num_heads, head_dim), num_kv_heads = queries.shape, cache.keys.shape[1]
         output = self._launcher.empty(rows, num_heads * head_dim, self._output_dtype)
         self._launcher.launch(
@@ -61,6 +64,7 @@ class PagedAttention:
             # A task whose row starts no query block has nothing to do.
             Grid(rows, columns=num_kv_heads),
             queries,
+            sinks,
             *cache,
             cache.keys.stride(0),
             output,

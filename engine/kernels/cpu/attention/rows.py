@@ -12,7 +12,8 @@ from engine.kernels.cpu.compiler.memory import Pointer
 from engine.kernels.cpu.compiler.values import Value
 from engine.kernels.interface import BatchLayout
 
-_FIRST_CELL, _POSITION, _LAST_VISIBLE, _QUERY_BLOCK_ROWS, _SHARED_KEYS, _COLUMNS = range(6)
+_COLUMNS = 6
+_FIRST_CELL, _POSITION, _ROPE_POSITION, _LAST_VISIBLE, _QUERY_BLOCK_ROWS, _SHARED_KEYS = range(6)
 _ALL_KEYS = 2**30
 # The query heads that one task takes, over all its rows.
 _QUERIES_PER_TASK = 96
@@ -27,6 +28,7 @@ def describe_rows(layout: BatchLayout, group_size: int) -> Tensor:
     table = np.empty((len(positions), _COLUMNS), np.int64)
     table[:, _FIRST_CELL] = layout.slots.numpy() * layout.block_table.stride(0)
     table[:, _POSITION] = positions
+    table[:, _ROPE_POSITION] = positions if layout.rope_positions is None else layout.rope_positions
     table[:, _LAST_VISIBLE] = positions if layout.last_visible is None else layout.last_visible
     table[:, _QUERY_BLOCK_ROWS], table[:, _SHARED_KEYS] = 1, _ALL_KEYS
 
@@ -55,6 +57,7 @@ class Row:
         # The KV blocks of the row's sequence.
         self.blocks = block_table + cells[_FIRST_CELL]
         self.position = cells[_POSITION]
+        self.rope_position = cells[_ROPE_POSITION]
         self.last_visible = cells[_LAST_VISIBLE]
         # The size of the query block that starts at this row, or 0 if none does.
         self.query_block_rows = cells[_QUERY_BLOCK_ROWS]

@@ -7,6 +7,7 @@ from llvmlite import ir
 
 from engine.kernels.cpu.compiler.control import Span
 from engine.kernels.cpu.compiler.functions import where
+from engine.kernels.cpu.compiler.minifloats import FP8_SHORTFALL, round_to_fp8, small_fp8
 from engine.kernels.cpu.compiler.values import (
     ADDRESS,
     FLOAT,
@@ -21,6 +22,7 @@ from engine.kernels.cpu.compiler.values import (
     shuffle,
     target,
 )
+from engine.kernels.quantized import FP8
 
 CACHE_LINE_BYTES = 64
 _STORED_TYPES = {
@@ -28,6 +30,7 @@ _STORED_TYPES = {
     torch.float32: FLOAT,
     torch.float16: ir.HalfType(),
     torch.bfloat16: ir.IntType(16),
+    FP8: ir.IntType(8),
     torch.int64: INT64,
     torch.int32: INT32,
     torch.int8: ir.IntType(8),
@@ -78,6 +81,13 @@ class Pointer:
         lanes = lanes or target().lanes
         return self[Span(start, lanes, lanes)]
 
+    def bytes_as_floats(self) -> Value:
+        """A vector of int8 or FP8 values. The latter are `FP8_SHORTFALL` times too small."""
+        codes = builder().load(
+            self.address, typ=ir.VectorType(self._stored, target().lanes), align=1
+        )
+        return small_fp8(codes) if self.dtype == FP8 else Value(codes).to_float()
+
     def integer(self, index: Operand) -> Value:
         """A whole number that is stored as a float64."""
         code = builder().load((self + index).address, typ=self._stored)
@@ -91,6 +101,8 @@ class Pointer:
         stored = like(code.type, self._stored)
         if self.dtype == torch.bfloat16:
             code = builder().trunc(_round_to_bfloat16(Value(code)).code, stored)
+        elif self.dtype == FP8:
+            code = builder().trunc(round_to_fp8(Value(code)).code, stored)
         elif self.dtype == torch.float16:
             code = builder().fptrunc(code, stored)
         elif not self.dtype.is_floating_point:
@@ -121,6 +133,8 @@ class Pointer:
         code = builder().load((self + index).address, typ=kind, align=self.dtype.itemsize)
         if self.dtype == torch.bfloat16:
             return (Value(builder().zext(code, like(kind, INT32))) << 16).from_bits().code
+        if self.dtype == FP8:
+            return (small_fp8(code) * FP8_SHORTFALL).code
         if self.dtype == torch.float16:
             return builder().fpext(code, like(kind, FLOAT))
         return builder().fptrunc(code, like(kind, FLOAT)) if self.dtype == torch.float64 else code

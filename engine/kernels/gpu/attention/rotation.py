@@ -5,8 +5,18 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.gpu.launching import FUSED_ARITHMETIC
+from engine.kernels.gpu.minifloats import as_bytes_if_fp8, to_fp8
 from engine.kernels.interface import BatchLayout, HeadNorms
+from engine.kernels.quantized import FP8
 from engine.kv_cache import LayerCache
+
+
+@triton.jit
+def _store(targets: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
+    if targets.dtype.element_ty == tl.uint8:
+        tl.store(targets, to_fp8(values), inside)
+    else:
+        tl.store(targets, values, inside)
 
 
 @triton.jit
@@ -14,23 +24,27 @@ def _rotate(
     sources: tl.tensor,
     targets: tl.tensor,
     inside: tl.tensor,
-    pairs: tl.tensor,
+    cells: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     norm: tl.tensor,
     eps: float,
     HALF: tl.constexpr,
+    NORMED_HEADS: tl.constexpr,
 ) -> None:
     """Normalise and rotate heads, given pointers to their first halves as [heads, pairs]."""
     first = tl.load(sources, inside, other=0.0).to(tl.float32)
     second = tl.load(sources + HALF, inside, other=0.0).to(tl.float32)
     if norm is not None:
-        mean_square = tl.sum(first * first + second * second, axis=1) / (2 * HALF)
-        scale = tl.rsqrt(mean_square + eps)[:, None]
-        first *= scale * tl.load(norm + pairs, pairs < HALF)
-        second *= scale * tl.load(norm + HALF + pairs, pairs < HALF)
-    tl.store(targets, first * cos - second * sin, inside)
-    tl.store(targets + HALF, second * cos + first * sin, inside)
+        squares = tl.sum(first * first + second * second, axis=1, keep_dims=True)
+        if NORMED_HEADS > 1:
+            squares = tl.sum(squares, axis=0, keep_dims=True)
+        scale = tl.rsqrt(squares / (NORMED_HEADS * 2 * HALF) + eps)
+        weights = norm + cells % (NORMED_HEADS * 2 * HALF)
+        first *= scale * tl.load(weights, inside)
+        second *= scale * tl.load(weights + HALF, inside)
+    _store(targets, first * cos - second * sin, inside)
+    _store(targets + HALF, second * cos + first * sin, inside)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -44,6 +58,7 @@ def _rotate_and_store(
     value_cache: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    rope_positions: tl.tensor,
     block_table: tl.tensor,
     table_stride: tl.int64,
     eps: float,
@@ -55,6 +70,7 @@ def _rotate_and_store(
     PADDED_HEADS: tl.constexpr,
     PADDED_KV_HEADS: tl.constexpr,
     PADDED_HALF: tl.constexpr,
+    ACROSS_HEADS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
@@ -63,8 +79,8 @@ def _rotate_and_store(
         cos = tl.full([1, PADDED_HALF], 1.0, tl.float32)
         sin = tl.zeros([1, PADDED_HALF], tl.float32)
     else:
-        cos = tl.load(rope_table + position * 2 * HALF + pairs, pairs < HALF)
-        sin = tl.load(rope_table + position * 2 * HALF + HALF + pairs, pairs < HALF)
+        angles = rope_table + tl.load(rope_positions + token) * 2 * HALF + pairs
+        cos, sin = tl.load(angles, pairs < HALF), tl.load(angles + HALF, pairs < HALF)
     blocks = block_table + tl.load(slots + token) * table_stride
     block = tl.load(blocks + position // BLOCK_SIZE).to(tl.int64)
     row = heads + token * (HEADS + 2 * KV_HEADS) * 2 * HALF
@@ -73,17 +89,20 @@ def _rotate_and_store(
     inside = (head < HEADS) & (pairs < HALF)
     cells = head * 2 * HALF + pairs
     rotated = queries + token * HEADS * 2 * HALF + cells
-    _rotate(row + cells, rotated, inside, pairs, cos, sin, query_norm, eps, HALF)
+    NORMED: tl.constexpr = HEADS if ACROSS_HEADS else 1
+    _rotate(row + cells, rotated, inside, cells, cos, sin, query_norm, eps, HALF, NORMED)
 
     kv_head = tl.arange(0, PADDED_KV_HEADS)[:, None].to(tl.int64)
     kv_inside = (kv_head < KV_HEADS) & (pairs < HALF)
-    keys = row + (HEADS + kv_head) * 2 * HALF + pairs
+    kv_cells = kv_head * 2 * HALF + pairs
+    keys = row + HEADS * 2 * HALF + kv_cells
     place = block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * 2 * HALF + pairs
-    _rotate(keys, key_cache + place, kv_inside, pairs, cos, sin, key_norm, eps, HALF)
+    KV_NORMED: tl.constexpr = KV_HEADS if ACROSS_HEADS else 1
+    _rotate(keys, key_cache + place, kv_inside, kv_cells, cos, sin, key_norm, eps, HALF, KV_NORMED)
 
     values = keys + KV_HEADS * 2 * HALF
-    tl.store(value_cache + place, tl.load(values, kv_inside), kv_inside)
-    tl.store(value_cache + place + HALF, tl.load(values + HALF, kv_inside), kv_inside)
+    _store(value_cache + place, tl.load(values, kv_inside), kv_inside)
+    _store(value_cache + place + HALF, tl.load(values + HALF, kv_inside), kv_inside)
 
 
 def rotate_and_store(
@@ -96,17 +115,19 @@ def rotate_and_store(
     tokens, all_heads, head_dim = heads.shape
     kv_heads = cache.keys.shape[1]
     query_heads = all_heads - 2 * kv_heads
-    queries = cache.keys.new_empty(tokens, query_heads, head_dim)
-    query_norm, key_norm, eps = norms or (None, None, 0.0)
+    like = heads if cache.keys.dtype == FP8 else cache.keys
+    queries = like.new_empty(tokens, query_heads, head_dim)
+    query_norm, key_norm, eps, across_heads = norms or (None, None, 0.0, False)
     _rotate_and_store[(tokens,)](
         heads,
         queries,
         rope_table,
         query_norm,
         key_norm,
-        *cache,
+        *map(as_bytes_if_fp8, cache),
         layout.slots,
         layout.positions,
+        layout.positions if layout.rope_positions is None else layout.rope_positions,
         layout.block_table,
         layout.block_table.stride(0),
         eps,
@@ -118,6 +139,7 @@ def rotate_and_store(
         PADDED_HEADS=triton.next_power_of_2(query_heads),
         PADDED_KV_HEADS=triton.next_power_of_2(kv_heads),
         PADDED_HALF=triton.next_power_of_2(head_dim // 2),
+        ACROSS_HEADS=across_heads,
         **FUSED_ARITHMETIC,
     )
     return queries

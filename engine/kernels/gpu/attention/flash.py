@@ -9,7 +9,8 @@ import math
 import triton
 import triton.language as tl
 
-from engine.kernels.gpu import tasks
+from engine.kernels.gpu.attention import tasks
+from engine.kernels.gpu.minifloats import from_fp8
 
 # A kernel may read only globals that are marked as constants.
 _ROW_TASKS = tl.constexpr(tasks.ROW_TASKS)
@@ -31,6 +32,7 @@ _LOWEST_PEAK = tl.constexpr(-1e30)
 @triton.jit(do_not_specialize=["table_stride"])
 def attend(
     queries: tl.tensor,
+    sinks: tl.tensor,  # [heads], or None
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     output: tl.tensor,
@@ -89,6 +91,11 @@ def attend(
         peak = tl.full([QUERIES], _LOWEST_PEAK, tl.float32)
         total = tl.zeros([QUERIES], tl.float32)
         weighted = tl.zeros([QUERIES, PADDED_DIM], tl.float32)
+        if sinks is not None:
+            # A row's sink counts once, in its first part.
+            is_first = tl.load(task + _PART) == 0
+            peak = tl.where(is_first, tl.load(sinks + head) * _LOG2_E, peak)
+            total = tl.where(is_first, 1.0, total)
         for start in range(begin, end, KEYS):
             keys = start + tl.arange(0, KEYS)
             # Unsigned, so that the division by the block size is one shift.
@@ -96,8 +103,10 @@ def attend(
             block = tl.load(blocks + places // BLOCK_SIZE, keys < end, other=0).to(tl.int64)
             stored = (block * BLOCK_STRIDE + (places % BLOCK_SIZE).to(tl.int32) * HEAD_DIM)[:, None]
             present = (keys < end)[:, None] & (dims < HEAD_DIM)
-            k = tl.load(key_head + stored + dims, present, other=0.0)
-            v = tl.load(value_head + stored + dims, present, other=0.0)
+            k = tl.load(key_head + stored + dims, present, other=0)
+            v = tl.load(value_head + stored + dims, present, other=0)
+            if key_cache.dtype.element_ty == tl.uint8:
+                k, v = from_fp8(k).to(q.dtype), from_fp8(v).to(q.dtype)
 
             if KIND == _ROW_TASKS:
                 visible = keys[None, :] < end

@@ -14,8 +14,8 @@ import triton
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
-from engine.kernels.gpu import flash
-from engine.kernels.gpu.attention import PagedAttention, Tile, TileChoice
+from engine.kernels.gpu.attention import flash
+from engine.kernels.gpu.attention.paged import PagedAttention, Tile, TileChoice
 from engine.kernels.twins.workload import Workload
 
 # A tile that needs more shared memory than the card has is passed over.
@@ -71,8 +71,8 @@ def _timer(workload: Workload, decodes: list[int], chunks: list[range]) -> Calla
 
     def milliseconds(tile: Tile) -> float:
         attend = PagedAttention(layout, *workload.heads, TileChoice(tile, tile))
-        specs = workload.attention_specs
-        return sum(time_launch(partial(attend, queries, cache, spec)) for spec in specs)
+        specs, sinks = workload.attention_specs, workload.sinks
+        return sum(time_launch(partial(attend, queries, cache, spec, sinks)) for spec in specs)
 
     return milliseconds
 

@@ -6,9 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from engine.kernels.gpu import flash
+from engine.kernels.gpu.attention import flash
+from engine.kernels.gpu.attention.tasks import BLOCK_TASKS, ROW_TASKS, TaskPlanner
 from engine.kernels.gpu.launching import FUSED_ARITHMETIC
-from engine.kernels.gpu.tasks import BLOCK_TASKS, ROW_TASKS, TaskPlanner
+from engine.kernels.gpu.minifloats import as_bytes_if_fp8
 from engine.kernels.interface import AttentionSpec, BatchLayout, upload
 from engine.kv_cache import LayerCache
 
@@ -59,7 +60,9 @@ class PagedAttention:
             len(layout.slots), num_kv_heads, dtype=torch.int32, device=device
         )
 
-    def __call__(self, queries: Tensor, cache: LayerCache, spec: AttentionSpec) -> Tensor:
+    def __call__(
+        self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor:
         layout, counts = self._layout, self._counts
         (_, heads, head_dim), kv_heads = queries.shape, cache.keys.shape[1]
         output = torch.empty_like(queries)
@@ -74,7 +77,8 @@ class PagedAttention:
                 continue
             flash.attend[kv_heads, programs](
                 queries,
-                *cache,
+                sinks,
+                *map(as_bytes_if_fp8, cache),
                 output,
                 partials,
                 log_totals,

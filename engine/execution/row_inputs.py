@@ -1,0 +1,50 @@
+"""What only some models need to know of each row: its state, or its place in the RoPE table.
+
+Each lies at a fixed address, where a graph of any size reads as many rows as it has.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels import recurrence
+from engine.kernels.interface import upload_into
+from engine.kernels.recurrence import Runs
+from engine.step.limits import Limits
+from engine.step.plan import StepPlan
+
+
+class RowInputs:
+    def __init__(self, limits: Limits, has_states: bool, device: torch.device) -> None:
+        rows = limits.max_step_tokens + limits.shortest_chunk + limits.max_beams
+        self._short_context = limits.short_context
+        self._rope_positions = self._runs = None
+        if limits.short_context:
+            self._rope_positions = torch.zeros(rows, dtype=torch.int64, device=device)
+        if has_states:
+            self._runs = torch.zeros(rows, recurrence.NUM_COLUMNS, dtype=torch.int64, device=device)
+        self._run_lengths = np.zeros(0, np.int64)
+
+    def rope_positions(self, rows: int) -> Tensor | None:
+        return None if self._rope_positions is None else self._rope_positions[:rows]
+
+    def runs(self, rows: int) -> Runs | None:
+        return None if self._runs is None else Runs(self._runs[:rows], self._run_lengths)
+
+    def write(self, plan: StepPlan) -> None:
+        rows = len(plan.slots)
+        if self._rope_positions is not None:
+            offsets = 0 if plan.long_rows is None else plan.long_rows * (self._short_context or 0)
+            upload_into(self._rope_positions[:rows], plan.positions + offsets)
+        if self._runs is None:
+            return
+        # It also clears the last step's rows, since a row of padding must start no run.
+        table = np.zeros((max(rows, len(self._run_lengths)), recurrence.NUM_COLUMNS), np.int64)
+        lengths = np.append(np.ones(plan.num_decodes, np.int64), plan.chunk_lengths)
+        table[lengths.cumsum() - lengths, recurrence.RUN_LENGTH] = lengths
+        table[:rows, recurrence.POSITION] = plan.positions
+        if plan.states:
+            table[:rows, recurrence.STATE] = plan.states.states
+            table[:rows, recurrence.CHECKPOINT] = plan.states.checkpoints
+        self._run_lengths = table[:rows, recurrence.RUN_LENGTH]
+        upload_into(self._runs[: len(table)], table)

@@ -1,0 +1,1 @@
+"""Matrix products, on weights that are packed once in the order in which they are read."""

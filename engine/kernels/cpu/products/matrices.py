@@ -1,0 +1,98 @@
+"""The CPU's `Matrix` and `Experts`: they pack their weights, and launch the product's kernel."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engine.kernels.cpu.launcher import Grid, Launcher
+from engine.kernels.cpu.products.blocks import TASK_COLUMNS, TASK_ROWS, panel_width
+from engine.kernels.cpu.products.codes import piece_size
+from engine.kernels.cpu.products.multiply import MULTIPLY, REORDER
+from engine.kernels.experts import Routing
+from engine.kernels.quantized import BITS, Weight
+
+_NO_EXTENTS = torch.zeros(1, dtype=torch.int64)
+
+
+class PackedMatrix:
+    def __init__(
+        self, launcher: Launcher, weight: Weight, bias: Tensor | None, input_dtype: torch.dtype
+    ) -> None:
+        """`input_dtype` is what the other kernels give it. Sums and results are float32."""
+        self._launcher, self._input_dtype = launcher, input_dtype
+        self.width, self._depth = weight.shape[-2:]
+        self._bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
+        self._kind = self._scales = self._zeros = self._order = None
+        self._group_sizes, panel = (0, 0), panel_width(launcher.target)
+        if isinstance(weight, Tensor):
+            if weight.dtype == torch.bfloat16 and self._depth % 2:
+                weight = weight.float()  # Its values do not pair up.
+            steps = _as_words(weight) if weight.dtype == torch.bfloat16 else weight
+            self.packed = _in_panels(steps, panel).unsqueeze(-1).view(weight.dtype)
+            return
+        codes = _as_words(weight.codes) if BITS[weight.kind] == 4 else weight.codes
+        self._kind, self.packed = weight.kind, _in_panels(codes, panel)
+        self._scales = _in_panels(weight.scales, TASK_COLUMNS)
+        self._zeros = None if weight.zeros is None else _in_panels(weight.zeros, TASK_COLUMNS)
+        self._order = None if weight.order is None else weight.order.contiguous()
+        self._group_sizes = weight.group_size, piece_size(weight.group_size, self._depth, panel)
+
+    def multiply(self, x: Tensor, routing: Routing | None = None) -> Tensor:
+        output = self._empty(x, self.width, torch.float32)
+        self.multiply_into(output, x, routing)
+        return output
+
+    def multiply_into(self, output: Tensor, x: Tensor, routing: Routing | None = None) -> None:
+        x = self._in_order(x.to(self._input_dtype).contiguous(), routing)
+        strips = -(-self.width // TASK_COLUMNS)
+        grid, extents, top_k = Grid(len(x), TASK_ROWS, strips), _NO_EXTENTS, 0
+        if routing:
+            extents, top_k = routing.extents, x.shape[1]
+            grid = Grid(len(extents), 1, top_k * strips)
+        tensors = x, self.packed, self._scales, self._zeros, self._bias, output, extents
+        sizes = top_k, self._depth, self.width, output.stride(-2), *self._group_sizes
+        self._launcher.launch(MULTIPLY, grid, *tensors, *sizes, kind=self._kind)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        panel = self.packed.shape[2]
+        return self.packed[indices // panel, :, indices % panel].flatten(1).float()
+
+    def _in_order(self, x: Tensor, routing: Routing | None) -> Tensor:
+        if self._order is None:
+            return x
+        output, experts = self._empty(x, self._depth, x.dtype), routing.experts if routing else None
+        sizes = x[0].numel() // self._depth, self._depth
+        grid = Grid.by_rows(len(x), x[0].numel())
+        self._launcher.launch(REORDER, grid, x, self._order, experts, output, *sizes)
+        return output
+
+    def _empty(self, x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        return self._launcher.empty(x.shape[:-1].numel(), width, dtype).view(*x.shape[:-1], width)
+
+
+class SideBySide:
+    def __init__(self, launcher: Launcher, matrices: Sequence[PackedMatrix]) -> None:
+        self._launcher, self._matrices = launcher, matrices
+
+    def multiply(self, x: Tensor) -> Tensor:
+        widths = [matrix.width for matrix in self._matrices]
+        output = self._launcher.empty(len(x), sum(widths), torch.float32)
+        for matrix, part in zip(self._matrices, output.split(widths, dim=1), strict=True):
+            matrix.multiply_into(part, x)
+        return output
+
+
+def _as_words(values: Tensor) -> Tensor:
+    return values.contiguous().view(torch.int32)
+
+
+def _in_panels(steps: Tensor, width: int) -> Tensor:
+    """A copy of [columns, steps] as [panels, steps, width], padded to whole tasks."""
+    *stack, columns, depth = steps.shape
+    panels = steps.new_zeros(*stack, (columns + -columns % TASK_COLUMNS) // width, depth, width)
+    by_column, (whole, rest) = panels.mT, divmod(columns, width)
+    by_column[..., :whole, :, :] = steps[..., : whole * width, :].unflatten(-2, (whole, width))
+    if rest:
+        by_column[..., whole, :rest, :] = steps[..., whole * width :, :]
+    return panels

@@ -1,0 +1,1 @@
+"""The kernels that write, read and copy the KV cache."""

@@ -1,0 +1,1 @@
+"""Products by quantized weights and by experts. A plain float matrix needs only cuBLAS."""

@@ -1,0 +1,52 @@
+"""What linear attention needs from a device. `engine/state_cache.py` describes its state.
+
+A run is the adjacent rows of one sequence: a prefill chunk, or a single decode row. A kernel takes
+the rows of a run in order, and updates the sequence's state after each. Position 0 starts from
+nothing. The last row that a state took in may be fed again, which gives the same output and changes
+nothing. That happens to a sequence whose mask was late.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+# The columns of `Runs.table`.
+(
+    RUN_LENGTH,  # of the run that starts at this row, or 0 if none does
+    POSITION,
+    STATE,
+    CHECKPOINT,  # if not 0, the state is also copied to this one once the row is in it
+    NUM_COLUMNS,
+) = range(5)
+
+
+class Runs(NamedTuple):
+    table: Tensor  # [rows, NUM_COLUMNS] of int64
+    # Its first column. Only twins read it, so no CUDA graph can hold them.
+    host_lengths: NDArray[np.int64]
+
+
+class Decays(NamedTuple):
+    """With an input of a, a head keeps exp(-rate * softplus(a + bias)) of its state."""
+
+    rates: Tensor
+    biases: Tensor
+
+
+class RecurrenceKernels(Protocol):
+    def convolve(self, x: Tensor, weight: Tensor, rings: Tensor, runs: Runs) -> Tensor:
+        """SiLU of a causal convolution of each channel. `weight` is float32 [taps, channels]."""
+
+    def delta_rule(
+        self, heads: Tensor, gates: Tensor, decays: Decays, matrices: Tensor, runs: Runs
+    ) -> Tensor:
+        """The gated delta rule, as [rows, value heads, value_dim].
+
+        A row of `heads` has the queries, then the keys and then the values. A row of `gates` has
+        each value head's logit for the strength of its write, and then its input for `decays`.
+        """
+
+    def gated_rms_norm(self, heads: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Each head's norm times the SiLU of its gates, which are laid out like the heads."""

@@ -1,0 +1,96 @@
+"""A mixture of experts, in place of a layer's MLP."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from engine.config import StartupError
+from engine.kernels.experts import Experts, RouterSpec
+from engine.kernels.interface import Activation, Kernels
+from engine.kernels.quantized import stack
+from engine.layers.context import Scope, Shape, Weights
+from engine.layers.linear import Linear, Projection, fuse
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureOfExperts:
+    kernels: Kernels
+    spec: RouterSpec
+    activation: Activation
+    router: Linear
+    gate_up: Experts
+    down: Experts
+    # Added to the scores when experts are chosen, and not when they are weighed.
+    choice_bias: Tensor | None = None
+    # An MLP that every row goes through, and what gives the logit of its weight.
+    shared: Callable[[Tensor], Tensor] | None = None
+    shared_gate: Linear | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        kernels = self.kernels
+        routing = kernels.route(self.router(x), self.choice_bias, self.spec)
+        pairs = self.gate_up.multiply(kernels.spread_to_experts(x, routing), routing)
+        pairs = self.down.multiply(kernels.gated_activation(pairs, self.activation), routing)
+        shared, gate = (part(x) if part else None for part in (self.shared, self.shared_gate))
+        return kernels.mix_experts(pairs, routing, shared, gate)
+
+
+def read_one_by_one(scope: Scope, names: tuple[str, ...], shape: Shape) -> Projection:
+    """From modules such as `3.gate_proj`, with the named ones of each expert joined.
+
+    `shape` is experts, outputs and inputs, of one of the names.
+    """
+    scope, (count, *size) = replace(scope, encoding=scope.expert_encoding), shape
+    experts = [
+        fuse(tuple(Projection.read(scope / f"{index}.{name}", *size) for name in names))
+        for index in range(count)
+    ]
+    weights = [one.weight for one in experts if one]
+    if len(weights) < count or (stacked := stack(weights)) is None:
+        raise StartupError(
+            f"the experts in {scope.prefix[:-1]} are not all quantized alike, "
+            "which is not supported"
+        )
+    return Projection(stacked, None)
+
+
+def read_stacked(
+    scope: Scope, name: str, shape: Shape, *, transposed: bool = False, bias: bool = False
+) -> Projection:
+    """From one tensor for all experts. It is `name` itself, or the weight of such a module."""
+    module = replace(scope, encoding=scope.expert_encoding) / name
+    if not module.exists:
+        module = replace(module, weights=_BareParameter(scope.weights, transposed))
+    return Projection.read(module, *shape, bias=bias)
+
+
+class _BareParameter(NamedTuple):
+    """Shows a parameter `w` as a module: `w.weight` is `w`, and `w.bias` is `w_bias`."""
+
+    weights: Weights
+    # Whether its weight and scales are stored with the inputs before the outputs.
+    transposed: bool
+
+    def read(self, name: str, shape: Shape) -> Tensor:
+        stored = self.weights.read(_stored_name(name), self._turned(name, shape))
+        return stored.mT if self._is_turned(name, shape) else stored
+
+    def shape_of(self, name: str) -> Shape | None:
+        shape = self.weights.shape_of(_stored_name(name))
+        return shape and self._turned(name, shape)
+
+    def has_module(self, name: str) -> bool:
+        return False
+
+    def _is_turned(self, name: str, shape: Shape) -> bool:
+        return self.transposed and len(shape) == 3 and name.rpartition(".")[2].startswith("weight")
+
+    def _turned(self, name: str, shape: Shape) -> Shape:
+        return (shape[0], shape[2], shape[1]) if self._is_turned(name, shape) else shape
+
+
+def _stored_name(name: str) -> str:
+    module, _, tensor = name.rpartition(".")
+    return module + f"_{tensor}".removeprefix("_weight")

@@ -1,0 +1,112 @@
+"""Loads a model as its transformers class: whole, or only for its vision tower."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+
+from engine.config import EngineConfig, StartupError
+from engine.models.families import WRAPPERS
+from engine.models.files import one_line
+from engine.models.refusals import refuse_unless
+from engine.models.weights import Checkpoint
+
+_USES_SAFETENSORS = {"safetensors": True, "pt": False}
+# The ends of names that only a quantized layer has.
+_SCALES = "weight_scale", "weight_scale_inv", "scales"
+
+
+class ModelClass:
+    def __init__(self, config: EngineConfig, source: Any, takes_images: bool) -> None:
+        """`source` is transformers' config of the model."""
+        self._config, self._source = config, source
+        self._is_wrapper = takes_images or source.model_type in WRAPPERS
+
+    def count_parameters(self) -> int:
+        """Also refuses a class that cannot be served."""
+        source = self._source
+        try:
+            with torch.device("meta"):
+                model = self._from_config(source, torch.float32)
+        except Exception as error:  # as for any model class, it may be of any type
+            problem = f"has no usable decoder in transformers: {one_line(error)}"
+            raise StartupError(f"model_type {source.model_type!r} {problem}") from error
+        name = type(model).__name__
+        refuse_unless("architectures", source.architectures, (None, [name]))
+        if not model.is_backend_compatible():
+            raise StartupError(f"{name} does not support transformers' attention interface")
+        return model.num_parameters()
+
+    def load(self, dtype: torch.dtype) -> Any:
+        return self._load(self._source, dtype)[0]
+
+    def load_without_text(self, dtype: torch.dtype) -> Any:
+        """For a model whose text runs on native layers, and so may be quantized."""
+        source = deepcopy(self._source)
+        text = source.get_text_config()
+        text.num_hidden_layers = 0
+        if getattr(text, "layer_types", None):
+            text.layer_types = []
+        for config in (source, text):
+            vars(config).pop("quantization_config", None)
+        with _only_errors():  # or it lists every tensor of the text as unexpected
+            model, unread = self._load(source, dtype)
+        for name in unread:
+            if name.endswith(_SCALES) and "vision" in name:
+                raise StartupError(f"a quantized vision tower is not supported: it has {name}")
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight.data = table.weight.new_empty(0)
+        return model
+
+    @property
+    def _auto(self) -> Any:
+        if self._is_wrapper:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
+
+    def _from_config(self, source: Any, dtype: torch.dtype) -> Any:
+        trusted = self._config.trust_remote_code
+        return self._auto.from_config(source, dtype=dtype, trust_remote_code=trusted)
+
+    def _load(self, source: Any, dtype: torch.dtype) -> tuple[Any, list[str]]:
+        """The model, and the names of the checkpoint's tensors that it has no place for."""
+        config = self._config
+        if config.load_format == "dummy":
+            torch.manual_seed(0)
+            return self._from_config(source, dtype).eval(), []
+        try:
+            model, report = self._auto.from_pretrained(
+                config.model,
+                config=source,
+                dtype=dtype,
+                use_safetensors=_USES_SAFETENSORS.get(config.load_format),
+                weights_only=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **config.hub_options,
+            )
+        except Exception as error:
+            Checkpoint(config)  # It names a damaged file, which transformers does not.
+            raise StartupError(f"cannot read the weights: {one_line(error)}") from error
+        # transformers would go on with random values in their place.
+        for name, _, shape in sorted(report["mismatched_keys"]):
+            checkpoint = Checkpoint(config)
+            if checkpoint.shape_of(name):
+                checkpoint.read(name, tuple(shape))  # It refuses, and names the file.
+            raise StartupError(f"{name} does not have the shape {list(shape)} of config.json")
+        if report["missing_keys"]:
+            raise StartupError(f"the checkpoint lacks the tensor {min(report['missing_keys'])}")
+        return model.eval(), sorted(report["unexpected_keys"])
+
+
+@contextmanager
+def _only_errors() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

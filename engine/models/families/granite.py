@@ -1,0 +1,39 @@
+"""Granite: Llama, with multipliers on its embeddings, scores, updates and logits."""
+
+from engine.kernels.interface import AttentionSpec
+from engine.layers.context import Scope
+from engine.layers.decoder import Scales
+from engine.layers.experts import read_stacked
+from engine.layers.linear import Projection
+from engine.models.families.family import MLP
+from engine.models.families.llama import Llama
+from engine.models.families.sparse import SparseFamily
+
+
+class Granite(Llama):
+    architecture = "GraniteForCausalLM"
+
+    def attention_spec(self, window: int) -> AttentionSpec:
+        return AttentionSpec(scale=self.config.attention_multiplier, window=window)
+
+    def scales(self) -> Scales:
+        config = self.config
+        return Scales(
+            embedding=config.embedding_multiplier,
+            update=config.residual_multiplier,
+            logits=1 / config.logits_scaling,
+        )
+
+
+class GraniteMoe(Granite, SparseFamily):
+    architecture = "GraniteMoeForCausalLM"
+
+    def mlp(self, layer: Scope, index: int) -> MLP:
+        if ((block := layer / "block_sparse_moe") / "router.layer").exists:
+            return self.mixture(block / "router.layer", block)
+        # As transformers names them in memory, and may save them.
+        return self.mixture(block / "router", block / "experts")
+
+    def read_stacked(self, experts: Scope, name: str, shape: tuple[int, int, int]) -> Projection:
+        own_name = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}[name]
+        return read_stacked(experts, own_name if (experts / own_name).exists else name, shape)

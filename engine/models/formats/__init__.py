@@ -1,0 +1,44 @@
+"""The ways in which checkpoints store their matrices. Each becomes a `Weight`.
+
+Which layers are quantized is read off the tensors that are there. So a layer on an ignore list
+stays as it is, however the list spells its name.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from engine.config import StartupError
+from engine.kernels.quantized import Encoding
+from engine.models.formats.awq import Awq
+from engine.models.formats.compressed_tensors import CompressedTensors
+from engine.models.formats.floats import Floats
+from engine.models.formats.gptq import Gptq
+from engine.models.formats.mxfp4 import Mxfp4
+from engine.models.formats.scaled import Fp8
+from engine.models.refusals import refuse_unless
+
+# By the `quant_method` of config.json's `quantization_config`.
+FORMATS: dict[str, Callable[[dict[str, Any]], Floats]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fbgemm_fp8": Fp8,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "mxfp4": Mxfp4,
+}
+# What the `quantization` setting can make of a float checkpoint.
+AT_LOAD = {"fp8": Encoding("fp8"), "int8": Encoding("int8")}
+
+
+def format_of(settings: Any) -> Floats:
+    """From a `quantization_config`, or from None."""
+    if not settings:
+        return Floats()
+    refuse_unless("quantization_config", isinstance(settings, dict) or settings, (True,))
+    refuse_unless("quant_method", settings.get("quant_method"), tuple(FORMATS))
+    try:
+        return FORMATS[settings["quant_method"]](settings)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise StartupError(
+            f"cannot read the quantization_config of config.json: {type(error).__name__}: {error}"
+        ) from error

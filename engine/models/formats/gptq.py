@@ -1,0 +1,61 @@
+"""GPTQ: a word has one output's codes for adjacent inputs."""
+
+from typing import Any
+
+import torch
+
+from engine.kernels.quantized import Encoding, Weight
+from engine.layers.context import Scope, Shape
+from engine.models.formats.floats import FLOATS, Floats, count_groups, mismatch, read_typed
+from engine.models.formats.scaled import as_block
+from engine.models.formats.words import as_bytes, count_words, integer_weight, read_words, unpack
+from engine.models.refusals import refuse_unless
+
+
+def as_group_size(setting: int | None) -> int | None:
+    """None for one group of all the inputs, which configs spell -1."""
+    return None if setting is None or setting == -1 else as_block([1, setting])[1]
+
+
+class Gptq(Floats):
+    names = "gptq", "gptq_marlin", "moe_wna16"
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+        refuse_unless("GPTQ checkpoint_format", layout.lower(), ("gptq", "gptq_v2"))
+        # The first version stores each zero less one.
+        self._zero_offset = int(layout.lower() == "gptq")
+        # Rules under `dynamic` give some layers other bits or other groups.
+        rules: list[Any] = [{}, *(settings.get("dynamic") or {}).values()]
+        self._schemes = []
+        for rule in (settings | rule for rule in rules if isinstance(rule, dict)):
+            refuse_unless("GPTQ bits", rule["bits"], (4, 8))
+            self._schemes.append((rule["bits"], as_group_size(rule.get("group_size", 128))))
+        bits, group_size = self._schemes[0]
+        self.encoding = Encoding("int4" if bits == 4 else "int8", group_size)
+
+    def read_matrix(self, module: Scope, shape: Shape) -> Weight:
+        if (stored := module.shape_of("qweight")) is None:
+            return super().read_matrix(module, shape)
+        outputs, inputs = shape[-2:]
+        for bits, group_size in self._schemes:
+            groups = count_groups(inputs, group_size)
+            implied = (count_words(inputs, bits), outputs), (groups, outputs)
+            if (stored, module.shape_of("scales")) == implied:
+                break
+        else:
+            finding = f"has shape {list(stored)} and scales of {module.shape_of('scales')}"
+            raise mismatch(module, "qweight", finding)
+        zeros = unpack(read_words(module, "qzeros", groups, count_words(outputs, bits)), bits)
+        group_of_input = None
+        if module.shape_of("g_idx"):
+            group_of_input = read_typed(module, "g_idx", (torch.int32, torch.int64), inputs)
+        return integer_weight(
+            module,
+            bits=bits,
+            codes=as_bytes(read_words(module, "qweight", *stored).T),
+            scales=read_typed(module, "scales", FLOATS, groups, outputs).T,
+            zeros=((zeros[:, :outputs] + self._zero_offset) & 2**bits - 1).T,
+            group_size=min(group_size or inputs, inputs),
+            groups=group_of_input,
+        )

@@ -1,0 +1,161 @@
+"""The blocks of one group of layers. `engine/kv_cache.py` says why there are groups."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.scheduling.kv.blocks import BlockAllocator, Blocks
+from engine.step.limits import Limits
+from engine.step.plan import Indices
+
+
+class Writers(NamedTuple):
+    """The slots that need a new block for their next token. The first get copies of `shared`."""
+
+    slots: Indices
+    columns: Indices
+    shared: Blocks
+
+
+class GroupTable:
+    """For each slot, the blocks that hold its tokens' KV, in order.
+
+    A slot holds the columns from `_first` to `_end`, and each of those cells is one reference to
+    its block. `_first` stays 0 unless the group has a window.
+    """
+
+    def __init__(self, limits: Limits, index: int, allocator: BlockAllocator) -> None:
+        self.window = limits.windows[index]
+        self._limits, self._index, self._allocator = limits, index, allocator
+        # Added to a prefix hash, since each group has its own block for the same tokens.
+        self._tag = b"%d" % index
+        self._table = np.zeros((limits.num_slots, limits.blocks_per_sequence), np.int32)
+        self._first = np.zeros(limits.num_slots, np.int64)
+        self._end = np.zeros(limits.num_slots, np.int64)
+        # The device has a slot's columns up to this one already.
+        self._num_synced = np.zeros(limits.num_slots, np.int64)
+
+    def blocks_of(self, slot: int) -> Blocks:
+        return self._table[slot, self._first[slot] : self._end[slot]]
+
+    def count_distinct(self, forks: Indices) -> int:
+        return len(np.unique(self._table[forks, self._first[forks[0]] : self._end[forks[0]]]))
+
+    def count_in_use(self, forks: Indices) -> int:
+        return int(np.count_nonzero(self._end[forks]))
+
+    # The prefix cache
+
+    def find(self, prefix_hashes: list[bytes]) -> tuple[int, list[int]]:
+        """The most blocks of a prefix that can be skipped, and those of them that are needed."""
+        if not self.window:
+            blocks = self._allocator.longest_prefix(one + self._tag for one in prefix_hashes)
+            return len(blocks), blocks
+        end, backwards = len(prefix_hashes), list[int]()
+        while end - len(backwards) > self._first_needed(end * self._limits.block_size):
+            column = end - len(backwards) - 1
+            if (block := self._allocator.find(prefix_hashes[column] + self._tag)) is None:
+                end, backwards = column, []
+            else:
+                backwards.append(block)
+        return end, backwards[::-1]
+
+    def remember(self, slot: int, prefix_hashes: list[bytes], start: int, end: int) -> None:
+        columns = slice(max(start, int(self._first[slot])), end)
+        tagged = [one + self._tag for one in prefix_hashes[columns]]
+        self._allocator.remember(tagged, self._table[slot, columns].tolist())
+
+    def forget(self, prefix_hashes: list[bytes]) -> None:
+        for prefix_hash in prefix_hashes:
+            self._allocator.forget(prefix_hash + self._tag)
+
+    def adopt(self, slot: int, end: int, blocks: list[int]) -> None:
+        """Start an empty slot with what `find` gave."""
+        self._allocator.claim_cached(blocks)
+        self._first[slot], self._end[slot] = end - len(blocks), end
+        self._table[slot, end - len(blocks) : end] = blocks
+
+    # Growing and shrinking
+
+    def grow(self, slot: int, num_tokens: int, most_blocks: int) -> int:
+        """Add blocks for a prefill, as far ahead as a window allows. Returns the tokens covered."""
+        limits, first, end = self._limits, int(self._first[slot]), int(self._end[slot])
+        in_reach = first + limits.blocks_in_group(num_tokens, self.window)
+        new_end = min(limits.blocks_for(num_tokens), in_reach, end + most_blocks)
+        self._table[slot, end:new_end] = self._allocator.allocate(new_end - end)
+        self._end[slot] = new_end
+        return new_end * limits.block_size
+
+    def slide(self, slots: Indices, positions: Indices) -> None:
+        """Give up the blocks that no token from these positions on will read."""
+        # Counted from the start of a block, where a later request may want to go on from.
+        needed = self._first_needed(positions - positions % self._limits.block_size)
+        if len(moved := np.flatnonzero(needed > self._first[slots])):
+            slots, needed = slots[moved], needed[moved]
+            rows, columns = _cells(slots, self._first[slots], needed)
+            self._allocator.release(self._table[rows, columns])
+            self._first[slots] = needed
+
+    def find_writers(self, slots: Indices, positions: Indices) -> Writers:
+        columns = positions // self._limits.block_size
+        starts_block = columns == self._end[slots]
+        current = self._table[slots, columns]
+        shared = (self._allocator.references[current] > 1) & ~starts_block
+        copying = self._allocator.must_copy(current, np.flatnonzero(shared))
+        needy = np.concatenate([copying, np.flatnonzero(starts_block)])
+        return Writers(slots[needy], columns[needy], current[copying])
+
+    def give_blocks(self, writers: Writers) -> None:
+        slots, columns, shared = writers
+        self._table[slots, columns] = fresh = self._allocator.allocate(len(slots))
+        self._end[slots] = columns + 1
+        if len(shared):
+            self._num_synced[slots] = np.minimum(self._num_synced[slots], columns)
+            self._allocator.release(shared)
+            self._allocator.plan_copies(shared, fresh[: len(shared)])
+
+    def free(self, slot: int) -> None:
+        self._allocator.release(self.blocks_of(slot))
+        self._clear(slot)
+
+    def fork(self, before: Indices, after: Indices, parents: Indices, prompt_blocks: int) -> None:
+        """As `KVManager.fork`, given the slots in use before and after it."""
+        first, end = self._first[before[0]], self._end[before[0]]
+        common = max(prompt_blocks, first)
+        tails = self._table[before, common:end]
+        self._table[after, common:end] = inherited = tails[parents]
+        self._allocator.retain(inherited.ravel())
+        self._allocator.release(tails.ravel())
+        self._first[after], self._end[after] = first, end
+        self._num_synced[after] = self._num_synced[before[parents]]
+
+        prompt, gained = self._table[before[0], first:common], len(after) - len(before)
+        if gained > 0:
+            self._allocator.retain(prompt, times=gained)
+            self._table[after[len(before) :], first:common] = prompt
+        elif gained < 0:
+            self._allocator.release(prompt, times=-gained)
+            self._clear(before[len(after) :])
+
+    def take_changes(self) -> tuple[Indices, Blocks]:
+        """The cells of the device's table that are out of date, and their blocks."""
+        behind = np.flatnonzero(self._num_synced < self._end)
+        rows, columns = _cells(behind, self._num_synced[behind], self._end[behind])
+        self._num_synced[behind] = self._end[behind]
+        limits = self._limits
+        first_cells = (rows * len(limits.windows) + self._index) * limits.group_columns
+        return first_cells + columns, self._table[rows, columns]
+
+    def _first_needed(self, positions: Indices | int) -> Indices:
+        """The column of the oldest key that a token at each position sees."""
+        return np.maximum(positions - self.window + 1, 0) // self._limits.block_size
+
+    def _clear(self, slots: int | Indices) -> None:
+        self._first[slots] = self._end[slots] = self._num_synced[slots] = 0
+
+
+def _cells(slots: Indices, starts: Indices, ends: Indices) -> tuple[Indices, Indices]:
+    """The row and the column of each cell in these runs of columns."""
+    lengths = ends - starts
+    offsets = (ends - lengths.cumsum()).repeat(lengths)
+    return slots.repeat(lengths), offsets + np.arange(len(offsets))

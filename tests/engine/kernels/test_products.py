@@ -1,0 +1,174 @@
+"""Products by quantized weights and by experts, against float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.integrations.mxfp4 import FP4_VALUES
+
+from engine.kernels.experts import RouterSpec
+from engine.kernels.quantized import FP8, Encoding, QuantizedWeight, pair_nibbles, quantize, stack
+from engine.kernels.twins.backend import TorchKernels
+from engine.kernels.twins.trials import judge_product
+from tests.engine.kernels.conftest import HAS_GPU
+
+KINDS = ["int8", "fp8", "int4", "fp4"]
+# Each back end compiles anew for each kind, so these stand for the others.
+SOME_BACKENDS = pytest.mark.parametrize(
+    "backend",
+    [
+        *("host-float32", "sse2-float16", "wide-bfloat16", "twins-float32"),
+        pytest.param("triton-bfloat16" if HAS_GPU else "triton-float16", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
+
+
+def random_weight(kind, outputs, inputs, group_size, ordered=False):
+    """With every code, and the floats that it stands for."""
+    groups, zeros = torch.arange(inputs) // group_size, None
+    by_group = outputs, int(groups[-1]) + 1
+    if kind == "fp8":
+        codes = torch.randint(256, (outputs, inputs), dtype=torch.uint8)
+        codes = torch.where(codes & 127 == 127, 0, codes).view(FP8)
+        values = codes.double()
+    elif kind == "fp4":
+        nibbles = torch.randint(16, (outputs, inputs))
+        codes, values = pair_nibbles(nibbles.byte()), torch.tensor(FP4_VALUES)[nibbles].double()
+    else:
+        span = (-128, 128) if kind == "int8" else (0, 16)
+        numbers, zeros = torch.randint(*span, (outputs, inputs)), torch.randint(*span, by_group)
+        codes = numbers.char() if kind == "int8" else pair_nibbles(numbers.byte())
+        values, zeros = (numbers - zeros[:, groups]).double(), zeros.char()
+    scales = ((0.5 + torch.rand(by_group)) / values.abs().max() / 8).float()
+    order, floats = torch.randperm(inputs) if ordered else None, values * scales[:, groups]
+    if ordered:
+        floats, order = floats[:, order.argsort()], order.int()
+    fields = {"codes": codes, "scales": scales, "zeros": zeros, "order": order}
+    return QuantizedWeight(kind=kind, group_size=group_size, **fields), floats
+
+
+@SOME_BACKENDS
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=8)
+@given(
+    rows=st.integers(1, 13) | st.integers(90, 110),
+    outputs=st.integers(1, 90),
+    inputs=st.sampled_from([32, 72, 328]),
+    group_size=st.sampled_from([32, 48, 128, 400]),
+    ordered=st.booleans(),
+)
+def test_random_codes_are_multiplied_as_their_floats(
+    backend, kind, rows, outputs, inputs, group_size, ordered
+):
+    weight, floats = random_weight(kind, outputs, inputs, min(group_size, inputs), ordered)
+    x = backend.random(rows, inputs)
+    backend.assert_close(
+        backend.kernels.pack(weight, None).multiply(x), x.double().cpu() @ floats.T
+    )
+
+
+@pytest.mark.parametrize("cpu_backend", ["host-float32", "wide-bfloat16"], indirect=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rows_product_by_codes_has_the_same_bits_in_any_batch(cpu_backend, kind):
+    matrix = cpu_backend.kernels.pack(random_weight(kind, 70, 600, 128)[0], None)
+    x = cpu_backend.random(110, 600)
+    together = matrix.multiply(x)
+    for rows in range(1, 14):
+        assert torch.equal(matrix.multiply(x[-rows:]), together[-rows:])
+
+
+@SOME_BACKENDS
+@pytest.mark.parametrize("kind", [None, "int4"])
+@settings(max_examples=5)
+@given(
+    rows=st.sampled_from([1, 7, 120]),
+    sizes=st.sampled_from([(9, 3), (2, 2)]),
+    sigmoid=st.booleans(),
+)
+def test_random_rows_go_through_their_experts(backend, kind, rows, sizes, sigmoid):
+    experts, top_k = sizes
+    spec = RouterSpec(
+        num_experts=experts, top_k=top_k, sigmoid=sigmoid, renormalize=sigmoid, scale=2
+    )
+    made = [random_weight("int4", 70, 64, 32, ordered=True) for _ in range(experts)]
+    floats = torch.stack([one for _, one in made]).to(backend.dtype)
+    weight = stack([one for one, _ in made]) if kind else floats
+    x, shared, gate = (backend.random(rows, width) for width in (64, 70, 1))
+    logits = torch.rand(rows, experts).argsort().to(x.device, x.dtype) / 4
+
+    kernels = backend.kernels
+    routing = kernels.route(logits, None, spec)
+    pairs = kernels.pack_experts(weight, None).multiply(
+        kernels.spread_to_experts(x, routing), routing
+    )
+    scores = logits.double().sigmoid() if sigmoid else logits.double().softmax(1)
+    weights, chosen = (one.cpu() for one in scores.topk(top_k))
+    weights = 2 * weights / (weights.sum(1, keepdim=True) if sigmoid else 1)
+    expected = torch.einsum("rk,rkoi,ri->ro", weights, floats.double()[chosen], x.double().cpu())
+    expected += (shared.double() * gate.double().sigmoid()).cpu()
+    backend.assert_close(kernels.mix_experts(pairs, routing, shared, gate), expected)
+
+
+@SOME_BACKENDS
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_row_of_nan_is_routed_to_experts_that_exist(backend):
+    spec = RouterSpec(num_experts=9, top_k=3, renormalize=False, scale=2)
+    experts = backend.kernels.route(backend.random(4, 9) * torch.nan, None, spec).experts
+    assert 0 <= experts.min() <= experts.max() < 9
+
+
+@pytest.mark.parametrize(
+    ("kind", "error"), [("int8", 0.01), ("fp8", 0.04), ("int4", 0.12), ("fp4", 0.14)]
+)
+def test_quantizing_rounds_to_the_nearest_code(kind, error):
+    weight = torch.randn(3, 50, 72, generator=torch.Generator().manual_seed(0))
+    weight[0, 0] = 0
+    rounded = quantize(weight, Encoding(kind, 32)).dequantized()
+    assert (rounded - weight).norm() < error * weight.norm()
+    assert not rounded[0, 0].any()
+
+
+@pytest.fixture
+def operators():
+    return pytest.importorskip("engine.kernels.gpu.products.operators")
+
+
+def _tiles_as_cuda_lays_them_out(pairs, inner_tiles):
+    """From the description in torch's int4mm.cu. The first of a byte's codes is its high half."""
+    codes = torch.stack([pairs >> 4, pairs & 15], dim=2).flatten(1).long()
+    tiles = torch.zeros(
+        len(codes) // 8, codes.shape[1] // 128, 32, inner_tiles // 2, dtype=torch.int64
+    )
+    for lane in range(32):
+        offsets = [lane % 4 * 2 + at for at in (0, 8, 16, 24, 1, 9, 17, 25)]
+        of_lane = codes[lane // 4 :: 8].unflatten(1, (-1, 4, 32))[..., offsets]
+        tiles[:, :, lane] = (of_lane << 4 * torch.arange(8)).sum(-1)
+    return tiles.int()
+
+
+@pytest.mark.skipif(HAS_GPU, reason="test_on_a_gpu.py has the real operators")
+@pytest.mark.parametrize("with_zeros", [False, True])
+def test_the_tiles_of_torchs_int4_operator_are_dequantized(operators, monkeypatch, with_zeros):
+    monkeypatch.setattr(torch, "_convert_weight_to_int4pack", _tiles_as_cuda_lays_them_out)
+    weight, _ = random_weight("int4", 16, 256, 64, ordered=True)
+    weight = weight if with_zeros else replace(weight, zeros=None)
+    x, expected = torch.randn(40, 256), weight.dequantized()
+    product = operators.Int4Product(weight, None).multiply(x)
+    assert (product - x @ expected.T).norm() < 0.01 * product.norm()
+
+
+@pytest.mark.skipif(HAS_GPU, reason="test_on_a_gpu.py has the real operators")
+def test_torchs_scaled_and_grouped_operators_are_called_right(operators):
+    """Their CPU versions take the same arguments as the GPU's."""
+    torch.manual_seed(0)
+    backend = TorchKernels(torch.device("cpu"), torch.float32)
+    cases = [
+        (operators.ScaledProduct, quantize(torch.randn(32, 64), Encoding("fp8")), torch.randn(32)),
+        (operators.GroupedProduct, torch.randn(7, 32, 64), torch.randn(7, 32)),
+    ]
+    for case in cases:
+        verdict = judge_product(*case, backend)
+        assert verdict.passed, verdict

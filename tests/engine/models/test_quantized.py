@@ -1,0 +1,186 @@
+"""Each quantized format against its own dequantized weights in transformers."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine.config import StartupError
+from engine.kernels.quantized import FP8
+from tests.engine.driving import (
+    assert_every_row_equals,
+    generate,
+    logits_seen,
+    random_prompts,
+    start,
+)
+from tests.imaging import prepare
+from tests.models import Reference
+from tests.packing import FORMATS, edit_config, pack, pack_mxfp4
+from tests.vision import chat, noise
+
+JOBS = [{"prompt": one, "max_tokens": 4} for one in random_prompts([40, 3])]
+WRITTEN_BY_TOOLS = sorted(Path(__file__).parent.glob("written_by_tools/*/config.json"))
+
+
+def assert_packed_equals(reference, folder, **settings):
+    engine = start(folder / "packed", max_num_batched_tokens=29, **settings)
+    assert_every_row_equals(reference, engine, JOBS, tolerance=5e-4)
+    return engine
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_format_equals_its_dequantized_weights(tiny_llama, tmp_path, format):
+    assert_packed_equals(pack(tiny_llama, tmp_path, format), tmp_path)
+
+
+@pytest.mark.parametrize("config", WRITTEN_BY_TOOLS, ids=lambda file: file.parent.name)
+def test_files_of_other_tools_give_what_those_tools_compute(config):
+    expected = load_file(config.with_name("logits.safetensors"))["logits"]
+    logits, _ = logits_seen(start(config.parent), {"prompt": range(len(expected)), "max_tokens": 1})
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [
+        ("qwen3_moe", "awq"),
+        ("mixtral", "gptq-ordered"),
+        ("granitemoe", "w4a16"),
+        ("glm4_moe", "fp8-channel"),
+        ("glm4", "gptq-ordered"),
+        ("phi3", "fp8-block"),
+        ("qwen3_5_moe", "fp8-block"),
+        ("qwen3_vl_moe", "fp8-block"),
+        ("qwen2", "w8a16"),
+    ],
+)
+def test_experts_and_rearranged_heads_are_quantized_too(tiny_family, tmp_path, family, format):
+    ignored = "visual", "gate.", "router", "in_proj_a", "in_proj_b"
+    assert_packed_equals(pack(tiny_family(family), tmp_path, format, ignored), tmp_path)
+
+
+def test_mxfp4_equals_transformers_reading_of_it(tiny_family, tmp_path):
+    assert_packed_equals(pack_mxfp4(tiny_family("gpt_oss"), tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{}, {"gpu_kernels": "torch"}], ids=["cpu", "twins"])
+def test_ignored_layers_stay_as_they_are_beside_quantized_ones(
+    tiny_family, tmp_path, settings, request
+):
+    if settings:
+        request.getfixturevalue("like_a_gpu")
+    ignored = "0.self_attn.k_proj", "1.mlp.up_proj", "layers.2."
+    assert_packed_equals(pack(tiny_family("qwen2"), tmp_path, "awq", ignored), tmp_path, **settings)
+
+
+def test_a_vision_model_with_quantized_text_sees_images(tiny_vision_models, tmp_path):
+    reference, messages = (
+        pack(tiny_vision_models("gemma3"), tmp_path, "w4a16"),
+        chat([noise(50, 40)]),
+    )
+    (prompt, vision), (ids, inputs) = prepare(reference.name, messages), reference.inputs(messages)
+    job = {"prompt": prompt.token_ids, "images": prompt.images, "max_tokens": 1}
+    logits, _ = logits_seen(start(tmp_path / "packed", vision), job)
+    torch.testing.assert_close(logits, reference.logits(ids, **inputs), atol=5e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+@pytest.mark.parametrize(("setting", "largest"), [("int8", 127), ("fp8", 448)])
+def test_a_float_checkpoint_is_rounded_by_output_as_it_loads(
+    tiny_family, tmp_path, family, setting, largest
+):
+    rounded = Reference(tiny_family(family).name)
+    for name, weight in rounded.model.named_parameters():
+        if "proj" in name:
+            scales = weight.abs().amax(-1, keepdim=True) / largest
+            codes = (weight / scales).round() if setting == "int8" else (weight / scales).to(FP8)
+            weight.data = codes.float() * scales
+    assert_every_row_equals(rounded, start(rounded.name, quantization=setting), JOBS)
+
+
+def test_an_fp8_cache_takes_one_byte_a_number_and_equals_rounded_keys_and_values(
+    tiny_llama, monkeypatch
+):
+    sizes = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 2**20, "dtype": "float16"}
+    plain, small = (start(tiny_llama.name, kv_cache_dtype=one, **sizes) for one in ("auto", "fp8"))
+    assert small.snapshot.kv_blocks == 2 * plain.snapshot.kv_blocks
+
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention",
+        lambda q, k, v, **options: attend(q, k.to(FP8).float(), v.to(FP8).float(), **options),
+    )
+    logits, output = logits_seen(start(tiny_llama.name, kv_cache_dtype="fp8"), JOBS[0])
+    errors = (logits - tiny_llama.logits(JOBS[0]["prompt"] + output[:-1])).abs().amax(1)
+    # A number on the edge between two codes may round either way, which later rows then see.
+    assert errors.median() < 1e-3
+    assert errors.max() < 0.1
+
+
+@pytest.mark.parametrize("format", ["awq", "fp8-block"])
+def test_random_weights_take_the_configs_format(tiny_family, tmp_path, format):
+    tiny_family("mixtral").model.config.save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config=FORMATS[format][0])
+    engine = start(tmp_path, load_format="dummy")
+    experts = engine.executor.runner.model.layers[0].mlp.down
+    assert experts.packed.dtype == {"awq": torch.int32, "fp8-block": FP8}[format]
+    assert len(set(generate(engine, [{"prompt": [5], "max_tokens": 12, "temperature": 1}])[0])) > 6
+
+
+def _with_weights(**changes):
+    settings = FORMATS["w4a16"][0]
+    weights = settings["config_groups"]["all"]["weights"] | changes
+    return settings | {"config_groups": {"all": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quant_method is not supported: 'bitsandbytes'"),
+        ({"quant_method": "gptq", "bits": 3}, "GPTQ bits is not supported: 3"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq"}, "cannot read the quantization_config.*bits"),
+        ({"quant_method": "awq", "version": "gemv"}, "AWQ version.*gemv"),
+        ({"quant_method": "awq", "group_size": 12}, r"size of a quantized group.*12"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt.*e5m2"),
+        (FORMATS["w4a16"][0] | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (FORMATS["w4a16"][0] | {"transform_config": {"config_groups": {"u": {}}}}, "transform"),
+        (FORMATS["w4a16"][0] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (_with_weights(num_bits=2), "int2"),
+        (_with_weights(group_size=16), r"q_proj.weight_scale has shape \[96, 3\]"),
+        (FORMATS["awq"][0], "lacks the tensor model.layers.0.self_attn.q_proj.weight"),
+    ],
+)
+def test_any_other_scheme_is_refused_by_name(tiny_llama, tmp_path, settings, named):
+    pack(tiny_llama, tmp_path, "w4a16")
+    edit_config(tmp_path / "packed", quantization_config=settings)
+    with pytest.raises(StartupError, match=named):
+        start(tmp_path / "packed")
+
+
+def test_codes_are_never_taken_for_weights(tiny_llama, tmp_path):
+    pack(tiny_llama, tmp_path, "fp8-tensor")
+    tensors = load_file(file := tmp_path / "packed/model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight_scale"]
+    save_file(tensors, file)
+    with pytest.raises(StartupError, match=r"1.mlp.up_proj.weight is of type torch.float8_e4m3fn"):
+        start(file.parent)
+
+
+def test_the_setting_must_agree_with_the_checkpoint(tiny_llama, tmp_path):
+    reference = pack(tiny_llama, tmp_path, "awq")
+    assert_packed_equals(reference, tmp_path, quantization="awq_marlin")
+    with pytest.raises(StartupError, match="quantization is fp8, but the checkpoint is in awq"):
+        start(tmp_path / "packed", quantization="fp8")
+    with pytest.raises(StartupError, match=r"is not quantized\. Leave it out, or set it to fp8 or"):
+        start(tiny_llama.name, quantization="awq")
+    with pytest.raises(StartupError, match="quantized weights need a native family"):
+        start(tmp_path / "packed", model_impl="transformers")
+
+
+def test_experts_that_differ_in_format_are_refused(tiny_family, tmp_path):
+    pack(tiny_family("mixtral"), tmp_path, "awq", ignored=("gate.", "experts.3."))
+    with pytest.raises(StartupError, match=r"layers.0.block_sparse_moe.experts are not all"):
+        start(tmp_path / "packed")

@@ -1,0 +1,77 @@
+"""A tiny random model of each native family, with all that sets the family apart turned on."""
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tests.models import TINY, Reference, save_shaken, save_tiny
+
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+_YARN["original_max_position_embeddings"] = 64
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_WINDOWS = {"sliding_window": 19, "num_hidden_layers": 3}
+_WINDOWS["layer_types"] = [_SLIDING, _FULL, _SLIDING]
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3}
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_GRANITE = {"embedding_multiplier": 2.0, "residual_multiplier": 0.4, "logits_scaling": 3.0}
+_GRANITE["attention_multiplier"] = 0.1
+# Tied to its scaled embeddings, a random head would only repeat the last token.
+_GEMMA = _WINDOWS | {"head_dim": 32, "query_pre_attn_scalar": 20, "tie_word_embeddings": False}
+_HYBRID = {"num_hidden_layers": 3, "head_dim": 32, "linear_num_key_heads": 2}
+_HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 24}
+_HYBRID["layer_types"] = ["linear_attention", _FULL, "linear_attention"]
+
+FAMILIES = {
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "glm4": {"head_dim": 16},
+    "glm4_moe": {"head_dim": 16, "n_routed_experts": 5, "num_experts_per_tok": 3}
+    | {"moe_intermediate_size": 64, "use_qk_norm": True, "attention_bias": True}
+    | {"routed_scaling_factor": 1.5, "n_shared_experts": 2},
+    "gpt_oss": _WINDOWS
+    | _EXPERTS
+    | {"head_dim": 16, "intermediate_size": 96, "rope_parameters": _YARN | {"truncate": False}},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _EXPERTS,
+    "llama": {},
+    "mistral": {"sliding_window": 19},
+    "mixtral": _EXPERTS | {"sliding_window": 25},
+    "olmo2": {},
+    "olmo3": _WINDOWS | {"rope_scaling": _YARN},
+    "phi3": {"sliding_window": 30, "partial_rotary_factor": 0.75},
+    "qwen2": _WINDOWS | {"use_sliding_window": True},
+    "qwen3": {"head_dim": 32},
+    "qwen3_5_moe_text": _HYBRID | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 32, "mlp_only_layers": [0]},
+    "smollm3": {"no_rope_layers": [1, 0]},
+}
+_TOKENS = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_TOWER |= {"out_hidden_size": 96, "patch_size": 2, "num_position_embeddings": 4}
+_PIXTRAL = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
+_PIXTRAL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 2}
+_MROPE = {"head_dim": 32, "rope_parameters": {"rope_theta": 1e4, "mrope_section": [6, 5, 5]}}
+# The text and the tower of vision models that are served for their text.
+WRAPPERS = {
+    "mistral3": ({"model_type": "mistral", "sliding_window": None}, _PIXTRAL),
+    "qwen3_5": (_HYBRID, _QWEN_TOWER),
+    "qwen3_5_moe": (FAMILIES["qwen3_5_moe_text"], _QWEN_TOWER),
+    "qwen3_vl": (_MROPE, _QWEN_TOWER),
+    "qwen3_vl_moe": (_MROPE | _QWEN_EXPERTS, _QWEN_TOWER),
+}
+
+
+class WrapperReference(Reference):
+    auto_class = AutoModelForImageTextToText
+
+
+def save_family(folder, name, **changes):
+    if name in FAMILIES:
+        return save_tiny(folder, name, **_TOKENS | FAMILIES[name] | changes)
+    text, tower = WRAPPERS[name]
+    torch.manual_seed(0)
+    text = TINY | _TOKENS | text | changes
+    config = AutoConfig.for_model(name, text_config=text, vision_config=tower)
+    save_shaken(AutoModelForImageTextToText.from_config(config), folder)
+    return WrapperReference(folder)
