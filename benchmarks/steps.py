@@ -106,7 +106,7 @@ class Profiler:
 
     def floor_s(self, rows: int, head_rows: int) -> float:
         """The matrices alone, bound by float32 arithmetic or by memory, whichever is slower."""
-        with_head = self.runner.model.head._matrix._packed
+        with_head = self.runner.model.head._matrix.packed
         in_layers = [one for one in self.runner._cpu_graph.program._kept if one.ndim == 4]
         weights = [one for one in in_layers if one.is_contiguous()]
         work = sum(one.numel() for one in weights) * rows + with_head.numel() * head_rows

@@ -79,6 +79,14 @@ CPU_SUITES = {
             "8-users": _tokens(8, 8, (32, 32), {TOKENS: 1}),
         },
     ),
+    "granite": Suite(
+        model="ibm-granite/granite-3.1-1b-a400m-instruct",
+        flags=_CPU_FLAGS,
+        workloads={
+            "single": _tokens(1, 2, (64, 64), {TOKENS: None}),
+            "busy": replace(_CPU_BUSY, targets={TOKENS: 1}),
+        },
+    ),
 }
 
 _GPU_FLAGS = "--load-format dummy"

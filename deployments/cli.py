@@ -17,7 +17,7 @@ from bench.errors import BenchError
 from bench.flags import add_commands
 from deployments import chat
 from deployments.config import Config
-from deployments.from_vllm.parser import ServeParser, flag_of
+from deployments.from_vllm.parser import ServeParser, spellings_of
 from deployments.from_vllm.settings import json_or_text
 from deployments.garbage import collection_paused
 from deployments.local.environment import isolated_environment, quiet_node_settings, serve_settings
@@ -64,22 +64,22 @@ def _add_config_flags(command: argparse.ArgumentParser, keys: type[EngineConfig]
     for name, field in keys.model_fields.items():
         if field.is_required():
             continue
-        flag = flag_of(name)
+        flags = spellings_of(name)
         default = "" if field.default in (None, [], {}) else f" Default: {field.default}."
         text = f"{field.description}{default}"
         if field.annotation is bool:
-            command.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+            command.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
         elif list in map(get_origin, (field.annotation, *get_args(field.annotation))):
-            command.add_argument(flag, nargs="+", metavar="VALUE", help=text)
+            command.add_argument(*flags, nargs="+", metavar="VALUE", help=text)
         elif get_origin(field.annotation) is dict:
-            command.add_argument(flag, metavar="JSON", help=text)
+            command.add_argument(*flags, metavar="JSON", help=text)
         elif get_origin(field.annotation) is Literal:
             choices = get_args(field.annotation)
             # Not as argparse's `choices`, which would refuse vLLM's names for them.
             listed = f"{{{','.join(map(str, choices))}}}"
-            command.add_argument(flag, type=json_or_text, metavar=listed, help=text)
+            command.add_argument(*flags, type=json_or_text, metavar=listed, help=text)
         else:
-            command.add_argument(flag, metavar="VALUE", help=text)
+            command.add_argument(*flags, metavar="VALUE", help=text)
 
 
 def main() -> None:

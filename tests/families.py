@@ -2,8 +2,15 @@
 
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.models.qwen3_5 import modeling_qwen3_5
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
 from tests.models import TINY, Reference, save_shaken, save_tiny
+
+# transformers has the delta rule twice. In float32, its chunked form is up to 4e-4 away from its
+# plain loop in these models' logits, so the loop is the reference.
+for module in (modeling_qwen3_5, modeling_qwen3_5_moe):
+    module.torch_chunk_gated_delta_rule = module.torch_recurrent_gated_delta_rule
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
 _YARN["original_max_position_embeddings"] = 64

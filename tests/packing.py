@@ -138,7 +138,10 @@ def _rewrite(reference, folder, settings, convert):
 
 
 def pack(
-    reference, folder, format, ignored=("vision", "gate.", "router", "in_proj_a", "in_proj_b")
+    reference,
+    folder,
+    format,
+    ignored=("vision", "visual", "gate.", "router", "in_proj_a", "in_proj_b"),
 ):
     settings, packer = FORMATS[format]
 

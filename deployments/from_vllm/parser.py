@@ -18,6 +18,10 @@ def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def spellings_of(key: str) -> list[str]:
+    return [flag_of(key), *filter(None, [flags.SHORT_FLAGS.get(key)])]
+
+
 class ServeParser(argparse.ArgumentParser):
     """Its result has only what was given, over `fallbacks`. `Config.parse` judges the values."""
 
@@ -27,7 +31,7 @@ class ServeParser(argparse.ArgumentParser):
         self.add_argument("--model", dest="model_flag", metavar="MODEL", help="In place of MODEL.")
         self.add_argument("--config", metavar="FILE", help="Settings in YAML. A flag overrides it.")
         for key in flags.NAMES:
-            names = filter(None, (flag_of(key), flags.SHORT_FLAGS.get(key)))
+            names = spellings_of(key)
             self.add_argument(*names, dest=key_of(key), help=argparse.SUPPRESS, **_form_of(key))
 
     def error(self, message: str) -> NoReturn:

@@ -12,6 +12,8 @@ Kind = Literal["int8", "fp8", "int4", "fp4"]
 BITS: dict[Kind, int] = {"int8": 8, "fp8": 8, "int4": 4, "fp4": 4}
 FP8 = torch.float8_e4m3fn
 LARGEST_FP8 = 448.0
+# The inputs of a quantized weight, and those of each group, are a multiple of this.
+INPUTS_MULTIPLE = 8
 # What an int4 code has subtracted if its weight has no zero points.
 INT4_ZERO = 8
 # The values of the fp4 codes 0 to 7. The codes 8 to 15 are their negatives.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Attention, Kernels
-from engine.kernels.quantized import Encoding, Weight, quantize
+from engine.kernels.quantized import INPUTS_MULTIPLE, Encoding, Weight, quantize
 from engine.kernels.recurrence import Runs
 from engine.kv_cache import KVCache, LayerCache
 from engine.state_cache import StateCache
@@ -68,6 +68,8 @@ class Scope:
 
     def read_matrix(self, *shape: int) -> Weight:
         weight = self.format.read_matrix(self, shape)
+        if shape[-1] % INPUTS_MULTIPLE:
+            return weight if isinstance(weight, Tensor) else weight.dequantized()
         if self.encoding and isinstance(weight, Tensor):
             return quantize(weight.to(self.kernels.device), self.encoding)
         return weight

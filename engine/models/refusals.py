@@ -1,10 +1,14 @@
 """Refuses a model by naming what it has that Rayloom lacks."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from engine.config import StartupError
 
 
 def refuse_unless(name: str, value: Any, supported: tuple[Any, ...]) -> None:
     if value not in supported:
-        raise StartupError(f"the model's {name} is not supported: {value!r:.100}")
+        refuse(name, value)
+
+
+def refuse(name: str, value: Any) -> NoReturn:
+    raise StartupError(f"the model's {name} is not supported: {value!r:.100}")

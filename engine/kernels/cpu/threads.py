@@ -7,6 +7,7 @@ another thread does that one again if it has not yet written anything.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +39,8 @@ _FREE, _STARTED, _WRITING = range(3)
 # A task is overdue after twice the usual time, and this.
 _GRACE_NS = 20_000
 _NAP_US = 20
+# In x86's MXCSR register: flush to zero, and denormals are zero.
+_FLUSHING_MODES = 0x8040
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,7 @@ def work(arguments: list[Value]) -> None:
     """One thread's way through a program. `states` and `done` start as zeros."""
     program, launches, all_states, all_done, rows, thread, threads = arguments
     earlier_tasks = Variable(0)
+    restore_flushing = _keep_subnormals()
     for index in loop(0, launches):
         launch = _Launch(
             words=pointer_to(program, torch.int64) + index * LAUNCH_WORDS,
@@ -75,6 +79,18 @@ def work(arguments: list[Value]) -> None:
             usual_ns = launch.run_free_tasks(thread, threads)
             launch.wait(2 * usual_ns + _GRACE_NS)
         earlier_tasks += launch.tasks
+    restore_flushing()
+
+
+def _keep_subnormals() -> Callable[[], object]:
+    """Some products rely on them, and any library may have told this thread to flush them to 0."""
+    if not target().has_fast_subnormals:
+        return lambda: None
+    modes = Pointer.on_stack(2, torch.int32)
+    call("llvm.x86.sse.stmxcsr", ir.VoidType(), modes.address)
+    modes[1] = modes[0] & ~_FLUSHING_MODES
+    call("llvm.x86.sse.ldmxcsr", ir.VoidType(), (modes + 1).address)
+    return lambda: call("llvm.x86.sse.ldmxcsr", ir.VoidType(), modes.address)
 
 
 class _Launch:

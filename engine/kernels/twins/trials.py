@@ -217,10 +217,14 @@ def _paged_attention(kernels: Kernels, workload: Workload) -> list[Tensor]:
 
 
 def _copy_blocks(kernels: Kernels, workload: Workload) -> list[Tensor]:
-    memory = workload.random_cache(6, transposed_keys=False, num_layers=2).memory
+    memories = [workload.random_cache(6, transposed_keys=False, num_layers=2).memory]
+    if spec := workload.states:
+        shapes = spec.ring_shape, spec.matrix_shape
+        memories += [workload.random(2, 6, *shape).float().flatten(2) for shape in shapes]
     sources, targets = (upload(np.array(one), workload.device) for one in ([0, 0, 5], [3, 1, 2]))
-    kernels.copy_blocks(memory, sources, targets)
-    return [memory]
+    for memory in memories:
+        kernels.copy_blocks(memory, sources, targets)
+    return memories
 
 
 def _sampling_inputs(workload: Workload) -> tuple[Tensor, SamplingTables, Tensor, Tensor]:

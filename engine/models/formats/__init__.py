@@ -34,9 +34,8 @@ def format_of(settings: Any) -> Floats:
     """From a `quantization_config`, or from None."""
     if not settings:
         return Floats()
-    refuse_unless("quantization_config", isinstance(settings, dict) or settings, (True,))
-    refuse_unless("quant_method", settings.get("quant_method"), tuple(FORMATS))
     try:
+        refuse_unless("quant_method", settings.get("quant_method"), tuple(FORMATS))
         return FORMATS[settings["quant_method"]](settings)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartupError(

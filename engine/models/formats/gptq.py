@@ -53,7 +53,7 @@ class Gptq(Floats):
         return integer_weight(
             module,
             bits=bits,
-            codes=as_bytes(read_words(module, "qweight", *stored).T),
+            codes=as_bytes(read_words(module, "qweight", *stored).T)[:, : inputs * bits // 8],
             scales=read_typed(module, "scales", FLOATS, groups, outputs).T,
             zeros=((zeros[:, :outputs] + self._zero_offset) & 2**bits - 1).T,
             group_size=min(group_size or inputs, inputs),

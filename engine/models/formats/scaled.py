@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels.quantized import FP8, Encoding, Kind, QuantizedWeight, Weight
+from engine.kernels.quantized import FP8, INPUTS_MULTIPLE, Encoding, Kind, QuantizedWeight, Weight
 from engine.layers.context import Scope, Shape
 from engine.models.formats.floats import FLOATS, Floats, count_groups, mismatch, read_typed
-from engine.models.refusals import refuse_unless
+from engine.models.refusals import refuse, refuse_unless
 
 # Both multiply the codes, despite the second's name.
 _SCALE_NAMES = "weight_scale", "weight_scale_inv"
@@ -32,7 +32,8 @@ class Fp8(Floats):
 
 def as_block(sizes: list[int]) -> Block:
     outputs, inputs = sizes
-    refuse_unless("size of a quantized group", min(sizes) > 0 == inputs % 8 or sizes, (True,))
+    if min(sizes) < 1 or inputs % INPUTS_MULTIPLE:
+        refuse("size of a quantized group", sizes)
     return outputs, inputs
 
 

@@ -40,8 +40,6 @@ def integer_weight(
     `groups` says which group each input is in, where they are not simply in order.
     """
     inputs, order = codes.shape[-1] * 8 // bits, None
-    if inputs % 8:
-        raise mismatch(module, "weight", f"has {inputs} inputs")
     in_order = torch.arange(inputs) // group_size
     if groups is not None and not torch.equal(groups.long(), in_order):
         ascending, order = groups.long().sort(stable=True)

@@ -58,7 +58,8 @@ def rehearse(case, compiler):
         assert not engine.executor.fallbacks, engine.executor.fallbacks
         warm = len(compiler.kernels)
         run_every_kind(engine)
-        assert len(compiler.kernels) == warm, "a step caused a compilation after the start"
+        late = [kernel.name for kernel in compiler.kernels.values()][warm:]
+        assert not late, f"{case} compiled these after the start: {late}"
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.integrations.mxfp4 import FP4_VALUES
 
+from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.experts import RouterSpec
 from engine.kernels.quantized import FP8, Encoding, QuantizedWeight, pair_nibbles, quantize, stack
 from engine.kernels.twins.backend import TorchKernels
@@ -19,7 +20,7 @@ KINDS = ["int8", "fp8", "int4", "fp4"]
 SOME_BACKENDS = pytest.mark.parametrize(
     "backend",
     [
-        *("host-float32", "sse2-float16", "wide-bfloat16", "twins-float32"),
+        *("host-float32", "intel-float32", "sse2-float16", "wide-bfloat16", "twins-float32"),
         pytest.param("triton-bfloat16" if HAS_GPU else "triton-float16", marks=pytest.mark.gpu),
     ],
     indirect=True,
@@ -70,7 +71,9 @@ def test_random_codes_are_multiplied_as_their_floats(
     )
 
 
-@pytest.mark.parametrize("cpu_backend", ["host-float32", "wide-bfloat16"], indirect=True)
+@pytest.mark.parametrize(
+    "cpu_backend", ["host-float32", "intel-float32", "wide-bfloat16"], indirect=True
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_rows_product_by_codes_has_the_same_bits_in_any_batch(cpu_backend, kind):
     matrix = cpu_backend.kernels.pack(random_weight(kind, 70, 600, 128)[0], None)
@@ -78,6 +81,21 @@ def test_a_rows_product_by_codes_has_the_same_bits_in_any_batch(cpu_backend, kin
     together = matrix.multiply(x)
     for rows in range(1, 14):
         assert torch.equal(matrix.multiply(x[-rows:]), together[-rows:])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_thread_that_flushes_subnormals_gets_the_same_products(kind):
+    matrix, x = (
+        CpuKernels(torch.float32).pack(random_weight(kind, 70, 64, 32)[0], None),
+        torch.randn(1, 64),
+    )
+    expected = matrix.multiply(x)
+    flushes = torch.set_flush_denormal(True)
+    try:
+        assert torch.equal(matrix.multiply(x), expected)
+        assert (torch.tensor(1e-30) * 1e-10 == 0) == flushes
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @SOME_BACKENDS

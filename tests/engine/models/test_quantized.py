@@ -57,8 +57,7 @@ def test_files_of_other_tools_give_what_those_tools_compute(config):
     ],
 )
 def test_experts_and_rearranged_heads_are_quantized_too(tiny_family, tmp_path, family, format):
-    ignored = "visual", "gate.", "router", "in_proj_a", "in_proj_b"
-    assert_packed_equals(pack(tiny_family(family), tmp_path, format, ignored), tmp_path)
+    assert_packed_equals(pack(tiny_family(family), tmp_path, format), tmp_path)
 
 
 def test_mxfp4_equals_transformers_reading_of_it(tiny_family, tmp_path):

@@ -30,6 +30,10 @@ def vector(scalar: Operand, lanes: int | None = None) -> Value:
     return Value(unify(Value(ir.VectorType(element, lanes or target().lanes)(None)), scalar)[1])
 
 
+def constants(floats: list[float]) -> Value:
+    return Value(ir.VectorType(FLOAT, len(floats))(floats))
+
+
 def lane_numbers(lanes: int | None = None) -> Value:
     count = lanes or target().lanes
     return Value(ir.VectorType(INT32, count)(list(range(count))))

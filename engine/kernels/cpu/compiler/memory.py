@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from engine.kernels.cpu.compiler.control import Span
 from engine.kernels.cpu.compiler.functions import where
-from engine.kernels.cpu.compiler.minifloats import FP8_SHORTFALL, round_to_fp8, small_fp8
+from engine.kernels.cpu.compiler.minifloats import FP8_SHORTFALL_LOG2, round_to_fp8, small_fp8
 from engine.kernels.cpu.compiler.values import (
     ADDRESS,
     FLOAT,
@@ -25,15 +25,16 @@ from engine.kernels.cpu.compiler.values import (
 from engine.kernels.quantized import FP8
 
 CACHE_LINE_BYTES = 64
+_BYTE = ir.IntType(8)
 _STORED_TYPES = {
     torch.float64: ir.DoubleType(),
     torch.float32: FLOAT,
     torch.float16: ir.HalfType(),
     torch.bfloat16: ir.IntType(16),
-    FP8: ir.IntType(8),
+    FP8: _BYTE,
     torch.int64: INT64,
     torch.int32: INT32,
-    torch.int8: ir.IntType(8),
+    torch.int8: _BYTE,
 }
 
 
@@ -81,12 +82,15 @@ class Pointer:
         lanes = lanes or target().lanes
         return self[Span(start, lanes, lanes)]
 
-    def bytes_as_floats(self) -> Value:
-        """A vector of int8 or FP8 values. The latter are `FP8_SHORTFALL` times too small."""
-        codes = builder().load(
-            self.address, typ=ir.VectorType(self._stored, target().lanes), align=1
+    def vector_of_bytes(self) -> Value:
+        return Value(
+            builder().load(self.address, typ=ir.VectorType(_BYTE, target().lanes), align=1)
         )
-        return small_fp8(codes) if self.dtype == FP8 else Value(codes).to_float()
+
+    def widened_bytes(self) -> Value:
+        """A vector of bytes, each read as a signed integer."""
+        code = self.vector_of_bytes().code
+        return Value(builder().sext(code, like(code.type, INT32)))
 
     def integer(self, index: Operand) -> Value:
         """A whole number that is stored as a float64."""
@@ -134,7 +138,7 @@ class Pointer:
         if self.dtype == torch.bfloat16:
             return (Value(builder().zext(code, like(kind, INT32))) << 16).from_bits().code
         if self.dtype == FP8:
-            return (small_fp8(code) * FP8_SHORTFALL).code
+            return (small_fp8(Value(code)) * 2.0**-FP8_SHORTFALL_LOG2).code
         if self.dtype == torch.float16:
             return builder().fpext(code, like(kind, FLOAT))
         return builder().fptrunc(code, like(kind, FLOAT)) if self.dtype == torch.float64 else code

@@ -9,13 +9,14 @@ from engine.kernels.cpu.compiler.functions import maximum, minimum
 from engine.kernels.cpu.compiler.values import FLOAT, INT32, Value, builder, like, target
 from engine.kernels.quantized import LARGEST_FP8
 
-# `small_fp8` gives values that are this many times too small.
-FP8_SHORTFALL = 256.0
+# `small_fp8` gives the true values times 2 to this power.
+FP8_SHORTFALL_LOG2 = -8
 _SIGN = 0x80000000
 
 
-def small_fp8(codes: ir.Value) -> Value:
+def small_fp8(vector: Value) -> Value:
     """From a vector of bytes. A caller that scales the values anyway saves a multiplication."""
+    codes = vector.code
     if not target().converts_float16:
         bits = Value(builder().sext(codes, like(codes.type, INT32)))
         return _minifloat(bits & _SIGN, (bits & 0x7F) << 20, smallest_normal=-14)

@@ -25,6 +25,11 @@ class Target:
     def converts_float16(self) -> bool:
         return "f16c" in self.features or not self.is_x86
 
+    @property
+    def has_fast_subnormals(self) -> bool:
+        """AMD's Zen multiplies them at full speed, where Intel's cores take a slow detour."""
+        return self.cpu.startswith("znver")
+
 
 def target_for(cpu: str, features: frozenset[str]) -> Target:
     if "avx512f" in features:

@@ -84,6 +84,10 @@ class Value:
     def __getitem__(self, lane: Operand) -> Value:
         return Value(builder().extract_element(self.code, code_of(lane)))
 
+    def signed_shift(self, bits: int) -> Value:
+        """As `>>`, but it shifts in copies of the highest bit."""
+        return Value(builder().ashr(*unify(self, bits)))
+
     def to_float(self) -> Value:
         return self._convert(builder().sitofp, FLOAT)
 

@@ -15,9 +15,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from engine.kernels.cpu.compiler.control import loop
-from engine.kernels.cpu.compiler.functions import minimum, multiply_add, sum_of, vector
+from engine.kernels.cpu.compiler.functions import constants, minimum, multiply_add, sum_of, vector
 from engine.kernels.cpu.compiler.memory import Pointer, forget_loads
-from engine.kernels.cpu.compiler.minifloats import FP8_SHORTFALL, fp4
 from engine.kernels.cpu.compiler.values import Operand, Value, Variable, target
 from engine.kernels.cpu.products.blocks import (
     SLAB_WEIGHTS,
@@ -26,11 +25,12 @@ from engine.kernels.cpu.products.blocks import (
     Product,
     Sums,
 )
+from engine.kernels.cpu.products.decoding import NIBBLES, Decoding, exact_decoding, quick_decoding
 from engine.kernels.cpu.register_blocks import BLOCK_ROWS, accumulate, block_vectors
-from engine.kernels.quantized import BITS, INT4_ZERO, Kind
+from engine.kernels.quantized import BITS, INPUTS_MULTIPLE, INT4_ZERO, Kind
 
-# Where there are zeros, groups and the depth are multiples of this.
-_SUM_LANES = 8
+# Groups and the depth are multiples of this, so it suits any piece of the inputs.
+_INPUT_LANES = INPUTS_MULTIPLE
 
 
 class Groups(NamedTuple):
@@ -51,8 +51,8 @@ class CodeProduct(Product):
     def __init__(
         self, x: Pointer, codes: Pointer, depth: Value, kind: Kind, groups: Groups
     ) -> None:
-        super().__init__(x, codes, depth, per_step=8 if BITS[kind] == 4 else 1)
-        self._kind, self._groups = kind, groups
+        super().__init__(x, codes, depth, per_step=NIBBLES if BITS[kind] == 4 else 1)
+        self._groups, self._exact, self._quick = groups, exact_decoding(kind), quick_decoding(kind)
         self._has_zeros = kind == "int4" or groups.zeros is not None
         # Of each row, over the piece in hand.
         self._input_sums = Pointer.on_stack(TASK_ROWS)
@@ -64,7 +64,9 @@ class CodeProduct(Product):
             for column in loop(0, TASK_COLUMNS, self._panel_width):
                 slab = self._widen_slab(first, end, column)
                 for row in loop(0, rows, BLOCK_ROWS):
-                    with self._piece_block(row, BLOCK_ROWS, column, vectors, first) as sums:
+                    with self._piece_block(
+                        row, BLOCK_ROWS, column, vectors, first, self._exact
+                    ) as sums:
                         for step in loop(first, end):
                             self._fetch_for_next_task(fetched, blocks)
                             self._add_from_slab(sums, row, step, slab)
@@ -72,12 +74,17 @@ class CodeProduct(Product):
     def _compute_low_block(self, row: Value, height: int) -> None:
         lanes = target().lanes
         vectors = block_vectors(target(), height, TASK_COLUMNS // lanes)
+        # The next task's weights follow these, and are fetched at the pace that these are used.
+        fetched = Variable(self._steps * TASK_COLUMNS)
         for first, end in self._pieces(row, row + height):
+            inputs = self._scaled_inputs(row, height, first, end)
             for column in loop(0, TASK_COLUMNS, vectors * lanes):
-                with self._piece_block(row, height, column, vectors, first) as sums:
+                with self._piece_block(row, height, column, vectors, first, self._quick) as sums:
                     for step in loop(first, end):
-                        self._fetch_ahead(step, column, vectors)
-                        self._add_packed(sums, row, step, column)
+                        for at in range(0, vectors * lanes, self._line):
+                            self._weights.prefetch(fetched + at)
+                        fetched += vectors * lanes
+                        self._add_packed(sums, inputs, step, column)
 
     def _pieces(self, first_row: Operand, end_row: Value) -> Iterator[tuple[Value, Value]]:
         """Loop over the pieces. Gives the first step of each, and its end."""
@@ -85,15 +92,21 @@ class CodeProduct(Product):
         for first in loop(0, self._steps, steps):
             end = minimum(first + steps, self._steps)
             for row in loop(first_row, end_row) if self._has_zeros else ():
-                total = Variable(vector(0.0, _SUM_LANES))
-                for at in loop(first * self._per_step, end * self._per_step, _SUM_LANES):
-                    total += self._x.vector(row * self._depth + at, _SUM_LANES)
+                total = Variable(vector(0.0, _INPUT_LANES))
+                for at in loop(first * self._per_step, end * self._per_step, _INPUT_LANES):
+                    total += self._x.vector(row * self._depth + at, _INPUT_LANES)
                 self._input_sums[row] = sum_of(total)
             yield first, end
 
     @contextmanager
     def _piece_block(
-        self, row: Value, height: int, column: Value, vectors: int, first_step: Value
+        self,
+        row: Value,
+        height: int,
+        column: Value,
+        vectors: int,
+        first_step: Value,
+        decoding: Decoding,
     ) -> Iterator[Sums]:
         """Holds a piece's sums in registers, and then scales them and adds them to the results."""
         sums = [[Variable(vector(0.0)) for _ in range(vectors)] for _ in range(height)]
@@ -102,40 +115,43 @@ class CodeProduct(Product):
         group = first_step * self._per_step // groups.size * TASK_COLUMNS
         for index in range(vectors):
             at = column + index * target().lanes
-            scales = groups.scales.vector(group + at) * (
-                FP8_SHORTFALL if self._kind == "fp8" else 1
+            scales = groups.scales.vector(group + at)
+            zeros = (
+                (groups.zeros + group + at).widened_bytes().to_float()
+                if groups.zeros
+                else INT4_ZERO
             )
-            zeros = (groups.zeros + group + at).bytes_as_floats() if groups.zeros else INT4_ZERO
             for offset, row_sums in enumerate(sums):
-                total: Value = row_sums[index]
+                total = row_sums[index] * 2.0**-decoding.sums_error
                 if self._has_zeros:
                     total = multiply_add(zeros, 0 - self._input_sums[row + offset], total)
                 results = self.results + (row + offset) * TASK_COLUMNS
                 results[at] = multiply_add(total, scales, results.vector(at))
 
     def _widened(self, step: Value, part: int, column: Value, vectors: int) -> list[Value]:
-        stored = self._stored(step, column, vectors)
-        if self._kind == "int4":
-            return [((words.vector(0) >> 4 * part) & 15).to_float() for words in stored]
-        if self._kind == "fp4":
-            return [fp4(words.vector(0), part) for words in stored]
-        return [codes.bytes_as_floats() for codes in stored]
+        return [self._exact.decode(codes, part) for codes in self._stored(step, column, vectors)]
 
-    def _add_packed(self, sums: Sums, row: Value, step: Value, column: Value) -> None:
-        inputs, vectors = self._inputs(row, len(sums), step), len(sums[0])
+    def _scaled_inputs(self, row: Value, height: int, first: Value, end: Value) -> list[Pointer]:
+        """A piece's inputs, to go with the quick decoding. Gives where step 0 of each would be."""
+        inputs, (_, errors, sums_error) = self._inputs(row, height, Variable(0)), self._quick
+        if not any(errors):
+            return inputs
+        by_lane = errors * (_INPUT_LANES // len(errors))
+        factors = constants([2.0 ** (sums_error - error) for error in by_lane])
+        longest, start = SLAB_WEIGHTS // self._panel_width, first * self._per_step
+        scaled = [Pointer.on_stack(longest) + (0 - start) for _ in inputs]
+        for at in loop(start, end * self._per_step, _INPUT_LANES):
+            for source, copy in zip(inputs, scaled, strict=True):
+                copy[at] = source.vector(at, _INPUT_LANES) * factors
+        return scaled
+
+    def _add_packed(self, sums: Sums, inputs: list[Pointer], step: Value, column: Value) -> None:
         for part in range(self._per_step):
             # Or LLVM keeps the words for the next part, in registers that the sums need.
             forget_loads()
-            scalars = [x[part] for x in inputs]
-            if self._kind == "int4" and len(sums) < vectors and part < 7:
-                # A code that is not shifted down is too large by a power of two. Dividing the few
-                # inputs by that is exact, and costs less. The top code would be read as signed.
-                scalars = [x * 16.0**-part for x in scalars]
-                stored = self._stored(step, column, vectors)
-                weights = [(words.vector(0) & 15 << 4 * part).to_float() for words in stored]
-            else:
-                weights = self._widened(step, part, column, vectors)
-            accumulate(sums, scalars, weights)
+            stored = self._stored(step, column, len(sums[0]))
+            weights = [self._quick.decode(codes, part) for codes in stored]
+            accumulate(sums, [x[step * self._per_step + part] for x in inputs], weights)
 
     def _stored(self, step: Value, column: Value, vectors: int) -> list[Pointer]:
         return [self._packed(step, column, index * target().lanes) for index in range(vectors)]

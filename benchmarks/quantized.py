@@ -1,0 +1,91 @@
+"""Memory, perplexity and one user's speed, for checkpoints of one model. The first is the baseline.
+
+python -m benchmarks.quantized MODEL MODEL,quantization=int8 FOLDER FOLDER,kv_cache_dtype=fp8
+"""
+
+import argparse
+import math
+import multiprocessing
+import resource
+from concurrent.futures import ProcessPoolExecutor
+from pydoc_data.topics import topics
+from statistics import median
+
+import psutil
+import torch
+from transformers import AutoTokenizer
+
+from benchmarks.measuring import measure
+from engine.config import EngineConfig
+from engine.execution.startup.device import choose_dtype
+from engine.kernels.cpu.backend import CpuKernels
+from engine.models.info import read_info
+from engine.models.loading import Loader
+from tests.e2e.server import Server
+from tests.engine.driving import logits_seen, start
+
+MIB, CONTEXT, TEXTS = 2**20, 512, 8
+
+
+def memory_of_loading(model: str, settings: dict[str, str]) -> tuple[float, float]:
+    """In MiB: the packed weights, and the most that loading adds to the process."""
+    config = EngineConfig(model=model, max_model_len=2048, **settings)
+    loader = Loader(config, read_info(config), None)
+    kernels = CpuKernels(dtype := choose_dtype(config, torch.device("cpu"), ""))
+    before = psutil.Process().memory_info().rss
+    decoder, _ = loader.load(kernels, dtype)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return sum(tensors_in(decoder).values()) / MIB, (peak - before) / MIB
+
+
+def tensors_in(part: object) -> dict[int, int]:
+    """The bytes of each tensor that a layer holds, by its address."""
+    if isinstance(part, torch.Tensor):
+        return {part.data_ptr(): part.nbytes}
+    if not isinstance(part, list | tuple):
+        part = vars(part).values() if type(part).__module__.startswith("engine.") else ()
+    return {address: size for one in part for address, size in tensors_in(one).items()}
+
+
+def perplexity(model: str, settings: dict[str, str]) -> float:
+    """Of evenly spaced passages from Python's own language reference."""
+    tokens = AutoTokenizer.from_pretrained(model).encode(" ".join(topics.values()))
+    engine, losses = start(model, max_model_len=CONTEXT + 1, **settings), []
+    for number in range(1, TEXTS + 1):
+        text = tokens[number * len(tokens) // (TEXTS + 1) :][:CONTEXT]
+        logits, _ = logits_seen(engine, {"prompt": text, "max_tokens": 1, "salt": bytes([number])})
+        losses.append(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(text[1:])))
+    return math.exp(torch.stack(losses).mean())
+
+
+def tokens_per_second(model: str, settings: dict[str, str]) -> float:
+    """Through `serve run`, from the median time between one user's tokens."""
+    with Server(show_log=False) as server:
+        server.serve_run(model=model, max_model_len=2048, **settings)
+        return 1e3 / measure(server, 1, 3, 32, 64, model=model)["median_tpot_ms"]
+
+
+def in_a_new_process(work, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoints", nargs="+", help="A model, and settings after commas.")
+    parser.add_argument("--rounds", type=int, default=1, help="Turns of each server. 0 for none.")
+    options, cases = parser.parse_args(), {}
+    for checkpoint in options.checkpoints:
+        model, *settings = checkpoint.split(",")
+        cases[checkpoint] = case = model, dict(setting.split("=") for setting in settings)
+        packed, peak = in_a_new_process(memory_of_loading, *case)
+        print(f"{checkpoint}: {packed:,.0f} MiB, {peak / packed:.2f} times that at", end=" ")
+        print(f"the peak, perplexity {in_a_new_process(perplexity, *case):.2f}", flush=True)
+    rounds = [[tokens_per_second(*case) for case in cases.values()] for _ in range(options.rounds)]
+    speeds = [median(of_case) for of_case in zip(*rounds, strict=True)]
+    for checkpoint, speed in zip(cases, speeds, strict=False):
+        print(f"{checkpoint}: {speed:.1f} tokens/s, {speed / speeds[0]:.2f} times the first")
+
+
+if __name__ == "__main__":
+    main()
