@@ -112,7 +112,11 @@ def _read_config(config: EngineConfig) -> Any:
         if config.hf_overrides.get("model_type") in CONFIG_MAPPING:
             kind = CONFIG_MAPPING[fields["model_type"]]
         else:
-            source = AutoConfig.from_pretrained(config.model, **config.hub_options)
+            options = config.hub_options
+            if config.model_impl != "transformers" and _names_a_native_class(fields):
+                # Some repositories still carry the code that they had before transformers did.
+                options = options | {"trust_remote_code": False}
+            source = AutoConfig.from_pretrained(config.model, **options)
             if not config.hf_overrides:
                 return source
             kind = type(source)
@@ -121,6 +125,11 @@ def _read_config(config: EngineConfig) -> Any:
     except Exception as error:  # transformers' validators raise classes of their own
         what = "config.json with hf_overrides" if config.hf_overrides else "config.json"
         raise StartupError(f"cannot read {what}: {one_line(error)}") from error
+
+
+def _names_a_native_class(fields: dict[str, Any]) -> bool:
+    family = FAMILIES.get(fields["model_type"])
+    return family is not None and fields.get("architectures") == [family.architecture]
 
 
 def _longest_contexts(text: Any) -> tuple[int, int]:

@@ -114,7 +114,8 @@ def test_a_value_means_the_same_as_a_flag_and_as_a_key(key, text, value):
         ("--limit-mm-per-prompt image=2,video=0", {"max_images": 2}),
         ("--limit-mm-per-prompt.image.count 0", {"max_images": 0}),
         ("--revision v2 --tokenizer-revision v2", {"revision": "v2"}),
-        ("--dtype half --kv-cache-dtype float16", {"dtype": "float16"}),
+        ("--dtype half --kv-cache-dtype float16", {"dtype": "float16", "kv_cache_dtype": "float16"}),
+        ("-q int8 --kv-cache-dtype fp8_e4m3", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
         ("--enforce-eager=True", {"enforce_eager": True}),
         (
             "--hf_overrides.a_b.c 1.5 --hf-overrides.a_b.d=x --hf-overrides.e+ f,g",
@@ -164,7 +165,7 @@ def test_settings_without_effect_are_named_in_one_line(caplog):
 
 def test_every_listed_flag_is_taken_at_its_harmless_values_and_else_refused_by_name():
     assert not set(flags.NAMES) & Config.model_fields.keys()
-    assert flags.SHORT_FLAGS.keys() <= flags.LACKING.keys()
+    assert flags.SHORT_FLAGS.keys() <= flags.LACKING.keys() | Config.model_fields.keys()
     for key, (message, harmless) in flags.LACKING.items():
         is_switch = isinstance(harmless[0], bool)
         for value in (False, True) if is_switch else (*harmless, None, "77"):
@@ -184,9 +185,10 @@ def test_every_listed_flag_is_taken_at_its_harmless_values_and_else_refused_by_n
     ("line", "message"),
     [
         ("m -tp 2", "tensor_parallel_size: Rayloom has no tensor parallelism"),
-        ("m -q awq --enable-lora", "no quantized weights; enable_lora: Rayloom has no LoRA"),
+        ("m -tp 2 --enable-lora", "fit one GPU; enable_lora: Rayloom has no LoRA"),
         ("m --lora-modules a=b c=d", "lora_modules: Rayloom has no LoRA"),
-        ("m --kv-cache-dtype fp8", "kv_cache_dtype: Rayloom has no KV cache dtype"),
+        ("m --kv-cache-dtype fp8_e5m2", "kv_cache_dtype: Input should be 'auto', 'fp8'"),
+        ("m --kv-cache-dtype float16", "must be auto, fp8, or the same as dtype"),
         ("m --no-enable-chunked-prefill", "cannot turn chunked prefill off"),
         ("m -O3", "optimization_level: Rayloom has no"),
         ("m -cc.mode=3", "compilation_config: Rayloom has no"),

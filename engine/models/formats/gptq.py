@@ -28,8 +28,11 @@ class Gptq(Floats):
         # Rules under `dynamic` give some layers other bits or other groups.
         rules: list[Any] = [{}, *(settings.get("dynamic") or {}).values()]
         self._schemes = []
+        # Without activation order, some writers leave `g_idx` unfilled.
+        self._is_ordered = False
         for rule in (settings | rule for rule in rules if isinstance(rule, dict)):
             refuse_unless("GPTQ bits", rule["bits"], (4, 8))
+            self._is_ordered |= rule.get("desc_act") is not False
             self._schemes.append((rule["bits"], as_group_size(rule.get("group_size", 128))))
         bits, group_size = self._schemes[0]
         self.encoding = Encoding("int4" if bits == 4 else "int8", group_size)
@@ -48,7 +51,7 @@ class Gptq(Floats):
             raise mismatch(module, "qweight", finding)
         zeros = unpack(read_words(module, "qzeros", groups, count_words(outputs, bits)), bits)
         group_of_input = None
-        if module.shape_of("g_idx"):
+        if self._is_ordered and module.shape_of("g_idx"):
             group_of_input = read_typed(module, "g_idx", (torch.int32, torch.int64), inputs)
         return integer_weight(
             module,

@@ -10,6 +10,7 @@ from engine.models.wrapped import WrappedDecoder
 from tests.beams import assert_same_beams, scored, search
 from tests.engine.driving import generate, logits_seen, random_prompts, start
 from tests.models import save_tiny
+from tests.packing import edit_config
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -113,6 +114,15 @@ class OwnModel(transformers.Olmo2ForCausalLM):
         if config.mixes:
             self.model.norm.register_forward_hook(lambda *call: call[2].cumsum(1))
 """
+
+
+def test_a_native_family_leaves_its_repositorys_old_code_alone(tmp_path):
+    reference, witness = tiny(tmp_path, "phi3"), tmp_path / "ran"
+    (tmp_path / "own.py").write_text(REMOTE_CODE.format(witness=str(witness)))
+    edit_config(tmp_path, auto_map={"AutoConfig": "own.OwnConfig"})
+    job = {"prompt": [5, 6, 7], "max_tokens": 6}
+    assert generate(start(tmp_path, trust_remote_code=True), [job]) == [reference.greedy(**job)]
+    assert not witness.exists()
 
 
 def test_remote_code_runs_only_if_trusted_and_may_not_mix_tokens(tmp_path, monkeypatch):
