@@ -49,7 +49,7 @@ def tensors_in(part: object) -> dict[int, int]:
 
 def perplexity(model: str, settings: dict[str, str]) -> float:
     """Of evenly spaced passages from Python's own language reference."""
-    tokens = AutoTokenizer.from_pretrained(model).encode(" ".join(topics.values()))
+    tokens = AutoTokenizer.from_pretrained(model).encode(" ".join(topics.values()), verbose=False)
     engine, losses = start(model, max_model_len=CONTEXT + 1, **settings), []
     for number in range(1, TEXTS + 1):
         text = tokens[number * len(tokens) // (TEXTS + 1) :][:CONTEXT]
@@ -74,17 +74,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoints", nargs="+", help="A model, and settings after commas.")
     parser.add_argument("--rounds", type=int, default=1, help="Turns of each server. 0 for none.")
+    parser.add_argument("--perplexity", action=argparse.BooleanOptionalAction, default=True)
     options, cases = parser.parse_args(), {}
     for checkpoint in options.checkpoints:
         model, *settings = checkpoint.split(",")
         cases[checkpoint] = case = model, dict(setting.split("=") for setting in settings)
         packed, peak = in_a_new_process(memory_of_loading, *case)
-        print(f"{checkpoint}: {packed:,.0f} MiB, {peak / packed:.2f} times that at", end=" ")
-        print(f"the peak, perplexity {in_a_new_process(perplexity, *case):.2f}", flush=True)
+        print(f"{checkpoint}: {packed:,.0f} MiB, {peak / packed:.2f} times that at the peak")
+        if options.perplexity:
+            print(f"{checkpoint}: perplexity {in_a_new_process(perplexity, *case):.2f}", flush=True)
     rounds = [[tokens_per_second(*case) for case in cases.values()] for _ in range(options.rounds)]
-    speeds = [median(of_case) for of_case in zip(*rounds, strict=True)]
-    for checkpoint, speed in zip(cases, speeds, strict=False):
-        print(f"{checkpoint}: {speed:.1f} tokens/s, {speed / speeds[0]:.2f} times the first")
+    for checkpoint, speeds in zip(cases, zip(*rounds, strict=True), strict=False):
+        ratios = [speed / one[0] for speed, one in zip(speeds, rounds, strict=True)]
+        each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        print(f"{checkpoint}: {median(speeds):.1f} tokens/s; times the first, by round: {each}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.quantized import tensors_in
 from engine.core import Engine
 from engine.kernels.cpu.compiler.control import loop
 from engine.kernels.cpu.compiler.functions import multiply_add, vector
@@ -106,11 +107,11 @@ class Profiler:
 
     def floor_s(self, rows: int, head_rows: int) -> float:
         """The matrices alone, bound by float32 arithmetic or by memory, whichever is slower."""
-        with_head = self.runner.model.head._matrix.packed
-        in_layers = [one for one in self.runner._cpu_graph.program._kept if one.ndim == 4]
-        weights = [one for one in in_layers if one.is_contiguous()]
-        work = sum(one.numel() for one in weights) * rows + with_head.numel() * head_rows
-        size = sum(one.nbytes for one in weights) + with_head.nbytes
+        shape, model = self.runner.model.shape, self.runner.model
+        work = shape.layer_parameters * rows + shape.vocab_size * shape.hidden_size * head_rows
+        layers = [(layer.attention, layer.mlp) for layer in model.layers]
+        # The RoPE table is the one tensor here of which a step reads next to nothing.
+        size = sum(tensors_in([layers, model.head]).values()) - layers[0][0]._rope_table.nbytes
         return max(2 * work / self.flops, size / self.bandwidth)
 
 

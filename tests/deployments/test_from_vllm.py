@@ -114,7 +114,10 @@ def test_a_value_means_the_same_as_a_flag_and_as_a_key(key, text, value):
         ("--limit-mm-per-prompt image=2,video=0", {"max_images": 2}),
         ("--limit-mm-per-prompt.image.count 0", {"max_images": 0}),
         ("--revision v2 --tokenizer-revision v2", {"revision": "v2"}),
-        ("--dtype half --kv-cache-dtype float16", {"dtype": "float16", "kv_cache_dtype": "float16"}),
+        (
+            "--dtype half --kv-cache-dtype float16",
+            {"dtype": "float16", "kv_cache_dtype": "float16"},
+        ),
         ("-q int8 --kv-cache-dtype fp8_e4m3", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
         ("--enforce-eager=True", {"enforce_eager": True}),
         (

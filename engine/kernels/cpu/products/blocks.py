@@ -53,7 +53,7 @@ class Product:
         raise NotImplementedError
 
     def _compute_low_block(self, row: Value, height: int) -> None:
-        """It is bound by memory, so it is as wide as it can be and fetches its own weights."""
+        """It has few rows to share a weight, so it is as wide as the registers allow."""
         raise NotImplementedError
 
     def _widened(self, step: Value, part: int, column: Value, vectors: int) -> list[Value]:

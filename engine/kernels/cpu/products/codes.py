@@ -54,6 +54,7 @@ class CodeProduct(Product):
         super().__init__(x, codes, depth, per_step=NIBBLES if BITS[kind] == 4 else 1)
         self._groups, self._exact, self._quick = groups, exact_decoding(kind), quick_decoding(kind)
         self._has_zeros = kind == "int4" or groups.zeros is not None
+        self._is_bound_by_memory = kind == "int8"
         # Of each row, over the piece in hand.
         self._input_sums = Pointer.on_stack(TASK_ROWS)
 
@@ -74,16 +75,19 @@ class CodeProduct(Product):
     def _compute_low_block(self, row: Value, height: int) -> None:
         lanes = target().lanes
         vectors = block_vectors(target(), height, TASK_COLUMNS // lanes)
-        # The next task's weights follow these, and are fetched at the pace that these are used.
+        # While slow codes are decoded, there is time to fetch the next task's, which follow them.
         fetched = Variable(self._steps * TASK_COLUMNS)
         for first, end in self._pieces(row, row + height):
             inputs = self._scaled_inputs(row, height, first, end)
             for column in loop(0, TASK_COLUMNS, vectors * lanes):
                 with self._piece_block(row, height, column, vectors, first, self._quick) as sums:
                     for step in loop(first, end):
-                        for at in range(0, vectors * lanes, self._line):
-                            self._weights.prefetch(fetched + at)
-                        fetched += vectors * lanes
+                        if self._is_bound_by_memory:
+                            self._fetch_ahead(step, column, vectors)
+                        else:
+                            for at in range(0, vectors * lanes, self._line):
+                                self._weights.prefetch(fetched + at)
+                            fetched += vectors * lanes
                         self._add_packed(sums, inputs, step, column)
 
     def _pieces(self, first_row: Operand, end_row: Value) -> Iterator[tuple[Value, Value]]:

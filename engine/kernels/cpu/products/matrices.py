@@ -1,6 +1,9 @@
 """The CPU's `Matrix` and `Experts`: they pack their weights, and launch the product's kernel."""
 
+import math
+import mmap
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -87,10 +90,22 @@ def _as_words(values: Tensor) -> Tensor:
     return values.contiguous().view(torch.int32)
 
 
+def _zeros_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """In a mapping of its own, so that a weight pins none of the heap that loading has used.
+
+    A decode step reads every weight once, which is a little faster with fewer pages.
+    """
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not every build of it.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).view(shape)
+
+
 def _in_panels(steps: Tensor, width: int) -> Tensor:
     """A copy of [columns, steps] as [panels, steps, width], padded to whole tasks."""
     *stack, columns, depth = steps.shape
-    panels = steps.new_zeros(*stack, (columns + -columns % TASK_COLUMNS) // width, depth, width)
+    shape = *stack, (columns + -columns % TASK_COLUMNS) // width, depth, width
+    panels = _zeros_on_huge_pages(shape, steps.dtype)
     by_column, (whole, rest) = panels.mT, divmod(columns, width)
     by_column[..., :whole, :, :] = steps[..., : whole * width, :].unflatten(-2, (whole, width))
     if rest:
