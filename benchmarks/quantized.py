@@ -7,6 +7,7 @@ import argparse
 import math
 import multiprocessing
 import resource
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 from statistics import median
@@ -22,7 +23,7 @@ from engine.kernels.cpu.backend import CpuKernels
 from engine.models.info import read_info
 from engine.models.loading import Loader
 from tests.e2e.server import Server
-from tests.engine.driving import logits_seen, start
+from tests.engine.driving import logits_seen, random_prompts, request, start
 
 MIB, CONTEXT, TEXTS = 2**20, 512, 8
 
@@ -58,6 +59,22 @@ def perplexity(model: str, settings: dict[str, str]) -> float:
     return math.exp(torch.stack(losses).mean())
 
 
+def step_seconds(cases: list[tuple[str, dict[str, str]]]) -> list[float]:
+    """Of one user's decode step with no server. The engines take turns, as memory's pace drifts."""
+    sizes = {"block_size": 16, "max_model_len": 256, "num_gpu_blocks_override": 16}
+    engines, seconds = [start(model, **sizes | settings) for model, settings in cases], []
+    for engine in engines:
+        engine.receive(request(random_prompts([32])[0], 64))
+    while not engines[0].idle:
+        seconds.append([])
+        for engine in engines:
+            began = time.perf_counter()
+            while not engine.step():
+                pass
+            seconds[-1].append(time.perf_counter() - began)
+    return [median(of_engine) for of_engine in zip(*seconds, strict=True)]
+
+
 def tokens_per_second(model: str, settings: dict[str, str]) -> float:
     """Through `serve run`, from the median time between one user's tokens."""
     with Server(show_log=False) as server:
@@ -83,6 +100,11 @@ def main() -> None:
         print(f"{checkpoint}: {packed:,.0f} MiB, {peak / packed:.2f} times that at the peak")
         if options.perplexity:
             print(f"{checkpoint}: perplexity {in_a_new_process(perplexity, *case):.2f}", flush=True)
+    steps = in_a_new_process(step_seconds, list(cases.values()))
+    for checkpoint, step in zip(cases, steps, strict=True):
+        print(
+            f"{checkpoint}: a step takes {1e3 * step:.1f} ms, {steps[0] / step:.2f} times as fast"
+        )
     rounds = [[tokens_per_second(*case) for case in cases.values()] for _ in range(options.rounds)]
     for checkpoint, speeds in zip(cases, zip(*rounds, strict=True), strict=False):
         ratios = [speed / one[0] for speed, one in zip(speeds, rounds, strict=True)]

@@ -1,5 +1,6 @@
 """The CPU's `Matrix` and `Experts`: they pack their weights, and launch the product's kernel."""
 
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from engine.kernels.cpu.products.multiply import MULTIPLY, REORDER
 from engine.kernels.experts import Routing
 from engine.kernels.quantized import BITS, Weight
 
+_C_LIBRARY = ctypes.CDLL(None)
 _NO_EXTENTS = torch.zeros(1, dtype=torch.int64)
 
 
@@ -91,10 +93,10 @@ def _as_words(values: Tensor) -> Tensor:
 
 
 def _zeros_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """In a mapping of its own, so that a weight pins none of the heap that loading has used.
-
-    A decode step reads every weight once, which is a little faster with fewer pages.
-    """
+    """A decode step reads every weight once, which is a little faster with fewer pages."""
+    # glibc would keep the memory of the copies that loading has made and freed.
+    with suppress(AttributeError):
+        _C_LIBRARY.malloc_trim(0)
     memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # Only Linux has them, and not every build of it.
         memory.madvise(mmap.MADV_HUGEPAGE)
