@@ -68,7 +68,7 @@ class Scope:
 
     def read_matrix(self, *shape: int) -> Weight:
         weight = self.format.read_matrix(self, shape)
-        if shape[-1] % INPUTS_MULTIPLE:
+        if shape[-1] % INPUTS_MULTIPLE:  # No kernel takes codes of this shape.
             return weight if isinstance(weight, Tensor) else weight.dequantized()
         if self.encoding and isinstance(weight, Tensor):
             return quantize(weight.to(self.kernels.device), self.encoding)

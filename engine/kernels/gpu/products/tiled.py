@@ -113,7 +113,7 @@ class TiledProduct(PlainProduct):
         weight = self._weight
         outputs, inputs = weight.shape[-2:]
         num_rows, experts = x.numel() // inputs, weight.shape[0] if routing else 1
-        # Larger tiles of float32 would not fit in shared memory.
+        # Float32 gets no tensor cores here, and large tiles of it are slow to compile.
         is_few = num_rows <= FEW_ROWS * experts or x.dtype == torch.float32
         rows, columns, depth = _FEW_ROWS_TILE if is_few else _MANY_ROWS_TILE
         # The last tile of each expert may be short. The host does not know, and need not wait.
