@@ -61,7 +61,7 @@ class SharedPrefix(NamedTuple):
 
 
 class TaskCounts(NamedTuple):
-    """How large the GPU's launches of attention are. `gpu/tasks.py` explains the words."""
+    """The sizes of the GPU's launches of attention, in the words of `gpu/attention/tasks.py`."""
 
     row_tasks: int
     block_tasks: int

@@ -19,7 +19,7 @@ def install():
 
     runner.first_kernels = TorchKernels
     right = layers.gated_activation
-    layers.gated_activation = lambda gate_up: right(gate_up).roll(1, dims=1)
+    layers.gated_activation = lambda *inputs: right(*inputs).roll(1, dims=1)
 
 
 class BeforeTheEngine:
