@@ -76,7 +76,7 @@ def busy_step():
 
 
 if __name__ == "__main__":
-    ray.init(address="auto", namespace=NAMESPACE, log_to_driver=False, logging_level="ERROR")
+    ray.init(namespace=NAMESPACE, log_to_driver=False, logging_level="ERROR")
     questions = {
         question.__name__: question
         for question in (actors, stored_objects, objects_of_actors, busy_step)

@@ -107,8 +107,8 @@ class Server:
 
     def redeploy(self, **args):
         self.config["applications"][0]["args"] |= args
-        command = [BIN / "serve", "run", self._write_config(), "--address=auto", "--non-blocking"]
-        subprocess.run(command, cwd=ROOT, env=self.environment, check=True, capture_output=True)
+        command = [BIN / "serve", "run", self._write_config(), "--non-blocking"]
+        subprocess.run(command, cwd=ROOT, env=self._joining(), check=True, capture_output=True)
 
     def is_healthy(self):
         assert self.process.poll() is None, self.log
@@ -196,14 +196,16 @@ class Server:
             self._probe = subprocess.Popen(
                 [sys.executable, "-m", "tests.e2e.probe"],
                 cwd=ROOT,
-                env=self.environment,
+                env=self._joining(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
             )
         print(question, file=self._probe.stdin, flush=True)
         answers = (line for line in self._probe.stdout if line.startswith("answer "))
-        return json.loads(next(answers).removeprefix("answer "))
+        answer = next(answers, None)
+        assert answer, "the probe has died, and its error is in the captured stderr"
+        return json.loads(answer.removeprefix("answer "))
 
     def engines(self):
         return [stats for stats in self.ask_probe("actors") if "kv_blocks" in stats]
@@ -234,6 +236,12 @@ class Server:
     def wait_until_idle(self, seconds=20):
         state = ("running", "waiting", "kv_blocks_used", "streams")
         wait_until(lambda: not any(self.total(name) for name in state), seconds)
+
+    def _joining(self):
+        """For a process that joins this Ray. Left to itself, it takes any on the machine."""
+        flags = self.descendants("raylet/raylet")[0].cmdline()
+        [address] = {flag.partition("=")[2] for flag in flags if flag.startswith("--gcs-address=")}
+        return self.environment | {"RAY_ADDRESS": address}
 
     def _write_config(self):
         file = self.home / "serve.yaml"
