@@ -2,7 +2,7 @@
 # It passes Ray's validation, and has never been launched. See docs/deployment.md.
 
 cluster_name: rayloom
-max_workers: 16
+max_workers: 18
 upscaling_speed: 1.0
 idle_timeout_minutes: 5
 
@@ -52,6 +52,16 @@ available_node_types:
     node_config:
       InstanceType: g6e.2xlarge  # one L40S, 48 GB
       BlockDeviceMappings: *disk
+  # Started only for engines that fit no other node: those with a tensor_parallel_size over 1.
+  multi_gpu_worker:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 192, GPU: 8}
+    node_config:
+      InstanceType: p5.48xlarge  # eight H100s, 80 GB each, with NVLink
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 1000, VolumeType: gp3}
   cpu_worker:
     min_workers: 2
     max_workers: 6

@@ -34,6 +34,9 @@ applications:
       ingress_max_replicas: 16
       engine_replicas: 1
       engine_max_replicas: 8
+      engine_cpus: 2
+      # For a model that needs several GPUs, such as a 70B one on four H100s:
+      # tensor_parallel_size: 4
       postprocess_replicas: 2
       postprocess_max_replicas: 16
 
@@ -45,7 +48,6 @@ applications:
         ray_actor_options: {num_cpus: 1, resources: {cpu_worker: 1}}
       - name: Engine
         max_surge_percent: 25
-        ray_actor_options: {num_cpus: 2, num_gpus: 1}
       - name: Postprocess
         max_surge_percent: 25
         ray_actor_options: {num_cpus: 1, resources: {cpu_worker: 1}}

@@ -24,6 +24,7 @@ from engine.models.info import read_info
 from engine.models.loading import Loader
 from tests.e2e.server import Server
 from tests.engine.driving import logits_seen, random_prompts, request, start
+from tests.footprint import bytes_held
 
 MIB, CONTEXT, TEXTS = 2**20, 512, 8
 
@@ -36,16 +37,7 @@ def memory_of_loading(model: str, settings: dict[str, str]) -> tuple[float, floa
     before = psutil.Process().memory_info().rss
     decoder, _ = loader.load(kernels, dtype)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return sum(tensors_in(decoder).values()) / MIB, (peak - before) / MIB
-
-
-def tensors_in(part: object) -> dict[int, int]:
-    """The bytes of each tensor that a layer holds, by its address."""
-    if isinstance(part, torch.Tensor):
-        return {part.data_ptr(): part.nbytes}
-    if not isinstance(part, list | tuple):
-        part = vars(part).values() if type(part).__module__.startswith("engine.") else ()
-    return {address: size for one in part for address, size in tensors_in(one).items()}
+    return bytes_held(decoder) / MIB, (peak - before) / MIB
 
 
 def perplexity(model: str, settings: dict[str, str]) -> float:

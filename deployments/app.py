@@ -7,7 +7,7 @@ from typing import Any
 from ray import serve
 
 from deployments.config import Config
-from deployments.engine import Engine
+from deployments.engines.replica import Engine
 from deployments.ingress import Ingress
 from deployments.local.home import Home
 from deployments.model_card import read_model
@@ -43,7 +43,6 @@ def assemble(config: Config, home: Home | None = None) -> serve.Application:
     card, tokenizer = read_model(config)
     config = with_device_chosen(config)
 
-    engine = _deployment(Engine, config, config.engine_gpus if config.device == "cuda" else 0)
     # Serialized here, because loading it by name would bring transformers, and so torch, into
     # the pool. Compressed, because Serve keeps the arguments in each of its checkpoints.
     serialized = tokenizer.backend_tokenizer.to_str()
@@ -51,7 +50,7 @@ def assemble(config: Config, home: Home | None = None) -> serve.Application:
     for_pool, for_engines = (
         zlib.compress(data, level=1) for data in (serialized.encode(), pickle.dumps(token_bytes))
     )
-    engines = engine.bind(config, card.model_id, card.vision, for_engines, home)
+    engines = engine_deployment(config).bind(config, card.model_id, card.vision, for_engines, home)
     templated = bool(tokenizer.response_template)
     pool = _deployment(Postprocess, config).bind(config, card.model_id, for_pool, templated)
     return (
@@ -65,7 +64,18 @@ def assemble(config: Config, home: Home | None = None) -> serve.Application:
     )
 
 
-def _deployment(replica_class: type, config: Config, gpus: float = 0) -> serve.Deployment:
+def engine_deployment(config: Config) -> serve.Deployment:
+    gpus = config.engine_gpus if config.device == "cuda" else 0
+    options: dict[str, Any] = {
+        "ray_actor_options": {"num_cpus": config.engine_cpus, "num_gpus": gpus}
+    }
+    if config.tensor_parallel_size > 1:
+        options["placement_group_bundles"] = [config.rank_resources] * config.tensor_parallel_size
+        options["placement_group_strategy"] = "STRICT_PACK"
+    return _deployment(Engine, config, **options)
+
+
+def _deployment(replica_class: type, config: Config, **options: Any) -> serve.Deployment:
     name = replica_class.__name__
     fewest, most, cpus = config.sizing(name)
     count: dict[str, Any] = {"num_replicas": fewest}
@@ -79,15 +89,15 @@ def _deployment(replica_class: type, config: Config, gpus: float = 0) -> serve.D
             "downscale_delay_s": config.downscale_delay_s,
         }
         count = {"autoscaling_config": autoscaling}
+    options.setdefault("ray_actor_options", {"num_cpus": cpus})
     return serve.deployment(
         replica_class,
         name=name,
-        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
         max_ongoing_requests=1024,
         health_check_period_s=2,
         health_check_timeout_s=PEER_TIMEOUT_S + 5,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=_LONGEST_DRAIN_S,
         logging_config={"enable_access_log": False},
-        **count,
+        **count | options,
     )

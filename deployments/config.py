@@ -13,6 +13,10 @@ from engine.config import EngineConfig, StartupError
 
 _CORES_PER_REPLICA = {"Ingress": 4, "Postprocess": 8}
 _MOST_CORES_FOR_TEXT = 16
+# An engine with several ranks ends when one of them has been silent for so long.
+RANK_TIMEOUT_S = 20.0
+# Ray takes no bundle that asks for nothing.
+_FEWEST_CPUS_OF_A_RANK = 0.01
 
 
 def usable_cores() -> int:
@@ -22,6 +26,7 @@ def usable_cores() -> int:
 class Sizing(NamedTuple):
     fewest: int
     most: int
+    # Of one replica, with all its actors.
     cpus: float
 
 
@@ -71,13 +76,15 @@ class Config(EngineConfig):
     engine_target_load: float = Field(
         0.8, gt=0, description="The share of an engine's slots or KV that autoscaling aims to fill."
     )
-    engine_cpus: float = Field(1, ge=0, description="CPUs that Ray reserves for each.")
+    engine_cpus: float = Field(1, ge=0, description="CPUs that Ray reserves for each rank.")
     engine_gpus: float = Field(1, gt=0, le=1, description="The share of a GPU reserved for each.")
     engine_threads: int | None = Field(
-        None, ge=1, description="Threads of a CPU engine. Default: the cores, split among engines."
+        None, ge=1, description="Threads of a rank on the CPU. Default: the cores, split evenly."
     )
     engine_step_timeout_s: float = Field(
-        300, gt=0, description="An engine whose step takes longer is replaced."
+        300,
+        gt=0,
+        description="An engine whose step takes longer is replaced. It is 20 on several GPUs.",
     )
     postprocess_replicas: int | None = Field(
         None,
@@ -166,6 +173,13 @@ class Config(EngineConfig):
             raise ValueError(f"must be at least {fewest_key}")
         return most
 
+    @field_validator("engine_gpus")
+    @classmethod
+    def _whole_gpus_for_ranks(cls, share: float, info: ValidationInfo) -> float:
+        if share < 1 and info.data.get("tensor_parallel_size", 1) > 1:
+            raise ValueError("must be 1 with tensor_parallel_size, as each rank needs a whole GPU")
+        return share
+
     @field_validator("api_key", mode="before")
     @classmethod
     def _usable_keys(cls, keys: Any) -> Any:
@@ -188,6 +202,19 @@ class Config(EngineConfig):
         names = self.served_model_name or self.model
         return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
 
+    @property
+    def step_timeout_s(self) -> float:
+        """A collective on a GPU has no timeout, so a rank that hangs shows only as a long step."""
+        is_given = "engine_step_timeout_s" in self.model_fields_set
+        on_several_gpus = self.device == "cuda" and self.tensor_parallel_size > 1
+        return RANK_TIMEOUT_S if on_several_gpus and not is_given else self.engine_step_timeout_s
+
+    @property
+    def rank_resources(self) -> dict[str, float]:
+        """What Ray reserves for each of an engine's ranks, if it has several."""
+        cpus = {"CPU": max(self.engine_cpus, _FEWEST_CPUS_OF_A_RANK)}
+        return cpus | {"GPU": 1} if self.device == "cuda" else cpus
+
     def with_key_from_environment(self) -> Self:
         found = (os.environ.get(name, "").strip() for name in ("RAYLOOM_API_KEY", "VLLM_API_KEY"))
         keys = self.api_key or [SecretStr(key) for key in found if key]
@@ -209,6 +236,8 @@ class Config(EngineConfig):
             # One GPU can keep several of these busy, while a CPU engine needs the cores itself.
             share = min(usable_cores(), _MOST_CORES_FOR_TEXT) // _CORES_PER_REPLICA[deployment]
             fewest = max(share, 1) if self.device == "cuda" and most is None else 1
+        if deployment == "Engine" and self.tensor_parallel_size > 1:
+            cpus = self.tensor_parallel_size * self.rank_resources["CPU"]
         return Sizing(fewest, most or fewest, cpus)
 
     @classmethod

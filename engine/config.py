@@ -33,6 +33,9 @@ class EngineConfig(BaseModel):
     device: Literal["auto", "cuda", "cpu"] = Field(
         "auto", description="auto is the GPU if torch finds one."
     )
+    tensor_parallel_size: int = Field(
+        1, ge=1, description="How many GPUs of one machine each engine splits the model over."
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="auto is bfloat16 where the device has instructions for it."
     )
@@ -63,7 +66,7 @@ class EngineConfig(BaseModel):
         0.9, gt=0, le=1, description="The share of the GPU's memory that one engine may use."
     )
     kv_cache_memory_bytes: int | None = Field(
-        None, ge=1, description="The KV cache's size. Default: sized from free memory."
+        None, ge=1, description="The KV cache's size on each rank. Default: from free memory."
     )
     num_gpu_blocks_override: int | None = Field(
         None, ge=1, description="The KV cache's size in blocks, on either device."

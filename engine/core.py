@@ -7,10 +7,12 @@ from typing import Self
 from engine.config import EngineConfig
 from engine.constraints.states import Grammars
 from engine.execution.executor import LocalExecutor
+from engine.execution.sharded import ShardedExecutor
 from engine.messages import Abort, Generate, Survivors, VisionSpec
 from engine.scheduling.outbox import BatchesByDestination
 from engine.scheduling.planning.draft import ScheduledStep
 from engine.scheduling.scheduler import Scheduler
+from engine.sharding.ranks import ALONE, Ranks
 from engine.step.executor import Executor, PendingForward, PendingStep
 
 
@@ -34,9 +36,14 @@ class Engine:
         config: EngineConfig,
         vision: VisionSpec | None = None,
         token_bytes: Sequence[bytes] = (),
+        ranks: Ranks = ALONE,
     ) -> Self:
-        """Load the model and warm it up. Constraints need `token_bytes`, each token's text."""
-        executor = LocalExecutor.start(config, vision)
+        """Load the model and warm it up. Constraints need `token_bytes`, each token's text.
+
+        Of several `ranks`, this is the first. Each of the others runs a `Follower`.
+        """
+        kind = LocalExecutor if ranks is ALONE else ShardedExecutor
+        executor = kind.start(config, vision, ranks)
         grammars = Grammars(token_bytes)
         return cls(Scheduler(executor.capacity, config.enable_prefix_caching, grammars), executor)
 

@@ -4,11 +4,12 @@ Which state belongs to which sequence is for the host to know, in `scheduling/kv
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from engine.kv_cache import lazy_zeros
+from engine.sharding.shard import Shard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,10 @@ class StateSpec:
     value_dim: int
     # How many tokens the convolution sees.
     taps: int
+
+    def part(self, shard: Shard) -> "StateSpec":
+        keys, values = shard.heads(self.num_key_heads), shard.heads(self.num_value_heads)
+        return replace(self, num_key_heads=len(keys), num_value_heads=len(values))
 
     @property
     def channels(self) -> int:

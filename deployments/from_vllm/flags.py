@@ -114,8 +114,7 @@ _LACKS: dict[str, dict[str, Any]] = {
         "weight_transfer_config": None,
     },
     # Several GPUs
-    "Rayloom has no tensor parallelism, so a model must fit one GPU": {
-        "tensor_parallel_size": 1,
+    "Rayloom's tensor parallelism has no setting but tensor_parallel_size": {
         "disable_custom_all_reduce": _EITHER,
         "enable_hc_sp": False,
         "enable_batch_sharded_sampling": False,

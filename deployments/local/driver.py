@@ -34,7 +34,7 @@ def serve_forever(config: Config, host: str, port: int, home: Home) -> NoReturn:
     """The supervisor ends Ray's processes, whether this raises or is killed."""
     # This machine is the whole cluster, so a GPU that it lacks can be refused at once.
     config = config.model_copy(update={"device": choose_device(config).type})
-    gpus = config.sizing("Engine").most * config.engine_gpus
+    gpus = config.sizing("Engine").most * config.engine_gpus * config.tensor_parallel_size
     if config.device == "cuda" and gpus > torch.cuda.device_count():
         raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")
     app = assemble(config, home)

@@ -11,9 +11,11 @@ import torch
 
 from engine.check import steps
 from engine.check.floor import Floor
+from engine.check.followers import with_followers
 from engine.config import EngineConfig, StartupError
 from engine.execution.executor import LocalExecutor
 from engine.execution.runner import Runner
+from engine.execution.sharded import ShardedExecutor
 from engine.execution.startup.device import listed_gpus, why_no_gpu
 from engine.execution.startup.kernels import load_triton
 from engine.execution.startup.memory import free_bytes, gib
@@ -26,6 +28,7 @@ from engine.messages import VisionSpec
 from engine.models.files import one_line
 from engine.models.info import read_info
 from engine.models.loading import Loader
+from engine.sharding.ranks import ALONE, Ranks
 
 # With random weights: the shape of Llama 3.2 1B on a GPU, and of SmolLM2-135M on a CPU.
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
@@ -53,7 +56,9 @@ def check(config: EngineConfig, vision: VisionSpec | None, built_in_model: bool)
         device = _check_machine(config, report)
         config = config.model_copy(update={"device": device.type})
         with torch.inference_mode(), _model(config, built_in_model) as with_model:
-            _check_engine(with_model, vision, report)
+            read_info(with_model)  # What it refuses, it would refuse on every rank.
+            with with_followers(with_model, vision) as ranks:
+                _check_engine(with_model, vision, ranks, report)
     except StartupError as error:
         report.add("start", Verdict(False, str(error)))
     except RuntimeError as error:  # CUDA's errors are of this type
@@ -107,28 +112,30 @@ def _model(config: EngineConfig, built_in: bool) -> Iterator[EngineConfig]:
         yield config.model_copy(update={"model": folder, "load_format": "dummy"})
 
 
-def _check_engine(config: EngineConfig, vision: VisionSpec | None, report: Report) -> None:
+def _check_engine(
+    config: EngineConfig, vision: VisionSpec | None, ranks: Ranks, report: Report
+) -> None:
     began = time.monotonic()
-    runner, capacity, verdicts, fallbacks = start_runner(config, vision)
+    runner, capacity, verdicts, fallbacks = start_runner(config, vision, ranks)
     tokens = capacity.num_whole_blocks * config.block_size
     dtype = str(runner.kv_spec.dtype).removeprefix("torch.")
     report.note("start", f"{time.monotonic() - began:.0f} s, with {dtype} KV for {tokens:,} tokens")
     for name, verdict in (verdicts or _judge_cpu_kernels(runner)).items():
         report.add(name, verdict)
 
-    executor = LocalExecutor(runner, capacity, fallbacks)
+    executor = (LocalExecutor if ranks is ALONE else ShardedExecutor)(runner, capacity, fallbacks)
     if runner.has_graphs:
         report.add("steps with graphs", steps.judge_answers(executor))
-    with runner.graphs_off():
+    with executor.graphs_off():
         report.add("steps without", steps.judge_answers(executor))
 
-    floor = Floor(runner, Loader(config, read_info(config), vision))
+    floor = Floor(runner, Loader(config, read_info(config), vision, ranks))
     print(f"\nThe device reads {floor.bytes_per_s / 1e9:,.0f} GB/s,", end=" ")
     print(f"and multiplies at {floor.flops / 1e12:,.2f} TFLOP/s.")
     print(f"{'A step, in ms':<34}{'floor':>9}{'graphs':>9}{'without':>9}")
     for shape in steps.timed_shapes(executor):
         with_graphs = f"{1e3 * steps.time_step(executor, shape):.2f}" if runner.has_graphs else "-"
-        with runner.graphs_off():
+        with executor.graphs_off():
             without = 1e3 * steps.time_step(executor, shape)
         print(f"{shape!s:<34}{1e3 * floor.seconds(shape):>9.2f}{with_graphs:>9}{without:>9.2f}")
     print()
@@ -137,6 +144,8 @@ def _check_engine(config: EngineConfig, vision: VisionSpec | None, report: Repor
 def _judge_cpu_kernels(runner: Runner) -> dict[str, Verdict]:
     """A GPU's are judged at every start."""
     if not isinstance(runner.kernels, CpuKernels):
+        return {}
+    if runner.ranks is not ALONE:  # A forward pass on one rank would wait for the others.
         return {}
     workload = observe(runner.model, runner.kernels, runner.limits.block_size)
     return {name: judge(name, runner.kernels, workload) for name in kernels_used(workload)}

@@ -15,7 +15,7 @@ class Floor:
     def __init__(self, runner: Runner, loader: Loader) -> None:
         self._device = device = runner.device
         on_cpu, spec, shape = device.type == "cpu", runner.kv_spec, runner.model.shape
-        self._shape, self._head = shape, shape.vocab_size * shape.hidden_size
+        self._shape, self._head = shape, len(shape.tokens) * shape.hidden_size
         self._bytes = loader.weight_bytes(device, runner.kernels.dtype)
         self._kv_bytes_per_token = spec.block_bytes // (spec.block_size * spec.num_layers)
 

@@ -78,7 +78,7 @@ def judge_answers(executor: LocalExecutor) -> Verdict:
             outputs[number].append(token)
 
     shortfalls = []
-    with runner.graphs_off():
+    with executor.graphs_off():
         for number, prompt in enumerate(prompts):
             driver.add(number, np.append(prompt, outputs[number]), 1, scored=True)
             found = (batch.scores for batch in iter(driver.next_batch, None))

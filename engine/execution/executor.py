@@ -1,5 +1,6 @@
 """The executor for one device, in the engine's own process."""
 
+from contextlib import AbstractContextManager
 from typing import Self
 
 import torch
@@ -8,6 +9,7 @@ from engine.config import EngineConfig
 from engine.execution.runner import Runner
 from engine.execution.startup.runner import start_runner
 from engine.messages import VisionSpec
+from engine.sharding.ranks import ALONE, Ranks
 from engine.step.executor import PendingForward, PendingStep
 from engine.step.limits import Capacity
 from engine.step.plan import StepPlan
@@ -21,8 +23,8 @@ class LocalExecutor:
 
     @classmethod
     @torch.inference_mode()
-    def start(cls, config: EngineConfig, vision: VisionSpec | None) -> Self:
-        started = start_runner(config, vision)
+    def start(cls, config: EngineConfig, vision: VisionSpec | None, ranks: Ranks = ALONE) -> Self:
+        started = start_runner(config, vision, ranks)
         return cls(started.runner, started.capacity, started.fallbacks)
 
     @torch.inference_mode()
@@ -32,3 +34,6 @@ class LocalExecutor:
     @torch.inference_mode()
     def submit_forward(self, plan: StepPlan) -> PendingForward:
         return self.runner.launch_forward(plan)
+
+    def graphs_off(self) -> AbstractContextManager[None]:
+        return self.runner.graphs_off()

@@ -6,7 +6,7 @@ share their memory, since only one runs at a time.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,8 +41,10 @@ def _sizes(largest: int, spacing: dict[int, int]) -> list[int]:
 def capture(work: Callable[[], object], memory: Any) -> torch.cuda.CUDAGraph:
     work()  # Triton compiles and cuBLAS allocates on first use, which a capture does not allow.
     graph = torch.cuda.CUDAGraph()
+    # NCCL's watchdog thread calls CUDA at any time, which must not spoil the capture.
+    capturing = torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local")
     # The outer context restores the stream even after a failed capture, which torch's does not.
-    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool=memory):
+    with torch.cuda.stream(torch.cuda.current_stream()), capturing:
         work()
     return graph
 
@@ -71,12 +73,17 @@ class _GraphsBySize:
 
 class StepGraphs:
     def __init__(
-        self, forward: Forward, sample: Sample, limits: Limits, planner: TaskPlanner, row: Tensor
+        self,
+        forward: Forward,
+        samples: Sequence[Sample],
+        limits: Limits,
+        planner: TaskPlanner,
+        row: Tensor,
     ) -> None:
-        """`row` is like one row of what `forward` returns."""
+        """`samples` has each method of sampling. `row` is like a row that `forward` returns."""
         self.planner = planner
         self._limits = limits
-        self._forward, self._sample = forward, sample
+        self._forward = forward
         self.max_rows = min(limits.max_step_tokens + limits.max_beams, _MAX_ROWS)
         self._max_decodes = max_decodes = min(limits.max_sequences, self.max_rows)
         self._hidden = row.new_zeros(self.max_rows, len(row))
@@ -93,7 +100,9 @@ class StepGraphs:
         decode_sizes, memory = _sizes(max_decodes, _DECODE_SPACING), self._mixed.memory
         self._decode = _GraphsBySize(partial(self._run_forward, False), decode_sizes, memory)
         sample_sizes = _sizes(limits.max_sequences, _DECODE_SPACING)
-        self._sampling = _GraphsBySize(self._run_sample, sample_sizes, memory)
+        self._sampling = [
+            _GraphsBySize(partial(self._run_sample, one), sample_sizes, memory) for one in samples
+        ]
 
     def forward(
         self, slots: Indices, positions: Indices, tokens: Indices, tasks: tuple[Indices, TaskCounts]
@@ -107,11 +116,11 @@ class StepGraphs:
         graphs.replay(size)
         return self._hidden
 
-    def sample(self, rows: Indices, slots: Indices, positions: Indices) -> Tensor:
+    def sample(self, rows: Indices, slots: Indices, positions: Indices, method: int) -> Tensor:
         """A token for each of these rows of the last forward pass. Valid until the next replay."""
-        size = self._sampling.size_for(len(rows))
+        size = self._sampling[method].size_for(len(rows))
         self._write(self._sample_inputs, size, (slots, positions, rows), rows[:0])
-        self._sampling.replay(size)
+        self._sampling[method].replay(size)
         return self._tokens[: len(rows)]
 
     def _write(self, inputs: Tensor, size: int, lines: tuple[Indices, ...], rest: Indices) -> None:
@@ -132,6 +141,6 @@ class StepGraphs:
         counts = self.planner.counts_for_any(size, self._limits.max_sequences, with_blocks)
         self._hidden[:size] = self._forward(slots, positions, tokens, (table, counts))
 
-    def _run_sample(self, size: int) -> None:
+    def _run_sample(self, sample: Sample, size: int) -> None:
         (slots, positions, rows), _ = self._read(self._sample_inputs, size)
-        self._tokens[:size] = self._sample(self._hidden.index_select(0, rows), slots, positions)
+        self._tokens[:size] = sample(self._hidden.index_select(0, rows), slots, positions)

@@ -26,6 +26,7 @@ from engine.layers.context import ForwardContext
 from engine.layers.shape import ModelShape
 from engine.models.interface import Model
 from engine.models.tower import VisionTower
+from engine.sharding.ranks import Ranks
 from engine.state_cache import StateCache
 from engine.step.limits import Limits
 from engine.step.plan import (
@@ -63,6 +64,7 @@ class Runner:
         model: Model,
         tower: VisionTower | None,
         kernels: Kernels,
+        ranks: Ranks,
         limits: Limits,
     ) -> None:
         self.limits = limits
@@ -71,7 +73,8 @@ class Runner:
         self.tower = tower
         self.kv_spec = kv_cache_spec(model.shape, kernels, limits.block_size)
         self.kernels = kernels
-        self._outputs = OutputStage(model, kernels, limits, device)
+        self.ranks = ranks
+        self._outputs = OutputStage(model, kernels, ranks, limits, device)
         # The spare slot's row stays as it is, pointing at the scratch block.
         columns = len(limits.windows) * limits.group_columns
         self._block_table = torch.zeros(limits.num_slots, columns, dtype=torch.int32, device=device)
@@ -97,10 +100,10 @@ class Runner:
         return any("called a synchronizing" in str(warning.message) for warning in raised)
 
     def capture_graphs(self, planner: TaskPlanner) -> None:
-        [token] = self._upload(np.zeros(1, np.int64))
+        [token], outputs = self._upload(np.zeros(1, np.int64)), self._outputs
         self._graphs = StepGraphs(
             self._forward_padded,
-            self._outputs.sample_from,
+            [partial(outputs.sample_from, method=one) for one in range(outputs.num_methods)],
             self.limits,
             planner,
             row=self.model.embed(token)[0],
@@ -135,6 +138,12 @@ class Runner:
             beams=beams,
         )
         self.launch(plan).result()
+
+    def rehearse_sampling(self) -> None:
+        """By each method but the last, which `rehearse` takes."""
+        slots, zeros = self._upload(np.array([self.limits.spare_slot]), np.zeros(1, np.int64))
+        for method in range(self._outputs.num_methods - 1):
+            self._outputs.sample_from(self.model.embed(zeros), slots, zeros, method)
 
     def launch(self, plan: StepPlan) -> PendingResult:
         return self._launch_forward(plan)(None)

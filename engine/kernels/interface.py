@@ -1,7 +1,7 @@
 """What the layers and the runner need from a device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -160,6 +160,12 @@ class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, Protocol):
         """The last axis has the gates and then the ups."""
 
     def sigmoid_multiply(self, x: Tensor, gates: Tensor) -> Tensor: ...
+
+    def change_rows(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
+        """Run torch code that changes, in place, the output of an earlier kernel.
+
+        It is how a collective gets into a pass that the CPU records.
+        """
 
     def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> Attention:
         """`group_size` is the number of query heads for each KV head."""

@@ -1,5 +1,6 @@
 """The one form in which kernels take quantized weights, whatever format they were stored in."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -7,6 +8,8 @@ from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from engine.sharding.shard import as_slice
 
 Kind = Literal["int8", "fp8", "int4", "fp4"]
 BITS: dict[Kind, int] = {"int8": 8, "fp8": 8, "int4": 4, "fp4": 4}
@@ -105,6 +108,50 @@ def take_outputs(weight: Weight, outputs: Tensor) -> Weight:
         return tensor.index_select(-2, outputs.to(tensor.device))
 
     return take(weight) if isinstance(weight, Tensor) else weight.map_outputs(take)
+
+
+class Part(NamedTuple):
+    """The outputs and the inputs of a matrix that one rank holds."""
+
+    outputs: range
+    inputs: range
+
+    def of(self, matrix: Tensor, inputs_per_element: int = 1) -> Tensor:
+        """A view, so that no more of a mapped file is read."""
+        return matrix[..., as_slice(self.outputs), as_slice(self.inputs, inputs_per_element)]
+
+
+def take_part(weight: Weight, part: Part) -> Weight:
+    if isinstance(weight, Tensor):
+        return part.of(weight)
+    return with_part_of_groups(
+        replace(weight, codes=part.of(weight.codes, 8 // BITS[weight.kind])), part, weight.shape[-1]
+    )
+
+
+def with_part_of_groups(weight: QuantizedWeight, part: Part, all_inputs: int) -> QuantizedWeight:
+    """For a weight whose codes are cut to the part already, while all else is still whole.
+
+    A part that starts or ends inside a group gets smaller groups, which repeat their scales. The
+    `order` of a part names inputs of the whole matrix.
+    """
+    inputs, old_size = part.inputs, weight.group_size
+    size = math.gcd(old_size, inputs.start, inputs.stop % all_inputs)
+    if inputs.start // old_size == inputs[-1] // old_size:
+        size = len(inputs)
+    groups = torch.tensor(inputs[::size]) // old_size
+
+    def regroup(by_group: Tensor) -> Tensor:
+        own = by_group[..., as_slice(part.outputs), :]
+        return own if len(inputs) == all_inputs else own[..., groups.to(own.device)]
+
+    return replace(
+        weight,
+        scales=regroup(weight.scales),
+        zeros=None if weight.zeros is None else regroup(weight.zeros),
+        group_size=size,
+        order=None if weight.order is None else weight.order[..., as_slice(inputs)],
+    )
 
 
 def form_of(weight: Weight) -> tuple[object, ...]:

@@ -55,6 +55,20 @@ class SamplingKernels(Protocol):
         A row whose adjusted scores have a NaN or a positive infinity gets NO_TOKEN.
         """
 
+    def draw(
+        self,
+        scores: Tensor,
+        settings: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        token_ids: Tensor | None,
+    ) -> Tensor:
+        """As `sample`, from float32 scores that are adjusted already. Gives each row's column.
+
+        If they are of only some tokens, the int32 `token_ids` says which each is, for the noise.
+        Its rows may all be one in memory.
+        """
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         """A new float32 [rows, vocabulary] of log-probabilities, whatever the logits' dtype."""
 

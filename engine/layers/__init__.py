@@ -2,4 +2,6 @@
 
 A layer computes only through `Kernels`, and otherwise takes only views of tensors. On the CPU a
 forward pass is recorded once and replayed, and a torch operation would not be part of the record.
+
+With several ranks, a layer loads only its own heads or columns, and returns its share of a sum.
 """

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from engine.kernels.interface import AttentionSpec, HeadNorms
 from engine.layers.context import ForwardContext, Scope
-from engine.layers.linear import Linear, Projection
+from engine.layers.linear import HeadsOutput, Linear, Projection, indices_of
 from engine.layers.rope import Rope
 from engine.layers.shape import ModelShape
+from engine.sharding.shard import as_slice, scaled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,64 +42,93 @@ class SelfAttention:
         norm_eps: float,
         norm_offset: float,
     ) -> None:
-        """`place` is its place in the KV cache. The offset is added to each weight of a norm."""
-        self._kernels, self._place, self._spec = scope.kernels, place, spec
+        """`shape` is the whole model's, and `place` is the layer's in the KV cache.
+
+        The offset is added to each weight of a norm.
+        """
+        self._kernels, self._ranks = scope.kernels, scope.ranks
+        self._place, self._spec = place, spec
         self._head_dim = head_dim = shape.head_dim
         self._rope_table = rope.table if rope else None
-        order = rope.head_order if rope else None
+        order = rope.head_order if rope else torch.arange(head_dim)
 
         qkv, gate = _read_qkv(scope, shape, projections, order)
         self._qkv = Linear(scope.kernels, *qkv)
         self._gate = Linear(scope.kernels, gate) if gate else None
-        sizes = shape.hidden_size, shape.num_heads * head_dim
-        self._output = Linear.read(scope / "o_proj", *sizes, projections.output_bias)
-        self._sinks = scope.read_floats("sinks", shape.num_heads) if projections.sinks else None
+        own = scope.ranks.shard.heads(shape.num_heads)
+        self._output = HeadsOutput(
+            scope / "o_proj",
+            *(shape.hidden_size, shape.num_heads * head_dim),
+            inputs=scaled(own, head_dim),
+            bias=projections.output_bias,
+        )
+        self._sinks = None
+        if projections.sinks:
+            self._sinks = scope.read_floats("sinks", shape.num_heads)[as_slice(own)].clone()
 
         def read_norm(name: str, heads: int) -> Tensor:
             weight = (scope / name).read_floats("weight", heads * head_dim) + norm_offset
-            return weight if order is None else weight[_for_heads(order, heads).to(weight.device)]
+            return weight[_elements(scope.ranks.shard.heads(heads), order).to(weight.device)]
 
-        self._norms = None
+        # The kernel applies a norm, unless that takes in the heads of other ranks.
+        self._norms = self._norms_across_ranks = None
         if projections.norms:
             across = projections.norms == "across heads"
             heads = (shape.num_heads, shape.num_kv_heads) if across else (1, 1)
             query, key = map(read_norm, ("q_norm", "k_norm"), heads)
             self._norms = HeadNorms(query, key, norm_eps, across)
+            if across and scope.ranks.shard.size > 1:
+                self._norms, self._norms_across_ranks = None, self._norms
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         attention, cache = context.paged(self._place)
-        heads = self._qkv(x).unflatten(1, (-1, self._head_dim))
+        heads = self._qkv(x)
+        if self._norms_across_ranks:
+            self._kernels.change_rows(heads, self._normalise_across_ranks)
+        heads = heads.unflatten(1, (-1, self._head_dim))
         queries = attention.rotate_and_store(heads, self._rope_table, self._norms, cache)
         attended = attention.attend(queries, cache, self._spec, self._sinks).flatten(1)
         if self._gate:
             attended = self._kernels.sigmoid_multiply(attended, self._gate(x))
         return self._output(attended)
 
+    def _normalise_across_ranks(self, heads: Tensor) -> None:
+        assert self._norms_across_ranks is not None
+        query, key, eps, _ = self._norms_across_ranks
+        queries, keys, _ = heads.split([len(query), len(key), len(key)], dim=1)
+        squares = torch.stack([one.float().square().mean(1) for one in (queries, keys)])
+        self._ranks.all_reduce(squares)
+        scales = (squares / self._ranks.shard.size + eps).rsqrt()[:, :, None]
+        queries.copy_(queries * scales[0] * query)
+        keys.copy_(keys * scales[1] * key)
+
 
 def _read_qkv(
-    scope: Scope, shape: ModelShape, projections: Projections, order: Tensor | None
+    scope: Scope, shape: ModelShape, projections: Projections, order: Tensor
 ) -> tuple[list[Projection], Projection | None]:
     """Queries, keys and values, and the output gate. `order` rearranges the first two's heads."""
+    head_dim, counts = shape.head_dim, (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads)
+    own, own_kv = map(scope.ranks.shard.heads, counts[:2])
+    queries, keys = _elements(own, order), _elements(own_kv, order)
+    values = indices_of(scaled(own_kv, head_dim))
 
-    def read(name: str, heads: int) -> Projection:
-        sizes = heads * shape.head_dim, shape.hidden_size
-        return Projection.read(scope / name, *sizes, bias=projections.qkv_bias)
+    def read(name: str, heads: int, outputs: Tensor) -> Projection:
+        sizes = heads * head_dim, shape.hidden_size
+        return Projection.read(scope / name, *sizes, bias=projections.qkv_bias, outputs=outputs)
 
-    counts, gate = (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads), None
     if projections.fused:
-        outputs = torch.arange(sum(counts) * shape.head_dim)
-        parts = outputs.split([count * shape.head_dim for count in counts])
-        qkv = list(map(read("qkv_proj", sum(counts)).take, parts))
-    elif projections.output_gate:
-        outputs = torch.arange(2 * counts[0] * shape.head_dim).view(counts[0], 2, -1)
-        query, gate = map(read("q_proj", 2 * counts[0]).take, outputs.transpose(0, 1).flatten(1))
-        qkv = [query, *map(read, ("k_proj", "v_proj"), counts[1:])]
-    else:
-        qkv = list(map(read, ("q_proj", "k_proj", "v_proj"), counts))
-    if order is not None:
-        qkv[:2] = (qkv[part].take(_for_heads(order, counts[part])) for part in (0, 1))
-    return qkv, gate
+        parts = queries, keys + counts[0] * head_dim, values + sum(counts[:2]) * head_dim
+        return [read("qkv_proj", sum(counts), part) for part in parts], None
+    key_and_value = [read("k_proj", counts[1], keys), read("v_proj", counts[2], values)]
+    if not projections.output_gate:
+        return [read("q_proj", counts[0], queries), *key_and_value], None
+    starts = indices_of(own)[:, None] * 2 * head_dim
+    query, gate = (
+        read("q_proj", 2 * counts[0], (starts + within).flatten())
+        for within in (order, torch.arange(head_dim, 2 * head_dim))
+    )
+    return [query, *key_and_value], gate
 
 
-def _for_heads(order: Tensor, heads: int) -> Tensor:
-    return (torch.arange(heads)[:, None] * len(order) + order).flatten()
+def _elements(heads: range, order: Tensor) -> Tensor:
+    return (indices_of(heads)[:, None] * len(order) + order).flatten()

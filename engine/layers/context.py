@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Attention, Kernels
-from engine.kernels.quantized import INPUTS_MULTIPLE, Encoding, Weight, quantize
+from engine.kernels.quantized import INPUTS_MULTIPLE, Encoding, Part, Weight, quantize, take_part
 from engine.kernels.recurrence import Runs
 from engine.kv_cache import KVCache, LayerCache
+from engine.sharding.ranks import ALONE, Ranks
 from engine.state_cache import StateCache
 
 Shape = tuple[int, ...]
@@ -28,8 +29,8 @@ class Weights(Protocol):
 
 
 class Format(Protocol):
-    def read_matrix(self, module: "Scope", shape: Shape) -> Weight:
-        """A linear layer's weight, from whichever tensors the checkpoint keeps it in."""
+    def read_matrix(self, module: "Scope", shape: Shape, part: Part) -> Weight:
+        """A part of a layer's weight, from whichever tensors the checkpoint keeps it in."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Scope:
     # What float matrices become as they are read: those of experts, and the others.
     expert_encoding: Encoding | None = None
     encoding: Encoding | None = None
+    ranks: Ranks = ALONE
+    # How many inputs share a scale in most quantized matrices, if not all.
+    group_size: int | None = None
     prefix: str = ""
 
     def __truediv__(self, name: str) -> Self:
@@ -66,13 +70,22 @@ class Scope:
         """A float32 copy on the device."""
         return self.read(name, *shape).to(self.kernels.device, torch.float32, copy=True)
 
-    def read_matrix(self, *shape: int) -> Weight:
-        weight = self.format.read_matrix(self, shape)
+    def own_columns(self, width: int) -> range:
+        """This rank's part of an MLP's hidden layer."""
+        return self.ranks.shard.columns(width, self.group_size)
+
+    def read_matrix(self, shape: Shape, part: Part) -> Weight:
+        # A scale may depend on all the inputs of its output, and so may the order of codes.
+        whole_rows, own_inputs = Part(part.outputs, range(shape[-1])), part.inputs
+        rest_of_cut = Part(range(len(part.outputs)), own_inputs)
         if shape[-1] % INPUTS_MULTIPLE:  # No kernel takes codes of this shape.
-            return weight if isinstance(weight, Tensor) else weight.dequantized()
-        if self.encoding and isinstance(weight, Tensor):
-            return quantize(weight.to(self.kernels.device), self.encoding)
-        return weight
+            weight = self.format.read_matrix(self, shape, whole_rows)
+            return rest_of_cut.of(weight if isinstance(weight, Tensor) else weight.dequantized())
+        if self.encoding is None:
+            return self.format.read_matrix(self, shape, part)
+        floats = self.format.read_matrix(self, shape, whole_rows)
+        assert isinstance(floats, Tensor)
+        return take_part(quantize(floats.to(self.kernels.device), self.encoding), rest_of_cut)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from engine.kernels.interface import Kernels
 from engine.layers.context import ForwardContext
-from engine.layers.linear import Embedding, Linear
 from engine.layers.norm import RMSNorm
 from engine.layers.shape import ModelShape
+from engine.layers.vocabulary import Embedding, Head
+from engine.sharding.ranks import Ranks
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderLayer:
+    kernels: Kernels
+    ranks: Ranks
     attention_norm: RMSNorm
     attention: Callable[[Tensor, ForwardContext], Tensor]
     mlp_norm: RMSNorm
@@ -23,11 +28,16 @@ class DecoderLayer:
 
     def __call__(self, residual: Tensor, update: Tensor | None, context: ForwardContext) -> Tensor:
         """Returns its own update, which the next norm adds to the residual."""
-        update = self.attention(self.attention_norm(residual, update), context)
+        update = self._summed(self.attention(self.attention_norm(residual, update), context))
         if self.attention_output_norm:
             update = self.attention_output_norm(update)
-        update = self.mlp(self.mlp_norm(residual, update))
+        update = self._summed(self.mlp(self.mlp_norm(residual, update)))
         return self.mlp_output_norm(update) if self.mlp_output_norm else update
+
+    def _summed(self, share: Tensor) -> Tensor:
+        if self.ranks.shard.size > 1:
+            self.kernels.change_rows(share, self.ranks.all_reduce)
+        return share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +57,7 @@ class Decoder:
     embedding: Embedding
     layers: list[DecoderLayer]
     final_norm: RMSNorm
-    head: Linear | Embedding
+    head: Head | Embedding
     scales: Scales
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -66,4 +76,6 @@ class Decoder:
             logits *= scales.logits
         if cap := scales.logit_softcap:
             logits.div_(cap).tanh_().mul_(cap)
+        if (tokens := self.shape.tokens).stop > self.shape.vocab_size:
+            logits[:, max(self.shape.vocab_size - tokens.start, 0) :] = -torch.inf
         return logits

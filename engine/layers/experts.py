@@ -1,6 +1,6 @@
 """A mixture of experts, in place of a layer's MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from engine.kernels.experts import Experts, RouterSpec
 from engine.kernels.interface import Activation, Kernels
 from engine.kernels.quantized import stack
 from engine.layers.context import Scope, Shape, Weights
-from engine.layers.linear import Linear, Projection, fuse
+from engine.layers.linear import Linear, Projection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,18 +37,10 @@ class MixtureOfExperts:
         return kernels.mix_experts(pairs, routing, shared, gate)
 
 
-def read_one_by_one(scope: Scope, names: tuple[str, ...], shape: Shape) -> Projection:
-    """From modules such as `3.gate_proj`, with the named ones of each expert joined.
-
-    `shape` is experts, outputs and inputs, of one of the names.
-    """
-    scope, (count, *size) = replace(scope, encoding=scope.expert_encoding), shape
-    experts = [
-        fuse(tuple(Projection.read(scope / f"{index}.{name}", *size) for name in names))
-        for index in range(count)
-    ]
+def stack_experts(scope: Scope, experts: Sequence[Projection | None]) -> Projection:
+    """Of experts that were read one by one. None is one whose matrices would not fuse."""
     weights = [one.weight for one in experts if one]
-    if len(weights) < count or (stacked := stack(weights)) is None:
+    if len(weights) < len(experts) or (stacked := stack(weights)) is None:
         raise StartupError(
             f"the experts in {scope.prefix[:-1]} are not all quantized alike, "
             "which is not supported"
@@ -56,14 +48,11 @@ def read_one_by_one(scope: Scope, names: tuple[str, ...], shape: Shape) -> Proje
     return Projection(stacked, None)
 
 
-def read_stacked(
-    scope: Scope, name: str, shape: Shape, *, transposed: bool = False, bias: bool = False
-) -> Projection:
-    """From one tensor for all experts. It is `name` itself, or the weight of such a module."""
-    module = replace(scope, encoding=scope.expert_encoding) / name
-    if not module.exists:
-        module = replace(module, weights=_BareParameter(scope.weights, transposed))
-    return Projection.read(module, *shape, bias=bias)
+def stacked_module(scope: Scope, name: str, transposed: bool = False) -> Scope:
+    """For one tensor of all experts. It is `name` itself, or the weight of such a module."""
+    if (module := scope / name).exists:
+        return module
+    return replace(module, weights=_BareParameter(scope.weights, transposed))
 
 
 class _BareParameter(NamedTuple):

@@ -1,13 +1,18 @@
 """Layers that are one matrix."""
 
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.kernels.interface import Kernels
-from engine.kernels.quantized import Weight, concatenate, take_outputs
-from engine.layers.context import Scope
+from engine.kernels.quantized import Part, Weight, concatenate, take_outputs
+from engine.layers.context import Scope, Shape
+from engine.sharding.shard import as_slice
+
+# Outputs in up to so many adjacent runs are read run by run. More are picked from all they span.
+_MOST_RUNS = 3
 
 
 class Projection(NamedTuple):
@@ -17,14 +22,53 @@ class Projection(NamedTuple):
     bias: Tensor | None
 
     @classmethod
-    def read(cls, module: Scope, *shape: int, bias: bool = False) -> Self:
-        """The shape ends in outputs and inputs."""
-        return cls(module.read_matrix(*shape), module.read("bias", *shape[:-1]) if bias else None)
+    def read(
+        cls, module: Scope, *shape: int, bias: bool = False, outputs: Tensor | None = None
+    ) -> "Projection":
+        """The shape ends in outputs and inputs. `outputs` names those to keep, in their order."""
+
+        def read_span(some: Tensor) -> Projection:
+            span = range(int(some.min()), int(some.max()) + 1)
+            return _read_part(module, shape, Part(span, range(shape[-1])), bias)
+
+        outputs = torch.arange(shape[-2]) if outputs is None else outputs
+        runs = outputs.tensor_split((outputs.diff() != 1).nonzero()[:, 0] + 1)
+        if len(runs) > _MOST_RUNS:
+            return read_span(outputs).take(outputs - outputs.min())
+        fused = fuse(tuple(map(read_span, runs)))
+        assert fused, "the runs of one matrix are all quantized alike"
+        return fused
 
     def take(self, outputs: Tensor) -> "Projection":
         """With only these outputs, in this order."""
         bias = None if self.bias is None else self.bias[..., outputs.to(self.bias.device)]
         return Projection(take_outputs(self.weight, outputs), bias)
+
+
+class Summand(NamedTuple):
+    """Some of a matrix's inputs. The products of all the ranks' summands add up to the whole's."""
+
+    projection: Projection
+    inputs: Tensor
+    # With activation order it takes whole groups, whose members lie all over the inputs.
+    is_scattered: bool
+
+    @classmethod
+    def read(cls, module: Scope, *shape: int, inputs: range, bias: bool = False) -> "Summand":
+        part = Part(range(shape[-2]), inputs)
+        weight, own_bias = _read_part(module, shape, part, bias and inputs.start == 0)
+        if isinstance(weight, Tensor) or weight.order is None or len(inputs) == shape[-1]:
+            return cls(Projection(weight, own_bias), indices_of(inputs), False)
+        return cls(Projection(replace(weight, order=None), own_bias), weight.order.long(), True)
+
+
+def indices_of(span: range) -> Tensor:
+    return torch.arange(span.start, span.stop)
+
+
+def _read_part(module: Scope, shape: Shape, part: Part, bias: bool) -> Projection:
+    biases = module.read("bias", *shape[:-1])[..., as_slice(part.outputs)] if bias else None
+    return Projection(module.read_matrix(shape, part), biases)
 
 
 def fuse(projections: tuple[Projection, ...]) -> Projection | None:
@@ -44,23 +88,29 @@ class Linear:
             self._matrix = kernels.side_by_side([kernels.pack(*one) for one in projections])
 
     @classmethod
-    def read(cls, module: Scope, outputs: int, inputs: int, bias: bool = False) -> Self:
+    def read(cls, module: Scope, outputs: int, inputs: int, bias: bool = False) -> "Linear":
+        """The whole matrix, on every rank."""
         return cls(module.kernels, Projection.read(module, outputs, inputs, bias=bias))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._matrix.multiply(x)
 
 
-class Embedding:
-    """A row for each token. Called like a `Linear`, it is the head of a model that ties the two."""
+class HeadsOutput:
+    """The matrix after attention. A rank gives it its own heads, and gets its share of the sum."""
 
-    def __init__(self, module: Scope, tokens: int, width: int) -> None:
-        weight = module.as_stored.read_matrix(tokens, width)
-        floats = weight if isinstance(weight, Tensor) else weight.dequantized()
-        self._matrix = module.kernels.pack_table(floats)
+    def __init__(self, module: Scope, *shape: int, inputs: range, bias: bool = False) -> None:
+        self._kernels, self._ranks = module.kernels, module.ranks
+        projection, taken, self._trades = Summand.read(module, *shape, inputs=inputs, bias=bias)
+        self._linear = Linear(module.kernels, projection)
+        self._taken = taken.to(module.kernels.device)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._matrix.multiply(x)
+    def __call__(self, heads: Tensor) -> Tensor:
+        if self._trades:
+            self._kernels.change_rows(heads, self._trade)
+        return self._linear(heads)
 
-    def look_up(self, token_ids: Tensor) -> Tensor:
-        return self._matrix.rows(token_ids)
+    def _trade(self, heads: Tensor) -> None:
+        """Replace the rank's own heads by the inputs that its groups take."""
+        of_all_ranks = self._ranks.all_gather(heads).transpose(0, 1).flatten(1)
+        torch.index_select(of_all_ranks, 1, self._taken, out=heads)

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from engine.kernels.recurrence import Decays
 from engine.layers.context import ForwardContext, Scope
-from engine.layers.linear import Linear, Projection
+from engine.layers.linear import HeadsOutput, Linear, Projection, indices_of
+from engine.sharding.shard import scaled
 from engine.state_cache import StateSpec
 
 
@@ -13,21 +14,35 @@ class GatedDeltaNet:
     def __init__(
         self, scope: Scope, *, index: int, spec: StateSpec, hidden_size: int, norm_eps: float
     ) -> None:
-        """`index` counts the layers of this kind."""
+        """`index` counts the layers of this kind. `spec` is the whole model's."""
         self._kernels, self._index, self._norm_eps = scope.kernels, index, norm_eps
         heads, values = spec.num_value_heads, spec.num_value_heads * spec.value_dim
-        self._qkv = Linear.read(scope / "in_proj_qkv", spec.channels, hidden_size)
-        self._output_gates = Linear.read(scope / "in_proj_z", values, hidden_size)
-        gates = (scope.as_stored / name for name in ("in_proj_b", "in_proj_a"))
-        self._gates = Linear(
-            scope.kernels, *(Projection.read(one, heads, hidden_size) for one in gates)
+        own, own_keys = map(scope.ranks.shard.heads, (heads, spec.num_key_heads))
+        own_heads, own_values = indices_of(own), indices_of(scaled(own, spec.value_dim))
+        queries, keys = (
+            indices_of(scaled(own_keys, spec.key_dim)),
+            spec.num_key_heads * spec.key_dim,
         )
-        taps = (scope / "conv1d").read_floats("weight", spec.channels, 1, spec.taps)
+        channels = torch.cat([queries, keys + queries, 2 * keys + own_values])
+
+        def read(module: Scope, outputs: int, kept: Tensor) -> Projection:
+            return Projection.read(module, outputs, hidden_size, outputs=kept)
+
+        def read_floats(name: str, kept: Tensor, *shape: int) -> Tensor:
+            return scope.read_floats(name, *shape)[kept.to(scope.kernels.device)]
+
+        self._qkv = Linear(scope.kernels, read(scope / "in_proj_qkv", spec.channels, channels))
+        self._output_gates = Linear(scope.kernels, read(scope / "in_proj_z", values, own_values))
+        gates = (scope.as_stored / name for name in ("in_proj_b", "in_proj_a"))
+        self._gates = Linear(scope.kernels, *(read(one, heads, own_heads) for one in gates))
+        taps = read_floats("conv1d.weight", channels, spec.channels, 1, spec.taps)
         self._taps = taps[:, 0].T.clone(memory_format=torch.contiguous_format)
-        rates, biases = (scope.read_floats(name, heads) for name in ("A_log", "dt_bias"))
+        rates, biases = (read_floats(name, own_heads, heads) for name in ("A_log", "dt_bias"))
         self._decays = Decays(rates.exp(), biases)
         self._norm = (scope / "norm").read_floats("weight", spec.value_dim)
-        self._output = Linear.read(scope / "out_proj", hidden_size, values)
+        self._output = HeadsOutput(
+            scope / "out_proj", hidden_size, values, inputs=scaled(own, spec.value_dim)
+        )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         kernels, runs, states = self._kernels, context.runs, context.state_cache

@@ -1,10 +1,11 @@
 """The feed-forward part of a decoder layer."""
 
+import torch
 from torch import Tensor
 
 from engine.kernels.interface import SILU, Activation
 from engine.layers.context import Scope
-from engine.layers.linear import Linear, Projection
+from engine.layers.linear import Linear, Projection, Summand
 
 
 class GatedMLP:
@@ -22,13 +23,21 @@ class GatedMLP:
         fused: bool = False,
     ) -> None:
         self._kernels, self._activation = scope.kernels, activation
-        parts = {"gate_up_proj": 2 * width} if fused else {"gate_proj": width, "up_proj": width}
-        gate_up = (
-            Projection.read(scope / name, outputs, hidden_size, bias=bias)
-            for name, outputs in parts.items()
+        columns = scope.own_columns(width)
+        down, own, _ = Summand.read(
+            scope / "down_proj", hidden_size, width, inputs=columns, bias=bias
         )
+        self._down = Linear(scope.kernels, down)
+        del down  # or its copy as stored would add to the peak of loading
+
+        def read(name: str, outputs: int, kept: Tensor) -> Projection:
+            return Projection.read(scope / name, outputs, hidden_size, bias=bias, outputs=kept)
+
+        if fused:
+            gate_up = [read("gate_up_proj", 2 * width, torch.cat([own, width + own]))]
+        else:
+            gate_up = [read(name, width, own) for name in ("gate_proj", "up_proj")]
         self._gate_up = Linear(scope.kernels, *gate_up)
-        self._down = Linear.read(scope / "down_proj", hidden_size, width, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._kernels.gated_activation(self._gate_up(x), self._activation))

@@ -19,8 +19,8 @@ class Rope(NamedTuple):
     # [positions, head_dim] in float32: each position's cosines, and then its sines. With longrope
     # it has the positions of a short sequence, and then those of a long one.
     table: Tensor
-    # Which of the checkpoint's elements comes in each place of a head. None if they stay.
-    head_order: Tensor | None
+    # Which of the checkpoint's elements comes in each place of a head.
+    head_order: Tensor
 
 
 def short_context(parameters: dict[str, Any], max_model_len: int) -> int | None:
@@ -54,8 +54,7 @@ def make_rope(
 
     turned = torch.arange(width).view(-1, 2).T if interleaved else torch.arange(width).view(2, -1)
     order = torch.cat([turned, torch.arange(width, head_dim).view(2, (head_dim - width) // 2)], 1)
-    moves = interleaved or width < head_dim
-    return Rope(table.flatten(1).to(device), order.flatten() if moves else None)
+    return Rope(table.flatten(1).to(device), order.flatten())
 
 
 def _frequencies(parameters: dict[str, Any], width: int) -> tuple[Tensor, float]:

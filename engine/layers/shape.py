@@ -1,16 +1,20 @@
 """The sizes of a model that its layers, its caches and its sampler depend on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from engine.kernels.experts import RouterSpec
 from engine.kernels.interface import SILU, Activation
 from engine.kv_cache import LayerGroups
+from engine.sharding.shard import WHOLE, Shard
 from engine.state_cache import StateSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
+    """Of a whole model, or of one rank's `part` of it."""
+
+    # Of the whole model in either case.
     vocab_size: int
     hidden_size: int
     num_layers: int
@@ -31,6 +35,26 @@ class ModelShape:
     states: StateSpec | None = None
     # With longrope: a sequence of up to so many tokens takes the short factors.
     short_context: int | None = None
+    shard: Shard = WHOLE
+
+    def part(self, shard: Shard, group_size: int | None = None) -> "ModelShape":
+        """`group_size` is that of the quantized weights."""
+        width = self.intermediate_size
+        return replace(
+            self,
+            shard=shard,
+            num_heads=len(shard.heads(self.num_heads)),
+            num_kv_heads=len(shard.heads(self.num_kv_heads)),
+            layer_parameters=self.layer_parameters // shard.size,
+            expert_parameters=self.expert_parameters // shard.size,
+            intermediate_size=width and len(shard.columns(width, group_size)),
+            states=self.states and self.states.part(shard),
+        )
+
+    @property
+    def tokens(self) -> range:
+        """The token of each column of the logits. A column past the vocabulary is -inf."""
+        return self.shard.tokens(self.vocab_size)
 
     @property
     def group_size(self) -> int:

@@ -35,6 +35,8 @@ def read_info(config: EngineConfig) -> ModelInfo:
 
     longest, short = _longest_contexts(text)
     native = _choose_native(config, source, config.max_model_len or longest, format)
+    if native:
+        _check_split(native, config.tensor_parallel_size)
     why = ""
     if native is None:
         for kind in getattr(text, "layer_types", None) or ():
@@ -82,7 +84,19 @@ def _choose_native(
             raise
         if format.encoding or config.quantization:
             raise StartupError(f"quantized weights need a native family, but {error}") from error
+        if config.tensor_parallel_size > 1:
+            raise StartupError(f"tensor parallelism needs a native family, but {error}") from error
         return None
+
+
+def _check_split(family: Family, ranks: int) -> None:
+    if obstacle := family.why_not_split(ranks):
+        sizes = range(1, family.shape.num_heads + 1)
+        possible = ", ".join(str(size) for size in sizes if not family.why_not_split(size))
+        raise StartupError(
+            f"tensor_parallel_size is {ranks}, but the model's {obstacle} cannot be split "
+            f"{ranks} ways. These sizes work: {possible}"
+        )
 
 
 def _native_family(source: Any, max_model_len: int) -> Family:

@@ -16,4 +16,5 @@ class Model(Protocol):
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         """The final hidden state of each token. Writes the tokens' KV, and may reuse its input."""
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden: Tensor) -> Tensor:
+        """A column for each of `shape.tokens`."""

@@ -17,6 +17,7 @@ from engine.models.info import ModelInfo
 from engine.models.interface import Model
 from engine.models.tower import VisionTower
 from engine.models.weights import open_weights
+from engine.sharding.ranks import ALONE, Ranks
 
 # Where checkpoints keep the text model and its head.
 _TEXT_MODELS = "model", "model.language_model", "language_model.model", "model.text_model"
@@ -34,7 +35,10 @@ class WeightBytes(NamedTuple):
 
 
 class Loader:
-    def __init__(self, config: EngineConfig, info: ModelInfo, vision: VisionSpec | None) -> None:
+    def __init__(
+        self, config: EngineConfig, info: ModelInfo, vision: VisionSpec | None, ranks: Ranks = ALONE
+    ) -> None:
+        self._ranks = ranks
         self._config = config
         self._info = info
         self._vision = vision
@@ -44,10 +48,11 @@ class Loader:
         self._encoding = None if info.format.only_experts else self._expert_encoding
 
     def weight_bytes(self, device: torch.device, dtype: torch.dtype) -> WeightBytes:
-        """Also refuses a class that cannot be served, before any weights are fetched."""
+        """On this rank. Also refuses a class that cannot be served, before any download."""
         if (family := self._info.native) is None:
             return WeightBytes(other_layers=self._class.count_parameters() * dtype.itemsize)
-        shape, stored = family.shape, getattr(self._info.source, "dtype", None)
+        shape = family.shape.part(self._ranks.shard)
+        stored = getattr(self._info.source, "dtype", None)
         float_bits = 8 * dtype.itemsize
         if device.type == "cpu" and stored in (torch.bfloat16, torch.float16):
             float_bits = 16  # A CPU keeps these as they are, whatever the dtype.
@@ -55,7 +60,7 @@ class Loader:
         def size(parameters: int, encoding: Encoding | None) -> int:
             return parameters * (BITS[encoding.kind] if encoding else float_bits) // 8
 
-        head = size(shape.vocab_size * shape.hidden_size, None)
+        head = size(len(shape.tokens) * shape.hidden_size, None)
         return WeightBytes(
             embedding=0 if self._declares_tie else head,
             head=head,
@@ -82,7 +87,9 @@ class Loader:
         return any(getattr(config, "tie_word_embeddings", False) for config in configs)
 
     def _load_native(self, family: Family, kernels: Kernels) -> Model:
-        root = Scope(open_weights(self._config, kernels.device), self._info.format, kernels)
+        weights, encoding = open_weights(self._config, kernels.device), self._expert_encoding
+        group_size = encoding.group_size if encoding else None
+        root = Scope(weights, self._info.format, kernels, ranks=self._ranks, group_size=group_size)
         is_random = self._config.load_format == "dummy"
         if is_random or self._info.format.encoding is None:
             root = replace(root, expert_encoding=self._expert_encoding, encoding=self._encoding)

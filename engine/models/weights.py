@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,16 +24,17 @@ _BYTES_PER_OPENING = 32 * 2**20
 
 
 class RandomWeights:
-    """The same values in every replica, at a scale that keeps activations finite."""
+    """The same values in every replica and rank, at a scale that keeps activations finite."""
 
     def __init__(self, device: torch.device) -> None:
-        self._generator = torch.Generator(device).manual_seed(0)
+        self._generator = torch.Generator(device)
 
     def read(self, name: str, shape: Shape) -> Tensor:
         # In the dtype that most checkpoints have, since a CPU's speed depends on it.
         values = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
         if "norm" in name:
             return values.fill_(1)
+        self._generator.manual_seed(zlib.crc32(name.encode()))
         return values.uniform_(-0.03, 0.03, generator=self._generator)
 
     def shape_of(self, name: str) -> None:

@@ -10,6 +10,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
+from deployments.app import engine_deployment
 from deployments.config import Config
 from deployments.scaling import by_load
 from engine.config import StartupError
@@ -47,6 +48,43 @@ def test_the_cluster_has_room_for_every_replica_and_a_surge():
     ):
         wanted = 1.25 * sum(config.sizing(name).most for name in names)
         assert wanted <= node["max_workers"] * node["resources"][resource]
+
+
+def test_the_production_config_takes_several_ranks_and_each_cluster_has_a_node_for_them():
+    [app] = ServeDeploySchema.model_validate(load("serve.production.yaml")).applications
+    config = Config.parse(app.args | {"tensor_parallel_size": 4})
+    [overrides] = [one for one in app.deployments if one.name == "Engine"]
+    assert "ray_actor_options" not in overrides.model_fields_set, "bundle 0 might not hold them"
+    engine = engine_deployment(config)
+    assert engine.ray_actor_options == {"num_cpus": 2, "num_gpus": 1}
+    assert config.rank_resources == {"CPU": 2, "GPU": 1}
+
+    node = load("cluster.yaml")["available_node_types"]["multi_gpu_worker"]["resources"]
+    groups = {
+        one["groupName"]: one for one in ray_service()["rayClusterConfig"]["workerGroupSpecs"]
+    }
+    pod = groups["multi-gpu"]["template"]["spec"]["containers"][0]["resources"]["limits"]
+    assert min(node["CPU"], pod["cpu"]) >= config.sizing("Engine").cpus == 8
+    assert min(node["GPU"], pod["nvidia.com/gpu"]) >= 4
+
+
+def test_ranks_may_not_share_a_gpu():
+    with pytest.raises(StartupError, match=r"engine_gpus: .* each rank needs a whole GPU"):
+        Config.parse({"model": "m", "tensor_parallel_size": 2, "engine_gpus": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("settings", "seconds"),
+    [
+        ({}, 20),
+        ({"device": "cpu"}, 300),
+        ({"engine_step_timeout_s": 300}, 300),
+        ({"tensor_parallel_size": 1}, 300),
+    ],
+)
+def test_a_step_on_several_gpus_is_given_up_sooner(settings, seconds):
+    config = Config.parse({"model": "m", "tensor_parallel_size": 2, "device": "cuda"} | settings)
+    assert config.step_timeout_s == seconds
 
 
 def test_the_launcher_and_kuberay_set_what_the_serve_config_does():

@@ -187,8 +187,8 @@ def test_every_listed_flag_is_taken_at_its_harmless_values_and_else_refused_by_n
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m -tp 2", "tensor_parallel_size: Rayloom has no tensor parallelism"),
-        ("m -tp 2 --enable-lora", "fit one GPU; enable_lora: Rayloom has no LoRA"),
+        ("m -pp 2", "pipeline_parallel_size: Rayloom has no pipeline parallelism"),
+        ("m -pp 2 --enable-lora", "pipeline parallelism; enable_lora: Rayloom has no LoRA"),
         ("m --lora-modules a=b c=d", "lora_modules: Rayloom has no LoRA"),
         ("m --kv-cache-dtype fp8_e5m2", "kv_cache_dtype: Input should be 'auto', 'fp8'"),
         ("m --kv-cache-dtype float16", "must be auto, fp8, or the same as dtype"),

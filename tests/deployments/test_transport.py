@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from deployments.config import Config
-from deployments.engine import EngineActor
+from deployments.engines.actor import EngineActor
+from deployments.engines.rank import Placement
 from deployments.transport.endpoint import Claim
 from deployments.transport.routing import Remember
 from tests.deployments.loops import in_event_loop
@@ -20,7 +21,7 @@ from tests.engine.driving import request
 async def started_actor(model, **settings):
     settings |= {"device": "cpu", "engine_threads": torch.get_num_threads()}
     config = Config(model=model.name, num_gpu_blocks_override=99, **settings)
-    actor = EngineActor(1, config, None, zlib.compress(pickle.dumps([])), None)
+    actor = EngineActor(1, config, None, zlib.compress(pickle.dumps([])), Placement(None, None))
     await actor.start()
     gc.unfreeze()  # An actor has its process to itself, and a test does not.
     return actor

@@ -13,6 +13,7 @@ from tests.e2e.server import ROOT, Server, wait_until
 
 TITLES = {
     "engine actor": "ray::EngineActor",
+    "follower": "ray::FollowerActor",
     "engine replica": "ray::ServeReplica:rayloom:Engine",
     "pool actor": "ray::PostprocessActor",
     "pool replica": "ray::ServeReplica:rayloom:Postprocess",
@@ -35,7 +36,11 @@ class Cluster(Server):
         settings["RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"] = "3"
         [app] = self.config["applications"]
         app["args"] = {"device": "cpu", "engine_threads": 1, "num_gpu_blocks_override": 2048} | args
+        # A node has a CPU for each rank, so only an engine's node has room for several ranks.
+        self._ranks = args.get("tensor_parallel_size", 1)
         for deployment in app["deployments"]:
+            if deployment["name"] == "Engine" and self._ranks > 1:
+                continue
             kind = "engine_worker" if deployment["name"] == "Engine" else "cpu_worker"
             deployment["ray_actor_options"] = {"num_cpus": 0.1, "resources": {kind: 1}}
         if poisonous:
@@ -51,7 +56,8 @@ class Cluster(Server):
 
     def add_node(self, resource):
         self._nodes_added += 1
-        self._command("add", f"{resource}-{self._nodes_added}", resource)
+        cpus = self._ranks if resource == "engine_worker" else 1
+        self._command("add", f"{resource}-{self._nodes_added}", resource, cpus)
 
     def node_of(self, pid):
         """The node's raylet."""

@@ -14,11 +14,11 @@ if __name__ == "__main__":
     cluster, workers = Cluster(initialize_head=True, head_node_args=head), {}
     for line in sys.stdin:
         match json.loads(line):
-            case ["add", name, resource]:
+            case ["add", name, resource, cpus]:
                 # Room for one engine, as with one GPU.
                 resources = {resource: 1 if resource == "engine_worker" else 100}
                 workers[name] = cluster.add_node(
-                    num_cpus=1, resources=resources, node_name=name, **SMALL_STORE
+                    num_cpus=cpus, resources=resources, node_name=name, **SMALL_STORE
                 )
             case ["remove", name]:
                 cluster.remove_node(workers.pop(name), allow_graceful=False)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import ray
 from ray.exceptions import RayError
-from ray.util import list_named_actors
+from ray.util import list_named_actors, placement_group_table
 
 from deployments.transport.endpoint import NAMESPACE, new_address
 from engine.messages import Generate, SamplingParams
@@ -25,6 +25,12 @@ def live_actors():
 
 def actors():
     return [stats for _, stats in live_actors()]
+
+
+def reservations():
+    """For each placement group that has not been removed, its id and the node of each bundle."""
+    live = (group for group in placement_group_table().values() if group["state"] != "REMOVED")
+    return {one["placement_group_id"]: list(one["bundles_to_node_id"].values()) for one in live}
 
 
 def memory_report(*flags):
@@ -79,7 +85,7 @@ if __name__ == "__main__":
     ray.init(namespace=NAMESPACE, log_to_driver=False, logging_level="ERROR")
     questions = {
         question.__name__: question
-        for question in (actors, stored_objects, objects_of_actors, busy_step)
+        for question in (actors, reservations, stored_objects, objects_of_actors, busy_step)
     }
     for line in sys.stdin:
         print("answer", json.dumps(questions[line.strip()]()), flush=True)

@@ -39,6 +39,15 @@ def wait_until(condition, seconds=90):
     return result
 
 
+def living(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process.cmdline())
+    return found
+
+
 class Server:
     def __init__(self, show_log=True, api_key="none"):
         self._show_log = show_log

@@ -9,11 +9,10 @@ import subprocess
 import sys
 
 import openai
-import psutil
 import pytest
 
 from tests.e2e import paced
-from tests.e2e.server import ROOT, Server, wait_until
+from tests.e2e.server import ROOT, Server, living, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -31,15 +30,6 @@ def launch(server, installed, *arguments, cwd):
     server.environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     command = [installed / "bin" / "rayloom", "serve", *arguments, "--port", str(server.port)]
     server.launch(*command, cwd=cwd)
-
-
-def living(processes):
-    found = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process.cmdline())
-    return found
 
 
 def test_the_wheel_has_every_module(installed):

@@ -15,6 +15,10 @@ from engine.messages import Generate, SamplingParams
 
 
 def start(model, vision=None, token_bytes=(), **settings):
+    return Engine.start(config_for(model, **settings), vision, token_bytes)
+
+
+def config_for(model, **settings):
     defaults = {
         "device": "cpu",
         "dtype": "float32",
@@ -24,16 +28,19 @@ def start(model, vision=None, token_bytes=(), **settings):
     if settings.get("device") == "cuda":
         # Or a twin could stand in for a kernel that is wrong.
         defaults["gpu_kernels"] = "triton"
-    return Engine.start(EngineConfig(model=str(model), **defaults | settings), vision, token_bytes)
+    return EngineConfig(model=str(model), **defaults | settings)
 
 
 def capture_stand_in_graphs(engine, replayed=lambda work: work):
+    capture_on(engine.executor.runner, replayed)
+
+
+def capture_on(runner, replayed=lambda work: work):
     """The host's side of CUDA graphs: the same padding, with the work done anew at each replay."""
 
     def capture(work, _):
         return SimpleNamespace(replay=replayed(work), pool=int)
 
-    runner = engine.executor.runner
     shape, block_size = runner.model.shape, runner.limits.block_size
     # As the Triton kernels' untuned tiles have it. The CPU's take every row for a decode.
     rows = 64 // shape.group_size

@@ -15,20 +15,22 @@ from engine.execution.outputs.tables import (
     write_bias,
     write_history,
 )
+from engine.execution.outputs.vocabulary import Vocabulary
 from engine.kernels import sampling as column
 from engine.kernels.interface import upload
-from engine.kernels.sampling import OUTPUT_UNIT, SamplingKernels
-from engine.step.plan import MaskPlan, SamplerSetup
+from engine.kernels.sampling import OUTPUT_UNIT
+from engine.step.plan import Indices, MaskPlan, SamplerSetup
 
 
 class Sampler:
-    def __init__(
-        self, kernels: SamplingKernels, slots: int, vocabulary: int, device: torch.device
-    ) -> None:
-        self._kernels = kernels
+    # How many ways it has to draw. A CUDA graph holds one of them.
+    num_methods = 1
+
+    def __init__(self, vocabulary: Vocabulary, slots: int, device: torch.device) -> None:
+        self._kernels = vocabulary.kernels
         self._vocabulary = vocabulary
         self._device = device
-        self._tables = new_tables(slots, vocabulary, device)
+        self._tables = new_tables(slots, len(vocabulary.own), device)
         self._units = torch.full((slots,), OUTPUT_UNIT, dtype=torch.int32, device=device)
 
     def set_up(self, setups: list[SamplerSetup]) -> None:
@@ -36,28 +38,32 @@ class Sampler:
         settings = np.stack([self._settings(setup) for setup in setups])
         slots = upload(np.array([setup.slot for setup in setups]), self._device)
         self._tables.settings.index_copy_(0, slots, upload(settings, self._device))
+        tables, own = self._tables, self._vocabulary.own
         for setup in setups:
             if adjustments := setup.adjustments:
-                write_bias(self._tables.bias[setup.slot], adjustments.bias)
-                write_history(self._tables.history[setup.slot], adjustments, setup.output_tokens)
+                write_bias(tables.bias[setup.slot], adjustments.bias, own)
+                write_history(tables.history[setup.slot], adjustments, setup.output_tokens, own)
 
     def set_masks(self, plan: MaskPlan) -> None:
         if plan.masks:
-            slots, masks = upload(plan.slots, self._device), upload_masks(plan.masks, self._tables)
-            self._tables.masks.index_copy_(0, slots, masks)
+            masks = upload_masks(plan.masks, self._vocabulary.own, self._device)
+            self._tables.masks.index_copy_(0, upload(plan.slots, self._device), masks)
 
-    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+    def method_for(self, slots: Indices) -> int:
+        return 0
+
+    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor, method: int = 0) -> Tensor:
         return self._kernels.sample(logits, self._tables, slots, positions)
 
     def count_in_history(self, tokens: Tensor, slots: Tensor) -> None:
-        cells = torch.add(tokens, slots, alpha=self._vocabulary)
+        cells = torch.add(tokens, slots, alpha=self._vocabulary.size)
         self._tables.history.view(-1).index_add_(0, cells, self._units[: len(slots)])
 
     def _settings(self, setup: SamplerSetup) -> NDArray[np.float64]:
         identity = struct.pack("<qq", setup.seed, setup.sample_index)
         row = adjustment_settings(setup.adjustments, setup.masked)
         row[column.TEMPERATURE] = setup.temperature
-        row[column.TOP_K] = setup.top_k if setup.top_k < self._vocabulary else 0
+        row[column.TOP_K] = setup.top_k if setup.top_k < self._vocabulary.size else 0
         row[column.TOP_P] = setup.top_p
         row[column.MIN_P] = setup.min_p
         row[column.SEED_LOW], row[column.SEED_HIGH] = struct.unpack(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.sampling import SamplingKernels
+from engine.execution.outputs.vocabulary import Vocabulary
 from engine.step.plan import Indices
 from engine.step.result import Logprobs
 
@@ -26,20 +26,12 @@ def in_pieces(rows: Indices) -> list[Indices]:
     return [rows[start : start + MAX_ROWS] for start in range(0, len(rows), MAX_ROWS)]
 
 
-def likeliest(kernels: SamplingKernels, logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The log-probabilities and ids of each row's likeliest tokens. The count may be 0."""
-    if count:
-        return kernels.top_k(logprobs, min(count, logprobs.shape[1]))
-    nothing = logprobs.new_empty(len(logprobs), 0)
-    return nothing, nothing.long()
-
-
-def score(kernels: SamplingKernels, logits: Tensor, tokens: Tensor, alternatives: int) -> Scored:
+def score(vocabulary: Vocabulary, logits: Tensor, tokens: Tensor, alternatives: int) -> Scored:
     """Score one token for each row. The result is on its way to the host."""
-    logprobs = kernels.log_softmax(logits)
-    reported = torch.cat([tokens[:, None], likeliest(kernels, logprobs, alternatives)[1]], dim=1)
-    values = logprobs.gather(1, reported)
-    ranks = (logprobs > values[:, :1]).sum(1, dtype=torch.int32) + 1
+    logprobs = vocabulary.log_softmax(logits)[:, None]
+    reported = torch.cat([tokens[:, None], vocabulary.best(logprobs, alternatives)[1]], dim=1)
+    values = vocabulary.take(logprobs, reported)
+    ranks = vocabulary.count_above(logprobs, values[:, 0]) + 1
     return Scored(*(one.to("cpu", non_blocking=True) for one in (reported, values, ranks)))
 
 

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.execution.outputs.scorer import likeliest
 from engine.execution.outputs.tables import beam_tables
+from engine.execution.outputs.vocabulary import Vocabulary
 from engine.kernels.interface import upload
-from engine.kernels.sampling import SamplingKernels
 from engine.masks import Masks
 from engine.messages import ALTERNATIVE, CANDIDATE
 from engine.step.plan import Indices, MaskPlan, SearchPlan, StepPlan
@@ -88,19 +87,20 @@ def group_beams(plan: StepPlan, masks: MaskPlan | None) -> list[Group]:
     return groups
 
 
-def shortlist(kernels: SamplingKernels, pieces: list[Piece], logits: Tensor) -> Shortlist:
+def shortlist(vocabulary: Vocabulary, pieces: list[Piece], logits: Tensor) -> Shortlist:
     """The result is on its way to the host."""
     search, shape = pieces[0].search, (len(pieces), pieces[0].num_beams)
-    logprobs = kernels.log_softmax(logits)
-    totals = _total_scores(kernels, pieces, logprobs.unflatten(0, shape)).flatten(1)
-    scores, cells = kernels.top_k(totals, min(search.num_candidates, totals.shape[1]))
-    top_logprobs, top_tokens = likeliest(kernels, logprobs, search.num_alternatives)
+    logprobs = vocabulary.log_softmax(logits)
+    by_piece = logprobs.unflatten(0, shape)
+    totals = _total_scores(vocabulary, pieces, by_piece)
+    scores, cells = vocabulary.best(totals, search.num_candidates)
+    top_logprobs, top_tokens = vocabulary.best(logprobs[:, None], search.num_alternatives)
     return Shortlist(
         pieces=pieces,
-        vocabulary=logits.shape[1],
+        vocabulary=vocabulary.size,
         cells=_to_host(cells),
         scores=_to_host(scores),
-        logprobs=_to_host(logprobs.view(len(pieces), -1).gather(1, cells)),
+        logprobs=_to_host(vocabulary.take(by_piece, cells)),
         alternative_tokens=_to_host(top_tokens.unflatten(0, shape)),
         alternative_logprobs=_to_host(top_logprobs.unflatten(0, shape)),
     )
@@ -122,23 +122,23 @@ def join_shortlists(shortlists: list[Shortlist]) -> list[SearchResult]:
     return [_join_pieces(parts[index]) for index in range(len(parts))]
 
 
-def _total_scores(kernels: SamplingKernels, pieces: list[Piece], logprobs: Tensor) -> Tensor:
-    """[pieces, beams, vocabulary]: each beam's score, plus each token's adjusted logprob."""
+def _total_scores(vocabulary: Vocabulary, pieces: list[Piece], logprobs: Tensor) -> Tensor:
+    """[pieces, beams, tokens]: each beam's score, plus each token's adjusted logprob."""
     so_far = np.stack([piece.search.scores[piece.beams] for piece in pieces])
     beam_scores = upload(so_far, logprobs.device)[:, :, None]
     totals = logprobs + beam_scores
     for index, piece in enumerate(pieces):
         if piece.search.adjustments or piece.masks:
-            adjusted = _adjusted(kernels, piece, logprobs[index])
+            adjusted = _adjusted(vocabulary, piece, logprobs[index])
             torch.add(adjusted, beam_scores[index], out=totals[index])
     return totals
 
 
-def _adjusted(kernels: SamplingKernels, piece: Piece, logprobs: Tensor) -> Tensor:
+def _adjusted(vocabulary: Vocabulary, piece: Piece, logprobs: Tensor) -> Tensor:
     search, scores = piece.search, logprobs.clone()
     outputs = search.output_tokens[piece.beams]
-    tables, rows = beam_tables(search.adjustments, outputs, piece.masks, scores)
-    kernels.adjust_scores(scores, tables, rows, torch.full_like(rows, piece.position))
+    tables, rows = beam_tables(search.adjustments, outputs, piece.masks, vocabulary.own, scores)
+    vocabulary.kernels.adjust_scores(scores, tables, rows, torch.full_like(rows, piece.position))
     return scores
 
 

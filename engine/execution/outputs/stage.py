@@ -16,15 +16,18 @@ from engine.execution.outputs.pending import PendingResult
 from engine.execution.outputs.sampler import Sampler
 from engine.execution.outputs.scorer import Scored, in_pieces, score
 from engine.execution.outputs.selector import group_beams, shortlist
+from engine.execution.outputs.sharded_sampler import ShardedSampler
+from engine.execution.outputs.vocabulary import Vocabulary
 from engine.execution.uploads import upload_together
 from engine.kernels.interface import upload
 from engine.kernels.sampling import SamplingKernels
 from engine.models.interface import Model
+from engine.sharding.ranks import Ranks
 from engine.step.limits import Limits
 from engine.step.plan import Indices, MaskPlan, ScorePlan, StepPlan
 
-# A graph that does `OutputStage.sample_from` for some rows, slots and positions.
-GraphSample = Callable[[Indices, Indices, Indices], Tensor]
+# A graph that does `OutputStage.sample_from` for some rows, slots and positions, by one method.
+GraphSample = Callable[[Indices, Indices, Indices, int], Tensor]
 
 
 class Samples(NamedTuple):
@@ -41,25 +44,32 @@ def _as_real_ids(tokens: Tensor) -> Tensor:
 
 class OutputStage:
     def __init__(
-        self, model: Model, kernels: SamplingKernels, limits: Limits, device: torch.device
+        self,
+        model: Model,
+        kernels: SamplingKernels,
+        ranks: Ranks,
+        limits: Limits,
+        device: torch.device,
     ) -> None:
         self.head = Head(model)
         # The input of each slot's next decode row.
         self.last_tokens = torch.zeros(limits.num_slots, dtype=torch.int64, device=device)
-        self._kernels = kernels
+        self._vocabulary = Vocabulary(kernels, ranks, model.shape.vocab_size)
         self._device = device
         self._spare_slot = limits.spare_slot
-        self._sampler = Sampler(kernels, limits.spare_slot + 1, model.shape.vocab_size, device)
+        sampler = Sampler if ranks.shard.size == 1 else ShardedSampler
+        self._sampler = sampler(self._vocabulary, limits.spare_slot + 1, device)
+        self.num_methods = sampler.num_methods
 
-    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        tokens = self._sampler.draw(logits, slots, positions)
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, method: int) -> Tensor:
+        tokens = self._sampler.draw(logits, slots, positions, method)
         real_ids = _as_real_ids(tokens)
         self._sampler.count_in_history(real_ids, slots)
         self.last_tokens.index_copy_(0, slots, real_ids)
         return tokens
 
-    def sample_from(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        return self.sample(self.head.logits(hidden), slots, positions)
+    def sample_from(self, hidden: Tensor, slots: Tensor, positions: Tensor, method: int) -> Tensor:
+        return self.sample(self.head.logits(hidden), slots, positions, method)
 
     def finish(
         self, plan: StepPlan, hidden: Tensor, masks: MaskPlan | None, graph: GraphSample | None
@@ -75,7 +85,8 @@ class OutputStage:
         tokens, must_sample = self.last_tokens[:0], len(slots) > 0
         # A graph keeps no logits, so it cannot sample tokens that are to be scored.
         if must_sample and graph and not (plan.scores and len(plan.scores.samples)):
-            tokens = graph(plan.sample_rows, slots, plan.positions[plan.sample_rows])
+            method = self._sampler.method_for(plan.sample_slots)
+            tokens = graph(plan.sample_rows, slots, plan.positions[plan.sample_rows], method)
             must_sample = False
         sampled_rows = [np.unique(plan.sample_rows)] if must_sample else []
         beam_groups = group_beams(plan, masks)
@@ -90,7 +101,7 @@ class OutputStage:
             tokens = drawn.tokens
             scored = self._score_samples(plan.scores, drawn) if plan.scores else []
             del drawn  # Frees its logits before the next ones are computed.
-        shortlists = [shortlist(self._kernels, one.pieces, next(logits)) for one in beam_groups]
+        shortlists = [shortlist(self._vocabulary, one.pieces, next(logits)) for one in beam_groups]
         if plan.scores:
             scored += self._score_prompts(plan.scores, logits)
         return PendingResult(tokens, scored, shortlists)
@@ -101,17 +112,18 @@ class OutputStage:
         if len(logits) < len(rows):
             logits = logits[upload(np.unique(rows, return_inverse=True)[1], self._device)]
         slots, positions = upload_together(self._device, sample_slots, plan.positions[rows])
-        return Samples(self.sample(logits, slots, positions), logits)
+        method = self._sampler.method_for(plan.sample_slots)
+        return Samples(self.sample(logits, slots, positions, method), logits)
 
     def _score_samples(self, plan: ScorePlan, drawn: Samples) -> list[Scored]:
         tokens = _as_real_ids(drawn.tokens)
         return [
-            score(self._kernels, drawn.logits[some], tokens[some], plan.num_alternatives)
+            score(self._vocabulary, drawn.logits[some], tokens[some], plan.num_alternatives)
             for some in upload_together(self._device, *in_pieces(plan.samples))
         ]
 
     def _score_prompts(self, plan: ScorePlan, logits: Iterator[Tensor]) -> list[Scored]:
         return [
-            score(self._kernels, next(logits), tokens, plan.num_alternatives)
+            score(self._vocabulary, next(logits), tokens, plan.num_alternatives)
             for tokens in upload_together(self._device, *in_pieces(plan.prompt_tokens))
         ]

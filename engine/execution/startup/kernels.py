@@ -20,6 +20,7 @@ from engine.kernels.twins.trials import Verdict, judge, judge_product, kernels_u
 from engine.kernels.twins.workload import Workload
 from engine.models.files import one_line
 from engine.models.interface import Model
+from engine.sharding.ranks import Ranks
 
 if TYPE_CHECKING:
     from engine.kernels.gpu.backend import TritonKernels
@@ -82,8 +83,17 @@ class KernelChooser:
         else:
             kernels.product = partial(self._choose_product, self._triton)
 
-    def adopt_kernels(self, model: Model) -> TaskPlanner | None:
-        """There is a planner only with the kernels that CUDA graphs need."""
+    @property
+    def fallbacks(self) -> list[str]:
+        """The kernels that slower ones stand in for."""
+        failed = [name for name, verdict in self.verdicts.items() if not verdict.passed]
+        return [] if self._is_forced else failed
+
+    def adopt_kernels(self, model: Model, ranks: Ranks) -> TaskPlanner | None:
+        """There is a planner only with the kernels that CUDA graphs need.
+
+        All ranks adopt the same ones, or they could pad a step or draw a token differently.
+        """
         kernels, triton, block_size = self._kernels, self._triton, self._config.block_size
         if kernels is None:
             return None
@@ -95,7 +105,8 @@ class KernelChooser:
             return None
         replaced = set()
         for kernel in kernels_used(workload):
-            if self._passes(kernel, partial(_tune_and_judge, kernel, triton, workload), triton):
+            own = _surviving(kernel, partial(_tune_and_judge, kernel, triton, workload), triton)
+            if self._accepts(kernel, min(ranks.poll(own), key=lambda verdict: verdict.passed)):
                 kernels.adopt(kernel, triton)
             else:
                 replaced.add(kernel)
@@ -113,13 +124,14 @@ class KernelChooser:
             case = product, form_of(weight), tuple(weight.shape), bias is None
             if case not in self._product_passes:
                 trial = partial(judge_product, product, weight, bias, triton)
-                self._product_passes[case] = self._passes(product.name, trial, triton)
+                self._product_passes[case] = self._accepts(
+                    product.name, _surviving(product.name, trial, triton)
+                )
             if self._product_passes[case]:
                 return product(weight, bias)
         return PlainProduct(weight, bias)
 
-    def _passes(self, kernel: str, trial: Callable[[], Verdict], triton: "TritonKernels") -> bool:
-        verdict = _surviving(kernel, trial, triton.device)
+    def _accepts(self, kernel: str, verdict: Verdict) -> bool:
         if kernel not in self.verdicts or self.verdicts[kernel].passed:
             self.verdicts[kernel] = verdict
         if not verdict.passed:
@@ -136,13 +148,13 @@ def _tune_and_judge(kernel: str, triton: "TritonKernels", workload: Workload) ->
     return judge(kernel, triton, workload)
 
 
-def _surviving(kernel: str, trial: Callable[[], Verdict], device: torch.device) -> Verdict:
+def _surviving(kernel: str, trial: Callable[[], Verdict], triton: "TritonKernels") -> Verdict:
     try:
         return trial()
     except Exception as error:  # Triton, its compilers and CUDA each raise types of their own
         finding = f"fails with {type(error).__name__}: {one_line(error)}"
     try:
-        if device.type == "cuda":
+        if triton.device.type == "cuda":
             torch.cuda.synchronize()
     except RuntimeError as error:
         # A bad memory access leaves CUDA unusable for the rest of the process.

@@ -8,6 +8,7 @@ import torch
 
 from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
+from engine.sharding.ranks import Ranks
 from engine.step.limits import Capacity, Limits
 
 _log = logging.getLogger("rayloom")
@@ -37,28 +38,44 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info()[0]
 
 
+def _free_to_rank(config: EngineConfig, device: torch.device) -> int:
+    """Ranks on CPUs share one memory."""
+    return free_bytes(device) // (config.tensor_parallel_size if device.type == "cpu" else 1)
+
+
 def _room_left(config: EngineConfig, device: torch.device) -> int:
-    """What this engine may still allocate. Other processes count only by what they leave free."""
-    free = free_bytes(device)
+    """What this rank may still allocate. Other processes count only by what they leave free."""
+    free = _free_to_rank(config, device)
     if device.type == "cpu":
         return free
     share = int(torch.cuda.mem_get_info()[1] * config.gpu_memory_utilization)
     return min(share - torch.cuda.memory_reserved() - _CONTEXT_BYTES, free - _SPARE_BYTES)
 
 
-def check_weights_fit(config: EngineConfig, device: torch.device, weight_bytes: int) -> None:
-    if weight_bytes > (room := _room_left(config, device)):
+def check_weights_fit(
+    config: EngineConfig, device: torch.device, ranks: Ranks, weight_bytes: int
+) -> None:
+    if weight_bytes > (room := min(ranks.poll(_room_left(config, device)))):
+        each = " on each rank" if ranks.shard.size > 1 else ""
+        remedy = (
+            ". tensor_parallel_size spreads them over more GPUs" if device.type != "cpu" else ""
+        )
         raise StartupError(
-            f"too little memory: the weights take {gib(weight_bytes)}, "
-            f"and the {device.type} device has {gib(max(room, 0))} to give"
+            f"too little memory: the weights take {gib(weight_bytes)}{each}, "
+            f"and the {device.type} device has {gib(max(room, 0))} to give{remedy}"
         )
 
 
 def size_caches(config: EngineConfig, runner: Runner) -> Capacity:
-    """How many blocks and states there is memory for, and the limits shrunk to those."""
+    """How many blocks and states there is memory for, and the limits shrunk to those.
+
+    A block has one number on every rank, so the rank with least memory decides for all.
+    """
     limits, block_bytes = runner.limits, runner.kv_spec.block_bytes
     activations = 0 if runner.device.type == "cpu" else _activation_bytes(runner)
-    budget = max(config.kv_cache_memory_bytes or _kv_budget(config, runner, activations), 0)
+    own_budget = config.kv_cache_memory_bytes or _kv_budget(config, runner, activations)
+    budget = max(min(runner.ranks.poll(own_budget)), 0)
+    free = max(min(runner.ranks.poll(_free_to_rank(config, runner.device) - activations)), 0)
     num_states = states_bytes = 0
     if spec := runner.model.shape.states:
         limits, num_states = _fit_states(limits, budget, spec.state_bytes)
@@ -68,7 +85,7 @@ def size_caches(config: EngineConfig, runner: Runner) -> Capacity:
         config.num_gpu_blocks_override or (budget - states_bytes) // block_bytes // groups
     )
     needed = whole_blocks * groups * block_bytes + states_bytes
-    if needed > (free := max(free_bytes(runner.device) - activations, 0)):
+    if needed > free:
         raise StartupError(
             f"too little memory: the KV cache asked for takes {gib(needed)}, "
             f"and {gib(free)} is free"
@@ -124,7 +141,7 @@ def _fit_context(
 
 def _kv_budget(config: EngineConfig, runner: Runner, activations: int) -> int:
     if runner.device.type == "cpu":
-        return int(free_bytes(runner.device) * _HOST_KV_SHARE)
+        return int(_free_to_rank(config, runner.device) * _HOST_KV_SHARE)
     # Graphs keep their activations in memory of their own.
     graphs = activations + runner.model.shape.num_layers * _GRAPH_BYTES_PER_LAYER
     return _room_left(config, runner.device) - activations - (0 if config.enforce_eager else graphs)

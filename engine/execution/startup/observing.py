@@ -54,7 +54,7 @@ def observe(model: Model, kernels: Kernels, block_size: int) -> Workload:
         dtype=embeddings.dtype,
         cache=spec,
         num_heads=shape.num_heads,
-        vocabulary=shape.vocab_size,
+        vocabulary=len(shape.tokens),
         hidden_size=shape.hidden_size,
         intermediate_size=shape.intermediate_size,
         rotations=tuple(observer.rotations.values()),
@@ -63,4 +63,5 @@ def observe(model: Model, kernels: Kernels, block_size: int) -> Workload:
         activation=shape.activation,
         router=shape.router,
         states=shape.states,
+        is_sharded=shape.shard.size > 1,
     )

@@ -20,6 +20,7 @@ from engine.messages import VisionSpec
 from engine.models.files import one_line
 from engine.models.info import read_info
 from engine.models.loading import Loader
+from engine.sharding.ranks import ALONE, Ranks
 from engine.step.limits import Capacity, ImageTileLimits, Limits
 
 _log = logging.getLogger("rayloom")
@@ -37,22 +38,24 @@ class Started(NamedTuple):
     fallbacks: tuple[str, ...]
 
 
-def start_runner(config: EngineConfig, vision: VisionSpec | None) -> Started:
+def start_runner(config: EngineConfig, vision: VisionSpec | None, ranks: Ranks = ALONE) -> Started:
+    """Each of an engine's ranks calls this, and all end with the same capacity."""
+    assert ranks.shard.size == config.tensor_parallel_size
     info, device = read_info(config), choose_device(config)
-    loader = Loader(config, info, vision)
+    loader = Loader(config, info, vision, ranks)
     dtype = choose_dtype(config, device, info.source.get_text_config().model_type)
-    check_weights_fit(config, device, sum(loader.weight_bytes(device, dtype)))
+    check_weights_fit(config, device, ranks, sum(loader.weight_bytes(device, dtype)))
     try:
         kernels = first_kernels(device, dtype, FP8 if config.kv_cache_dtype == "fp8" else dtype)
         chooser = KernelChooser(config, kernels)
         model, tower = loader.load(kernels, dtype)
-        planner = chooser.adopt_kernels(model)
+        planner = chooser.adopt_kernels(model, ranks)
         limits = _limits(config, device, info.max_model_len, model.shape, vision)
-        runner = Runner(model, tower, kernels, limits)
+        runner = Runner(model, tower, kernels, ranks, limits)
         capacity = size_caches(config, runner)
         if capacity.limits != limits:
             del runner  # Its tables are sized for the larger limits, and the new ones need room.
-            runner = Runner(model, tower, kernels, capacity.limits)
+            runner = Runner(model, tower, kernels, ranks, capacity.limits)
         runner.allocate_caches(capacity.num_blocks, capacity.num_states)
         _warm_up(runner)
     except torch.OutOfMemoryError as error:
@@ -64,13 +67,12 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None) -> Started:
     if tower:
         sizes = {"cache_size": len(tower.cache), "per_step": tower.tiles_per_step}
         capacity = replace(capacity, image_tiles=ImageTileLimits(spec=tower.spec, **sizes))
-    verdicts = chooser.verdicts
-    forced = config.gpu_kernels == "triton"
-    fallbacks = [name for name, verdict in verdicts.items() if not (verdict.passed or forced)]
+    verdicts, fallbacks = chooser.verdicts, chooser.fallbacks
     is_native = info.native is not None
     if not config.enforce_eager and (failure := _capture_graphs(runner, planner, is_native)):
         verdicts["graphs"] = Verdict(False, failure)
         fallbacks.append("graphs")
+    ranks.poll(None)  # The engine is ready only when its slowest rank is.
     return Started(runner, capacity, verdicts, tuple(fallbacks))
 
 
@@ -99,6 +101,7 @@ def _warm_up(runner: Runner) -> None:
     """Run each kind of step once, so that no request waits for a kernel to compile."""
     tokens = min(runner.limits.max_model_len, runner.limits.max_step_tokens, 32)
     runner.rehearse(decodes=1, prefill_tokens=tokens, samples=1, beams=1)
+    runner.rehearse_sampling()
     if runner.device.type != "cpu":
         rows = runner.limits.max_sequences
         runner.rehearse(decodes=rows, prefill_tokens=0, samples=rows, beams=runner.limits.max_beams)
@@ -118,6 +121,9 @@ def _capture_graphs(runner: Runner, planner: TaskPlanner | None, is_native: bool
         failure = f"cannot be captured: {one_line(error)}"
     else:
         return None
+    if runner.ranks is not ALONE:
+        # The other ranks may be waiting in a collective of the graph that failed.
+        raise StartupError(f"CUDA graphs {failure}. Set enforce_eager to run without them")
     _log.warning("CUDA graphs %s. Going on without them, which makes small steps slower.", failure)
     torch.cuda.empty_cache()
     return failure

@@ -1,7 +1,7 @@
 """The CPU's implementation of `Kernels`. It cuts each kernel's work into tasks and launches it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -133,6 +133,9 @@ class CpuKernels:
         )
         return output.view(-1, num_heads, value_dim)
 
+    def change_rows(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
+        self.launcher.call(change, x)
+
     def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> PagedAttention:
         return PagedAttention(self.launcher, layout, group_size, self._operand_dtype)
 
@@ -151,13 +154,24 @@ class CpuKernels:
     def sample(
         self, logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
     ) -> Tensor:
-        (rows, vocabulary), scores = logits.shape, logits.float().contiguous()
+        scores = logits.float().contiguous()
         if tables.settings.numpy()[slots.numpy()][:, [ADJUSTED, MASKED]].any():
             self.adjust_scores(scores := scores.clone(), tables, slots, positions)
-        tokens = torch.empty(rows, dtype=torch.int64)
-        arguments = scores, tables.settings, slots.contiguous(), positions.contiguous(), tokens
-        self.launcher.launch(SAMPLE, Grid(rows), *arguments, vocabulary=vocabulary)
-        return tokens
+        return self.draw(scores, tables.settings, slots, positions, None)
+
+    def draw(
+        self,
+        scores: Tensor,
+        settings: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        token_ids: Tensor | None,
+    ) -> Tensor:
+        (rows, vocabulary), columns = scores.shape, torch.empty(len(scores), dtype=torch.int64)
+        arguments = scores, settings, slots.contiguous(), positions.contiguous(), columns
+        ids = token_ids, 0 if token_ids is None else token_ids.stride(0)
+        self.launcher.launch(SAMPLE, Grid(rows), *arguments, *ids, vocabulary=vocabulary)
+        return columns
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         rows, vocabulary = logits.shape

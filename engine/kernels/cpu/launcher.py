@@ -61,6 +61,8 @@ class Program:
     def __init__(self) -> None:
         self.kernels: list[Kernel] = []
         self._launches: list[list[int]] = []
+        # Python code between them: how many launches come before each, and what it is given.
+        self.calls: list[tuple[int, Callable[[Tensor], None], Tensor]] = []
         # All that a launch points to, since a displaced thread may read it after the run is over.
         self._kept: list[Tensor] = []
         self._buffers: dict[int, Tensor] = {}
@@ -81,6 +83,11 @@ class Program:
             for one in arguments
             if isinstance(one, Tensor) and one.untyped_storage().data_ptr() not in self._buffers
         ]
+
+    def add_call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
+        # Not `x` itself, or no later launch could reuse its memory.
+        memory = self._buffers[x.data_ptr()].view(x.dtype).view(x.shape)
+        self.calls.append((len(self._launches), function, memory))
 
     def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Once nothing refers to it, a later launch reuses its memory, which is then in cache."""
@@ -120,6 +127,13 @@ class Launcher:
         if not self._recording:
             self.run(program, grid.rows)
 
+    def call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
+        """Like a launch, but of Python code. It gets the rows in use of a tensor from `empty`."""
+        if self._recording:
+            self._recording.add_call(function, x)
+        else:
+            function(x)
+
     @contextmanager
     def recording(self) -> Iterator[Program]:
         """Launches inside it do not run. Anything else, such as a torch call, is not recorded."""
@@ -130,7 +144,15 @@ class Launcher:
             self._recording = None
 
     def run(self, program: Program, rows: int) -> None:
-        words = program.words
+        first = 0
+        for end, function, x in program.calls:
+            self._run_launches(program, slice(first, end), rows)
+            function(x[:rows])
+            first = end
+        self._run_launches(program, slice(first, None), rows)
+
+    def _run_launches(self, program: Program, launches: slice, rows: int) -> None:
+        words = program.words[launches]
         own_rows = np.minimum(words[:, threads.MOST_ROWS], rows)
         tasks = -(-own_rows // words[:, threads.ROWS_PER_TASK]) * words[:, threads.COLUMNS]
         # New for each run, so that a helper that comes too late finds its own run finished.
@@ -138,8 +160,9 @@ class Launcher:
         count = min(self._num_threads, int(tasks.max()))
 
         def work(thread: int) -> None:
-            where = program.words.ctypes.data, len(words), states.ctypes.data, done.ctypes.data
-            self._work(*where, rows, thread, count)
+            # Through the program, which a helper thus keeps alive.
+            where = program.words[launches].ctypes.data, len(words)
+            self._work(*where, states.ctypes.data, done.ctypes.data, rows, thread, count)
 
         for thread in range(1, count):
             self._helpers.submit(work, thread)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels import sampling as column
-from engine.kernels.cpu.compiler.control import Span, loop, spans, when
+from engine.kernels.cpu.compiler.control import loop, spans, when
 from engine.kernels.cpu.compiler.functions import (
     LOG2_E,
     any_of,
@@ -100,6 +100,8 @@ def _sample(
     slots: Pointer,
     positions: Pointer,
     tokens: Pointer,
+    token_ids: Pointer | None,
+    ids_stride: Value,
     *,
     vocabulary: int,
 ) -> None:
@@ -117,7 +119,8 @@ def _sample(
         for span in spans(vocabulary):
             weights[span] = exp2((scores[span] - peak) / temperature * LOG2_E)
         cutoff = _lowest_surviving_weight(weights, setting, vocabulary)
-        tokens[row] = _draw(weights, cutoff, setting, positions[row], vocabulary)
+        ids = token_ids + row * ids_stride if token_ids else None
+        tokens[row] = _draw(weights, cutoff, setting, positions[row], ids, vocabulary)
 
 
 def _first_with_score(scores: Pointer, wanted: Value, vocabulary: int) -> Value:
@@ -159,7 +162,12 @@ def _highest_cutoff(keeps_enough: Callable[[Value], Value]) -> Value:
 
 
 def _draw(
-    weights: Pointer, cutoff: Value, setting: Pointer, position: Value, vocabulary: int
+    weights: Pointer,
+    cutoff: Value,
+    setting: Pointer,
+    position: Value,
+    token_ids: Pointer | None,
+    vocabulary: int,
 ) -> Value:
     """The token with the most weight for its exponential noise, which is the Gumbel-max draw."""
     seed_low, seed_high = setting.integer(column.SEED_LOW), setting.integer(column.SEED_HIGH)
@@ -168,7 +176,7 @@ def _draw(
     for span in spans(vocabulary):
         weight = weights[span]
         with when(any_of(weight >= cutoff)):
-            uniform = _uniform(span, key)
+            uniform = _uniform(token_ids[span] if token_ids else lane_numbers() + span.start, key)
             # The noise is at least the uniform draw, so this rules out nearly every token.
             with when(any_of(weight > best * uniform)):
                 for lane in loop(0, span.size):
@@ -179,9 +187,9 @@ def _draw(
     return winner
 
 
-def _uniform(tokens: Span, key: Value) -> Value:
+def _uniform(tokens: Value, key: Value) -> Value:
     """Tokens win by drawing near 0, where floats are dense, so rare ones keep their true odds."""
-    bits = _mix(_mix(lane_numbers() + tokens.start) ^ key)
+    bits = _mix(_mix(tokens) ^ key)
     return minimum((bits.unsigned_to_float() + 0.5) * 2.0**-32, 1 - 2.0**-24)
 
 

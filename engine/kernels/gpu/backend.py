@@ -38,6 +38,7 @@ class TritonKernels(TorchKernels):
         self.copy_blocks = copying.copy_blocks
         self.adjust_scores = scores.adjust_scores
         self.sample = sampling.sample
+        self.draw = sampling.draw
 
     def tune(self, workload: Workload) -> None:
         # On a CPU, Triton's interpreter runs the kernels, and its times say nothing.

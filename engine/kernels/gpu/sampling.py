@@ -52,6 +52,15 @@ def _gumbel_noise(setting: tl.tensor, position: tl.tensor, tokens: tl.tensor) ->
 
 
 @triton.jit
+def _ids_of(
+    columns: tl.tensor, token_ids: tl.tensor, row_start: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    if token_ids is not None:
+        columns = tl.load(token_ids + row_start + columns, columns < VOCABULARY, other=0)
+    return columns
+
+
+@triton.jit
 def _is_filtered(setting: tl.tensor) -> tl.tensor:
     top_k, top_p = tl.load(setting + _TOP_K), tl.load(setting + _TOP_P)
     has_filter = (top_k > 0) | (top_p < 1) | (tl.load(setting + _MIN_P) > 0)
@@ -68,11 +77,13 @@ def _draw_in_blocks(
     draws: tl.tensor,
     winners: tl.tensor,
     settings: tl.tensor,
-    bias: tl.tensor,
+    bias: tl.tensor,  # None, like the next two, if the logits are adjusted already
     history: tl.tensor,
     masks: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    token_ids: tl.tensor,  # None if a column's number is its token's
+    IDS_STRIDE: tl.constexpr,
     VOCABULARY: tl.constexpr,
     MASK_WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -83,9 +94,10 @@ def _draw_in_blocks(
     slot, position = tl.load(slots + row), tl.load(positions + row)
     setting = settings + slot * _NUM_SETTINGS
     score = tl.load(logits + row * VOCABULARY + tokens, inside, other=0.0).to(tl.float32)
-    score = adjusted(
-        score, tokens, slot, position, settings, bias, history, masks, VOCABULARY, MASK_WORDS
-    )
+    if bias is not None:
+        score = adjusted(
+            score, tokens, slot, position, settings, bias, history, masks, VOCABULARY, MASK_WORDS
+        )
     # NaN is not below infinity either.
     is_usable = tl.min(tl.where(inside, score < float("inf"), True).to(tl.int32)) > 0
     temperature = tl.load(setting + _TEMPERATURE).to(tl.float32)
@@ -98,7 +110,8 @@ def _draw_in_blocks(
     if temperature > 0:
         peak = tl.max(score)
         relative = score - tl.maximum(peak, -LARGEST_FLOAT)
-        noisy = relative + _gumbel_noise(setting, position, tokens)
+        ids = _ids_of(tokens, token_ids, row * IDS_STRIDE, VOCABULARY)
+        noisy = relative + _gumbel_noise(setting, position, ids)
         draw, winner = tl.max(noisy, axis=0, return_indices=True)
         if _is_filtered(setting):
             tl.store(scores + row * VOCABULARY + tokens, score, inside)
@@ -122,6 +135,8 @@ def _choose_winner(
     settings: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    token_ids: tl.tensor,
+    IDS_STRIDE: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -165,7 +180,8 @@ def _choose_winner(
             if rejected:
                 tokens = block * BLOCK + tl.arange(0, BLOCK)
                 gaps = load_gaps(scores, peak, tokens, VOCABULARY)
-                noisy = _gumbel_noise(setting, tl.load(positions + row), tokens) - gaps
+                ids = _ids_of(tokens, token_ids, row * IDS_STRIDE, VOCABULARY)
+                noisy = _gumbel_noise(setting, tl.load(positions + row), ids) - gaps
                 noisy = tl.where(gaps <= reach, noisy, float("-inf"))
                 redraw, winner = tl.max(noisy, axis=0, return_indices=True)
                 block_draws = tl.where(blocks == block, redraw, block_draws)
@@ -177,6 +193,23 @@ def _choose_winner(
 
 
 def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:
+    return _launch(logits, tables.settings, tables[1:], slots, positions, None)
+
+
+def draw(
+    scores: Tensor, settings: Tensor, slots: Tensor, positions: Tensor, token_ids: Tensor | None
+) -> Tensor:
+    return _launch(scores, settings, (None, None, None), slots, positions, token_ids)
+
+
+def _launch(
+    logits: Tensor,
+    settings: Tensor,
+    adjustments: tuple[Tensor | None, ...],
+    slots: Tensor,
+    positions: Tensor,
+    token_ids: Tensor | None,
+) -> Tensor:
     rows, vocabulary = logits.shape
     blocks = triton.cdiv(vocabulary, _BLOCK)
     scores = torch.empty_like(logits, dtype=torch.float32)
@@ -184,13 +217,16 @@ def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Ten
     shortlist = peaks, masses, draws, torch.empty_like(peaks, dtype=torch.int32)
     chosen = slots.new_empty(rows)
     options = {"VOCABULARY": vocabulary, "BLOCK": _BLOCK} | FUSED_ARITHMETIC
+    options["IDS_STRIDE"] = 0 if token_ids is None else token_ids.stride(0)
     _draw_in_blocks[rows, blocks](
         logits,
         scores,
         *shortlist,
-        *tables,
+        settings,
+        *adjustments,
         slots,
         positions,
+        token_ids,
         MASK_WORDS=count_mask_words(vocabulary),
         num_warps=8,
         **options,
@@ -199,9 +235,10 @@ def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Ten
         scores,
         *shortlist,
         chosen,
-        tables.settings,
+        settings,
         slots,
         positions,
+        token_ids,
         BLOCKS=blocks,
         PADDED_BLOCKS=triton.next_power_of_2(blocks),
         num_warps=16,

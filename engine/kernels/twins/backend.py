@@ -59,6 +59,7 @@ class TorchKernels:
         self.copy_blocks = attention.copy_blocks
         self.adjust_scores = sampling.adjust_scores
         self.sample = sampling.sample
+        self.draw = sampling.draw
 
     def adopt(self, kernel: str, source: "TorchKernels") -> None:
         """From now on, use the other back end's kernel of this name."""
@@ -81,6 +82,9 @@ class TorchKernels:
 
     def spread_to_experts(self, x: Tensor, routing: Routing) -> Tensor:
         return x.index_select(0, routing.sources.flatten()).unflatten(0, routing.sources.shape)
+
+    def change_rows(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
+        change(x)
 
     def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> StepAttention:
         return StepAttention(

@@ -24,21 +24,33 @@ def adjust_scores(scores: Tensor, tables: SamplingTables, slots: Tensor, positio
 
 
 def sample(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:
-    passes = _passes(logits, slots, positions)
-    return torch.cat([_draw(some.float(), tables, *rows) for some, *rows in passes])
+    def sample_some(some: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        scores = _adjusted(some.float(), tables, slots, positions)
+        return draw(scores, tables.settings, slots, positions, None)
+
+    return torch.cat([sample_some(*rows) for rows in _passes(logits, slots, positions)])
+
+
+def draw(
+    scores: Tensor, settings: Tensor, slots: Tensor, positions: Tensor, token_ids: Tensor | None
+) -> Tensor:
+    if token_ids is None:
+        token_ids = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+    passes = _passes(scores, slots, positions, token_ids)
+    return torch.cat([_draw(some, _columns(settings, of), *rows) for some, of, *rows in passes])
 
 
 def _passes(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
     return list(zip(*(tensor.split(_ROWS_PER_PASS) for tensor in tensors), strict=True))
 
 
-def _columns(tables: SamplingTables, slots: Tensor) -> Tensor:
+def _columns(settings: Tensor, slots: Tensor) -> Tensor:
     """[settings, rows, 1], so that each setting broadcasts over its row's tokens."""
-    return tables.settings[slots].T[:, :, None]
+    return settings[slots].T[:, :, None]
 
 
 def _adjusted(scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:
-    exact, history = _columns(tables, slots), tables.history[slots]
+    exact, history = _columns(tables.settings, slots), tables.history[slots]
     settings = exact.float()
     changed, repetition = scores + tables.bias[slots], settings[column.REPETITION_PENALTY]
     repeated = torch.where(changed > 0, changed / repetition, changed * repetition)
@@ -55,12 +67,11 @@ def _adjusted(scores: Tensor, tables: SamplingTables, slots: Tensor, positions: 
     return scores.masked_fill(barred & (settings[column.MASKED] > 0), -torch.inf)
 
 
-def _draw(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor) -> Tensor:
-    settings, scores = _columns(tables, slots), _adjusted(logits, tables, slots, positions)
+def _draw(scores: Tensor, settings: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
     temperature = settings[column.TEMPERATURE].float()
     scaled = scores / temperature
     gaps = scaled.amax(dim=1, keepdim=True) - scaled
-    noisy = -gaps + _gumbel_noise(settings, positions, scores.shape[1])
+    noisy = -gaps + _gumbel_noise(settings, positions, token_ids)
     noisy.masked_fill_(gaps > _reach(gaps, settings), -torch.inf)
     tokens = torch.where(temperature > 0, noisy, scores).argmax(dim=1)
     return torch.where((scores < torch.inf).all(dim=1), tokens, NO_TOKEN)
@@ -69,7 +80,7 @@ def _draw(logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tens
 def _reach(gaps: Tensor, settings: Tensor) -> Tensor:
     """How far below its row's best score a token may be, after top-k, top-p and min-p."""
     ordered, top_k, top_p = gaps.sort().values, settings[column.TOP_K], settings[column.TOP_P]
-    kth = ordered.gather(1, (top_k.long() - 1).clamp(min=0))
+    kth = ordered.gather(1, (top_k.long() - 1).clamp(0, gaps.shape[1] - 1))
     reach = torch.where(top_k > 0, kth, torch.inf)
     mass = torch.where(ordered <= reach, (-ordered).exp(), 0).cumsum(1, dtype=torch.float64)
     last_needed = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
@@ -77,10 +88,10 @@ def _reach(gaps: Tensor, settings: Tensor) -> Tensor:
     return reach.minimum(settings[column.MIN_P].float().log().abs())
 
 
-def _gumbel_noise(settings: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+def _gumbel_noise(settings: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
     low, high = settings[column.SEED_LOW].long(), settings[column.SEED_HIGH].long()
     key = _mix(low + _mix(high + positions[:, None]))
-    bits = _mix(_mix(torch.arange(vocabulary, device=key.device)) ^ key)
+    bits = _mix(_mix(token_ids.long()) ^ key)
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -(-(-uniform).log1p()).log()
 

@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
 
 
 def kernels_used(workload: Workload) -> list[str]:
-    unused: list[str] = []
+    unused = ["sample" if workload.is_sharded else "draw"]
     if not workload.intermediate_size:
         unused += "add_rms_norm", "gated_activation"
     if not workload.router:
@@ -60,7 +60,7 @@ def judge(kernel: str, backend: Kernels, workload: Workload) -> Verdict:
     twins = TorchKernels(workload.device, backend.dtype, workload.cache.dtype)
     outputs = [_TRIALS[kernel](one, workload) for one in (backend, twins)]
     pairs = list(zip(*outputs, strict=True))
-    if kernel == "sample":
+    if kernel in ("sample", "draw"):
         [(tokens, expected)] = pairs
         # A token on the very edge of a filter may fall either way.
         wrong = int((tokens != expected).sum())
@@ -265,6 +265,14 @@ def _sample(kernels: Kernels, workload: Workload) -> list[Tensor]:
     return [kernels.sample(*_sampling_inputs(workload))]
 
 
+def _draw(kernels: Kernels, workload: Workload) -> list[Tensor]:
+    logits, tables, slots, positions = _sampling_inputs(workload)
+    token_ids = torch.arange(logits.numel(), dtype=torch.int32, device=logits.device)
+    return [
+        kernels.draw(logits.float(), tables.settings, slots, positions, token_ids.view_as(logits))
+    ]
+
+
 _TRIALS: dict[str, Callable[[Kernels, Workload], list[Tensor]]] = {
     "add_rms_norm": _add_rms_norm,
     "gated_activation": _gated_activation,
@@ -279,4 +287,5 @@ _TRIALS: dict[str, Callable[[Kernels, Workload], list[Tensor]]] = {
     "copy_blocks": _copy_blocks,
     "adjust_scores": _adjust_scores,
     "sample": _sample,
+    "draw": _draw,
 }

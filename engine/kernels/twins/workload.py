@@ -46,6 +46,7 @@ class Workload:
     # None for a model without experts, and for one without linear attention.
     router: RouterSpec | None = None
     states: StateSpec | None = None
+    is_sharded: bool = False
 
     @property
     def heads(self) -> tuple[int, int]:

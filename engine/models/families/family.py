@@ -9,12 +9,13 @@ from engine.kernels.interface import GELU_TANH, SILU, Activation, AttentionSpec
 from engine.layers.attention import Projections, SelfAttention
 from engine.layers.context import ForwardContext, Scope
 from engine.layers.decoder import Decoder, DecoderLayer, Scales
-from engine.layers.linear import Embedding, Linear
 from engine.layers.mlp import GatedMLP
 from engine.layers.norm import RMSNorm
 from engine.layers.rope import ROPE_TYPES, Rope, make_rope, short_context
 from engine.layers.shape import ModelShape
+from engine.layers.vocabulary import Embedding, Head
 from engine.models.refusals import refuse_unless
+from engine.sharding.shard import Shard
 
 Mixer = Callable[[Tensor, ForwardContext], Tensor]
 MLP = Callable[[Tensor], Tensor]
@@ -104,6 +105,22 @@ class Family:
         """Of the MLP that every token goes through. Experts do not count."""
         return self.config.intermediate_size
 
+    def mlp_widths(self) -> set[int]:
+        return set(map(self.mlp_width, self.layers)) - {0}
+
+    def why_not_split(self, ranks: int) -> str | None:
+        """What keeps the model from being split among so many ranks, if anything does."""
+        shard, shape = Shard(0, ranks), self.shape
+        if not shard.can_split_heads(shape.num_heads, shape.num_kv_heads):
+            return f"{shape.num_heads} attention heads with {shape.num_kv_heads} KV heads"
+        if states := shape.states:
+            values, keys = states.num_value_heads, states.num_key_heads
+            if not shard.can_split_heads(values, keys):
+                return f"{values} linear-attention heads with {keys} key heads"
+        if not shard.can_split_columns(narrowest := min(self.mlp_widths())):
+            return f"MLPs of width {narrowest}"
+        return None
+
     # Its layers
 
     def load(self, model: Scope, lm_head: Scope | None) -> Decoder:
@@ -111,14 +128,14 @@ class Family:
         sizes = self.shape.vocab_size, self.shape.hidden_size
         # First, while the copies that loading makes of the largest matrices add to nothing else.
         embedding = Embedding(model / "embed_tokens", *sizes)
-        head = Linear.read(lm_head.as_stored, *sizes) if lm_head else embedding
+        head = Head(lm_head, *sizes) if lm_head else embedding
         ropes = {kind: self.rope(model, kind) for kind in set(self.kinds) & set(WINDOWED)}
         layers = [
             self.layer(model / f"layers.{index}", index, ropes.get(self.kinds[index]))
             for index in self.layers
         ]
         return Decoder(
-            shape=self.shape,
+            shape=self.shape.part(model.ranks.shard, model.group_size),
             embedding=embedding,
             layers=layers,
             final_norm=self.norm(model, "norm"),
@@ -139,6 +156,8 @@ class Family:
     def layer(self, scope: Scope, index: int, rope: Rope | None) -> DecoderLayer:
         names = self.norm_names
         return DecoderLayer(
+            kernels=scope.kernels,
+            ranks=scope.ranks,
             attention_norm=self.norm(scope, names.before_attention),
             attention=self.attention(scope, index, rope),
             attention_output_norm=self._output_norm(scope, names.after_attention),

@@ -1,12 +1,12 @@
 """gpt-oss: attention with sinks, a window in every other layer, and experts with biases."""
 
 import torch
+from torch import Tensor
 
 from engine.kernels.interface import Activation
 from engine.layers.attention import Projections
 from engine.layers.context import Scope
-from engine.layers.experts import read_stacked
-from engine.layers.linear import Projection
+from engine.layers.experts import stacked_module
 from engine.models.families.family import MLP, WINDOWED
 from engine.models.families.sparse import SparseFamily
 
@@ -14,6 +14,7 @@ from engine.models.families.sparse import SparseFamily
 class GptOss(SparseFamily):
     architecture = "GptOssForCausalLM"
     layer_types = WINDOWED
+    expert_bias = True
 
     def activation(self, field: str = "") -> Activation:
         # Not every release of transformers has these in its config.
@@ -27,14 +28,9 @@ class GptOss(SparseFamily):
     def mlp(self, layer: Scope, index: int) -> MLP:
         return self.mixture(layer / "mlp.router", layer / "mlp.experts", router_bias=True)
 
-    def read_gate_up(self, experts: Scope) -> Projection:
-        """Gates and ups alternate in the checkpoint."""
-        gates_first = torch.arange(2 * self.expert_width()).view(-1, 2).T.flatten()
-        count, hidden, width = self.expert_sizes()
-        shape = count, 2 * width, hidden
-        return read_stacked(experts, "gate_up_proj", shape, transposed=True, bias=True).take(
-            gates_first
-        )
+    def stacked_module(self, experts: Scope, name: str) -> Scope:
+        return stacked_module(experts, name, transposed=True)
 
-    def read_down(self, experts: Scope) -> Projection:
-        return read_stacked(experts, "down_proj", self.expert_sizes(), transposed=True, bias=True)
+    def gates_and_ups(self, columns: Tensor) -> Tensor:
+        """They alternate in the checkpoint."""
+        return torch.cat([2 * columns, 2 * columns + 1])

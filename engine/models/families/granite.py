@@ -3,8 +3,7 @@
 from engine.kernels.interface import AttentionSpec
 from engine.layers.context import Scope
 from engine.layers.decoder import Scales
-from engine.layers.experts import read_stacked
-from engine.layers.linear import Projection
+from engine.layers.experts import stacked_module
 from engine.models.families.family import MLP
 from engine.models.families.llama import Llama
 from engine.models.families.sparse import SparseFamily
@@ -34,6 +33,6 @@ class GraniteMoe(Granite, SparseFamily):
         # As transformers names them in memory, and may save them.
         return self.mixture(block / "router", block / "experts")
 
-    def read_stacked(self, experts: Scope, name: str, shape: tuple[int, int, int]) -> Projection:
+    def stacked_module(self, experts: Scope, name: str) -> Scope:
         own_name = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}[name]
-        return read_stacked(experts, own_name if (experts / own_name).exists else name, shape)
+        return stacked_module(experts, own_name if (experts / own_name).exists else name)

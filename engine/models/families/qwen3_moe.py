@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from engine.kernels.experts import RouterSpec
 from engine.layers.context import Scope
-from engine.layers.experts import read_stacked
-from engine.layers.linear import Projection
+from engine.layers.experts import stacked_module
 from engine.models.families.qwen3 import Qwen3
 from engine.models.families.sparse import SparseFamily
 
@@ -33,9 +32,9 @@ class Qwen3VLMoe(Qwen3Moe):
     def router_spec(self) -> RouterSpec:
         return SparseFamily.router_spec(self)
 
-    def read_stacked(self, experts: Scope, name: str, shape: tuple[int, int, int]) -> Projection:
+    def stacked_module(self, experts: Scope, name: str) -> Scope:
         # transformers saves them the other way round. One of the two matrices may be square.
         count, hidden, width = self.expert_sizes()
         plain = (count, 2 * width, hidden), (count, hidden, width)
         stored = tuple(map(experts.shape_of, ("gate_up_proj", "down_proj")))
-        return read_stacked(experts, name, shape, transposed=stored != plain)
+        return stacked_module(experts, name, transposed=stored != plain)

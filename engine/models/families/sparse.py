@@ -3,10 +3,13 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from engine.kernels.experts import RouterSpec
+import torch
+from torch import Tensor
+
+from engine.kernels.experts import Experts, RouterSpec
 from engine.layers.context import Scope
-from engine.layers.experts import MixtureOfExperts, read_one_by_one, read_stacked
-from engine.layers.linear import Linear, Projection
+from engine.layers.experts import MixtureOfExperts, stack_experts, stacked_module
+from engine.layers.linear import Linear, Projection, Summand, fuse, indices_of
 from engine.layers.shape import ModelShape
 from engine.models.families.family import MLP, Family
 
@@ -14,6 +17,7 @@ from engine.models.families.family import MLP, Family
 class SparseFamily(Family):
     # Of one expert's gate, up and down projections, in a checkpoint that has a module for each.
     expert_names: ClassVar[tuple[str, ...]] = ("gate_proj", "up_proj", "down_proj")
+    expert_bias: ClassVar[bool] = False
 
     def router_spec(self) -> RouterSpec:
         config = self.config
@@ -50,30 +54,56 @@ class SparseFamily(Family):
     ) -> MixtureOfExperts:
         """`extras` are the optional fields of `MixtureOfExperts`."""
         spec, kernels, hidden = self.router_spec(), experts.kernels, self.shape.hidden_size
+        experts = replace(experts, encoding=experts.expert_encoding)
+        read = self._read_one_by_one if (experts / "0").exists else self._read_stacked
+        gate_up, down = read(experts, experts.own_columns(self.expert_width()))
         return MixtureOfExperts(
             kernels=kernels,
             spec=spec,
             activation=self.shape.activation,
             router=Linear.read(router.as_stored, spec.num_experts, hidden, router_bias),
-            gate_up=kernels.pack_experts(*self.read_gate_up(experts)),
-            down=kernels.pack_experts(*self.read_down(experts)),
+            gate_up=gate_up,
+            down=down,
             **extras,
         )
 
-    def read_gate_up(self, experts: Scope) -> Projection:
-        count, hidden, width = self.expert_sizes()
-        if (experts / "0").exists:
-            return read_one_by_one(experts, self.expert_names[:2], (count, width, hidden))
-        return self.read_stacked(experts, "gate_up_proj", (count, 2 * width, hidden))
+    def stacked_module(self, experts: Scope, name: str) -> Scope:
+        """Where a checkpoint has all the experts' `gate_up_proj`, or their `down_proj`."""
+        return stacked_module(experts, name)
 
-    def read_down(self, experts: Scope) -> Projection:
-        if (experts / "0").exists:
-            return read_one_by_one(experts, self.expert_names[2:], self.expert_sizes())
-        return self.read_stacked(experts, "down_proj", self.expert_sizes())
+    def gates_and_ups(self, columns: Tensor) -> Tensor:
+        """The outputs of a stacked `gate_up_proj` that are these columns' gates, and their ups."""
+        return torch.cat([columns, self.expert_width() + columns])
 
-    def read_stacked(self, experts: Scope, name: str, shape: tuple[int, int, int]) -> Projection:
-        return read_stacked(experts, name, shape)
+    def mlp_widths(self) -> set[int]:
+        return super().mlp_widths() | {self.expert_width()}
 
     def expert_sizes(self) -> tuple[int, int, int]:
         """The shape of the stacked down projections."""
         return self.router_spec().num_experts, self.shape.hidden_size, self.expert_width()
+
+    def _read_stacked(self, experts: Scope, columns: range) -> tuple[Experts, Experts]:
+        (count, hidden, width), bias = self.expert_sizes(), self.expert_bias
+        gate_up, down = (self.stacked_module(experts, f"{one}_proj") for one in ("gate_up", "down"))
+        pack, outputs = experts.kernels.pack_experts, self.gates_and_ups(indices_of(columns))
+        return (
+            pack(*Projection.read(gate_up, count, 2 * width, hidden, bias=bias, outputs=outputs)),
+            pack(*Summand.read(down, count, hidden, width, inputs=columns, bias=bias).projection),
+        )
+
+    def _read_one_by_one(self, experts: Scope, columns: range) -> tuple[Experts, Experts]:
+        (count, hidden, width), (*gate_and_up, down) = self.expert_sizes(), self.expert_names
+        modules, pack = [experts / str(one) for one in range(count)], experts.kernels.pack_experts
+
+        def read_gate_up(expert: Scope, own: Tensor) -> Projection | None:
+            parts = (expert / name for name in gate_and_up)
+            return fuse(tuple(Projection.read(one, width, hidden, outputs=own) for one in parts))
+
+        downs, own_columns, _ = zip(
+            *(Summand.read(one / down, hidden, width, inputs=columns) for one in modules),
+            strict=True,
+        )
+        packed_downs = pack(*stack_experts(experts, downs))
+        del downs  # or their copies as stored would add to the peak of loading
+        gate_ups = list(map(read_gate_up, modules, own_columns))
+        return pack(*stack_experts(experts, gate_ups)), packed_downs

@@ -1,14 +1,15 @@
 """compressed-tensors, as llmcompressor writes it: FP8, W8A8, W8A16 and W4A16."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from engine.kernels.quantized import Encoding, Kind, Weight
+from engine.kernels.quantized import Encoding, Kind, Part, Weight, take_part
 from engine.layers.context import Scope, Shape
 from engine.models.formats.floats import Floats, mismatch, read_typed
 from engine.models.formats.scaled import Block, as_block, read_scaled, read_scales
-from engine.models.formats.words import as_bytes, count_words, integer_weight, read_words, unpack
+from engine.models.formats.words import codes_in, count_words, integer_weight, read_words, unpack
 from engine.models.refusals import refuse_unless
 
 _KINDS: dict[str, Kind] = {"float8": "fp8", "int8": "int8", "int4": "int4"}
@@ -45,9 +46,11 @@ class CompressedTensors(Floats):
         self._blocks += [block] if block else []
         self.encoding = self.encoding or Encoding(_KINDS[name], block[1] if block else None)
 
-    def read_matrix(self, module: Scope, shape: Shape) -> Weight:
+    def read_matrix(self, module: Scope, shape: Shape, part: Part) -> Weight:
         if (stored := module.shape_of("weight_packed")) is None:
-            return read_scaled(module, shape, self._blocks) or super().read_matrix(module, shape)
+            if weight := read_scaled(module, shape, self._blocks):
+                return take_part(weight, part)
+            return super().read_matrix(module, shape, part)
         *stack, outputs, inputs = shape
         bits = 8 if stored[-1] == count_words(inputs, 8) else 4
         words = read_words(module, "weight_packed", *stack, outputs, count_words(inputs, bits))
@@ -63,8 +66,10 @@ class CompressedTensors(Floats):
             group_of_input = read_typed(module, "weight_g_idx", (torch.int32, torch.int64), inputs)
         return integer_weight(
             module,
+            shape,
+            part,
             bits=bits,
-            codes=as_bytes(words)[..., : inputs * bits // 8],
+            read_codes=partial(codes_in, words, bits),
             scales=scales,
             zeros=zeros,
             group_size=group_size,

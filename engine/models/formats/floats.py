@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.config import StartupError
-from engine.kernels.quantized import Encoding, Weight
+from engine.kernels.quantized import Encoding, Part, Weight
 from engine.layers.context import Scope, Shape
 
 FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
@@ -21,8 +21,8 @@ class Floats:
     # What most of its matrices are like. It sizes memory, and shapes random weights.
     encoding: Encoding | None = None
 
-    def read_matrix(self, module: Scope, shape: Shape) -> Weight:
-        return read_typed(module, "weight", FLOATS, *shape)
+    def read_matrix(self, module: Scope, shape: Shape, part: Part) -> Weight:
+        return part.of(read_typed(module, "weight", FLOATS, *shape))
 
 
 def read_typed(module: Scope, name: str, dtypes: tuple[torch.dtype, ...], *shape: int) -> Tensor:

@@ -1,14 +1,15 @@
 """GPTQ: a word has one output's codes for adjacent inputs."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from engine.kernels.quantized import Encoding, Weight
+from engine.kernels.quantized import Encoding, Part, Weight
 from engine.layers.context import Scope, Shape
 from engine.models.formats.floats import FLOATS, Floats, count_groups, mismatch, read_typed
 from engine.models.formats.scaled import as_block
-from engine.models.formats.words import as_bytes, count_words, integer_weight, read_words, unpack
+from engine.models.formats.words import codes_in, count_words, integer_weight, read_words, unpack
 from engine.models.refusals import refuse_unless
 
 
@@ -37,9 +38,9 @@ class Gptq(Floats):
         bits, group_size = self._schemes[0]
         self.encoding = Encoding("int4" if bits == 4 else "int8", group_size)
 
-    def read_matrix(self, module: Scope, shape: Shape) -> Weight:
+    def read_matrix(self, module: Scope, shape: Shape, part: Part) -> Weight:
         if (stored := module.shape_of("qweight")) is None:
-            return super().read_matrix(module, shape)
+            return super().read_matrix(module, shape, part)
         outputs, inputs = shape[-2:]
         for bits, group_size in self._schemes:
             groups = count_groups(inputs, group_size)
@@ -55,8 +56,10 @@ class Gptq(Floats):
             group_of_input = read_typed(module, "g_idx", (torch.int32, torch.int64), inputs)
         return integer_weight(
             module,
+            shape,
+            part,
             bits=bits,
-            codes=as_bytes(read_words(module, "qweight", *stored).T)[:, : inputs * bits // 8],
+            read_codes=partial(codes_in, read_words(module, "qweight", *stored).T, bits),
             scales=read_typed(module, "scales", FLOATS, groups, outputs).T,
             zeros=((zeros[:, :outputs] + self._zero_offset) & 2**bits - 1).T,
             group_size=min(group_size or inputs, inputs),

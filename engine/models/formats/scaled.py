@@ -5,7 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels.quantized import FP8, INPUTS_MULTIPLE, Encoding, Kind, QuantizedWeight, Weight
+from engine.kernels.quantized import (
+    FP8,
+    INPUTS_MULTIPLE,
+    Encoding,
+    Kind,
+    Part,
+    QuantizedWeight,
+    Weight,
+    take_part,
+)
 from engine.layers.context import Scope, Shape
 from engine.models.formats.floats import FLOATS, Floats, count_groups, mismatch, read_typed
 from engine.models.refusals import refuse, refuse_unless
@@ -26,8 +35,10 @@ class Fp8(Floats):
         self._blocks = [as_block(size)] if (size := settings.get("weight_block_size")) else []
         self.encoding = Encoding("fp8", self._blocks[0][1] if self._blocks else None)
 
-    def read_matrix(self, module: Scope, shape: Shape) -> Weight:
-        return read_scaled(module, shape, self._blocks) or super().read_matrix(module, shape)
+    def read_matrix(self, module: Scope, shape: Shape, part: Part) -> Weight:
+        if weight := read_scaled(module, shape, self._blocks):
+            return take_part(weight, part)
+        return super().read_matrix(module, shape, part)
 
 
 def as_block(sizes: list[int]) -> Block:

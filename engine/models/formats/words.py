@@ -1,11 +1,20 @@
 """Integer codes of 4 or 8 bits, packed into 32-bit words with the first in the lowest bits."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from engine.kernels.quantized import QuantizedWeight, pair_nibbles, split_nibbles
-from engine.layers.context import Scope
+from engine.kernels.quantized import (
+    Part,
+    QuantizedWeight,
+    pair_nibbles,
+    split_nibbles,
+    with_part_of_groups,
+)
+from engine.layers.context import Scope, Shape
 from engine.models.formats.floats import mismatch, read_typed
+from engine.sharding.shard import as_slice
 
 
 def read_words(module: Scope, name: str, *shape: int) -> Tensor:
@@ -25,32 +34,43 @@ def unpack(words: Tensor, bits: int) -> Tensor:
     return split_nibbles(as_bytes(words)) if bits == 4 else as_bytes(words)
 
 
+def codes_in(words: Tensor, bits: int, part: Part) -> Tensor:
+    """As bytes, from words that each hold adjacent inputs of one output."""
+    return as_bytes(part.of(words, 32 // bits))[..., : len(part.inputs) * bits // 8]
+
+
 def integer_weight(
     module: Scope,
+    shape: Shape,
+    part: Part,
     *,
     bits: int,
-    codes: Tensor,
+    read_codes: Callable[[Part], Tensor],
     scales: Tensor,
     zeros: Tensor | None,
     group_size: int,
     groups: Tensor | None = None,
 ) -> QuantizedWeight:
-    """From unsigned bytes of codes and unsigned zeros, both with the outputs first.
+    """A part, from its unsigned bytes of codes, and from all the scales and unsigned zeros.
 
-    `groups` says which group each input is in, where they are not simply in order.
+    Each has the outputs first. `groups` says which group each input is in, where they are not
+    simply in order. The part's inputs then count in the order of the groups.
     """
-    inputs, order = codes.shape[-1] * 8 // bits, None
+    inputs, order = shape[-1], None
     in_order = torch.arange(inputs) // group_size
-    if groups is not None and not torch.equal(groups.long(), in_order):
+    if groups is None or torch.equal(groups.long(), in_order):
+        codes = read_codes(part)
+    else:
         ascending, order = groups.long().sort(stable=True)
         if not torch.equal(ascending, in_order):
             raise mismatch(module, "g_idx", "has groups of unequal sizes")
-        codes = pair_nibbles(split_nibbles(codes)[..., order]) if bits == 4 else codes[..., order]
+        codes, own = read_codes(Part(part.outputs, range(inputs))), order[as_slice(part.inputs)]
+        codes = pair_nibbles(split_nibbles(codes)[..., own]) if bits == 4 else codes[..., own]
 
     def as_kept(unsigned: Tensor) -> Tensor:
         return (unsigned if bits == 4 else unsigned ^ 128).view(torch.int8)
 
-    return QuantizedWeight(
+    weight = QuantizedWeight(
         kind="int4" if bits == 4 else "int8",
         codes=codes if bits == 4 else as_kept(codes),
         scales=scales,
@@ -58,3 +78,4 @@ def integer_weight(
         group_size=group_size,
         order=None if order is None else order.int(),
     )
+    return with_part_of_groups(weight, part, inputs)

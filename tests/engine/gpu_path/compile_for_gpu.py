@@ -45,14 +45,15 @@ def first_that_fits(tiles, milliseconds):
 
 
 def rehearse(case, compiler):
-    """A case is a shape and a dtype, and then perhaps a format and the dtype of the cache."""
-    name, dtype, format, cache_dtype = [*case.split(":"), "", ""][:4]
+    """A case is a shape and a dtype, and then perhaps a format, a cache's dtype and ranks."""
+    name, dtype, format, cache_dtype, ranks = [*case.split(":"), "", "", ""][:5]
     with tempfile.TemporaryDirectory() as folder, meta_card(compiler) as card:
         save_config(
             name, folder, format, **{"num_hidden_layers": 1} if name in ("135m", "8b") else {}
         )
         vocabulary = AutoConfig.from_pretrained(folder).vocab_size
         settings = {"dtype": dtype, "kv_cache_dtype": cache_dtype or "auto"}
+        settings["tensor_parallel_size"] = int(ranks or 1)
         with patch("engine.execution.graphs._sizes", lambda largest, _: [1, 17, largest]):
             engine = card.start(folder, token_bytes(vocabulary), **settings)
         assert not engine.executor.fallbacks, engine.executor.fallbacks

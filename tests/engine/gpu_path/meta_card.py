@@ -5,6 +5,7 @@ It cannot see wrong numbers, races, or a wait that is hidden inside one of torch
 """
 
 import inspect
+import pickle
 import traceback
 from collections import Counter
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,9 @@ from engine.config import EngineConfig
 from engine.core import Engine
 from engine.kernels.gpu.attention.paged import TileChoice
 from engine.kernels.twins import trials
+from engine.sharding.group import GpuGroup
+from engine.sharding.ranks import ALONE
+from engine.sharding.shard import Shard
 
 GIB = 2**30
 META = torch.device("meta")
@@ -37,6 +41,19 @@ def _caller():
     return f"{frame.filename.rpartition('/engine/')[2]}:{frame.lineno}"
 
 
+class LoneRank(GpuGroup):
+    """One rank of several. It makes the real calls of NCCL, which the card stands in for."""
+
+    def __init__(self, shard):
+        self.shard, self.announced = shard, []
+
+    def poll(self, own):
+        return [own] * self.shard.size
+
+    def announce(self, message):
+        self.announced.append(pickle.dumps(message))
+
+
 class MetaCard(TorchDispatchMode):
     def __init__(self, total=80 * GIB):
         super().__init__()
@@ -50,11 +67,14 @@ class MetaCard(TorchDispatchMode):
         self.captures = 0
         self._watching = self._capturing = False
 
-    def start(self, model, token_bytes=(), **settings):
+    def start(self, model, token_bytes=(), rank=0, **settings):
         """A start may wait and copy as it likes, except in a capture. Steps may not."""
         self._watching = False
         config = EngineConfig(model=str(model), load_format="dummy", **settings)
-        engine = Engine.start(config, None, token_bytes)
+        size = config.tensor_parallel_size
+        engine = Engine.start(
+            config, None, token_bytes, LoneRank(Shard(rank, size)) if size > 1 else ALONE
+        )
         self._watching = True
         return engine
 
@@ -99,6 +119,14 @@ class MetaCard(TorchDispatchMode):
                 self._fault("32-bit overflow", always=True)
         if kwargs.get("enable_fp_fusion") is not True:
             self._fault("fusion left to Triton's default", always=True)
+
+    def collective(self, *tensors):
+        self.launches["collective"] += 1
+        tensors = tree_leaves(tensors)
+        if not all(one.is_meta and one.is_contiguous() for one in tensors):
+            self._fault("a tensor that NCCL refuses", always=True)
+        if len({(one.shape, one.dtype) for one in tensors}) > 1:
+            self._fault("a tensor that NCCL refuses", always=True)
 
     def capture(self, work, _memory):
         self._capturing, before = True, self.launches.copy()
@@ -173,6 +201,8 @@ def meta_card(compile_kernel=None, **options):
         "engine.models.loading.open_weights": lambda *_: NO_VALUES,
         "engine.kernels.twins.workload.Workload.random": _no_random_values,
         "torch.Tensor.pin_memory": lambda tensor: _pinned(tensor.clone()),
+        "torch.distributed.all_reduce": card.collective,
+        "torch.distributed.all_gather": card.collective,
         "torch.empty": empty_maybe_pinned,
         "torch._weight_int4pack_mm": _int4_product,
         "torch.cuda.is_bf16_supported": lambda **_: True,

@@ -22,6 +22,7 @@ SHAPES = {
     "135m": ("llama", (30, 576, 1536, 9, 3, 64, 49152, True), {}),
     "1b": ("llama", (16, 2048, 8192, 32, 8, 64, 128256, True), {}),
     "8b": ("llama", (32, 4096, 14336, 32, 8, 128, 128256, False), {}),
+    "70b": ("llama", (80, 8192, 28672, 64, 8, 128, 128256, False), {}),
     # With norms on queries and keys, and seven query heads for each KV head.
     "qwen3-windowed": ("qwen3", (2, 3584, 18944, 28, 4, 128, 151936, False), _WINDOWS),
     "gemma3-4b": (

@@ -74,6 +74,45 @@ def test_nor_does_one_on_the_twins_or_in_a_transformers_class(tmp_path, settings
     assert card.faults == set()
 
 
+@pytest.mark.parametrize(
+    ("shape", "format", "settings"),
+    [
+        ("70b", None, {"tensor_parallel_size": 8, "hf_overrides": {"num_hidden_layers": 2}}),
+        ("olmo3-7b", "awq", {"tensor_parallel_size": 4, "rank": 3, "enforce_eager": True}),
+        ("qwen3.5-35b", "fp8-block", {"tensor_parallel_size": 4, "rank": 1}),
+    ],
+    ids=["70b", "olmo3-7b", "qwen3.5-35b"],
+)
+def test_nor_does_one_rank_of_several(tmp_path, shape, format, settings, monkeypatch):
+    monkeypatch.setattr(
+        "engine.execution.startup.kernels.judge_product", lambda *_: Verdict(True, "")
+    )
+    with meta_card() as card:
+        folder = save_config(shape, tmp_path, format)
+        vocabulary = AutoConfig.from_pretrained(folder).vocab_size
+        engine = card.start(folder, token_bytes(vocabulary), **settings)
+        assert run_every_kind(engine) > 20
+    assert (card.faults, engine.executor.fallbacks) == (set(), ())
+    assert bool(card.launches["graph"]) != ("enforce_eager" in settings)
+
+
+def test_a_sharded_decode_step_has_all_its_collectives_in_graphs_and_runs_ahead(tmp_path):
+    with meta_card() as card:
+        engine = card.start(save_config("tiny", tmp_path), tensor_parallel_size=2)
+        engine.receive(request([5], 9))
+        while not engine.step():
+            pass
+        card.launches.clear()
+        (announced := engine.executor.runner.ranks.announced).clear()
+        engine.step()
+        assert (card.launches["graph"], card.launches["collective"], len(announced)) == (2, 0, 1)
+        assert engine._in_flight
+        with engine.executor.graphs_off():
+            engine.step()
+    # The embedding, two for each of two layers, and the candidates.
+    assert card.launches["collective"] == 1 + 2 * 2 + 1
+
+
 def test_a_tiny_model_whose_cache_fills_the_card(tmp_path):
     with meta_card() as card:
         engine = card.start(save_config("tiny", tmp_path), token_bytes(211))

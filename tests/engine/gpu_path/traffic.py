@@ -12,6 +12,7 @@ _CONSTRAINED = {"constraint": Constraint(ending=7, bad_words=((5,),))}
 _KINDS = [
     (1, {}),
     (3000, {"n": 3, "temperature": 1, "top_p": 0.9, "top_k": 50} | _PENALTIES | _ENDINGS),
+    (9, {"temperature": 1, "top_p": 0.9}),
     (7000, {"allowed_token_ids": np.array([0, 9])}),
     (300, {"logprobs": 2, "prompt_logprobs": 1}),
     (20, _CONSTRAINED),

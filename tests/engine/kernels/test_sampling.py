@@ -15,11 +15,13 @@ from scipy.stats import chi2_contingency, chisquare
 
 from engine.execution.outputs.sampler import Sampler
 from engine.execution.outputs.tables import beam_tables
+from engine.execution.outputs.vocabulary import Vocabulary
 from engine.kernels.cpu.backend import CpuKernels
 from engine.masks import mask_of
 from engine.messages import NO_TOKEN
 from engine.scheduling.planning.sampling import adjustments_of, sampler_setups
 from engine.scheduling.sequence import Sequence
+from engine.sharding.ranks import ALONE
 from tests.engine.driving import request
 
 CPU = CpuKernels(torch.float32)
@@ -46,7 +48,7 @@ EXTREMES = [
 def draw(kernels, logits, settings, positions=None, output=()):
     """One token per row, each row being another sample of its request."""
     rows, device = len(settings), logits.device
-    sampler = Sampler(kernels, rows, logits.shape[-1], device)
+    sampler = Sampler(Vocabulary(kernels, ALONE, logits.shape[-1]), rows, device)
     tokens = np.array([*PROMPT, *output], np.int32)
     sequences = [
         Sequence(id=row, request=request(PROMPT, 99, **one), tokens=tokens, slot=row)
@@ -152,7 +154,9 @@ def test_adjusted_scores_equal_a_plain_loop(backend, position, outputs):
             row[[4, 8]] = -torch.inf
 
     adjustments = adjustments_of(request(PROMPT, 99, **settings))
-    tables, rows = beam_tables(adjustments, np.array(outputs, np.int64), [], scores)
+    tables, rows = beam_tables(
+        adjustments, np.array(outputs, np.int64), [], range(scores.shape[1]), scores
+    )
     backend.kernels.adjust_scores(scores, tables, rows, torch.full_like(rows, position))
     torch.testing.assert_close(scores.cpu(), expected)
 
@@ -253,7 +257,9 @@ def test_a_mask_bars_exactly_the_tokens_that_it_lacks(backend, vocabulary):
     for row, tokens in enumerate(allowed):
         expected[row, tokens] = scores[row, tokens]
     masks = [mask_of(tokens, vocabulary) for tokens in allowed]
-    tables, rows = beam_tables(None, np.empty((2, 0), np.int64), masks, scores)
+    tables, rows = beam_tables(
+        None, np.empty((2, 0), np.int64), masks, range(scores.shape[1]), scores
+    )
     backend.kernels.adjust_scores(scores, tables, rows, torch.zeros_like(rows))
     assert torch.equal(scores, expected)
 

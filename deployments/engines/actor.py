@@ -1,7 +1,6 @@
-"""The `Engine` deployment, and the actor that runs the step loop for each of its replicas."""
+"""The actor that runs an engine's scheduler and its step loop. It is rank 0."""
 
 import asyncio
-import os
 import pickle
 import threading
 import time
@@ -17,34 +16,24 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from deployments.config import Config, usable_cores
+from deployments.config import Config
+from deployments.engines.rank import Placement, start_rank
 from deployments.garbage import collection_paused
-from deployments.local.home import Home
 from deployments.log import log
 from deployments.transport.backlog import Backlog
 from deployments.transport.endpoint import Claim, Endpoint, Report
-from deployments.transport.host import ActorHost
 from deployments.transport.routing import PREFIXES_REMEMBERED, Remember
-from engine.config import StartupError
 from engine.constraints.lanes import ENGINE_STACK_BYTES, stacks_of
 from engine.messages import Abort, Generate, Survivors, TokenBatch, VisionSpec
 from engine.snapshot import EngineSnapshot
 
 if TYPE_CHECKING:
     from engine import core
+    from engine.sharding.ranks import Ranks
 
 
 _Command = Callable[[], dict[int, TokenBatch]]
 
-_FEW_CORES = 4
-_TORCH_SETTINGS = {
-    # Its threads would spin for milliseconds after each operation, on cores that our kernels need.
-    "GOMP_SPINCOUNT": "2000",
-    # Two caches keep a kernel for each shape that a transformers class multiplies, and would grow
-    # past 300 MiB.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
-    "LRU_CACHE_CAPACITY": "64",
-}
 _METRIC_OF_STAT = {
     "running": "vllm:num_requests_running",
     "waiting": "vllm:num_requests_waiting",
@@ -54,31 +43,6 @@ _METRIC_OF_STAT = {
     "kv_blocks": "rayloom:kv_blocks",
     "kv_blocks_used": "rayloom:kv_blocks_used",
 }
-
-
-class Engine(ActorHost):
-    async def __init__(  # type: ignore[misc]
-        self,
-        config: Config,
-        model_id: str,
-        vision: VisionSpec | None,
-        packed_tokens: bytes,
-        home: Home | None,
-    ) -> None:
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
-        try:
-            await self._launch(model_id, EngineActor, config, vision, packed_tokens, gpus)
-        except StartupError as error:
-            # Serve shows a replica's failure only in its status and its log files.
-            cause = str(getattr(error, "cause", error))
-            if home is None:
-                log.error("The engine cannot start: %s", cause)
-            else:
-                # Under another name first, so that it is never read half written.
-                draft = home.failure_note.with_suffix(f".{os.getpid()}")
-                draft.write_text(cause)
-                draft.replace(home.failure_note)
-            raise
 
 
 class EngineActor(Endpoint[tuple[float, TokenBatch]]):
@@ -96,11 +60,13 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         config: Config,
         vision: VisionSpec | None,
         packed_tokens: bytes,
-        replica_gpus: str | None,
+        placement: Placement,
     ) -> None:
         super().__init__()
         self._config = config
-        self._start_engine = partial(_start_engine, config, vision, packed_tokens)
+        self._start_engine = partial(
+            start_rank, config, 0, placement, partial(_start_engine, config, vision, packed_tokens)
+        )
         self._commands: SimpleQueue[list[_Command]] = SimpleQueue()
         self._failure: BaseException | None = None
         self._step_began: float | None = None
@@ -108,8 +74,6 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         self._prefix_hashes: deque[int] = deque(maxlen=PREFIXES_REMEMBERED)
         self._num_hashes_told = 0
         self._judge: int | None = None
-        if replica_gpus is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = replica_gpus
 
     async def start(self) -> None:
         warm: Future[None] = Future()
@@ -124,7 +88,7 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         await super().check_health()
         if self._failure is not None:
             raise RuntimeError(f"the engine has failed: {self._failure!r}")
-        began, limit = self._step_began, self._config.engine_step_timeout_s
+        began, limit = self._step_began, self._config.step_timeout_s
         if began is not None and time.monotonic() - began > limit:
             raise TimeoutError(f"a step has run for more than {limit} s")
 
@@ -241,23 +205,11 @@ async def _with_pixels(request: Generate) -> Generate:
     return replace(request, images=tuple(replace(image, tiles=tiles) for image, tiles in pixels))
 
 
-def _start_engine(config: Config, vision: VisionSpec | None, packed_tokens: bytes) -> "core.Engine":
-    os.environ.update(_TORCH_SETTINGS | os.environ)
+def _start_engine(
+    config: Config, vision: VisionSpec | None, packed_tokens: bytes, ranks: "Ranks"
+) -> "core.Engine":
     # Imported here, so that the replica, which shares this module, never loads torch.
     with collection_paused():
-        import torch
-
         from engine import core
 
-    on_cpu = config.device == "cpu"
-    # Ray sets OMP_NUM_THREADS from the actor's own CPUs, which are none.
-    torch.set_num_threads(_cpu_threads(config) if on_cpu else 1)
-    token_bytes = pickle.loads(zlib.decompress(packed_tokens))
-    return core.Engine.start(config, vision, token_bytes)
-
-
-def _cpu_threads(config: Config) -> int:
-    cores = usable_cores()
-    # A machine that can afford it leaves two cores to the text work.
-    usable = cores - 2 if cores > _FEW_CORES else cores
-    return config.engine_threads or max(usable // config.sizing("Engine").most, 1)
+    return core.Engine.start(config, vision, pickle.loads(zlib.decompress(packed_tokens)), ranks)

@@ -1,0 +1,1 @@
+"""The `Engine` deployment: its replica, and the actors that the replica hosts."""

@@ -1,0 +1,134 @@
+"""The process of one rank: what every rank does first, and the actor of those that follow rank 0.
+
+An engine without tensor parallelism has only rank 0. Nothing here loads torch on import, since the
+replica shares this module.
+"""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from deployments.config import RANK_TIMEOUT_S, Config, usable_cores
+from deployments.garbage import collect_rarely, collection_paused
+from deployments.log import log
+from engine.messages import VisionSpec
+
+if TYPE_CHECKING:
+    from engine.execution.sharded import Follower
+    from engine.sharding.ranks import Ranks
+
+Started = TypeVar("Started")
+
+_FEW_CORES = 4
+_TORCH_SETTINGS = {
+    # Its threads would spin for milliseconds after each operation, on cores that our kernels need.
+    "GOMP_SPINCOUNT": "2000",
+    # Two caches keep a kernel for each shape that a transformers class multiplies, and would grow
+    # past 300 MiB.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
+
+
+class Placement(NamedTuple):
+    """What the replica tells each of its ranks."""
+
+    # As CUDA_VISIBLE_DEVICES, in the order of the ranks. NCCL is fastest if it sees them all.
+    gpus: str | None
+    meeting_file: Path | None
+
+
+def reserved_gpus() -> str | None:
+    """Those that Ray has given to this process."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def start_rank(
+    config: Config, rank: int, placement: Placement, start: "Callable[[Ranks], Started]"
+) -> Started:
+    """Load torch, meet the other ranks, and `start`."""
+    os.environ.update(_TORCH_SETTINGS | os.environ)
+    if placement.gpus is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = placement.gpus
+    with collection_paused():
+        import torch
+
+        from engine.execution.startup.device import choose_device
+        from engine.sharding.group import join_group
+        from engine.sharding.ranks import ALONE
+        from engine.sharding.shard import Shard
+
+    # Ray sets OMP_NUM_THREADS from the actor's own CPUs, which are none.
+    torch.set_num_threads(_cpu_threads(config) if config.device == "cpu" else 1)
+    if placement.meeting_file is None:
+        return start(ALONE)
+    shard = Shard(rank, config.tensor_parallel_size)
+    group = join_group(shard, placement.meeting_file, choose_device(config))
+    started = start(group)
+    group.patience = timedelta(seconds=RANK_TIMEOUT_S)
+    return started
+
+
+def _cpu_threads(config: Config) -> int:
+    cores = usable_cores()
+    # A machine that can afford it leaves two cores to the text work.
+    usable = cores - 2 if cores > _FEW_CORES else cores
+    ranks = config.sizing("Engine").most * config.tensor_parallel_size
+    return config.engine_threads or max(usable // ranks, 1)
+
+
+class FollowerActor:
+    """Its plans come through `torch.distributed`. Ray only starts it, checks it and ends it."""
+
+    _failure: BaseException | None = None
+
+    async def gpus(self) -> str | None:
+        return reserved_gpus()
+
+    async def start(
+        self, config: Config, vision: VisionSpec | None, rank: int, placement: Placement
+    ) -> None:
+        """Returns once it is ready for plans."""
+        warm: Future[None] = Future()
+        arguments = config, vision, rank, placement, warm
+        threading.Thread(target=self._run, args=arguments, name="steps", daemon=True).start()
+        await asyncio.wrap_future(warm)
+        collect_rarely()
+
+    async def check_health(self) -> None:
+        if self._failure is not None:
+            raise RuntimeError(f"a rank has failed: {self._failure!r}")
+
+    def _run(
+        self,
+        config: Config,
+        vision: VisionSpec | None,
+        rank: int,
+        placement: Placement,
+        warm: Future[None],
+    ) -> None:
+        def start(group: Any) -> "Follower":
+            with collection_paused():
+                from engine.execution.sharded import Follower
+
+            return Follower(config, vision, group)
+
+        # Rank 0 gives the same warnings.
+        log.setLevel(logging.ERROR)
+        try:
+            follower = start_rank(config, rank, placement, start)
+        except BaseException as error:
+            warm.set_exception(error)
+            return
+        warm.set_result(None)
+        try:
+            follower.follow()
+        except BaseException as error:
+            log.error("Rank %d has failed: %r", rank, error)
+            self._failure = error

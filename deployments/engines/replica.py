@@ -1,0 +1,110 @@
+"""A replica of `Engine`. It hosts an actor for each rank, and they live and die together."""
+
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util import get_current_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from deployments.config import RANK_TIMEOUT_S, Config
+from deployments.engines.actor import EngineActor
+from deployments.engines.rank import FollowerActor, Placement, reserved_gpus
+from deployments.local.home import Home
+from deployments.log import log
+from deployments.transport.host import ActorHost
+from engine.config import StartupError
+from engine.messages import VisionSpec
+
+
+class Engine(ActorHost):
+    async def __init__(  # type: ignore[misc]
+        self,
+        config: Config,
+        model_id: str,
+        vision: VisionSpec | None,
+        packed_tokens: bytes,
+        home: Home | None,
+    ) -> None:
+        self._followers: list[Any] = []
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        try:
+            placement = await self._place_ranks(config, home)
+            await asyncio.gather(
+                self._launch(model_id, EngineActor, config, vision, packed_tokens, placement),
+                *(
+                    follower.start.remote(config, vision, rank, placement)
+                    for rank, follower in enumerate(self._followers, 1)
+                ),
+            )
+        except Exception as error:
+            self._end_ranks()
+            if isinstance(error, StartupError):
+                _report(str(getattr(error, "cause", error)), home)
+            raise
+
+    async def check_health(self) -> None:
+        if not self._followers:
+            return await super().check_health()
+        checks = [rank.check_health.remote() for rank in (self._actor, *self._followers)]
+        try:
+            await asyncio.wait_for(asyncio.gather(*checks), RANK_TIMEOUT_S)
+        except (RayError, TimeoutError):
+            # The others may wait in a collective for ever. Requests move on once rank 0 is dead.
+            self._end_ranks()
+            raise
+
+    async def __del__(self) -> None:
+        await super().__del__()
+        self._end_ranks()
+
+    async def _place_ranks(self, config: Config, home: Home | None) -> Placement:
+        """The replica has bundle 0 of its placement group, and lends its GPU to rank 0."""
+        if (size := config.tensor_parallel_size) == 1:
+            return Placement(reserved_gpus(), None)
+        group, on_gpus = get_current_placement_group(), config.device == "cuda"
+        if group is None or group.bundle_count != size:
+            raise StartupError(
+                f"Engine's placement_group_bundles must be {size}, one for each rank"
+            )
+        remote_class: Any = ray.remote(FollowerActor)
+        self._followers = [
+            remote_class.options(
+                num_cpus=0,
+                num_gpus=int(on_gpus),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
+                enable_task_events=False,
+            ).remote()
+            for bundle in range(1, size)
+        ]
+        self._folder = tempfile.TemporaryDirectory(
+            prefix="ranks-", dir=home.folder if home else None
+        )
+        gpus = None
+        if on_gpus:
+            others = await asyncio.gather(*(one.gpus.remote() for one in self._followers))
+            if not all(each := [reserved_gpus(), *others]):
+                raise StartupError("Engine's ray_actor_options must keep num_gpus at 1")
+            gpus = ",".join(map(str, each))
+        return Placement(gpus, Path(self._folder.name) / "meeting")
+
+    def _end_ranks(self) -> None:
+        for rank in filter(None, (self._actor, *self._followers)):
+            ray.kill(rank)
+        if self._folder:
+            self._folder.cleanup()
+
+
+def _report(cause: str, home: Home | None) -> None:
+    """Serve shows a replica's failure only in its status and its log files."""
+    if home is None:
+        log.error("The engine cannot start: %s", cause)
+        return
+    # Under another name first, so that it is never read half written.
+    draft = home.failure_note.with_suffix(f".{os.getpid()}")
+    draft.write_text(cause)
+    draft.replace(home.failure_note)

@@ -1,0 +1,68 @@
+"""What scoring and beam search ask of whole rows of logits, of which a rank has some columns.
+
+The ranks trade only a few numbers for each row, and all get the same answers.
+"""
+
+import torch
+from torch import Tensor
+
+from engine.kernels.sampling import SamplingKernels
+from engine.sharding.ranks import Ranks
+
+
+class Vocabulary:
+    """Scores come as [groups, rows, own tokens].
+
+    A cell is a row of its group times the size of the vocabulary, plus a token. So in a group of
+    one row, it is the token.
+    """
+
+    def __init__(self, kernels: SamplingKernels, ranks: Ranks, size: int) -> None:
+        self.kernels, self.ranks, self.size = kernels, ranks, size
+        self.own = ranks.shard.tokens(size)
+        self._is_whole = ranks.shard.size == 1
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        if self._is_whole:
+            return self.kernels.log_softmax(logits)
+        totals = self.ranks.all_gather((logits := logits.float()).logsumexp(1, keepdim=True))
+        return logits - totals.logsumexp(0)
+
+    def best(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each group's best scores and their cells, best first. The count may be 0."""
+        (groups, rows, width), count = scores.shape, min(count, scores.shape[1] * self.size)
+        if not count:
+            nothing = scores.new_empty(groups, 0)
+            return nothing, nothing.long()
+        values, places = self.kernels.top_k(scores.flatten(1), min(count, rows * width))
+        if self._is_whole:
+            return values, places
+        # Only a score of -inf is past the vocabulary, and any token may stand for that.
+        tokens = (places % width + self.own.start).clamp(max=self.size - 1)
+        values, cells = (
+            self.ranks.all_gather(one).transpose(0, 1).flatten(1)
+            for one in (values, places // width * self.size + tokens)
+        )
+        values, places = values.topk(count)
+        return values, cells.gather(1, places)
+
+    def take(self, scores: Tensor, cells: Tensor) -> Tensor:
+        if self._is_whole:
+            return scores.flatten(1).gather(1, cells)
+        columns, is_own = own_columns(cells % self.size, self.own)
+        found = scores.flatten(1).gather(1, cells // self.size * len(self.own) + columns)
+        self.ranks.all_reduce(found := found.where(is_own, 0))
+        return found
+
+    def count_above(self, scores: Tensor, bounds: Tensor) -> Tensor:
+        """For each group, how many of its scores are above its bound."""
+        counts = (scores.flatten(1) > bounds[:, None]).sum(1, dtype=torch.int32)
+        self.ranks.all_reduce(counts)
+        return counts
+
+
+def own_columns(tokens: Tensor, own: range) -> tuple[Tensor, Tensor]:
+    """The nearest column to each token on this rank, and whether that is the token's."""
+    places = tokens - own.start
+    columns = places.clamp(0, len(own) - 1)
+    return columns, columns == places

@@ -1,0 +1,92 @@
+"""Runs each plan on all the ranks of an engine.
+
+Rank 0 has the scheduler. It announces each call of its executor, and the other ranks repeat it.
+All ranks end a step with the same tokens on their devices, so nothing has to come back.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+
+import torch
+
+from engine.config import EngineConfig
+from engine.execution.executor import LocalExecutor
+from engine.execution.outputs.pending import PendingResult
+from engine.execution.runner import LaunchedForward, Runner
+from engine.execution.startup.runner import start_runner
+from engine.messages import VisionSpec
+from engine.sharding.group import Group
+from engine.step.executor import PendingForward, PendingStep
+from engine.step.limits import Capacity
+from engine.step.plan import MaskPlan, StepPlan
+
+
+class _Call(Enum):
+    SUBMIT = auto()
+    # The next announcement is the step's masks.
+    SUBMIT_FORWARD = auto()
+    GRAPHS_OFF = auto()
+    # Ends a `GRAPHS_OFF`, or else all of `follow`.
+    RETURN = auto()
+
+
+class ShardedExecutor(LocalExecutor):
+    """Rank 0's."""
+
+    def __init__(self, runner: Runner, capacity: Capacity, fallbacks: tuple[str, ...] = ()) -> None:
+        super().__init__(runner, capacity, fallbacks)
+        assert isinstance(runner.ranks, Group)
+        self._group = runner.ranks
+
+    def submit(self, plan: StepPlan) -> PendingStep:
+        self._group.announce((_Call.SUBMIT, plan))
+        return super().submit(plan)
+
+    @torch.inference_mode()
+    def submit_forward(self, plan: StepPlan) -> PendingForward:
+        self._group.announce((_Call.SUBMIT_FORWARD, plan))
+        forward = self.runner.launch_forward(plan)
+
+        def finish(masks: MaskPlan) -> PendingResult:
+            self._group.announce(masks)
+            return forward.finish(masks)
+
+        return LaunchedForward(forward.ready, finish)
+
+    @contextmanager
+    def graphs_off(self) -> Iterator[None]:
+        self._group.announce((_Call.GRAPHS_OFF, None))
+        with super().graphs_off():
+            yield
+        self._group.announce((_Call.RETURN, None))
+
+    def dismiss_followers(self) -> None:
+        self._group.announce((_Call.RETURN, None))
+        self._group.flush()
+
+
+class Follower:
+    """Any other rank. On a GPU it only queues its work, and so runs ahead as far as rank 0 does."""
+
+    @torch.inference_mode()
+    def __init__(self, config: EngineConfig, vision: VisionSpec | None, group: Group) -> None:
+        self.runner = start_runner(config, vision, group).runner
+        self._group = group
+
+    @torch.inference_mode()
+    def follow(self) -> None:
+        """Until rank 0 dismisses it."""
+        while self._repeat(*self._group.listen()):
+            pass
+
+    def _repeat(self, call: _Call, plan: StepPlan) -> bool:
+        match call:
+            case _Call.SUBMIT:
+                self.runner.launch(plan)
+            case _Call.SUBMIT_FORWARD:
+                self.runner.launch_forward(plan).finish(self._group.listen())
+            case _Call.GRAPHS_OFF:
+                with self.runner.graphs_off():
+                    self.follow()
+        return call is not _Call.RETURN

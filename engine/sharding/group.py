@@ -1,0 +1,111 @@
+"""The ranks of one engine, on `torch.distributed`. All are on one machine.
+
+Tensors travel by NCCL between GPUs, and by Gloo between CPUs. Objects always travel by Gloo, so
+that reading one never waits for a GPU.
+"""
+
+import os
+import pickle
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from engine.sharding.ranks import Opinion, Ranks
+from engine.sharding.shard import Shard
+
+# A rank may wait for any length of time for a plan, or for another rank's download. It is for
+# whoever started the ranks to notice one that is lost, and to end them all.
+_FOR_EVER = timedelta(days=3650)
+
+
+class Group(Ranks):
+    """Of CPUs. It needs no state of torch's own, so its ranks may be threads as well."""
+
+    def __init__(self, shard: Shard, meeting_file: Path) -> None:
+        """Waits for the others. They find each other through a file, which opens no port."""
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[name] = loopback
+        self.shard = shard
+        # How long a CPU waits for the tensors of the others.
+        self.patience = _FOR_EVER
+        self._store = distributed.FileStore(str(meeting_file), shard.size)
+        self._store.set_timeout(_FOR_EVER)
+        prefixed = distributed.PrefixStore("gloo", self._store)
+        self._gloo: Any = distributed.ProcessGroupGloo(prefixed, shard.rank, shard.size, _FOR_EVER)
+        self._broadcasts: list[Any] = []
+
+    def all_reduce(self, x: Tensor) -> None:
+        # Gloo's own adds in an order that depends on a row's place in its batch.
+        first, *others = self.all_gather(x)
+        x.copy_(first)
+        for other in others:
+            x += other
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        # Straight to each rank, since every hop of Gloo's ring waits for a thread to wake.
+        gathered, rank = x.new_empty(self.shard.size, *x.shape), self.shard.rank
+        gathered[rank] = x
+        others = [other for other in range(self.shard.size) if other != rank]
+        transfers = [self._gloo.recv([gathered[other]], other, 0) for other in others]
+        transfers += [self._gloo.send([gathered[rank]], other, 0) for other in others]
+        for transfer in transfers:
+            transfer.wait(self.patience)
+        return gathered
+
+    def poll(self, own: Opinion) -> list[Opinion]:
+        opinions = []
+        for speaker in range(self.shard.size):
+            if speaker == self.shard.rank:
+                self.announce(own)
+            opinions.append(own if speaker == self.shard.rank else self.listen(speaker))
+        return opinions
+
+    def announce(self, message: object) -> None:
+        """Send an object to all the others. Gloo's threads do that, and this does not wait."""
+        payload = torch.frombuffer(bytearray(pickle.dumps(message, protocol=5)), dtype=torch.uint8)
+        self.flush()
+        parts = torch.tensor([len(payload)]), payload
+        self._broadcasts = [self._gloo.broadcast(part, self.shard.rank) for part in parts]
+
+    def flush(self) -> None:
+        """Wait until the last announcement has left, and raise if it could not."""
+        for broadcast in self._broadcasts:
+            broadcast.wait()
+
+    def listen(self, speaker: int = 0) -> Any:
+        """Wait for the speaker's next announcement."""
+        self._gloo.broadcast(length := torch.tensor([0]), speaker).wait()
+        self._gloo.broadcast(payload := torch.empty(int(length), dtype=torch.uint8), speaker).wait()
+        return pickle.loads(payload.numpy().data)
+
+
+class GpuGroup(Group):
+    """Each rank is a process that sees all the group's GPUs, and drives the one of its number.
+
+    A collective is only queued on the device, like a kernel, so a CUDA graph can hold it.
+    """
+
+    def __init__(self, shard: Shard, meeting_file: Path) -> None:
+        super().__init__(shard, meeting_file)
+        torch.cuda.set_device(device := torch.device("cuda", shard.rank))
+        # Given a device, NCCL connects at once, and not in the first collective.
+        distributed.init_process_group(
+            "nccl", store=self._store, rank=shard.rank, world_size=shard.size, device_id=device
+        )
+
+    def all_reduce(self, x: Tensor) -> None:
+        distributed.all_reduce(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        gathered = x.new_empty(self.shard.size, *x.shape)
+        distributed.all_gather(list(gathered), x.contiguous())
+        return gathered
+
+
+def join_group(shard: Shard, meeting_file: Path, device: torch.device) -> Group:
+    return (Group if device.type == "cpu" else GpuGroup)(shard, meeting_file)
