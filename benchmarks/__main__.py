@@ -6,7 +6,9 @@
 import subprocess
 import sys
 
-ON_THE_CPU = "steps gpu_path serving host transport beams placeholders overload neighbours prompts"
+ON_THE_CPU = (
+    "steps gpu_path serving host sharding transport beams placeholders overload neighbours prompts"
+)
 
 
 def run(name: str, *flags: str) -> None:

@@ -5,6 +5,8 @@ The times are CPU time, so other work on the machine hardly moves them.
 
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import mean, median
@@ -13,12 +15,13 @@ from unittest.mock import patch
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
+from engine.core import Engine
 from engine.execution.outputs.pending import PendingResult
 from engine.execution.runner import Runner
 from engine.messages import TokenBatch
 from postprocess.messages import Open, TextParams
 from postprocess.table import StreamTable
-from tests.engine.driving import capture_stand_in_graphs, random_prompts, request, start
+from tests.engine.driving import capture_on, random_prompts, request, start
 from tests.models import save_tiny
 from tests.postprocess.decoding import encode, vocabulary_of
 
@@ -26,15 +29,24 @@ SEQUENCES, STEPS = 512, 160
 STOPS = ("\n\nUser:", "</answer>", "###", "Observation:")
 
 
-def engine_step_ms(model: str, context: int) -> float:
-    """The GPU's path, whose graphs do nothing: planning ahead, inputs, and the token batch."""
-    settings = {"block_size": 16, "max_num_seqs": SEQUENCES, "max_num_batched_tokens": 8192}
-    engine = start(model, num_gpu_blocks_override=140_000, **settings)
-    capture_stand_in_graphs(engine, replayed=lambda _: lambda: None)
+ROOMY = {"block_size": 16, "max_num_seqs": SEQUENCES, "max_num_batched_tokens": 8192}
+ROOMY["num_gpu_blocks_override"] = 140_000
+
+
+@contextmanager
+def device_doing_nothing(runner: Runner) -> Iterator[None]:
+    """Leaves the host's side of the GPU's path: planning ahead, inputs, and the token batch."""
+    capture_on(runner, replayed=lambda _: lambda: None)
     with (
         patch.object(PendingResult, "ready", lambda _: False),
         patch.object(Runner, "_forward", lambda _, embeddings, __: embeddings),
     ):
+        yield
+
+
+def engine_step_ms(engine: Engine, context: int) -> tuple[float, float]:
+    """On the engine's thread, and on the other threads of its process."""
+    with device_doing_nothing(engine.executor.runner):
         lengths = [context - number % 16 for number in range(SEQUENCES)]
         for number, prompt in enumerate(random_prompts(lengths)):
             engine.receive(
@@ -48,13 +60,13 @@ def engine_step_ms(model: str, context: int) -> float:
             )
         while not engine.scheduler.running.can_decode.all():
             engine.step()
-        times = []
+        times, process_began = [], time.process_time()
         for _ in range(STEPS):
             began = time.thread_time()
             batches = engine.step()
             times.append(time.thread_time() - began)
     assert len(batches[0].token_ids) == SEQUENCES
-    return 1e3 * mean(times[2:])
+    return 1e3 * mean(times[2:]), 1e3 * (time.process_time() - process_began - sum(times)) / STEPS
 
 
 def pool_step_ms() -> tuple[float, float]:
@@ -87,7 +99,7 @@ if __name__ == "__main__":
         narrow = {"hidden_size": 12, "num_hidden_layers": 1, "max_position_embeddings": 8192}
         model = save_tiny(Path(folder), "llama", **narrow).name
         for context in (400, 4000):
-            ms = median(engine_step_ms(model, context) for _ in range(3))
+            ms = median(engine_step_ms(start(model, **ROOMY), context)[0] for _ in range(3))
             print(f"engine, {context} tokens of context: {ms:.3f} ms a step")
     ours, bare = pool_step_ms()
     print(f"pool: {ours:.2f} ms a batch, DecodeStream alone {bare:.2f} ms, {ours / bare:.1f} times")

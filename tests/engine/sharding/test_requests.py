@@ -23,7 +23,7 @@ from tests.families import save_family
 # Each of three ranks has more tokens than a shortlist, and the last has padding too.
 VOCABULARY = 1000
 SETTINGS = {"max_num_seqs": 12, "max_num_beams": 12, "max_num_batched_tokens": 40}
-SETTINGS |= {"token_bytes": token_bytes(VOCABULARY), "num_gpu_blocks_override": 12}
+SETTINGS |= {"token_bytes": token_bytes(VOCABULARY), "num_gpu_blocks_override": 20}
 ADJUSTMENTS = [
     {},
     {"repetition_penalty": 1.5, "presence_penalty": 0.7, "frequency_penalty": -1.5},
@@ -78,14 +78,20 @@ def test_sampling_is_the_same_and_whole_rows_travel_only_when_they_must(engines,
         cases = [filters | more for filters in FILTERS[method] for more in ADJUSTMENTS]
         prompts = [[*text[: rng.randint(1, 20)], rng.randrange(VOCABULARY)] for _ in cases]
         jobs = [
-            {"prompt": prompt, "max_tokens": 8, "n": 2, "seed": seed, "temperature": 1} | case
+            {"prompt": prompt, "max_tokens": 6, "n": 2, "seed": seed, "temperature": 1} | case
             for seed, (prompt, case) in enumerate(zip(prompts, cases, strict=True))
         ]
         widths.clear()
         assert generate(three, jobs) == generate(alone, jobs)
         assert max(widths - {hidden_size}) == width
-    assert three.snapshot.stats()["preemptions"]
     assert three.snapshot.stats()["prefix_cache_hits"]
+
+
+def test_preempted_sequences_keep_their_penalties(engines):
+    (alone, three), prompts = engines, random_prompts([2] * 8, VOCABULARY)
+    jobs = [{"prompt": one, "max_tokens": 40} | ADJUSTMENTS[1] for one in prompts]
+    assert generate(three, jobs) == generate(alone, jobs)
+    assert three.snapshot.stats()["preemptions"]
 
 
 def test_beams_are_the_same(engines, reference):
