@@ -3,6 +3,7 @@
 The times are CPU time, so other work on the machine hardly moves them.
 """
 
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -44,8 +45,11 @@ def device_doing_nothing(runner: Runner) -> Iterator[None]:
         yield
 
 
-def engine_step_ms(engine: Engine, context: int) -> tuple[float, float]:
-    """On the engine's thread, and on the other threads of its process."""
+def engine_step_ms(engine: Engine, context: int, device_s: float = 0) -> tuple[float, float]:
+    """On the engine's thread, and on the other threads of its process.
+
+    Between steps the thread spins for `device_s`, as CUDA has it do while it waits.
+    """
     with device_doing_nothing(engine.executor.runner):
         lengths = [context - number % 16 for number in range(SEQUENCES)]
         for number, prompt in enumerate(random_prompts(lengths)):
@@ -60,13 +64,16 @@ def engine_step_ms(engine: Engine, context: int) -> tuple[float, float]:
             )
         while not engine.scheduler.running.can_decode.all():
             engine.step()
-        times, process_began = [], time.process_time()
+        times, others_began = [], time.process_time() - time.thread_time()
         for _ in range(STEPS):
             began = time.thread_time()
             batches = engine.step()
             times.append(time.thread_time() - began)
+            while time.thread_time() < began + device_s:
+                os.sched_yield()
+        others = time.process_time() - time.thread_time() - others_began
     assert len(batches[0].token_ids) == SEQUENCES
-    return 1e3 * mean(times[2:]), 1e3 * (time.process_time() - process_began - sum(times)) / STEPS
+    return 1e3 * mean(times[2:]), 1e3 * others / STEPS
 
 
 def pool_step_ms() -> tuple[float, float]:

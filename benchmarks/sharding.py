@@ -1,9 +1,11 @@
 """What tensor parallelism costs the host, and what each rank holds: python -m benchmarks.sharding
 
-It needs no GPU. Times are CPU time, so ranks that share cores hardly move them.
+It needs no GPU. Times are CPU time. Rank 0's engine thread has a core to itself, as it would
+beside real GPUs, and all else shares the other cores.
 """
 
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -34,6 +36,8 @@ from tests.footprint import bytes_held
 from tests.models import SMOLLM, save_tiny
 
 CONTEXT, ROUNDS = 400, 3
+# The least that a step of a 70B model takes on four H100s.
+DEVICE_S = 0.010
 
 
 def follow(config: EngineConfig, shard: Shard, meeting_file: Path) -> None:
@@ -41,20 +45,31 @@ def follow(config: EngineConfig, shard: Shard, meeting_file: Path) -> None:
     follower = Follower(config, None, Group(shard, meeting_file))
     with device_doing_nothing(follower.runner):
         follower.follow()
+    os._exit(0)  # Python's own way out would cut off Gloo's threads, which then abort.
 
 
 def rank_0_step_ms(model: str, size: int) -> tuple[float, float]:
     """The other ranks are real processes, which take each plan through Gloo."""
     torch.set_num_threads(1)
     config = config_for(model, tensor_parallel_size=size, **ROOMY)
+    own_core, *other_cores = cores = os.sched_getaffinity(0)
+
+    def measure(engine: Engine) -> tuple[float, float]:
+        os.sched_setaffinity(0, [own_core])
+        times = engine_step_ms(engine, CONTEXT, DEVICE_S)
+        os.sched_setaffinity(0, cores)
+        return times
+
+    # New threads and processes inherit this.
+    os.sched_setaffinity(0, other_cores)
     if size == 1:
-        return engine_step_ms(Engine.start(config), CONTEXT)
+        return measure(Engine.start(config))
     with tempfile.TemporaryDirectory() as folder:
         meeting_file, spawning = Path(folder) / "meeting", multiprocessing.get_context("spawn")
         for rank in range(1, size):
             spawning.Process(target=follow, args=(config, Shard(rank, size), meeting_file)).start()
         engine = Engine.start(config, ranks=Group(Shard(0, size), meeting_file))
-        times = engine_step_ms(engine, CONTEXT)
+        times = measure(engine)
         engine.executor.dismiss_followers()
         for follower in multiprocessing.active_children():
             follower.join()

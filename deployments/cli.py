@@ -108,9 +108,14 @@ def _check(options: argparse.Namespace) -> int:
         from deployments.model_card import read_model
         from engine.check.command import check
 
-    if "model" not in settings:
-        return check(config, None, built_in_model=True)
-    return check(config, read_model(config)[0].vision, built_in_model=False)
+    has_model = "model" in settings
+    vision = read_model(config)[0].vision if has_model else None
+    status = check(config, vision, built_in_model=not has_model)
+    if config.tensor_parallel_size > 1:
+        # Not by Python's own way out, on which NCCL would wait for ranks that are gone.
+        sys.stdout.flush()
+        os._exit(status)
+    return status
 
 
 def _serve(settings: dict[str, Any]) -> None:

@@ -56,7 +56,7 @@ class Dispatcher:
         self._on_trial: Generation | None = None
         self._became_ready = asyncio.Event()
         self._last_ready_at = time.monotonic()
-        # The smallest of the engines' caches, when they were last ready. 0 until then.
+        # The smallest of the engines' caches, when they were last ready. None until then.
         self.room: Room | None = None
         # A random start keeps the ids of different ingress replicas apart.
         self._next_id = new_address()

@@ -20,6 +20,9 @@ from engine.sharding.shard import Shard
 # A rank may wait for any length of time for a plan, or for another rank's download. It is for
 # whoever started the ranks to notice one that is lost, and to end them all.
 _FOR_EVER = timedelta(days=3650)
+# A listener must know a message's size. So an announcement starts with a frame of this size, which
+# has its length first, and room for a decode step of some 900 sequences. Any rest follows.
+_FRAME_BYTES, _LENGTH_BYTES = 32 * 2**10, 8
 
 
 class Group(Ranks):
@@ -67,10 +70,12 @@ class Group(Ranks):
 
     def announce(self, message: object) -> None:
         """Send an object to all the others. Gloo's threads do that, and this does not wait."""
-        payload = torch.frombuffer(bytearray(pickle.dumps(message, protocol=5)), dtype=torch.uint8)
+        pickled = pickle.dumps(message, protocol=5)
+        data = bytearray(len(pickled).to_bytes(_LENGTH_BYTES) + pickled).ljust(_FRAME_BYTES)
         self.flush()
-        parts = torch.tensor([len(payload)]), payload
-        self._broadcasts = [self._gloo.broadcast(part, self.shard.rank) for part in parts]
+        self._broadcasts = [self._broadcast(data, 0, _FRAME_BYTES, self.shard.rank)]
+        if len(data) > _FRAME_BYTES:
+            self._broadcasts.append(self._broadcast(data, _FRAME_BYTES, len(data), self.shard.rank))
 
     def flush(self) -> None:
         """Wait until the last announcement has left, and raise if it could not."""
@@ -79,9 +84,16 @@ class Group(Ranks):
 
     def listen(self, speaker: int = 0) -> Any:
         """Wait for the speaker's next announcement."""
-        self._gloo.broadcast(length := torch.tensor([0]), speaker).wait()
-        self._gloo.broadcast(payload := torch.empty(int(length), dtype=torch.uint8), speaker).wait()
-        return pickle.loads(payload.numpy().data)
+        frame = bytearray(_FRAME_BYTES)
+        self._broadcast(frame, 0, _FRAME_BYTES, speaker).wait()
+        data = frame.ljust(_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES]))
+        if len(data) > _FRAME_BYTES:
+            self._broadcast(data, _FRAME_BYTES, len(data), speaker).wait()
+        return pickle.loads(memoryview(data)[_LENGTH_BYTES:])
+
+    def _broadcast(self, data: bytearray, start: int, end: int, speaker: int) -> Any:
+        part = torch.frombuffer(data, dtype=torch.uint8, offset=start, count=end - start)
+        return self._gloo.broadcast(part, speaker)
 
 
 class GpuGroup(Group):

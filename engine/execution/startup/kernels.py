@@ -110,6 +110,8 @@ class KernelChooser:
                 kernels.adopt(kernel, triton)
             else:
                 replaced.add(kernel)
+        # Each has timed its own, but tiles decide which graph a step takes.
+        triton.tiles = ranks.poll(triton.tiles)[0]
         if replaced.intersection(_NEEDED_FOR_GRAPHS):
             return None
         return triton.tiles.planner(*workload.heads, block_size)

@@ -80,8 +80,9 @@ def test_nor_does_one_on_the_twins_or_in_a_transformers_class(tmp_path, settings
         ("70b", None, {"tensor_parallel_size": 8, "hf_overrides": {"num_hidden_layers": 2}}),
         ("olmo3-7b", "awq", {"tensor_parallel_size": 4, "rank": 3, "enforce_eager": True}),
         ("qwen3.5-35b", "fp8-block", {"tensor_parallel_size": 4, "rank": 1}),
+        ("phi4-mini", "fp8", {"tensor_parallel_size": 2}),
     ],
-    ids=["70b", "olmo3-7b", "qwen3.5-35b"],
+    ids=["70b", "olmo3-7b", "qwen3.5-35b", "phi4-mini"],
 )
 def test_nor_does_one_rank_of_several(tmp_path, shape, format, settings, monkeypatch):
     monkeypatch.setattr(

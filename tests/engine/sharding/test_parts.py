@@ -1,5 +1,6 @@
 """What each rank holds, and how the ranks talk."""
 
+import random
 from datetime import timedelta
 from itertools import pairwise
 
@@ -80,6 +81,20 @@ def test_a_rows_sum_is_the_same_on_every_rank_and_in_any_batch():
     for batch, alone in on_each_rank(3, sums):
         assert torch.equal(batch, shares[0] + shares[1] + shares[2])
         assert torch.equal(alone, batch[37])
+
+
+def test_announcements_of_any_size_arrive_whole_and_in_order():
+    sizes = [0, *range(2**15 - 40, 2**15 + 2), 5 * 2**20, 1]
+    messages = [random.Random(size).randbytes(size) for size in sizes]
+
+    def talk(group):
+        if group.shard.rank:
+            return [group.listen() for _ in messages]
+        for message in messages:
+            group.announce(message)
+        return group.flush()
+
+    assert on_each_rank(3, talk)[1:] == [messages] * 2
 
 
 def test_a_rank_gives_up_on_one_that_hangs():
