@@ -35,7 +35,7 @@ from tests.engine.gpu_path.shapes import save_config
 from tests.footprint import bytes_held
 from tests.models import SMOLLM, save_tiny
 
-CONTEXT, ROUNDS = 400, 3
+CONTEXT, ROUNDS = 400, 5
 # The least that a step of a 70B model takes on four H100s.
 DEVICE_S = 0.010
 

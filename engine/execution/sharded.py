@@ -19,6 +19,7 @@ from engine.messages import VisionSpec
 from engine.sharding.group import Group
 from engine.step.executor import PendingForward, PendingStep
 from engine.step.limits import Capacity
+from engine.step.packing import PackedPlan, pack, unpack
 from engine.step.plan import MaskPlan, StepPlan
 
 
@@ -40,12 +41,12 @@ class ShardedExecutor(LocalExecutor):
         self._group = runner.ranks
 
     def submit(self, plan: StepPlan) -> PendingStep:
-        self._group.announce((_Call.SUBMIT, plan))
+        self._group.announce((_Call.SUBMIT, pack(plan)))
         return super().submit(plan)
 
     @torch.inference_mode()
     def submit_forward(self, plan: StepPlan) -> PendingForward:
-        self._group.announce((_Call.SUBMIT_FORWARD, plan))
+        self._group.announce((_Call.SUBMIT_FORWARD, pack(plan)))
         forward = self.runner.launch_forward(plan)
 
         def finish(masks: MaskPlan) -> PendingResult:
@@ -80,12 +81,12 @@ class Follower:
         while self._repeat(*self._group.listen()):
             pass
 
-    def _repeat(self, call: _Call, plan: StepPlan) -> bool:
+    def _repeat(self, call: _Call, plan: PackedPlan) -> bool:
         match call:
             case _Call.SUBMIT:
-                self.runner.launch(plan)
+                self.runner.launch(unpack(plan))
             case _Call.SUBMIT_FORWARD:
-                self.runner.launch_forward(plan).finish(self._group.listen())
+                self.runner.launch_forward(unpack(plan)).finish(self._group.listen())
             case _Call.GRAPHS_OFF:
                 with self.runner.graphs_off():
                     self.follow()
