@@ -32,8 +32,10 @@ MIB, CONTEXT, TEXTS = 2**20, 512, 8
 def memory_of_loading(model: str, settings: dict[str, str]) -> tuple[float, float]:
     """In MiB: the packed weights, and the most that loading adds to the process."""
     config = EngineConfig(model=model, max_model_len=2048, **settings)
-    loader = Loader(config, read_info(config), None)
-    kernels = CpuKernels(dtype := choose_dtype(config, torch.device("cpu"), ""))
+    loader = Loader(config, info := read_info(config), None)
+    kernels = CpuKernels(
+        dtype := choose_dtype(config, torch.device("cpu"), "", info.format.encoding)
+    )
     before = psutil.Process().memory_info().rss
     decoder, _ = loader.load(kernels, dtype)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -43,7 +45,7 @@ def memory_of_loading(model: str, settings: dict[str, str]) -> tuple[float, floa
 def perplexity(model: str, settings: dict[str, str]) -> float:
     """Of evenly spaced passages from Python's own language reference."""
     tokens = AutoTokenizer.from_pretrained(model).encode(" ".join(topics.values()), verbose=False)
-    engine, losses = start(model, max_model_len=CONTEXT + 1, **settings), []
+    engine, losses = start(model, max_model_len=CONTEXT + 1, **{"dtype": "auto"} | settings), []
     for number in range(1, TEXTS + 1):
         text = tokens[number * len(tokens) // (TEXTS + 1) :][:CONTEXT]
         logits, _ = logits_seen(engine, {"prompt": text, "max_tokens": 1, "salt": bytes([number])})
@@ -53,7 +55,7 @@ def perplexity(model: str, settings: dict[str, str]) -> float:
 
 def step_seconds(cases: list[tuple[str, dict[str, str]]]) -> list[float]:
     """Of one user's decode step with no server. The engines take turns, as memory's pace drifts."""
-    sizes = {"block_size": 16, "max_model_len": 256, "num_gpu_blocks_override": 16}
+    sizes = {"block_size": 16, "max_model_len": 256, "num_gpu_blocks_override": 16, "dtype": "auto"}
     engines, seconds = [start(model, **sizes | settings) for model, settings in cases], []
     for engine in engines:
         engine.receive(request(random_prompts([32])[0], 64))

@@ -37,7 +37,7 @@ class EngineConfig(BaseModel):
         1, ge=1, description="How many GPUs of one machine each engine splits the model over."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="auto is bfloat16 where the device has instructions for it."
+        "auto", description="auto is bfloat16 where that is faster on the device."
     )
     kv_cache_dtype: Literal["auto", "fp8", "bfloat16", "float16", "float32"] = Field(
         "auto", description="auto is the model's dtype. fp8 takes one byte for each number."

@@ -119,15 +119,15 @@ def _read_qkv(
     if projections.fused:
         parts = queries, keys + counts[0] * head_dim, values + sum(counts[:2]) * head_dim
         return [read("qkv_proj", sum(counts), part) for part in parts], None
-    key_and_value = [read("k_proj", counts[1], keys), read("v_proj", counts[2], values)]
-    if not projections.output_gate:
-        return [read("q_proj", counts[0], queries), *key_and_value], None
-    starts = indices_of(own)[:, None] * 2 * head_dim
-    query, gate = (
-        read("q_proj", 2 * counts[0], (starts + within).flatten())
-        for within in (order, torch.arange(head_dim, 2 * head_dim))
-    )
-    return [query, *key_and_value], gate
+    if projections.output_gate:
+        starts = indices_of(own)[:, None] * 2 * head_dim
+        query, gate = (
+            read("q_proj", 2 * counts[0], (starts + within).flatten())
+            for within in (order, torch.arange(head_dim, 2 * head_dim))
+        )
+    else:
+        query, gate = read("q_proj", counts[0], queries), None
+    return [query, read("k_proj", counts[1], keys), read("v_proj", counts[2], values)], gate
 
 
 def _elements(heads: range, order: Tensor) -> Tensor:

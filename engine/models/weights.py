@@ -1,10 +1,11 @@
 """Where weights come from. Each source is a `Weights`, which layers read by name."""
 
+import ctypes
 import pickle
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,6 +73,7 @@ class Checkpoint:
             )
         with _blaming(file):
             if self._open is None or self._open[0] != file:
+                _return_freed_memory()
                 self._open, self._bytes_read = (file, _reader_of(file)), 0
             tensor = self._open[1](name)
         self._bytes_read += tensor.nbytes
@@ -119,6 +121,12 @@ def _blaming(file: Path) -> Iterator[None]:
     except Exception as error:  # a damaged pickle may raise anything
         problem = one_line(error) or "it ends too soon"
         raise StartupError(f"cannot read the weights in {file.name}: {problem}") from error
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the memory of the copies that loading has made and freed."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _is_mapped(file: Path) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from engine.config import EngineConfig, StartupError
 from engine.kernels.cpu.compiler.target import host_target
+from engine.kernels.quantized import Encoding
 from engine.models.files import one_line
 
 _log = logging.getLogger("rayloom")
@@ -60,14 +61,19 @@ def choose_device(config: EngineConfig) -> torch.device:
     return torch.device("cpu")
 
 
-def choose_dtype(config: EngineConfig, device: torch.device, model_type: str) -> torch.dtype:
+def choose_dtype(
+    config: EngineConfig, device: torch.device, model_type: str, encoding: Encoding | None = None
+) -> torch.dtype:
+    """`encoding` is that of a quantized checkpoint."""
     overflows = model_type in _OVERFLOW_IN_FLOAT16
     if config.dtype == "float16" and overflows:
         _log.warning("A %s model overflows in float16. Use bfloat16 or float32.", model_type)
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     if device.type == "cpu":
-        return torch.bfloat16 if host_target().bfloat16_dot else torch.float32
+        target, is_int4 = host_target(), encoding is not None and encoding.kind == "int4"
+        is_faster = target.bfloat16_dot or (is_int4 and target.multiplies_bytes)
+        return torch.bfloat16 if is_faster else torch.float32
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float32 if overflows else torch.float16

@@ -43,7 +43,8 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None, ranks: Ranks =
     assert ranks.shard.size == config.tensor_parallel_size
     info, device = read_info(config), choose_device(config)
     loader = Loader(config, info, vision, ranks)
-    dtype = choose_dtype(config, device, info.source.get_text_config().model_type)
+    model_type = info.source.get_text_config().model_type
+    dtype = choose_dtype(config, device, model_type, info.format.encoding)
     check_weights_fit(config, device, ranks, sum(loader.weight_bytes(device, dtype)))
     try:
         kernels = first_kernels(device, dtype, FP8 if config.kv_cache_dtype == "fp8" else dtype)

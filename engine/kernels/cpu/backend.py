@@ -27,7 +27,8 @@ class CpuKernels:
     """The model's dtype applies to the weights and the cache. Sums are always float32.
 
     So are activations, except that the inputs of matrix products are bfloat16 when the model is
-    and the CPU has an instruction to multiply them.
+    and the CPU has an instruction to multiply them. In such a model, 4-bit integers take inputs
+    that are rounded to 8 bits.
     """
 
     device = torch.device("cpu")
@@ -46,13 +47,16 @@ class CpuKernels:
         self.cache_dtype = self._readable(cache_dtype or dtype)
         has_dot = dtype == torch.bfloat16 and self.launcher.target.bfloat16_dot
         self._operand_dtype = torch.bfloat16 if has_dot else torch.float32
+        self._may_round_inputs = dtype == torch.bfloat16 and self.launcher.target.multiplies_bytes
 
     def pack(self, weight: Weight, bias: Tensor | None) -> PackedMatrix:
         if isinstance(weight, Tensor):
             weight = self._as_kept(weight)
         else:
             weight = replace(weight, scales=weight.scales.to(self._readable(weight.scales.dtype)))
-        return PackedMatrix(self.launcher, weight, bias, self._operand_dtype)
+        return PackedMatrix(
+            self.launcher, weight, bias, self._operand_dtype, self._may_round_inputs
+        )
 
     pack_experts = pack
 

@@ -72,15 +72,58 @@ def test_random_codes_are_multiplied_as_their_floats(
 
 
 @pytest.mark.parametrize(
-    "cpu_backend", ["host-float32", "intel-float32", "wide-bfloat16"], indirect=True
+    "cpu_backend",
+    ["host-float32", "host-bfloat16", "intel-float32", "wide-bfloat16"],
+    indirect=True,
 )
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_rows_product_by_codes_has_the_same_bits_in_any_batch(cpu_backend, kind):
-    matrix = cpu_backend.kernels.pack(random_weight(kind, 70, 600, 128)[0], None)
-    x = cpu_backend.random(110, 600)
+    matrix = cpu_backend.kernels.pack(random_weight(kind, 70, 608, 128)[0], None)
+    x = cpu_backend.random(110, 608)
     together = matrix.multiply(x)
     for rows in range(1, 14):
         assert torch.equal(matrix.multiply(x[-rows:]), together[-rows:])
+
+
+ROUNDING = pytest.mark.parametrize("cpu_backend", ["avx2-bfloat16", "wide-bfloat16"], indirect=True)
+
+
+@ROUNDING
+@settings(max_examples=12)
+@given(
+    rows=st.integers(1, 9) | st.integers(90, 110),
+    outputs=st.integers(1, 140),
+    inputs=st.sampled_from([32, 96, 416]),
+    group_size=st.sampled_from([32, 64, 128, 416]),
+    has_zeros=st.booleans(),
+)
+def test_in_bfloat16_4_bits_multiply_inputs_rounded_to_8(
+    cpu_backend, rows, outputs, inputs, group_size, has_zeros
+):
+    weight, _ = random_weight("int4", outputs, inputs, min(group_size, inputs))
+    weight, x = (
+        weight if has_zeros else replace(weight, zeros=None),
+        cpu_backend.random(rows, inputs),
+    )
+    # The largest sums that a chunk can have, and a chunk with no scale.
+    x[-1, -32:] = 0
+    weight.codes[0], x[0, :32] = 255, -3
+    chunks = x.unflatten(1, (-1, 32))
+    peaks = chunks.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    rounded = ((chunks * (torch.tensor(127.0) / peaks)).round() * peaks / 127).flatten(1)
+    found = cpu_backend.kernels.pack(weight, None).multiply(x)
+    expected = rounded.double() @ weight.dequantized().double().T
+    torch.testing.assert_close(found.double(), expected, atol=2e-5, rtol=2e-5)
+
+
+@ROUNDING
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", [0, 37])
+def test_an_input_that_is_not_finite_is_not_rounded_away(cpu_backend, fault, place):
+    x = cpu_backend.random(3, 64)
+    x[1, place] = fault
+    found = cpu_backend.kernels.pack(random_weight("int4", 70, 64, 32)[0], None).multiply(x)
+    assert found.isfinite().sum(1).tolist() == [70, 0, 70]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.config import StartupError
+from engine.kernels.cpu.compiler.target import host_target
+from engine.kernels.cpu.products.integers import ROUND_INPUTS
 from engine.kernels.quantized import FP8
 from tests.engine.driving import (
     assert_every_row_equals,
@@ -58,6 +60,17 @@ def test_files_of_other_tools_give_what_those_tools_compute(config):
 )
 def test_experts_and_rearranged_heads_are_quantized_too(tiny_family, tmp_path, family, format):
     assert_packed_equals(pack(tiny_family(family), tmp_path, format), tmp_path)
+
+
+@pytest.mark.skipif(not host_target().multiplies_bytes, reason="needs AVX2")
+@pytest.mark.parametrize("name", ["awq", "gptq", "w4a16-ordered"])
+def test_4_bits_take_rounded_inputs_by_default_and_stay_near_their_tools_logits(name):
+    [folder] = [config.parent for config in WRITTEN_BY_TOOLS if config.parent.name == name]
+    expected = load_file(folder / "logits.safetensors")["logits"]
+    engine = start(folder, dtype="auto")
+    assert ROUND_INPUTS in engine.executor.runner._cpu_graph.program.kernels
+    logits, _ = logits_seen(engine, {"prompt": range(len(expected)), "max_tokens": 1})
+    assert (logits - expected).norm() < 0.05 * expected.norm()
 
 
 def test_mxfp4_equals_transformers_reading_of_it(tiny_family, tmp_path):

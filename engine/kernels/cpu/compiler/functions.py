@@ -1,7 +1,7 @@
 """Mathematical functions of `Value`s. Each works lane by lane, unless it says otherwise."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -91,15 +91,28 @@ def log1p(scalar: Value) -> Value:
     return Value(call("log1pf", FLOAT, scalar.code))
 
 
+def rounded_bits(x: Value) -> Value:
+    """Integers whose lowest 22 bits are those of x rounded to the nearest whole number."""
+    return (x + _ROUNDER).to_bits()
+
+
+def rounded(x: Value) -> Value:
+    """To the nearest whole number, for a float of a size under 2 ** 22."""
+    return x + _ROUNDER - _ROUNDER
+
+
+def reordered(values: Value, lanes: Sequence[int]) -> Value:
+    return Value(shuffle(values.code, values.code, lanes))
+
+
 def exp2(x: Value) -> Value:
     """Two to the power of x, within 3e-7 of its size. It is exactly 0 from -127 down."""
     x = minimum(maximum(x, -127), 127)
-    rounded = x + _ROUNDER
-    fraction = x - (rounded - _ROUNDER)
+    fraction = x - rounded(x)
     series: Operand = math.log(2) ** 6 / math.factorial(6)
     for power in reversed(range(6)):
         series = multiply_add(fraction, series, math.log(2) ** power / math.factorial(power))
-    return ((rounded.to_bits() + 127) << 23).from_bits() * series
+    return ((rounded_bits(x) + 127) << 23).from_bits() * series
 
 
 def sigmoid(x: Value) -> Value:

@@ -26,6 +26,10 @@ class Target:
         return "f16c" in self.features or not self.is_x86
 
     @property
+    def multiplies_bytes(self) -> bool:
+        return "avx2" in self.features
+
+    @property
     def has_fast_subnormals(self) -> bool:
         """AMD's Zen multiplies them at full speed, where Intel's cores take a slow detour."""
         return self.cpu.startswith("znver")

@@ -10,7 +10,7 @@ same pieces, so a row's result does not depend on the other rows.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -25,9 +25,14 @@ from engine.kernels.cpu.products.blocks import (
     Product,
     Sums,
 )
-from engine.kernels.cpu.products.decoding import NIBBLES, Decoding, exact_decoding, quick_decoding
+from engine.kernels.cpu.products.decoding import (
+    Decoding,
+    codes_per_step,
+    exact_decoding,
+    quick_decoding,
+)
 from engine.kernels.cpu.register_blocks import BLOCK_ROWS, accumulate, block_vectors
-from engine.kernels.quantized import BITS, INPUTS_MULTIPLE, INT4_ZERO, Kind
+from engine.kernels.quantized import INPUTS_MULTIPLE, Kind
 
 # Groups and the depth are multiples of this, so it suits any piece of the inputs.
 _INPUT_LANES = INPUTS_MULTIPLE
@@ -38,8 +43,35 @@ class Groups(NamedTuple):
 
     scales: Pointer
     zeros: Pointer | None
+    # Added to each of those, or else the zero of all groups.
+    zero_offset: int
     size: Value
     piece_size: Value
+
+    def add_scaled(
+        self,
+        results: Pointer,
+        sums: Sequence[Sequence[Value]],
+        input_sums: Sequence[Value] | None,
+        group: Value,
+        column: Value,
+    ) -> None:
+        """Apply a group's zeros and scales to a block's sums of bare codes, from its first row on.
+
+        `input_sums` is None if the codes have no zeros.
+        """
+        for index in range(len(sums[0])):
+            at = column + index * target().lanes
+            scales = self.scales.vector(group * TASK_COLUMNS + at)
+            zeros: Operand = self.zero_offset
+            if self.zeros:
+                stored = (self.zeros + group * TASK_COLUMNS + at).widened_bytes()
+                zeros = (stored + self.zero_offset).to_float()
+            for row, row_sums in enumerate(sums):
+                total, row_results = row_sums[index], results + row * TASK_COLUMNS
+                if input_sums:
+                    total = multiply_add(zeros, 0 - input_sums[row], total)
+                row_results[at] = multiply_add(total, scales, row_results.vector(at))
 
 
 def piece_size(group_size: int, depth: int, panel_width: int) -> int:
@@ -51,9 +83,9 @@ class CodeProduct(Product):
     def __init__(
         self, x: Pointer, codes: Pointer, depth: Value, kind: Kind, groups: Groups
     ) -> None:
-        super().__init__(x, codes, depth, per_step=NIBBLES if BITS[kind] == 4 else 1)
+        super().__init__(x, codes, depth, per_step=codes_per_step(kind))
         self._groups, self._exact, self._quick = groups, exact_decoding(kind), quick_decoding(kind)
-        self._has_zeros = kind == "int4" or groups.zeros is not None
+        self._has_zeros = kind in ("int4", "int8")
         self._is_bound_by_memory = kind == "int8"
         # Of each row, over the piece in hand.
         self._input_sums = Pointer.on_stack(TASK_ROWS)
@@ -115,22 +147,15 @@ class CodeProduct(Product):
         """Holds a piece's sums in registers, and then scales them and adds them to the results."""
         sums = [[Variable(vector(0.0)) for _ in range(vectors)] for _ in range(height)]
         yield sums
-        groups = self._groups
-        group = first_step * self._per_step // groups.size * TASK_COLUMNS
-        for index in range(vectors):
-            at = column + index * target().lanes
-            scales = groups.scales.vector(group + at)
-            zeros = (
-                (groups.zeros + group + at).widened_bytes().to_float()
-                if groups.zeros
-                else INT4_ZERO
-            )
-            for offset, row_sums in enumerate(sums):
-                total = row_sums[index] * 2.0**-decoding.sums_error
-                if self._has_zeros:
-                    total = multiply_add(zeros, 0 - self._input_sums[row + offset], total)
-                results = self.results + (row + offset) * TASK_COLUMNS
-                results[at] = multiply_add(total, scales, results.vector(at))
+        exact = [[total * 2.0**-decoding.sums_error for total in row_sums] for row_sums in sums]
+        input_sums = [self._input_sums[row + one] for one in range(height)]
+        group, results = (
+            first_step * self._per_step // self._groups.size,
+            self.results + row * TASK_COLUMNS,
+        )
+        self._groups.add_scaled(
+            results, exact, input_sums if self._has_zeros else None, group, column
+        )
 
     def _widened(self, step: Value, part: int, column: Value, vectors: int) -> list[Value]:
         return [self._exact.decode(codes, part) for codes in self._stored(step, column, vectors)]

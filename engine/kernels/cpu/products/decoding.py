@@ -10,7 +10,7 @@ from typing import NamedTuple
 from engine.kernels.cpu.compiler.memory import Pointer
 from engine.kernels.cpu.compiler.minifloats import FP8_SHORTFALL_LOG2, fp4, small_fp8
 from engine.kernels.cpu.compiler.values import Value, target
-from engine.kernels.quantized import Kind
+from engine.kernels.quantized import BITS, Kind
 
 # The codes of 4 bits in a word.
 NIBBLES = 8
@@ -27,10 +27,15 @@ class Decoding(NamedTuple):
     sums_error: int = 0
 
 
+def codes_per_step(kind: Kind) -> int:
+    """All but FP8's are packed in words. Integers are unsigned there, so a mask picks one out."""
+    return 1 if kind == "fp8" else 32 // BITS[kind]
+
+
 def exact_decoding(kind: Kind) -> Decoding:
     match kind:
         case "int8":
-            return Decoding(lambda codes, _: codes.widened_bytes().to_float())
+            return Decoding(lambda words, part: (words.vector(0) >> 8 * part & 255).to_float())
         case "fp8":
             return Decoding(lambda codes, _: codes.vector(0))
         case "int4":
@@ -40,30 +45,29 @@ def exact_decoding(kind: Kind) -> Decoding:
 
 
 def quick_decoding(kind: Kind) -> Decoding:
-    if kind == "int8":
-        return exact_decoding(kind)
     if target().has_fast_subnormals:
         return _into_float32s_fields(kind)
     if kind == "fp8":
         return Decoding(lambda codes, _: small_fp8(codes.vector_of_bytes()), (FP8_SHORTFALL_LOG2,))
-    if kind == "int4":
-        return Decoding(_masked_integer, (*range(0, 28, 4), 0))
-    return exact_decoding(kind)
+    if kind == "fp4":
+        return exact_decoding(kind)
+    # The top code would be read as signed.
+    return _masked_integers(BITS[kind], 31, Value.to_float)
 
 
-def _masked_integer(words: Pointer, part: int) -> Value:
-    # The top code would be read as signed, and needs no mask once it is shifted.
-    word = words.vector(0)
-    return (word >> 28 if part == NIBBLES - 1 else word & 15 << 4 * part).to_float()
+def _masked_integers(bits: int, usable_bits: int, as_floats: Callable[[Value], Value]) -> Decoding:
+    """A code that lies within the usable bits of its word is masked where it is, with no shift."""
+    places = [at if at + bits <= usable_bits else 0 for at in range(0, 32, bits)]
+
+    def decode(words: Pointer, part: int) -> Value:
+        shifted = words.vector(0) >> bits * part - places[part]
+        return as_floats(shifted & 2**bits - 1 << places[part])
+
+    return Decoding(decode, tuple(places))
 
 
 def _into_float32s_fields(kind: Kind) -> Decoding:
     """No conversion at all: a code's bits, in the right place, are a tiny float32."""
-
-    def int4(words: Pointer, part: int) -> Value:
-        # The lowest 24 bits of a float32 count steps of 2 ** -149.
-        word = words.vector(0)
-        return (word & 15 << 4 * part if part < 6 else word >> 4 * part & 15).from_bits()
 
     def fp4(words: Pointer, part: int) -> Value:
         return ((words.vector(0) << 28 - 4 * part).signed_shift(6) & 0x81C00000).from_bits()
@@ -71,8 +75,10 @@ def _into_float32s_fields(kind: Kind) -> Decoding:
     def fp8(codes: Pointer, _: int) -> Value:
         return (codes.widened_bytes() << 20 & 0x87F00000).from_bits()
 
-    if kind == "int4":
-        return Decoding(int4, (*range(-149, -125, 4), -149, -149), _SUBNORMAL_SUMS_LOG2)
+    if kind in ("int4", "int8"):
+        # The lowest 24 bits of a float32 count steps of 2 ** -149.
+        decode, places, _ = _masked_integers(BITS[kind], 24, Value.from_bits)
+        return Decoding(decode, tuple(place - 149 for place in places), _SUBNORMAL_SUMS_LOG2)
     if kind == "fp4":
         return Decoding(fp4, (-126,), _SUBNORMAL_SUMS_LOG2)
     return Decoding(fp8, (-120,), _SUBNORMAL_SUMS_LOG2)

@@ -1,6 +1,5 @@
 """The CPU's `Matrix` and `Experts`: they pack their weights, and launch the product's kernel."""
 
-import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -12,19 +11,30 @@ from torch import Tensor
 from engine.kernels.cpu.launcher import Grid, Launcher
 from engine.kernels.cpu.products.blocks import TASK_COLUMNS, TASK_ROWS, panel_width
 from engine.kernels.cpu.products.codes import piece_size
-from engine.kernels.cpu.products.multiply import MULTIPLY, REORDER
+from engine.kernels.cpu.products.integers import (
+    CHUNK,
+    CHUNK_WORDS,
+    ROUND_INPUTS,
+    suits_integer_product,
+)
+from engine.kernels.cpu.products.multiply import INT8_OFFSET, MULTIPLY, REORDER
 from engine.kernels.experts import Routing
-from engine.kernels.quantized import BITS, Weight
+from engine.kernels.quantized import Weight
 
-_C_LIBRARY = ctypes.CDLL(None)
 _NO_EXTENTS = torch.zeros(1, dtype=torch.int64)
 
 
 class PackedMatrix:
     def __init__(
-        self, launcher: Launcher, weight: Weight, bias: Tensor | None, input_dtype: torch.dtype
+        self,
+        launcher: Launcher,
+        weight: Weight,
+        bias: Tensor | None,
+        input_dtype: torch.dtype,
+        may_round_inputs: bool,
     ) -> None:
         """`input_dtype` is what the other kernels give it. Sums and results are float32."""
+        self._rounds_inputs = may_round_inputs and suits_integer_product(weight)
         self._launcher, self._input_dtype = launcher, input_dtype
         self.width, self._depth = weight.shape[-2:]
         self._bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
@@ -36,8 +46,10 @@ class PackedMatrix:
             steps = _as_words(weight) if weight.dtype == torch.bfloat16 else weight
             self.packed = _in_panels(steps, panel).unsqueeze(-1).view(weight.dtype)
             return
-        codes = _as_words(weight.codes) if BITS[weight.kind] == 4 else weight.codes
+        codes = weight.codes if weight.kind == "fp8" else _as_words(weight.codes)
         self._kind, self.packed = weight.kind, _in_panels(codes, panel)
+        if weight.kind == "int8":
+            self.packed.view(torch.uint8).add_(INT8_OFFSET)
         self._scales = _in_panels(weight.scales, TASK_COLUMNS)
         self._zeros = None if weight.zeros is None else _in_panels(weight.zeros, TASK_COLUMNS)
         self._order = None if weight.order is None else weight.order.contiguous()
@@ -50,6 +62,8 @@ class PackedMatrix:
 
     def multiply_into(self, output: Tensor, x: Tensor, routing: Routing | None = None) -> None:
         x = self._in_order(x.to(self._input_dtype).contiguous(), routing)
+        if self._rounds_inputs:
+            x = self._rounded(x)
         strips = -(-self.width // TASK_COLUMNS)
         grid, extents, top_k = Grid(len(x), TASK_ROWS, strips), _NO_EXTENTS, 0
         if routing:
@@ -70,6 +84,12 @@ class PackedMatrix:
         sizes = x[0].numel() // self._depth, self._depth
         grid = Grid.by_rows(len(x), x[0].numel())
         self._launcher.launch(REORDER, grid, x, self._order, experts, output, *sizes)
+        return output
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        output = self._empty(x, self._depth // CHUNK * CHUNK_WORDS, torch.int32)
+        grid = Grid.by_rows(len(x), x[0].numel())
+        self._launcher.launch(ROUND_INPUTS, grid, x, output, x[0].numel() // CHUNK)
         return output
 
     def _empty(self, x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -94,9 +114,6 @@ def _as_words(values: Tensor) -> Tensor:
 
 def _zeros_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A decode step reads every weight once, which is a little faster with fewer pages."""
-    # glibc would keep the memory of the copies that loading has made and freed.
-    with suppress(AttributeError):
-        _C_LIBRARY.malloc_trim(0)
     memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # Only Linux has them, and not every build of it.
         memory.madvise(mmap.MADV_HUGEPAGE)

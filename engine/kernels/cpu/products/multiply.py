@@ -4,6 +4,8 @@ For experts, a task takes an extent, which is up to TASK_ROWS adjacent pairs of 
 routing lists them, one to a word, so that a displaced thread never reads half of a newer one.
 """
 
+import torch
+
 from engine.kernels.cpu.compiler.control import loop, spans, when
 from engine.kernels.cpu.compiler.functions import minimum
 from engine.kernels.cpu.compiler.memory import Pointer
@@ -11,9 +13,14 @@ from engine.kernels.cpu.compiler.values import Value, Variable
 from engine.kernels.cpu.launcher import Kernel
 from engine.kernels.cpu.products.blocks import TASK_COLUMNS, Product
 from engine.kernels.cpu.products.codes import CodeProduct, Groups
+from engine.kernels.cpu.products.decoding import codes_per_step
 from engine.kernels.cpu.products.floats import FloatProduct
+from engine.kernels.cpu.products.integers import CHUNK, CHUNK_WORDS, IntegerProduct
 from engine.kernels.cpu.threads import Task
-from engine.kernels.quantized import BITS, Kind
+from engine.kernels.quantized import INT4_ZERO, Kind
+
+# What packing adds to an int8 code, to make it unsigned.
+INT8_OFFSET = 128
 
 
 def extent_word(expert: Value, first_pair: Value, pairs: Value) -> Value:
@@ -49,13 +56,21 @@ def _multiply(
     first_column = task.column % strips * TASK_COLUMNS
     skipped = expert * strips * TASK_COLUMNS + first_column
 
-    x += first_row * depth
+    is_rounded = x.dtype == torch.int32
+    x += first_row * (depth // CHUNK * CHUNK_WORDS if is_rounded else depth)
     product: Product
     if kind and scales:
         by_group = skipped * ((depth + group_size - 1) // group_size)
-        groups = Groups(scales + by_group, zeros and zeros + by_group, group_size, piece_size)
-        codes = weight + skipped * (depth // 8 if BITS[kind] == 4 else depth)
-        product = CodeProduct(x, codes, depth, kind, groups)
+        offset = INT8_OFFSET if kind == "int8" else 0 if zeros else INT4_ZERO
+        groups = Groups(
+            scales + by_group, zeros and zeros + by_group, offset, group_size, piece_size
+        )
+        codes = weight + skipped * (depth // codes_per_step(kind))
+        product = (
+            IntegerProduct(x, codes, depth, groups)
+            if is_rounded
+            else CodeProduct(x, codes, depth, kind, groups)
+        )
     else:
         product = FloatProduct(x, weight + skipped * depth, depth)
     product.compute(rows.get())
