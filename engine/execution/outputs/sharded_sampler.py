@@ -65,7 +65,7 @@ class ShardedSampler(Sampler):
             return self._kernels.draw(self._side_by_side(scores), settings, slots, positions, None)
 
         candidates = self._side_by_side(self._candidates(scores, slots, positions, method))
-        # Each in memory of its own, as Triton compiles anew for an address that is not aligned.
+        # The ids are copied, as Triton compiles anew for an address that is not aligned.
         values, ids = candidates[0].view(torch.float32), candidates[1].clone()
         winners = self._kernels.draw(values, settings, slots, positions, ids)
         return ids.gather(1, winners.clamp(min=0)[:, None])[:, 0].where(winners >= 0, winners)

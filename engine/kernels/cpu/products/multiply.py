@@ -61,7 +61,7 @@ def _multiply(
     product: Product
     if kind and scales:
         by_group = skipped * ((depth + group_size - 1) // group_size)
-        offset = INT8_OFFSET if kind == "int8" else 0 if zeros else INT4_ZERO
+        offset = {"int8": INT8_OFFSET, "int4": 0 if zeros else INT4_ZERO}.get(kind, 0)
         groups = Groups(
             scales + by_group, zeros and zeros + by_group, offset, group_size, piece_size
         )
