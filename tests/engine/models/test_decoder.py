@@ -75,7 +75,7 @@ def edited(tiny_llama, tmp_path):
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ({"hidden_size": "wide"}, "config.json.*hidden_size"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
-        ({"intermediate_size": 64}, r"gate_proj.weight has shape \[136, 96\]"),
+        ({"intermediate_size": 64}, r"down_proj.weight has shape \[96, 136\]"),
         ({"num_hidden_layers": 2000, "intermediate_size": 10**8}, "too little memory: the weights"),
     ],
 )

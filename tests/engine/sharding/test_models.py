@@ -13,6 +13,7 @@ from tests.packing import FORMATS, pack, pack_mxfp4
 # Four ranks share two KV heads. The MLP splits unevenly, and inside quantized groups.
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 128}
 CRAMPED = {"max_num_batched_tokens": 24, "max_num_seqs": 3, "max_num_beams": 2}
+SIZES = pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.long), 4])
 
 
 def scores_of(engine):
@@ -26,23 +27,24 @@ def scores_of(engine):
     return tokens, np.concatenate([one.scores for one in batches if one.scores is not None])
 
 
-def assert_ranks_equal_one(folder, sizes=(2, 4), **settings):
+def assert_ranks_equal_one(folder, size, **settings):
     tokens, scores = scores_of(start(folder, **CRAMPED | settings))
     assert len(scores) > 100
-    for size in sizes:
-        with sharded(folder, size, **CRAMPED | settings) as engine:
-            found_tokens, found = scores_of(engine)
-        assert found_tokens == tokens
-        np.testing.assert_allclose(found["logprob"], scores["logprob"], atol=2e-4)
-        for field in set(scores.dtype.names) - {"logprob"}:
-            assert np.array_equal(found[field], scores[field]), field
+    with sharded(folder, size, **CRAMPED | settings) as engine:
+        found_tokens, found = scores_of(engine)
+    assert found_tokens == tokens
+    np.testing.assert_allclose(found["logprob"], scores["logprob"], atol=2e-4)
+    for field in set(scores.dtype.names) - {"logprob"}:
+        assert np.array_equal(found[field], scores[field]), field
 
 
+@SIZES
 @pytest.mark.parametrize("name", [*FAMILIES, *WRAPPERS])
-def test_a_family(tmp_path, name):
-    assert_ranks_equal_one(save_family(tmp_path, name, **HEADS).name)
+def test_a_family(tmp_path, name, size):
+    assert_ranks_equal_one(save_family(tmp_path, name, **HEADS).name, size)
 
 
+@SIZES
 @pytest.mark.parametrize(
     ("family", "format"),
     [
@@ -54,14 +56,15 @@ def test_a_family(tmp_path, name):
         ("granitemoe", "fp8-block"),
     ],
 )
-def test_a_format(tmp_path, family, format):
+def test_a_format(tmp_path, family, format, size):
     pack(save_family(tmp_path, family, **HEADS), tmp_path, format)
-    assert_ranks_equal_one(tmp_path / "packed")
+    assert_ranks_equal_one(tmp_path / "packed", size)
 
 
-def test_mxfp4(tmp_path):
+@SIZES
+def test_mxfp4(tmp_path, size):
     pack_mxfp4(save_family(tmp_path, "gpt_oss", **HEADS), tmp_path)
-    assert_ranks_equal_one(tmp_path / "packed")
+    assert_ranks_equal_one(tmp_path / "packed", size)
 
 
 @pytest.mark.parametrize(
@@ -76,19 +79,19 @@ def test_mxfp4(tmp_path):
 )
 def test_a_setting(tmp_path, settings):
     reference = save_family(tmp_path, "llama", attention_bias=True, mlp_bias=True, **HEADS)
-    assert_ranks_equal_one(reference.name, sizes=[2], **settings)
+    assert_ranks_equal_one(reference.name, 2, **settings)
 
 
 @pytest.mark.parametrize(("family", "format"), [("olmo2", "gptq-ordered"), ("mixtral", "awq")])
 def test_the_twins_of_a_gpus_kernels(tmp_path, family, format, like_a_gpu):
     pack(save_family(tmp_path, family, **HEADS), tmp_path, format)
-    assert_ranks_equal_one(tmp_path / "packed", sizes=[2], gpu_kernels="torch")
+    assert_ranks_equal_one(tmp_path / "packed", 2, gpu_kernels="torch")
 
 
 def test_more_ranks_than_the_vocabulary_fills(tmp_path):
     """The last rank has no real token."""
     reference = save_family(tmp_path, "llama", tie_word_embeddings=True, **HEADS)
-    assert_ranks_equal_one(reference.name, sizes=[8])
+    assert_ranks_equal_one(reference.name, 8)
 
 
 @pytest.mark.parametrize(
