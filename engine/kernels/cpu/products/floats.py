@@ -48,12 +48,39 @@ class FloatProduct(Product):
                 slab = self._widen_slab(first, end, column) if widened_once else None
                 for row in loop(0, rows, BLOCK_ROWS):
                     with self._block(row, BLOCK_ROWS, column, vectors) as sums:
-                        for step in loop(first, end):
+                        rest: Value = first
+                        if self._weights.dtype == torch.float32:
+                            rest = self._add_in_twos(sums, row, first, end, column, fetched, blocks)
+                        for step in loop(rest, end):
                             self._fetch_for_next_task(fetched, blocks)
                             if slab:
                                 self._add_from_slab(sums, row, step, slab)
                             else:
                                 self._add_packed(sums, row, step, column)
+
+    def _add_in_twos(
+        self,
+        sums: Sums,
+        row: Value,
+        first: Value,
+        end: Value,
+        column: Value,
+        fetched: Variable,
+        blocks: Value,
+    ) -> Value:
+        """Steps of float32, two for each prefetch. Returns the step that is left over, or `end`.
+
+        With a prefetch in every step, LLVM moves sums out to the stack, which halves the speed.
+        """
+        lanes, width, rest = target().lanes, self._panel_width, end - (end - first) % 2
+        for step in loop(first, rest, 2):
+            inputs = self._inputs(row, len(sums), step)
+            self._fetch_for_next_task(fetched, (blocks + 1) // 2)
+            for second in range(2):
+                packed = self._packed(step, column, 0)
+                weights = [packed.vector(second * width + at) for at in range(0, width, lanes)]
+                accumulate(sums, [x[second] for x in inputs], weights)
+        return rest
 
     def _widened(self, step: Value, part: int, column: Value, vectors: int) -> list[Value]:
         offsets = range(0, vectors * target().lanes, target().lanes)
