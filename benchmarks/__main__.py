@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 ON_THE_CPU = (
-    "steps gpu_path serving host sharding transport beams placeholders overload neighbours prompts"
+    "steps gpu_path serving host sharding transport beams placeholders overload neighbours prompts "
+    "embeddings batch"
 )
 
 

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.shapes import save_shape
 from deployments.api.jobs.forms.grammars import GrammarWriter
-from deployments.api.structures import StructuredOutputs
+from deployments.api.requests.structures import StructuredOutputs
 from engine.constraints.states import Grammars, GrammarState
 from engine.core import Engine
 from engine.execution.graphs import StepGraphs

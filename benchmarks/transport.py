@@ -21,6 +21,12 @@ def rates(server: Server, scale: int) -> tuple[float, float]:
     )
 
 
+def chat_rate(server: Server) -> float:
+    flags = "--temperature 0 --backend openai-chat"
+    runs = (measure(server, USERS, 4096, 64, 16, flags) for _ in range(ROUNDS))
+    return median(one["request_throughput"] for one in runs)
+
+
 def start_plain(server: Server) -> None:
     config = {"http_options": {"host": "127.0.0.1", "port": server.port}}
     config["applications"] = [{"import_path": "benchmarks.plain_app:app"}]
@@ -47,6 +53,7 @@ def main() -> None:
             ("requests/s", "tokens/s"), rates(server, 4), plain, strict=True
         ):
             print(f"{name}: {ours:,.0f}, plain app {theirs:,.0f}, {ours / theirs:.2f} times")
+        print(f"chats/s: {chat_rate(server):,.0f}")
         for users in (1, 8, 64, 512, 2048):
             result = measure(server, users, max(2 * users, 256), 32, 200)
             rate, first = result["output_throughput"], result["median_ttft_ms"]

@@ -2,18 +2,23 @@
 
 import pickle
 import zlib
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
 
 from deployments.config import Config
+from deployments.config.models import engine_name, parse_models
+from deployments.config.replicas import EngineReplicaConfig, PoolConfig
 from deployments.engines.replica import Engine
-from deployments.ingress import Ingress
+from deployments.ingress import Ingress, ModelEntry
 from deployments.local.home import Home
 from deployments.model_card import read_model
 from deployments.postprocess import Postprocess
 from deployments.scaling import by_load
 from deployments.transport.endpoint import PEER_TIMEOUT_S
+from engine.config import StartupError
 from postprocess.vocabulary import Vocabulary
 
 # How long a replica that is being removed may take to finish its streams.
@@ -25,7 +30,7 @@ _INGRESS_HEALTH_TIMEOUT_S = 8
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    return assemble(Config.parse(args))
+    return assemble(parse_models(args))
 
 
 def with_device_chosen(config: Config) -> Config:
@@ -37,34 +42,69 @@ def with_device_chosen(config: Config) -> Config:
     return config.model_copy(update={"device": choose_device(config).type})
 
 
-def assemble(config: Config, home: Home | None = None) -> serve.Application:
+def assemble(configs: Sequence[Config], home: Home | None = None) -> serve.Application:
     """There is a `home` only under `rayloom serve`."""
-    config = config.with_key_from_environment().with_gpu_memory_shared()
-    card, tokenizer = read_model(config)
-    config = with_device_chosen(config)
-
-    # Serialized here, because loading it by name would bring transformers, and so torch, into
-    # the pool. Compressed, because Serve keeps the arguments in each of its checkpoints.
-    serialized = tokenizer.backend_tokenizer.to_str()
-    token_bytes = Vocabulary(serialized).for_grammars(card.vocab_size, card.eos_token_ids)
-    for_pool, for_engines = (
-        zlib.compress(data, level=1) for data in (serialized.encode(), pickle.dumps(token_bytes))
-    )
-    engines = engine_deployment(config).bind(config, card.model_id, card.vision, for_engines, home)
-    templated = bool(tokenizer.response_template)
-    pool = _deployment(Postprocess, config).bind(config, card.model_id, for_pool, templated)
-    return (
-        _deployment(Ingress, config)
-        # Past our own limit, so that an excess request gets a 429 rather than a wait in Serve.
-        .options(
-            max_ongoing_requests=2 * config.max_open_choices + 1024,
-            health_check_timeout_s=_INGRESS_HEALTH_TIMEOUT_S,
+    entries, engines, is_templated = [], [], False
+    for_pool: list[bytes] = []
+    for config in configs:
+        entry, tokenizer = _read_entry(config, is_alone=len(configs) == 1)
+        if not entry.card.embedding:
+            # Serialized here, because loading it by name would bring transformers, and so torch,
+            # into the pool. Compressed, because Serve keeps arguments in each of its checkpoints.
+            serialized = tokenizer.backend_tokenizer.to_str()
+            card = replace(entry.card, vocabulary=len(for_pool))
+            token_bytes = Vocabulary(serialized).for_grammars(card.vocab_size, card.eos_token_ids)
+            entry = ModelEntry(entry.config, card, zlib.compress(pickle.dumps(token_bytes), 1))
+            for_pool.append(zlib.compress(serialized.encode(), 1))
+            is_templated |= bool(tokenizer.response_template)
+        config, card, packed_tokens = entry
+        entries.append(entry)
+        engines.append(
+            engine_deployment(config, engine_name(config, configs)).bind(
+                config.only(EngineReplicaConfig), card.model_id, card.vision, packed_tokens, home
+            )
         )
-        .bind(config, card, for_engines, engines, pool, home)
+
+    shared = _for_shared_deployments([entry.config for entry in entries])
+    pool_id = repr([entry.card.model_id for entry in entries if not entry.card.embedding])
+    pool = None
+    if for_pool:
+        settings = shared.only(PoolConfig)
+        pool = _deployment(Postprocess, shared).bind(settings, pool_id, for_pool, is_templated)
+    ingress = _deployment(Ingress, shared).options(
+        # Past our own limit, so that an excess request gets a 429 rather than a wait in Serve.
+        max_ongoing_requests=2 * sum(config.max_open_choices for config in configs) + 1024,
+        health_check_timeout_s=_INGRESS_HEALTH_TIMEOUT_S,
+        # So that Serve also tells it when the operator's own has been taken away.
+        user_config={},
     )
+    return ingress.bind(entries, engines, pool, pool_id, home)
 
 
-def engine_deployment(config: Config) -> serve.Deployment:
+def reserved_cpus(configs: Sequence[Config]) -> float:
+    """By all the replicas, at their most."""
+    shared = map(_for_shared_deployments(configs).sizing, ("Ingress", "Postprocess"))
+    sizings = *shared, *(config.sizing("Engine") for config in configs)
+    return sum(sizing.most * sizing.cpus for sizing in sizings)
+
+
+def _for_shared_deployments(configs: Sequence[Config]) -> Config:
+    """Their default numbers of replicas are higher if any model has a GPU."""
+    return max(configs, key=lambda config: config.device == "cuda")
+
+
+def _read_entry(config: Config, is_alone: bool) -> tuple[ModelEntry, Any]:
+    config = config.with_key_from_environment().with_gpu_memory_shared()
+    try:
+        card, tokenizer = read_model(config)
+    except StartupError as error:
+        raise error if is_alone else StartupError(f"{config.model_names[0]}: {error}") from None
+    runner = "pooling" if card.embedding else "generate"
+    config = with_device_chosen(config).model_copy(update={"runner": runner})
+    return ModelEntry(config, card, b""), tokenizer
+
+
+def engine_deployment(config: Config, name: str = "Engine") -> serve.Deployment:
     gpus = config.engine_gpus if config.device == "cuda" else 0
     options: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": config.engine_cpus, "num_gpus": gpus}
@@ -72,7 +112,7 @@ def engine_deployment(config: Config) -> serve.Deployment:
     if config.tensor_parallel_size > 1:
         options["placement_group_bundles"] = [config.rank_resources] * config.tensor_parallel_size
         options["placement_group_strategy"] = "STRICT_PACK"
-    return _deployment(Engine, config, **options)
+    return _deployment(Engine, config, name=name, **options)
 
 
 def _deployment(replica_class: type, config: Config, **options: Any) -> serve.Deployment:
@@ -89,10 +129,10 @@ def _deployment(replica_class: type, config: Config, **options: Any) -> serve.De
             "downscale_delay_s": config.downscale_delay_s,
         }
         count = {"autoscaling_config": autoscaling}
+    options.setdefault("name", name)
     options.setdefault("ray_actor_options", {"num_cpus": cpus})
     return serve.deployment(
         replica_class,
-        name=name,
         max_ongoing_requests=1024,
         health_check_period_s=2,
         health_check_timeout_s=PEER_TIMEOUT_S + 5,

@@ -1,27 +1,21 @@
 """The `rayloom` command. It imports Ray late, because Ray reads its environment on import."""
 
 import argparse
-import contextlib
 import os
 import signal
-import socket
 import sys
-import tempfile
-import traceback
-from functools import partial
-from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from bench import commands as bench
 from bench.errors import BenchError
 from bench.flags import add_commands
 from deployments import chat
+from deployments.batch import command as batch
 from deployments.config import Config
 from deployments.from_vllm.parser import ServeParser, spellings_of
 from deployments.from_vllm.settings import json_or_text
 from deployments.garbage import collection_paused
-from deployments.local.environment import isolated_environment, quiet_node_settings, serve_settings
-from deployments.local.home import Home
+from deployments.local.launch import local_configs, prepared
 from deployments.local.supervisor import supervise
 from engine.config import EngineConfig, StartupError
 
@@ -44,7 +38,17 @@ def make_parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("--host", help=f"Default: {_ADDRESS['host']}.")
     serve.add_argument("--port", type=int, help=f"Default: {_ADDRESS['port']}.")
-    _add_config_flags(serve, Config)
+    run_batch = commands.add_parser(
+        "run-batch",
+        help="answer a file of requests in OpenAI's batch format",
+        epilog="Run the same command again to go on after Ctrl-C or a kill.",
+        fallbacks={},
+    )
+    run_batch.add_argument("model", metavar="MODEL", nargs="?", help="The model to start.")
+    batch.add_flags(run_batch)
+    for command in (serve, run_batch):
+        command.add_argument("--models", metavar="JSON", help="In place of MODEL: a list of them.")
+        _add_config_flags(command, Config)
     check = commands.add_parser(
         "check", help="check the driver, the kernels and whole steps on this machine", fallbacks={}
     )
@@ -89,7 +93,9 @@ def main() -> None:
         _serve(vars(options))
         return
     try:
-        command = {"chat": chat.chat, "check": _check}.get(options.command)
+        command = {"chat": chat.chat, "check": _check, "run-batch": batch.run_batch}.get(
+            options.command
+        )
         command = command or getattr(bench, options.action)
         sys.exit(command(options))
     except (BenchError, OSError, StartupError) as error:
@@ -109,8 +115,10 @@ def _check(options: argparse.Namespace) -> int:
         from engine.check.command import check
 
     has_model = "model" in settings
-    vision = read_model(config)[0].vision if has_model else None
-    status = check(config, vision, built_in_model=not has_model)
+    card = read_model(config)[0] if has_model else None
+    if card and card.embedding:
+        raise StartupError("`rayloom check` takes a model that generates text, or none")
+    status = check(config, card.vision if card else None, built_in_model=not has_model)
     if config.tensor_parallel_size > 1:
         # Not by Python's own way out, on which NCCL would wait for ranks that are gone.
         sys.stdout.flush()
@@ -122,62 +130,12 @@ def _serve(settings: dict[str, Any]) -> None:
     del settings["command"]
     host, port = settings.pop("host"), settings.pop("port")
     try:
-        if "model" not in settings:
+        if not settings.keys() & {"model", "models"}:
             raise StartupError("name a model, as in `rayloom serve MODEL`")
-        config = _with_absolute_paths(Config.parse(settings))
-        _check_port(host, port)
-        with tempfile.TemporaryDirectory(prefix="rayloom-") as folder, contextlib.chdir(folder):
-            # Ray's workers import from the driver's folder, where a user's own engine.py would
-            # hide ours. This one is empty.
-            defaults = serve_settings() | quiet_node_settings()
-            home = Home(Path(folder))
-            os.environ.update(defaults | os.environ | isolated_environment(home.folder))
-            drive = partial(_drive, config, host, port, home)
-            sys.exit(supervise(drive, home, config.shutdown_timeout_s))
+        configs = local_configs(settings)
+        with prepared(configs, host, port) as (drive, home):
+            sys.exit(supervise(drive, home, configs[0].shutdown_timeout_s))
     except StartupError as error:
         sys.exit(f"rayloom: {error}")
     except KeyboardInterrupt:
         pass
-
-
-def _drive(config: Config, host: str, port: int, home: Home) -> NoReturn:
-    with collection_paused():
-        from deployments.local.driver import ServerLost, serve_forever
-
-    try:
-        serve_forever(config, host, port, home)
-    except (StartupError, ServerLost) as error:
-        print(f"rayloom: {error}", file=sys.stderr, flush=True)
-    except Exception:
-        traceback.print_exc()
-    finally:
-        # Not by Python's own way out, which would wait for threads that are waiting for Ray.
-        os._exit(1)
-
-
-def _with_absolute_paths(config: Config) -> Config:
-    """The server runs in another folder, with another home."""
-    changes: dict[str, Any] = {
-        "served_model_name": list(config.model_names),
-        "download_dir": config.download_dir and _absolute(config.download_dir),
-        "catalogues": {name: _absolute(file) for name, file in config.catalogues.items()},
-    }
-    # These are paths only if they exist. Otherwise they are a hub's names, or a template's text.
-    tests = {"model": os.path.isdir, "tokenizer": os.path.isdir, "chat_template": os.path.isfile}
-    for name, exists in tests.items():
-        if (value := getattr(config, name)) and exists(path := _absolute(value)):
-            changes[name] = path
-    return config.model_copy(update=changes)
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
-
-
-def _check_port(host: str, port: int) -> None:
-    # HAProxy would share a port with another HAProxy and say nothing.
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except (OSError, OverflowError, TypeError) as error:  # a file can give any type
-        raise StartupError(f"cannot listen on {host}:{port}: {error}") from error

@@ -1,19 +1,22 @@
 """The `Ingress` deployment."""
 
 import asyncio
-import contextlib
 import os
 import sys
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.api.app import Api
 from deployments.api.card import ModelCard
 from deployments.api.reading.readers import Readers
-from deployments.api.reading.tasks import ReaderSetup
-from deployments.api.routes import Routes
+from deployments.api.reading.tasks import ModelSetup
+from deployments.api.served import ServedModel
 from deployments.config import Config
+from deployments.config.models import with_limits
 from deployments.garbage import collect_rarely
 from deployments.local.home import Home
 from deployments.log import log
@@ -22,22 +25,30 @@ from deployments.model_card import load_preprocessing
 from deployments.scaling import LOAD
 from deployments.tokenizer import load_tokenizer
 from deployments.transport.dispatcher import Dispatcher
-from deployments.transport.generation import Unavailable
+from deployments.transport.fleet import Peers
+from engine.config import StartupError
 
 _FAST_PATH = ("RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_THROUGHPUT_OPTIMIZED")
 _EDGE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
 _CONNECT_S = 5.0
 
 
+class ModelEntry(NamedTuple):
+    """What the app's builder tells the ingress of each model."""
+
+    config: Config
+    card: ModelCard
+    packed_tokens: bytes
+
+
 @serve.ingress()
 class Ingress:
     async def __init__(  # type: ignore[misc]
         self,
-        config: Config,
-        card: ModelCard,
-        packed_tokens: bytes,
-        engines: DeploymentHandle,
-        pool: DeploymentHandle,
+        entries: list[ModelEntry],
+        engines: list[DeploymentHandle],
+        pool: DeploymentHandle | None,
+        pool_id: str,
         home: Home | None,
     ) -> None:
         if sys.platform == "linux" and any(os.environ.get(name) != "1" for name in _FAST_PATH):
@@ -48,44 +59,69 @@ class Ingress:
             )
         if not os.environ.get(_EDGE):
             log.warning("Some headers can make a request fail: set %s as serve.yaml does.", _EDGE)
-        encoder, family = load_preprocessing(config, load_tokenizer(config))
-        self._config = config
-        self._readers = Readers(
-            ReaderSetup(
-                config=config,
-                card=card,
-                encoder=encoder,
-                family=family,
-                packed_tokens=packed_tokens,
-            )
-        )
+        self._config = entries[0].config  # for the keys that all models share
+        self._setups = list(map(_load, entries))
+        self._limits: Any = {}
+        self._readers = Readers(self._setups)
         await self._readers.start()
-        self._reporter = Reporter(engines.app_name)
-        self._dispatcher = Dispatcher(config, card.model_id, engines, pool, self._reporter)
-        self._routes = Routes(config, card, self._readers, self._dispatcher, self._reporter, family)
+        self._reporter = Reporter(engines[0].app_name)
+        self._dispatchers = [
+            Dispatcher(
+                config,
+                Peers(handle, card.model_id),
+                None if card.embedding or pool is None else Peers(pool, pool_id),
+                self._reporter,
+            )
+            for (config, card, _), handle in zip(entries, engines, strict=True)
+        ]
+        models = list(map(ServedModel, self._setups, self._dispatchers))
+        self._api = Api(models, self._readers, self._reporter)
         if home is not None:
             self._drainer = asyncio.create_task(self._drain_when_asked(home))
         collect_rarely()
         # A replica that joins a running app should not get requests before it has found the
         # actors. One that starts before them goes on after this, and its requests wait.
-        with contextlib.suppress(Unavailable):
-            await self._dispatcher.wait_until_ready(_CONNECT_S)
+        connections = (one.wait_until_ready(_CONNECT_S) for one in self._dispatchers)
+        await asyncio.gather(*connections, return_exceptions=True)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._routes.app
+        return self._api.app
+
+    async def reconfigure(self, limits: Any) -> None:
+        """Serve calls this with the deployment's `user_config`, at start and when that changes."""
+        if limits == self._limits:
+            return
+        try:
+            configs = with_limits([setup.config for setup in self._setups], limits)
+        except StartupError as error:
+            # Serve would end a replica that raised, and a typing mistake would stop the service.
+            log.error("The ingress keeps its limits, as its user_config is not valid: %s", error)
+            return
+        self._limits = limits
+        self._api.reconfigure(configs)
+        pairs = zip(self._setups, configs, strict=True)
+        await self._readers.reconfigure([replace(setup, config=config) for setup, config in pairs])
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {LOAD: len(self._routes.open_requests) / self._config.ingress_target_requests}
+        return {LOAD: len(self._api.open_requests) / self._config.ingress_target_requests}
 
     async def _drain_when_asked(self, home: Home) -> None:
         incoming, outgoing = await asyncio.open_unix_connection(str(home.drain_socket))
         await incoming.read()
-        await self._routes.open_requests.drain(self._config.shutdown_timeout_s)
+        await self._api.open_requests.drain(self._config.shutdown_timeout_s)
         outgoing.close()
 
     async def __del__(self) -> None:
         if hasattr(self, "_readers"):
             self._readers.close()
-        if hasattr(self, "_dispatcher"):
-            await self._dispatcher.close()
+        if hasattr(self, "_dispatchers"):
+            await asyncio.gather(*(dispatcher.close() for dispatcher in self._dispatchers))
             await self._reporter.close()
+
+
+def _load(entry: ModelEntry) -> ModelSetup:
+    config, card, packed_tokens = entry
+    encoder, family = load_preprocessing(config, load_tokenizer(config))
+    return ModelSetup(
+        config=config, card=card, encoder=encoder, family=family, packed_tokens=packed_tokens
+    )

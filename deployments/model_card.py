@@ -5,9 +5,9 @@ from pathlib import Path
 from PIL import Image
 from pydantic import ValidationError
 
-from deployments.api.card import ModelCard
+from deployments.api.card import EmbeddingCard, ModelCard
 from deployments.api.jobs.forms.catalogues import Items, read_items
-from deployments.api.schema import ModelDefaults
+from deployments.api.requests.sampling import ModelDefaults
 from deployments.config import Config
 from deployments.garbage import collection_paused
 from deployments.tokenizer import load_tokenizer
@@ -20,15 +20,19 @@ from preprocess.families.family import Family
 from preprocess.prompts import PromptEncoder
 
 with collection_paused():
+    from tokenizers import normalizers
     from transformers import TokenizersBackend
 
     from deployments.chat_settings import check_chat_settings, read_chat_template
+    from engine.embedding.recipe import gives_embeddings, read_recipe
     from engine.models.info import read_info
 
 
 def load_preprocessing(
     config: Config, tokenizer: TokenizersBackend
 ) -> tuple[PromptEncoder, Family | None]:
+    if config.runner == "pooling":
+        return _embedding_encoder(config, tokenizer), None
     info = read_info(config)
     encoder = PromptEncoder(tokenizer, info.vocab_size, info.max_model_len)
     kind = family_of(info.source.model_type)
@@ -56,6 +60,8 @@ def load_preprocessing(
 
 
 def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
+    if gives_embeddings(config):
+        return _read_embedding_model(config)
     info = read_info(config)
     tokenizer = load_tokenizer(config)
     generation = read_json(config, "generation_config.json", required=False)
@@ -73,14 +79,12 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     declared = generation.get("eos_token_id", read_config_fields(config).get("eos_token_id"))
     candidates = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     eos = sorted({token for token in candidates if token in range(info.vocab_size)})
-    sources = config.model, config.revision, config.tokenizer, config.load_format == "dummy"
-    model_id = repr((*sources, info.max_model_len, config.hf_overrides))
     encoder, family = load_preprocessing(config, tokenizer)
     check_chat_settings(config, encoder.response_template)
     is_wrapper = hasattr(info.source, "vision_config")
     card = ModelCard(
         name=config.model_names[0],
-        model_id=model_id,
+        model_id=_model_id(config, info.max_model_len),
         vocab_size=info.vocab_size,
         max_model_len=info.max_model_len,
         eos_token_ids=tuple(eos),
@@ -94,6 +98,35 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
         },
     )
     return card, tokenizer
+
+
+def _read_embedding_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
+    recipe = read_recipe(config)
+    card = ModelCard(
+        name=config.model_names[0],
+        model_id=_model_id(config, recipe.max_model_len, recipe.modes, recipe.normalizes),
+        vocab_size=recipe.source.get_text_config().vocab_size,
+        max_model_len=recipe.max_model_len,
+        embedding=EmbeddingCard(
+            dimensions=recipe.dimensions, normalizes=recipe.normalizes, prefix=recipe.prefix
+        ),
+    )
+    return card, load_tokenizer(config)
+
+
+def _embedding_encoder(config: Config, tokenizer: TokenizersBackend) -> PromptEncoder:
+    recipe, backend = read_recipe(config), tokenizer.backend_tokenizer
+    if recipe.lowercases:
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+    return PromptEncoder(
+        tokenizer, recipe.source.get_text_config().vocab_size, recipe.max_model_len
+    )
+
+
+def _model_id(config: Config, *particulars: object) -> str:
+    sources = config.model, config.revision, config.tokenizer, config.load_format == "dummy"
+    return repr((*sources, *particulars, config.hf_overrides))
 
 
 def _read_catalogue(

@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from deployments.config import Config
+from deployments.config.replicas import PoolConfig
 from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.host import ActorHost
 from deployments.transport.link import Link
@@ -19,18 +19,18 @@ from postprocess.vocabulary import Vocabulary
 
 class Postprocess(ActorHost):
     async def __init__(  # type: ignore[misc]
-        self, config: Config, model_id: str, compressed_tokenizer: bytes, templated: bool
+        self, config: PoolConfig, model_id: str, tokenizers: list[bytes], templated: bool
     ) -> None:
-        await self._launch(model_id, PostprocessActor, config, compressed_tokenizer, templated)
+        await self._launch(model_id, PostprocessActor, config, tokenizers, templated)
 
 
 class PostprocessActor(Endpoint[Delta]):
     deployment = "Postprocess"
 
     def __init__(
-        self, address: int, config: Config, compressed_tokenizer: bytes, templated: bool = False
+        self, address: int, config: PoolConfig, tokenizers: list[bytes], templated: bool = False
     ) -> None:
-        """`templated` says that the model has a response template."""
+        """`tokenizers` are compressed. `templated` says that a model has a response template."""
         super().__init__()
         if templated:
             # Now, because it takes a second in which every stream would stall.
@@ -39,7 +39,9 @@ class PostprocessActor(Endpoint[Delta]):
         self._config = config
         self._busy_s = 0.0
         self._last_reading = time.monotonic(), self._busy_s
-        self._table = StreamTable(Vocabulary(zlib.decompress(compressed_tokenizer).decode()))
+        self._table = StreamTable(
+            *(Vocabulary(zlib.decompress(one).decode()) for one in tokenizers)
+        )
         self._engines: dict[int, Link] = {}
         self._followers: dict[int, asyncio.Task[None]] = {}
         self._describer: asyncio.Task[None] | None = None

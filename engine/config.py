@@ -29,6 +29,12 @@ class EngineConfig(BaseModel):
     model_impl: Literal["auto", "native", "transformers"] = Field(
         "auto", description="Whose decoder runs. auto is the native one if it has all it takes."
     )
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        "auto", description="pooling serves embeddings. auto goes by the checkpoint's files."
+    )
+    pooler_config: dict[str, Any] = Field(
+        {}, description="pooling_type and normalize, in place of what the checkpoint says."
+    )
     trust_remote_code: bool = Field(False, description="Run the code in the model's repository.")
     device: Literal["auto", "cuda", "cpu"] = Field(
         "auto", description="auto is the GPU if torch finds one."

@@ -48,6 +48,10 @@ class Engine:
         return cls(Scheduler(executor.capacity, config.enable_prefix_caching, grammars), executor)
 
     @property
+    def fallbacks(self) -> tuple[str, ...]:
+        return self.executor.fallbacks
+
+    @property
     def idle(self) -> bool:
         """Whether a step would do nothing before the next message.
 

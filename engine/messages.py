@@ -164,6 +164,21 @@ class Generate:
         return self.search.width if self.search else 0
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Embed:
+    """Asks an embedding engine for a vector of each input. `Abort` names it by its `id`."""
+
+    id: int
+    # Each input's place in the client's request, and its length. Their tokens are end to end.
+    indices: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+    token_ids: TokenIds
+    # The address that fetches the vectors. They need no text work, so it is an ingress replica's.
+    destination: int
+    # Lower goes first.
+    priority: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Abort:
     """Ends sequences wherever they are. Ids that have ended already are ignored."""
@@ -323,3 +338,31 @@ class TokenBatch:
     def nbytes(self) -> int:
         parts = self.sequence_ids, self.token_ids, self.finishes, self.beams, self.scores
         return sum(part.nbytes for part in parts if part is not None)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VectorBatch:
+    """One row for each input that has been embedded."""
+
+    request_ids: NDArray[np.int64]
+    indices: NDArray[np.int64]
+    vectors: NDArray[np.float32]
+
+    @classmethod
+    def concatenate(cls, batches: Sequence[Self]) -> Self:
+        return cls(
+            request_ids=np.concatenate([batch.request_ids for batch in batches]),
+            indices=np.concatenate([batch.indices for batch in batches]),
+            vectors=np.concatenate([batch.vectors for batch in batches]),
+        )
+
+    def take(self, rows: NDArray[np.bool]) -> "VectorBatch":
+        return VectorBatch(
+            request_ids=self.request_ids[rows],
+            indices=self.indices[rows],
+            vectors=self.vectors[rows],
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.request_ids.nbytes + self.indices.nbytes + self.vectors.nbytes

@@ -72,6 +72,8 @@ class TextParams:
     eos_token_ids: tuple[int, ...] = ()
     markup: Markup | None = None
     logprobs: bool = False
+    # Otherwise a delta has all the tokens that came in one batch.
+    delta_per_token: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,6 +98,8 @@ class Open:
     text: TextParams
     engine: int
     reply_to: int
+    # Which of the pool's vocabularies the model has.
+    vocabulary: int = 0
     # As in `Generate`. The text of these tokens has been delivered already.
     outputs: Mapping[int, Sequence[int]] | None = None
     ranking: RankingParams | None = None

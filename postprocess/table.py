@@ -46,8 +46,8 @@ class StreamTable:
     than before its start are dropped when the engine confirms the abort, or else by `expire`.
     """
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, *vocabularies: Vocabulary) -> None:
+        self._vocabularies = vocabularies
         self.streams: dict[int, _Stream] = {}
         self.unclaimed: dict[int, _Unclaimed] = {}
         # The ids of the searches that are over, and wait for `describe_some`.
@@ -56,14 +56,15 @@ class StreamTable:
         self._outgoing = Outgoing()
 
     def open(self, request: Open) -> None:
+        vocabulary = self._vocabularies[request.vocabulary]
         if request.ranking:
-            self._register(request.first_id, TextSearch(self._vocabulary, request, request.ranking))
+            self._register(request.first_id, TextSearch(vocabulary, request, request.ranking))
             return
         stops = StopStrings(request.text.stop)
         outputs = request.outputs or dict.fromkeys(range(request.n), ())
         for sample, delivered in outputs.items():
             scores_prompt = request.scored_prompt_start is not None and not (sample or delivered)
-            stream = TextStream(self._vocabulary, request, stops, scores_prompt)
+            stream = TextStream(vocabulary, request, stops, scores_prompt)
             if delivered:
                 stream.replay(delivered)
             self._register(request.first_id + sample, stream)
@@ -124,9 +125,12 @@ class StreamTable:
 
     def _advance(self, rows: Iterable[Row], engine: int, now: float) -> None:
         touched: dict[int, _Stream] = {}
-        ended_in_engine = set()
+        ended_in_engine: set[int] = set()
         for row in rows:
             sequence_id, token_id, finish = row
+            last = touched.get(sequence_id)
+            if last and last.request.text.delta_per_token and not last.finish_reason:
+                self._report({sequence_id: touched.pop(sequence_id)}, ended_in_engine)
             if (stream := self.streams.get(sequence_id)) is None:
                 self._set_aside(row, engine, now)
                 continue

@@ -23,6 +23,8 @@ from preprocess.updates import (
 )
 
 _TAIL_TOKENS = 2
+# Cutting a text can change the tokens next to the cut, so this many more are taken.
+_SPARE_TOKENS = 64
 # A template variable with one of these names would set an option of the call that renders it.
 RESERVED_TEMPLATE_VARIABLES = frozenset(
     inspect.signature(TokenizersBackend.apply_chat_template).parameters
@@ -31,6 +33,10 @@ RESERVED_TEMPLATE_VARIABLES = frozenset(
 
 class PromptError(ValueError):
     """The client's mistake, in words meant for the client."""
+
+
+class UnknownTokenId(PromptError):
+    pass
 
 
 class PromptTooLong(Exception):
@@ -80,6 +86,37 @@ class PromptEncoder:
     def from_text(self, text: str, add_special_tokens: bool) -> TokenIds:
         return self.from_ids(self.tokenize(text, add_special_tokens))
 
+    def tokenize_each(
+        self, texts: list[str], add_special_tokens: bool, keep: int | None, from_start: bool
+    ) -> list[list[int]]:
+        """Each is cut to `keep` tokens, the special ones included, as transformers truncates.
+
+        Without `keep`, a text that is over the context may be tokenized only in part.
+        """
+        wanted = keep or self._max_model_len + 1
+        room = wanted - self._backend.num_special_tokens_to_add(False) * add_special_tokens
+        if room < 1:
+            raise PromptError(f"a truncation to {keep} tokens leaves no room for text")
+
+        def encode(parts: list[str]) -> list[Any]:
+            return self._backend.encode_batch_fast(parts, add_special_tokens=False)
+
+        # A guess at how much holds enough tokens. White space can make any guess too short.
+        letters = 8 * (wanted + _SPARE_TOKENS)
+        if not from_start:
+            # A long run of one character splits into tokens from its start, wherever that is.
+            letters = max(letters, 2**16)
+        encodings = encode([_end_of(text, letters, from_start) for text in texts])
+        token_ids = []
+        for text, encoding in zip(texts, encodings, strict=True):
+            taken = letters
+            while taken < len(text) and len(encoding) < wanted + _SPARE_TOKENS:
+                [encoding] = encode([_end_of(text, taken := 4 * taken, from_start)])
+            if keep:
+                encoding.truncate(room, direction="right" if from_start else "left")
+            token_ids.append(self._backend.post_process(encoding, None, add_special_tokens).ids)
+        return token_ids
+
     def bare(self, texts: list[str]) -> list[list[int]]:
         return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
@@ -87,8 +124,8 @@ class PromptEncoder:
         """Enough of a text for its first or last `tokens`, so the rest need not be tokenized."""
         if not tokens:
             return text
-        letters = min(tokens + 64, self._max_model_len) * self._longest_token
-        return text[:letters] if from_start else text[-letters:]
+        letters = min(tokens + _SPARE_TOKENS, self._max_model_len) * self._longest_token
+        return _end_of(text, letters, from_start)
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         return self._backend.decode_batch([token_ids], skip_special_tokens)[0] if token_ids else ""
@@ -139,7 +176,7 @@ class PromptEncoder:
         except (TypeError, OverflowError):
             raise PromptError("token ids must be integers in the vocabulary") from None
         if len(outside := ids[(ids < 0) | (ids >= self._vocab_size)]):
-            raise PromptError(
+            raise UnknownTokenId(
                 f"token id {outside[0]} is outside the vocabulary of {self._vocab_size}"
             )
         return ids
@@ -164,3 +201,7 @@ class PromptEncoder:
             if token_id not in skipped and self._backend.id_to_token(token_id) is not None
         )
         return list(islice(shown, _TAIL_TOKENS))[::-1]
+
+
+def _end_of(text: str, letters: int, from_start: bool) -> str:
+    return text[:letters] if from_start else text[-letters:]

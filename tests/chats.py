@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from deployments.api.jobs.builder import JobBuilder
 from deployments.config import Config
-from deployments.model_card import load_preprocessing, read_model
 from engine.snapshot import Room
 from tests.models import SMOLLM
+from tests.reading import Reading, setup_of
 
 SMOLLM3, GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"
 # Public checkpoints' templates, which are their makers' and so are not kept in this repository.
@@ -121,25 +120,22 @@ def template(name):
 
 @cache
 def _smollm():
-    config = Config(model=SMOLLM)
-    card, tokenizer = read_model(config)
-    return card, load_preprocessing(config, tokenizer)
+    return setup_of(Config(model=SMOLLM))
 
 
 def jobs_with(source=None, kv_blocks=10_000, **keys):
     room = Room(max_model_len=16 * kv_blocks, max_beams=1024, kv_blocks=kv_blocks)
-    card, preprocessing = _smollm()
-    config = Config(model=SMOLLM, **keys)
-    return JobBuilder(config, replace(card, chat_template=source), *preprocessing, lambda: room)
+    card = replace(_smollm().card, chat_template=source)
+    return Reading(replace(_smollm(), config=Config(model=SMOLLM, **keys), card=card), room)
 
 
 def chat_job(jobs, messages=({"role": "user", "content": "Hi"},), **fields):
-    return jobs.chat(json.dumps({"messages": messages} | fields).encode())[1]
+    return jobs.job({"messages": messages} | fields)
 
 
 def prompt_of(jobs, messages, **fields):
     [prompt] = chat_job(jobs, messages, **fields).prompts
-    return jobs.detokenize(json.dumps({"tokens": prompt.token_ids.tolist()}).encode())["prompt"]
+    return jobs.detokenize(prompt.token_ids)
 
 
 def said(role, content=None, **fields):

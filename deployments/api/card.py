@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from deployments.api.schema import ModelDefaults
+from deployments.api.requests.sampling import ModelDefaults
 from engine.messages import Catalogue, VisionSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingCard:
+    dimensions: int
+    # Whether its vectors have length 1, and so must be scaled again when they are cut short.
+    normalizes: bool
+    # What goes ahead of every text.
+    prefix: str
 
 
 @dataclass(frozen=True)
@@ -13,11 +22,15 @@ class ModelCard:
     model_id: str
     vocab_size: int
     max_model_len: int
-    eos_token_ids: tuple[int, ...]
-    defaults: ModelDefaults
-    vision: VisionSpec | None
+    # Set for a model that gives embeddings. The rest is for one that generates.
+    embedding: EmbeddingCard | None = None
+    # Its place among the models whose vocabularies the pool has.
+    vocabulary: int = 0
+    eos_token_ids: tuple[int, ...] = ()
+    defaults: ModelDefaults = field(default_factory=ModelDefaults.model_construct)
+    vision: VisionSpec | None = None
     # The `model_type` of a vision model that is served for its text alone.
-    missing_tower: str | None
+    missing_tower: str | None = None
     # What the config's files hold, since a replica's node may not have those.
     chat_template: str | None = None
     catalogues: dict[str, Catalogue] = field(default_factory=dict)

@@ -1,37 +1,56 @@
-"""Errors in OpenAI's shape."""
+"""What a client is told when its request fails. Its protocol gives that a shape."""
 
 from typing import Any
 
 import orjson
 from starlette.responses import Response
 
-_TYPES = {
-    401: "AuthenticationError",
-    404: "NotFoundError",
-    408: "RequestTimeoutError",
-    422: "UnprocessableEntityError",
-    429: "RateLimitError",
-    500: "InternalServerError",
-    503: "Service Unavailable",
-}
+from deployments.log import log
+from deployments.transport.failures import Failure, QueueFull, RetriesExhausted, Stuck, Unavailable
 
 
 class ApiError(Exception):
+    # The name of the model that the request was for, once that is known.
+    model: str | None = None
+
     def __init__(
-        self, message: str, param: str | None = None, status: int = 400, kind: str | None = None
+        self, message: str, param: str | None = None, status: int = 400, breaks_schema: bool = False
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.param, self.status, self.breaks_schema = param, status, breaks_schema
         self.headers = {"Retry-After": "1"} if status in (429, 503) else {}
-        kind = kind or _TYPES.get(status, "BadRequestError")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
-
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
 
 
 def invalid(param: str, problem: str) -> ApiError:
     return ApiError(f"{param}: {problem}", param)
+
+
+def unknown_model(name: str) -> ApiError:
+    return ApiError(f"The model `{name:.200}` does not exist.", "model", 404)
+
+
+def queue_is_full() -> ApiError:
+    return ApiError("The server's queue is full. Try again shortly.", status=429)
+
+
+def as_api_error(error: Exception, request_id: str) -> ApiError:
+    """Logs a fault of ours. A client's mistake may quote its text, and so is not logged."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, QueueFull):
+        return queue_is_full()
+    if isinstance(error, Stuck):
+        return ApiError(str(error))
+    if not isinstance(error, Failure):
+        log.error("Request %s failed.", request_id, exc_info=error)
+        message = f"The server failed; its log has the cause. (request {request_id})"
+        return ApiError(message, status=500)
+    log.error("Request %s failed. %s", request_id, error)
+    status = 503 if isinstance(error, Unavailable) else 500
+    answer = ApiError(f"{error} (request {request_id})", status=status)
+    if isinstance(error, RetriesExhausted):
+        answer.headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's clients obey this
+    return answer
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

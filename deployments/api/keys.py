@@ -2,6 +2,8 @@
 
 import hashlib
 import hmac
+from collections.abc import Mapping
+from itertools import product
 
 from pydantic import SecretStr
 
@@ -13,13 +15,15 @@ class Keys:
         # Digests have one length, so a comparison's time tells nothing of a key's.
         self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]
 
-    def check(self, authorization: str) -> None:
+    def check(self, headers: Mapping[str, str]) -> None:
+        """OpenAI's clients send a bearer token, and Anthropic's send `x-api-key`."""
         if not self._digests:
             return
-        scheme, _, key = authorization.partition(" ")
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        if scheme.lower() != "bearer" or not matches:
-            error = ApiError("Send a valid API key as: Authorization: Bearer KEY", status=401)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in offered]
+        if not sum(hmac.compare_digest(*pair) for pair in product(digests, self._digests)):
+            advice = "Send a valid API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            error = ApiError(advice, status=401)
             error.headers["WWW-Authenticate"] = "Bearer"
             raise error

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from deployments.api.errors import ApiError
 from deployments.metrics.tally import Tally
-from deployments.transport.dispatcher import QueueFull
+from deployments.transport.failures import QueueFull
 
 
 class OpenRequest:
@@ -23,7 +23,7 @@ class OpenRequest:
 
 class OpenRequests:
     def __init__(self, limit: int, tally: Tally) -> None:
-        self._limit = limit
+        self.limit = limit
         self._tally = tally
         self._open: set[OpenRequest] = set()
         self.stopping = False
@@ -35,7 +35,7 @@ class OpenRequests:
     async def admit(self) -> AsyncIterator[OpenRequest]:
         if self.stopping:
             raise _shutting_down()
-        if len(self._open) >= self._limit:
+        if len(self._open) >= self.limit:
             raise QueueFull
         request = OpenRequest(timeout := asyncio.timeout(None))
         self._open.add(request)

@@ -6,7 +6,7 @@ import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from deployments.config import Config
+from deployments.config.replicas import EngineReplicaConfig
 from deployments.engines.rank import Placement, start_rank
 from deployments.garbage import collection_paused
 from deployments.log import log
@@ -24,15 +24,17 @@ from deployments.transport.backlog import Backlog
 from deployments.transport.endpoint import Claim, Endpoint, Report
 from deployments.transport.routing import PREFIXES_REMEMBERED, Remember
 from engine.constraints.lanes import ENGINE_STACK_BYTES, stacks_of
-from engine.messages import Abort, Generate, Survivors, TokenBatch, VisionSpec
+from engine.messages import Abort, Embed, Generate, Survivors, TokenBatch, VectorBatch, VisionSpec
 from engine.snapshot import EngineSnapshot
 
 if TYPE_CHECKING:
     from engine import core
+    from engine.embedding.core import EmbeddingEngine
     from engine.sharding.ranks import Ranks
 
 
-_Command = Callable[[], dict[int, TokenBatch]]
+_Batch = TokenBatch | VectorBatch
+_Command = Callable[[], Mapping[int, _Batch]]
 
 _METRIC_OF_STAT = {
     "running": "vllm:num_requests_running",
@@ -45,19 +47,19 @@ _METRIC_OF_STAT = {
 }
 
 
-class EngineActor(Endpoint[tuple[float, TokenBatch]]):
+class EngineActor(Endpoint[tuple[float, _Batch]]):
     """The engine lives on a thread of its own, so that calls are answered during a step.
 
     The event loop passes work to that thread as commands. Of the engine it reads only the snapshot.
     """
 
     deployment = "Engine"
-    _engine: "core.Engine"
+    _engine: "core.Engine | EmbeddingEngine"
 
     def __init__(
         self,
         address: int,
-        config: Config,
+        config: EngineReplicaConfig,
         vision: VisionSpec | None,
         packed_tokens: bytes,
         placement: Placement,
@@ -92,7 +94,9 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         if began is not None and time.monotonic() - began > limit:
             raise TimeoutError(f"a step has run for more than {limit} s")
 
-    async def deliver(self, messages: list[Generate | Abort | Survivors | Remember]) -> None:
+    async def deliver(
+        self, messages: list[Generate | Embed | Abort | Survivors | Remember]
+    ) -> None:
         commands: list[_Command] = []
         for message in messages:
             if isinstance(message, Remember):
@@ -101,14 +105,17 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
             else:
                 if isinstance(message, Generate) and message.images:
                     message = await _with_pixels(message)
-                commands.append(partial(self._engine.receive, message))
+                receive: Any = self._engine.receive  # Each kind of engine is sent its own kinds.
+                commands.append(partial(receive, message))
         self._commands.put(commands)
 
-    async def fetch(self, receiver: int) -> "TokenBatch | ray.ObjectRef | None":
+    async def fetch(self, receiver: int) -> "_Batch | ray.ObjectRef | None":
         if not (posted := await self._take(receiver)):
             return None
-        self._tally.observe("rayloom:pool_lag_seconds", time.monotonic() - posted[0][0])
-        batch = TokenBatch.concatenate([batch for _, batch in posted])
+        batches: list[Any] = [batch for _, batch in posted]
+        batch = type(batches[0]).concatenate(batches)
+        if isinstance(batch, TokenBatch):
+            self._tally.observe("rayloom:pool_lag_seconds", time.monotonic() - posted[0][0])
         if batch.nbytes < self._config.inline_batch_bytes:
             self._inline_batches += 1
             return batch
@@ -135,8 +142,8 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
         snapshot = self._engine.snapshot
         stats = snapshot.stats()
         for stat, name in _METRIC_OF_STAT.items():
-            self._tally.set(name, stats[stat])
-        for part in self._engine.executor.fallbacks:
+            self._tally.set(name, stats.get(stat, 0))
+        for part in self._engine.fallbacks:
             self._tally.set("rayloom:engine_fallbacks", 1, part)
         # One ingress at a time tries its suspects here, so that a death points to one request.
         asking = [key for key, hold in self._holds.items() if hold.claim.has_suspects]
@@ -161,7 +168,7 @@ class EngineActor(Endpoint[tuple[float, TokenBatch]]):
     def _forget(self, receiver: int) -> None:
         self._commands.put([partial(self._engine.abort_destination, receiver)])
 
-    def _post(self, batches: dict[int, TokenBatch], snapshot: EngineSnapshot) -> None:
+    def _post(self, batches: Mapping[int, _Batch], snapshot: EngineSnapshot) -> None:
         for destination, batch in batches.items():
             self._mailboxes[destination].put((time.monotonic(), batch))
         # A sequence ends only with a batch, so no snapshot that has timings is missed here.
@@ -206,10 +213,13 @@ async def _with_pixels(request: Generate) -> Generate:
 
 
 def _start_engine(
-    config: Config, vision: VisionSpec | None, packed_tokens: bytes, ranks: "Ranks"
-) -> "core.Engine":
+    config: EngineReplicaConfig, vision: VisionSpec | None, packed_tokens: bytes, ranks: "Ranks"
+) -> "core.Engine | EmbeddingEngine":
     # Imported here, so that the replica, which shares this module, never loads torch.
     with collection_paused():
         from engine import core
+        from engine.embedding.core import EmbeddingEngine
 
+    if config.runner == "pooling":
+        return EmbeddingEngine(config)
     return core.Engine.start(config, vision, pickle.loads(zlib.decompress(packed_tokens)), ranks)

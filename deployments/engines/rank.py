@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from deployments.config import RANK_TIMEOUT_S, Config, usable_cores
+from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig, usable_cores
 from deployments.garbage import collect_rarely, collection_paused
 from deployments.log import log
 from engine.messages import VisionSpec
@@ -50,7 +50,10 @@ def reserved_gpus() -> str | None:
 
 
 def start_rank(
-    config: Config, rank: int, placement: Placement, start: "Callable[[Ranks], Started]"
+    config: EngineReplicaConfig,
+    rank: int,
+    placement: Placement,
+    start: "Callable[[Ranks], Started]",
 ) -> Started:
     """Load torch, meet the other ranks, and `start`."""
     os.environ.update(_TORCH_SETTINGS | os.environ)
@@ -75,11 +78,11 @@ def start_rank(
     return started
 
 
-def _cpu_threads(config: Config) -> int:
+def _cpu_threads(config: EngineReplicaConfig) -> int:
     cores = usable_cores()
     # A machine that can afford it leaves two cores to the text work.
     usable = cores - 2 if cores > _FEW_CORES else cores
-    ranks = config.sizing("Engine").most * config.tensor_parallel_size
+    ranks = (config.engine_max_replicas or config.engine_replicas) * config.tensor_parallel_size
     return config.engine_threads or max(usable // ranks, 1)
 
 
@@ -92,7 +95,11 @@ class FollowerActor:
         return reserved_gpus()
 
     async def start(
-        self, config: Config, vision: VisionSpec | None, rank: int, placement: Placement
+        self,
+        config: EngineReplicaConfig,
+        vision: VisionSpec | None,
+        rank: int,
+        placement: Placement,
     ) -> None:
         """Returns once it is ready for plans."""
         warm: Future[None] = Future()
@@ -107,7 +114,7 @@ class FollowerActor:
 
     def _run(
         self,
-        config: Config,
+        config: EngineReplicaConfig,
         vision: VisionSpec | None,
         rank: int,
         placement: Placement,

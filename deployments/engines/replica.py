@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray import serve
 from ray.exceptions import RayError
 from ray.util import get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deployments.config import RANK_TIMEOUT_S, Config
+from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig
 from deployments.engines.actor import EngineActor
 from deployments.engines.rank import FollowerActor, Placement, reserved_gpus
 from deployments.local.home import Home
@@ -24,7 +25,7 @@ from engine.messages import VisionSpec
 class Engine(ActorHost):
     async def __init__(  # type: ignore[misc]
         self,
-        config: Config,
+        config: EngineReplicaConfig,
         model_id: str,
         vision: VisionSpec | None,
         packed_tokens: bytes,
@@ -44,7 +45,10 @@ class Engine(ActorHost):
         except Exception as error:
             self._end_ranks()
             if isinstance(error, StartupError):
-                _report(str(getattr(error, "cause", error)), home)
+                cause = str(getattr(error, "cause", error))
+                # With several models, its name says which one this is.
+                name = serve.get_replica_context().deployment
+                _report(cause if name == "Engine" else f"{name}: {cause}", home)
             raise
 
     async def check_health(self) -> None:
@@ -62,7 +66,7 @@ class Engine(ActorHost):
         await super().__del__()
         self._end_ranks()
 
-    async def _place_ranks(self, config: Config, home: Home | None) -> Placement:
+    async def _place_ranks(self, config: EngineReplicaConfig, home: Home | None) -> Placement:
         """The replica has bundle 0 of its placement group, and lends its GPU to rank 0."""
         if (size := config.tensor_parallel_size) == 1:
             return Placement(reserved_gpus(), None)

@@ -19,11 +19,9 @@ _EITHER = (False, True)
 # any other takes one. None and an empty value never ask for anything.
 _LACKS: dict[str, dict[str, Any]] = {
     # The model
-    "Rayloom only generates text, with no pooling or diffusion": {
-        "runner": ("auto", "generate"),
-        "task": ("auto", "generate"),
-        "convert": ("auto", "none"),
-        "pooler_config": None,
+    "Rayloom generates text and gives embeddings, with no classifying, scoring or diffusion": {
+        "task": ("auto", "generate", "embed"),
+        "convert": ("auto", "none", "embed"),
         "diffusion_config": None,
         "enable_flash_late_interaction": _EITHER,
     },

@@ -42,6 +42,8 @@ def in_our_terms(settings: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -
         try:
             if key in flags.LACKING:
                 _refuse_unless_harmless(flags.LACKING[key], value, given)
+                if key in ("task", "convert") and value == "embed":
+                    ours = {"runner": "pooling"} | ours
             elif key in flags.WITHOUT_EFFECT:
                 if value not in _UNSET:
                     notes.append(f"{key} ({flags.WITHOUT_EFFECT[key]})")

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NoReturn
 
@@ -13,7 +13,7 @@ import torch
 from ray import serve
 from ray.exceptions import RayError
 
-from deployments.app import assemble
+from deployments.app import assemble, reserved_cpus
 from deployments.config import Config
 from deployments.local.home import Home
 from deployments.log import log
@@ -30,20 +30,22 @@ class ServerLost(Exception):
     """The message is one line, for the operator."""
 
 
-def serve_forever(config: Config, host: str, port: int, home: Home) -> NoReturn:
+def serve_forever(configs: Sequence[Config], host: str, port: int, home: Home) -> NoReturn:
     """The supervisor ends Ray's processes, whether this raises or is killed."""
     # This machine is the whole cluster, so a GPU that it lacks can be refused at once.
-    config = config.model_copy(update={"device": choose_device(config).type})
-    gpus = config.sizing("Engine").most * config.engine_gpus * config.tensor_parallel_size
-    if config.device == "cuda" and gpus > torch.cuda.device_count():
+    configs = [one.model_copy(update={"device": choose_device(one).type}) for one in configs]
+    gpus = sum(
+        config.sizing("Engine").most * config.engine_gpus * config.tensor_parallel_size
+        for config in configs
+        if config.device == "cuda"
+    )
+    if round(gpus, 4) > torch.cuda.device_count():
         raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")
-    app = assemble(config, home)
-    sizings = map(config.sizing, ("Ingress", "Engine", "Postprocess"))
-    cpus = sum(sizing.most * sizing.cpus for sizing in sizings)
+    app = assemble(configs, home)
     # Exactly the CPUs that the replicas reserve, so none waits for ever to be placed.
     ray.init(
         address="local",
-        num_cpus=max(math.ceil(cpus), 1),
+        num_cpus=max(math.ceil(reserved_cpus(configs)), 1),
         include_dashboard=False,
         logging_level=logging.WARNING,
     )
@@ -57,7 +59,9 @@ def serve_forever(config: Config, host: str, port: int, home: Home) -> NoReturn:
         raise StartupError(cause)
 
     _watch(thread.submit(_deploy, app, host, port), vital, home, on_engine_failure=refuse)
-    print(f"Serving {config.model_names[0]} at http://{host}:{port}/v1", flush=True)
+    home.ready_note.touch()
+    names = ", ".join(config.model_names[0] for config in configs)
+    print(f"Serving {names} at http://{host}:{port}/v1", flush=True)
     _watch(thread.submit(_until_serve_gives_up), vital, home, _log_engine_failure)
     raise ServerLost("Serve has given up restarting a replica; its log has the cause")
 
@@ -104,12 +108,15 @@ def _until_serve_gives_up() -> None:
             app = serve.status().applications.get(_APP)
         except RayError:  # The controller has died, and Ray is restarting it.
             continue
-        if (
-            app
-            and app.status == "DEPLOY_FAILED"
-            and not all(map(_has_a_replica, app.deployments.values()))
-        ):
+        if app and app.status == "DEPLOY_FAILED" and not _can_answer(app.deployments):
             return
+
+
+def _can_answer(deployments: "dict[str, serve.schema.DeploymentStatusOverview]") -> bool:
+    """One model with an engine is enough."""
+    alive = {name: _has_a_replica(status) for name, status in deployments.items()}
+    shared = [alive.pop(name) for name in ("Ingress", "Postprocess") if name in alive]
+    return all(shared) and any(alive.values())
 
 
 def _has_a_replica(deployment: "serve.schema.DeploymentStatusOverview") -> bool:

@@ -17,6 +17,11 @@ class Home:
         return self.folder / "failure"
 
     @property
+    def ready_note(self) -> Path:
+        """The driver makes this file once every deployment is running."""
+        return self.folder / "ready"
+
+    @property
     def drain_socket(self) -> Path:
         """Each ingress replica connects to this Unix socket, and neither side ever sends.
 

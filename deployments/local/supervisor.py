@@ -13,7 +13,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -28,13 +28,8 @@ _FLUSH_S = 0.3
 
 def supervise(drive: Callable[[], None], home: Home, shutdown_timeout_s: float) -> int:
     """Run `drive` until it ends or a signal comes. Returns the exit status."""
-    listener = socket.create_server(str(home.drain_socket), family=socket.AF_UNIX, backlog=4096)
-    driver = multiprocessing.Process(target=_run_in_own_session, args=(drive,))
-    try:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.default_int_handler)
+    with running(drive, home) as (driver, listener):
         try:
-            driver.start()
             driver.join()
         except KeyboardInterrupt:
             with contextlib.suppress(KeyboardInterrupt):
@@ -43,6 +38,20 @@ def supervise(drive: Callable[[], None], home: Home, shutdown_timeout_s: float) 
         if (status := driver.exitcode) and status < 0:
             print(f"rayloom: Ray's driver was killed by signal {-status}", file=sys.stderr)
         return 1
+
+
+@contextlib.contextmanager
+def running(
+    drive: Callable[[], None], home: Home
+) -> Iterator[tuple[multiprocessing.Process, socket.socket]]:
+    """Gives the driver, and the socket that the ingress replicas connect to. Then ends them all."""
+    listener = socket.create_server(str(home.drain_socket), family=socket.AF_UNIX, backlog=4096)
+    driver = multiprocessing.Process(target=_run_in_own_session, args=(drive,))
+    try:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+        driver.start()
+        yield driver, listener
     finally:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)

@@ -55,3 +55,5 @@ METRICS = {
     "rayloom:recoveries": Metric("counter", "Requests that went on elsewhere.", "cause"),
     "rayloom:request_errors": Metric("counter", "Requests answered with an error.", "status"),
 }
+# These are of the ingress and the pool, which all models share.
+OF_THE_WHOLE_APP = "rayloom:open_requests", "rayloom:pool_busy_seconds", "rayloom:dropped_tokens"

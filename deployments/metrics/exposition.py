@@ -1,42 +1,58 @@
 """The app's totals as Prometheus text."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from prometheus_client import Metric as Family
 from prometheus_client import generate_latest
 from prometheus_client.registry import Collector
 
-from deployments.metrics.catalogue import METRICS
-from deployments.metrics.tally import SUM, Key
+from deployments.metrics.catalogue import METRICS, OF_THE_WHOLE_APP, Metric
+from deployments.metrics.tally import SUM, ModelKey
 
 
-def render(totals: dict[Key, float], model_name: str) -> bytes:
-    blocks, used = (totals.get((f"rayloom:kv_blocks{end}", ""), 0) for end in ("", "_used"))
-    usage: dict[Key, float] = {("vllm:kv_cache_usage_perc", ""): used / max(blocks, 1)}
-    return generate_latest(_Totals(totals | usage, model_name))
+def render(totals: Mapping[ModelKey, float], model_names: Sequence[str]) -> bytes:
+    return generate_latest(_Totals(totals, model_names))
 
 
 class _Totals(Collector):
-    def __init__(self, totals: dict[Key, float], model_name: str) -> None:
-        self._totals = totals
-        # vLLM's dashboards expect an engine label. The whole app reports as engine 0.
-        self._labels = {"model_name": model_name, "engine": "0"}
+    def __init__(self, totals: Mapping[ModelKey, float], model_names: Sequence[str]) -> None:
+        self._model_names = model_names
+        # What belongs to no one model has the only model's name, or else an empty one.
+        self._app_name = model_names[0] if len(model_names) == 1 else ""
+        # By metric and model, and then by the rest of the key.
+        self._values: dict[tuple[str, str], Counter[str | int]] = defaultdict(Counter)
+        for (model, (name, part)), value in totals.items():
+            self._values[name, model or self._app_name].update({part: value})
+        for model in model_names:
+            blocks, used = (
+                self._values[f"rayloom:kv_blocks{end}", model][""] for end in ("", "_used")
+            )
+            self._values["vllm:kv_cache_usage_perc", model].update({"": used / max(blocks, 1)})
 
     def collect(self) -> Iterator[Family]:
         for name, metric in METRICS.items():
             family = Family(name, metric.meaning, metric.kind)
-            values = {part: value for (owner, part), value in self._totals.items() if owner == name}
-            if metric.kind == "histogram":
-                edges = [*map(str, metric.bounds), "+Inf"]
-                counts = list(accumulate(values.get(index, 0) for index in range(len(edges))))
-                for edge, count in zip(edges, counts, strict=True):
-                    family.add_sample(f"{name}_bucket", self._labels | {"le": edge}, count)
-                family.add_sample(f"{name}_count", self._labels, counts[-1])
-                family.add_sample(f"{name}_sum", self._labels, values.get(SUM, 0))
-            else:
-                sample = f"{name}_total" if metric.kind == "counter" else name
-                for part, value in (values if metric.label else {"": 0} | values).items():
-                    extra = {metric.label: str(part)} if metric.label else {}
-                    family.add_sample(sample, self._labels | extra, value)
+            owners = [self._app_name] if name in OF_THE_WHOLE_APP else [*self._model_names]
+            # A labelled metric has a series only for what has been counted.
+            for model in dict.fromkeys(owners + [self._app_name] * bool(metric.label)):
+                _add_samples(family, metric, model, self._values[name, model])
             yield family
+
+
+def _add_samples(family: Family, metric: Metric, model: str, values: Counter[str | int]) -> None:
+    # vLLM's dashboards expect an engine label. All of a model's engines report as engine 0.
+    name, labels = family.name, {"model_name": model, "engine": "0"}
+    if metric.kind == "histogram":
+        edges = [*map(str, metric.bounds), "+Inf"]
+        counts = list(accumulate(values[index] for index in range(len(edges))))
+        for edge, count in zip(edges, counts, strict=True):
+            family.add_sample(f"{name}_bucket", labels | {"le": edge}, count)
+        family.add_sample(f"{name}_count", labels, counts[-1])
+        family.add_sample(f"{name}_sum", labels, values[SUM])
+        return
+    sample = f"{name}_total" if metric.kind == "counter" else name
+    for part in values if metric.label else [""]:
+        extra = {metric.label: str(part)} if metric.label else {}
+        family.add_sample(sample, labels | extra, values[part])

@@ -6,7 +6,7 @@ from collections import Counter
 
 import ray
 
-from deployments.metrics.tally import Key, Snapshot
+from deployments.metrics.tally import ModelKey, Snapshot
 
 # A source that has been silent for this long no longer counts in gauges.
 _FRESH_S = 5.0
@@ -20,10 +20,10 @@ class Ledger:
 
     def __init__(self) -> None:
         self._latest: dict[int, tuple[float, Snapshot]] = {}
-        self._of_the_gone: Counter[Key] = Counter()
+        self._of_the_gone: Counter[ModelKey] = Counter()
         self._farewell: asyncio.TimerHandle | None = None
 
-    async def record(self, snapshots: dict[int, Snapshot], read: bool) -> dict[Key, float]:
+    async def record(self, snapshots: dict[int, Snapshot], read: bool) -> dict[ModelKey, float]:
         """Take snapshots by their source's address. Returns the totals if `read` is set."""
         now = time.monotonic()
         for source, snapshot in snapshots.items():
@@ -38,7 +38,7 @@ class Ledger:
         self._farewell = asyncio.get_running_loop().call_later(_ABANDONED_S, _end_this_actor)
         return self._totals(now) if read else {}
 
-    def _totals(self, now: float) -> dict[Key, float]:
+    def _totals(self, now: float) -> dict[ModelKey, float]:
         totals = self._of_the_gone.copy()
         for heard, snapshot in self._latest.values():
             totals.update(snapshot.counts)

@@ -3,21 +3,31 @@
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deployments.metrics.catalogue import METRICS
 
 # A metric's name, and then its label's value or, in a histogram, a bucket's index or SUM.
 Key = tuple[str, str | int]
 SUM = "sum"
+# A key with the name of its model, or with None if it is of the whole app.
+ModelKey = tuple[str | None, Key]
 
 
 class Snapshot(NamedTuple):
     # On its source's clock, to order the copies that arrive by different ways.
     taken_at: float
     # Totals since the source started, so a snapshot that is lost or repeated does no harm.
-    counts: dict[Key, float]
-    levels: dict[Key, float]
+    counts: dict[Any, float]
+    levels: dict[Any, float]
+
+    def of_model(self, name: str | None) -> "Snapshot":
+        """With a `ModelKey` in place of each `Key`."""
+        counts, levels = (
+            {(name, key): value for key, value in part.items()}
+            for part in (self.counts, self.levels)
+        )
+        return Snapshot(self.taken_at, counts, levels)
 
 
 class Tally:

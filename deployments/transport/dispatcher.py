@@ -10,51 +10,46 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Literal
 
-from ray.serve.handle import DeploymentHandle
+import numpy as np
 
 from deployments.config import Config
 from deployments.log import log
 from deployments.metrics.reporter import Reporter
+from deployments.transport.embedding import Embedding
 from deployments.transport.endpoint import Report, new_address
-from deployments.transport.fleet import Fleet, Member
-from deployments.transport.generation import (
-    Generation,
-    GenerationFailed,
-    Placement,
-    Stuck,
-    Unavailable,
-)
-from deployments.transport.job import Job
+from deployments.transport.failures import Failure, QueueFull, RetriesExhausted, Stuck, Unavailable
+from deployments.transport.fleet import Fleet, Member, Peers
+from deployments.transport.flight import Flight, Placement
+from deployments.transport.generation import Generation
+from deployments.transport.job import EmbeddingJob, Job
+from engine.messages import VectorBatch
 from engine.snapshot import Room
 from postprocess.messages import Delta
 
-
-class QueueFull(Exception):
-    pass
-
-
-class RetriesExhausted(GenerationFailed):
-    """Sending the request again is likely to do more harm."""
+_NOT_FINITE = (
+    "The model's output for this input is not finite. Its weights may be damaged, or they overflow "
+    "in this dtype."
+)
 
 
 class Dispatcher:
+    """Each model has its own, so that they share no queue and no failure."""
+
     def __init__(
-        self,
-        config: Config,
-        model_id: str,
-        engines: DeploymentHandle,
-        pool: DeploymentHandle,
-        reporter: Reporter,
+        self, config: Config, engines: Peers, pool: Peers | None, reporter: Reporter
     ) -> None:
-        self._config = config
+        """A model that gives embeddings needs no pool."""
+        self.config = config
         self._reporter = reporter
-        self._engines = Fleet(engines, model_id, self)
-        self._pool = Fleet(pool, model_id, self, self._take)
-        self._generation_of: dict[int, Generation] = {}
+        self._tally = reporter.tally_of(config.model_names[0])
+        self._engines = Fleet(engines, self, None if pool else self._take_vectors)
+        self._pool = pool and Fleet(pool, self, self._take_deltas)
+        self._flight_of: dict[int, Any] = {}
         # Those without actors, and since when.
-        self._stranded: dict[Generation, float] = {}
-        self._on_trial: Generation | None = None
+        self._stranded: dict[Flight[Any], float] = {}
+        self._on_trial: Flight[Any] | None = None
         self._became_ready = asyncio.Event()
+        self._num_awaiting_readiness = 0
         self._last_ready_at = time.monotonic()
         # The smallest of the engines' caches, when they were last ready. None until then.
         self.room: Room | None = None
@@ -64,13 +59,14 @@ class Dispatcher:
 
     @property
     def ready(self) -> bool:
-        return bool(self._engines.accepting() and self._pool.accepting())
+        return bool(self._engines.accepting() and (not self._pool or self._pool.accepting()))
 
     @property
     def has_suspects(self) -> bool:
         return self._on_trial is not None or any(map(_is_suspect, self._stranded))
 
     async def wait_until_ready(self, patience_s: float) -> None:
+        self._num_awaiting_readiness += 1
         try:
             async with asyncio.timeout(patience_s):
                 while not self.ready:
@@ -78,85 +74,97 @@ class Dispatcher:
                     await self._became_ready.wait()
         except TimeoutError:
             raise Unavailable from None
+        finally:
+            self._num_awaiting_readiness -= 1
 
-    def check_capacity(self, sequences: int = 1) -> None:
+    def has_capacity(self, sequences: int = 1) -> bool:
         """Whether there is room for a request of this size, as `Backlog.ahead_of` counts."""
-        engines = self._engines.accepting()
-        if self._engines.own_load_ahead_of(sequences) >= self._config.max_open_choices or (
-            engines and not self._with_room(engines, sequences)
-        ):
-            raise QueueFull
+        unplaced = self._num_awaiting_readiness + len(self._stranded)
+        if self._engines.own_load_ahead_of(sequences) + unplaced >= self.config.max_open_choices:
+            return False
+        return not (engines := self._engines.accepting()) or any(
+            self._with_room(engines, sequences)
+        )
 
     @asynccontextmanager
-    async def run(self, request_id: str, job: Job, arrived_at: float) -> AsyncIterator[Generation]:
+    async def run(
+        self, request_id: str, job: Job | EmbeddingJob, arrived_at: float
+    ) -> AsyncIterator[Flight[Any]]:
         """Start a job. However the block is left, whatever remains of it is aborted."""
         if not self.ready:
-            await self.wait_until_ready(self._config.recovery_timeout_s)
-        self.check_capacity(job.sequences)
-        generation = Generation(request_id, job, arrived_at, self._reporter.tally)
-        self._place(generation, self._engines.accepting(), self._pool.accepting())
+            await self.wait_until_ready(self.config.recovery_timeout_s)
+        kind: Any = Generation if isinstance(job, Job) else Embedding
+        flight = kind(request_id, job, arrived_at, self._tally)
+        if not self.has_capacity(flight.load):
+            raise QueueFull
+        flight.count_admission()
+        self._place(flight, self._engines.accepting(), self._pool_actors())
         try:
-            yield generation
+            yield flight
         finally:
-            self._withdraw(generation)
+            self._withdraw(flight)
 
     def on_lost(self, member: Member) -> None:
-        for generation in self._placed_on(member):
-            if generation.placement and member is generation.placement.engine:
-                self._strand(generation, "engine", "Its engine was lost.")
+        for flight in self._placed_on(member):
+            if flight.placement and member is flight.placement.engine:
+                self._strand(flight, "engine", "Its engine was lost.")
             else:
-                self._strand(generation, "postprocess", "Its postprocess actor was lost.")
+                self._strand(flight, "postprocess", "Its postprocess actor was lost.")
 
     def on_report(self, member: Member, report: Report) -> None:
-        self._reporter.relay(member.address, report.snapshot)
+        is_engine = member in self._engines
+        model = self.config.model_names[0] if is_engine else None
+        self._reporter.relay(member.address, report.snapshot, model)
         if not self.ready:
             return
         self._last_ready_at = time.monotonic()
         if rooms := [engine.room for engine in self._engines.accepting() if engine.room]:
             self.room = Room(*map(min, zip(*rooms, strict=True)))
         self._became_ready.set()
-        if report.draining and self._last_ready_at - member.open_until > self._config.drain_s:
-            for generation in self._placed_on(member):
-                self._strand(generation, "drain", "Its replica is being removed.")
+        if report.draining and self._last_ready_at - member.open_until > self.config.drain_s:
+            for flight in self._placed_on(member):
+                self._strand(flight, "drain", "Its replica is being removed.")
         self._place_stranded()
 
     async def close(self) -> None:
         self._timekeeper.cancel()
-        await asyncio.gather(self._engines.close(), self._pool.close())
+        await asyncio.gather(*(fleet.close() for fleet in (self._engines, self._pool) if fleet))
 
     def _with_room(self, engines: list[Member], sequences: int) -> list[Member]:
-        queue = self._config.max_queue_length
+        queue = self.config.max_queue_length
         return [one for one in engines if one.load_ahead_of(sequences) < one.num_slots + queue]
 
-    def _place(self, generation: Generation, engines: list[Member], pool: list[Member]) -> None:
-        prompt = generation.job.prompts[0].fingerprint()
-        with_room = self._with_room(engines, generation.job.sequences)
-        engine = self._engines.pick(with_room or engines, prompt)
-        placement = Placement(self._next_id, engine, self._pool.pick(pool))
-        self._next_id += generation.job.sequences
-        self._generation_of |= dict.fromkeys(generation.start(placement), generation)
+    def _pool_actors(self, heard_since: float = 0.0) -> list[Member]:
+        return self._pool.accepting(heard_since) if self._pool else []
 
-    def _withdraw(self, generation: Generation) -> None:
-        for sequence_id in generation.withdraw():
-            del self._generation_of[sequence_id]
-        self._stranded.pop(generation, None)
-        if generation is self._on_trial:
+    def _place(self, flight: Flight[Any], engines: list[Member], pool: list[Member]) -> None:
+        with_room = self._with_room(engines, flight.load)
+        engine = self._engines.pick(with_room or engines, flight.fingerprint())
+        placement = Placement(self._next_id, engine, self._pool.pick(pool) if self._pool else None)
+        self._next_id += flight.num_ids
+        self._flight_of |= dict.fromkeys(flight.start(placement), flight)
+
+    def _withdraw(self, flight: Flight[Any]) -> None:
+        for sequence_id in flight.withdraw():
+            del self._flight_of[sequence_id]
+        self._stranded.pop(flight, None)
+        if flight is self._on_trial:
             self._on_trial = None
 
-    def _fail(self, generation: Generation, error: GenerationFailed) -> None:
-        self._withdraw(generation)
-        generation.fail(error)
+    def _fail(self, flight: Flight[Any], error: Failure) -> None:
+        self._withdraw(flight)
+        flight.fail(error)
 
-    async def _take(self, rows: list[tuple[Any, ...]]) -> None:
+    async def _take_deltas(self, rows: list[tuple[Any, ...]]) -> None:
         self._route(list(map(Delta._make, rows)))
         # uvloop accepts one connection a turn. After a long turn, let in those that have come.
         for _ in range(len(rows) // 2):
             await asyncio.sleep(0)
 
     def _route(self, deltas: list[Delta]) -> None:
-        now, buffer_limit = time.monotonic(), self._config.max_stream_buffer_bytes
+        now, buffer_limit = time.monotonic(), self.config.max_stream_buffer_bytes
         for delta in deltas:
-            if (generation := self._generation_of.get(delta.sequence_id)) is None:
+            if (generation := self._flight_of.get(delta.sequence_id)) is None:
                 continue
             if delta.finish_reason == "error":
                 self._strand(generation, "engine", str(delta.stop_reason))
@@ -167,59 +175,75 @@ class Dispatcher:
                 continue
             generation.receive(delta, now)
             if delta.finish_reason:
-                del self._generation_of[delta.sequence_id]
+                del self._flight_of[delta.sequence_id]
             elif generation.buffered_bytes > buffer_limit:
-                self._fail(generation, GenerationFailed("The client read the stream too slowly."))
+                self._fail(generation, Failure("The client read the stream too slowly."))
             if generation is self._on_trial:
-                self._on_trial = None
-                self._place_stranded()
+                self._acquit()
 
-    def _placed_on(self, member: Member) -> list[Generation]:
+    async def _take_vectors(self, batch: VectorBatch) -> None:
+        now = time.monotonic()
+        for request_id in np.unique(batch.request_ids).tolist():
+            if (embedding := self._flight_of.get(request_id)) is None:
+                continue
+            own = batch.take(batch.request_ids == request_id)
+            if not np.isfinite(own.vectors).all():
+                self._fail(embedding, RetriesExhausted(_NOT_FINITE))
+                continue
+            embedding.receive(own, now)
+            if embedding is self._on_trial:
+                self._acquit()
+
+    def _acquit(self) -> None:
+        self._on_trial = None
+        self._place_stranded()
+
+    def _placed_on(self, member: Member) -> list[Flight[Any]]:
         return [
-            generation
-            for generation in set(self._generation_of.values())
-            if (at := generation.placement) and member in (at.engine, at.pool)
+            flight
+            for flight in set(self._flight_of.values())
+            if (at := flight.placement) and member in (at.engine, at.pool) and flight.load
         ]
 
     def _strand(
-        self, generation: Generation, cause: Literal["engine", "postprocess", "drain"], detail: str
+        self, flight: Flight[Any], cause: Literal["engine", "postprocess", "drain"], detail: str
     ) -> None:
-        convicted = cause == "engine" and generation is self._on_trial
-        generation.losses += cause != "drain"
-        generation.engine_losses += cause == "engine"
-        if convicted or generation.losses > self._config.max_retries:
-            message = f"The request was given up after {generation.losses} attempts. {detail}"
-            self._fail(generation, RetriesExhausted(message))
+        convicted = cause == "engine" and flight is self._on_trial
+        flight.losses += cause != "drain"
+        flight.engine_losses += cause == "engine"
+        if convicted or flight.losses > self.config.max_retries:
+            message = f"The request was given up after {flight.losses} attempts. {detail}"
+            self._fail(flight, RetriesExhausted(message))
             return
-        self._withdraw(generation)
-        self._stranded[generation] = time.monotonic()
-        self._reporter.tally.add("rayloom:recoveries", label=cause)
-        log.warning("Request %s will go on elsewhere. %s", generation.request_id, detail)
+        self._withdraw(flight)
+        self._stranded[flight] = time.monotonic()
+        self._tally.add("rayloom:recoveries", label=cause)
+        log.warning("Request %s will go on elsewhere. %s", flight.request_id, detail)
 
     def _place_stranded(self) -> None:
         # Youngest first, because an engine puts each at the head of its queue.
-        for generation in sorted(self._stranded, key=lambda one: -one.arrived_at):
-            suspect = _is_suspect(generation)
+        for flight in sorted(self._stranded, key=lambda one: -one.arrived_at):
+            suspect = _is_suspect(flight)
             if suspect and self._on_trial is not None:
                 continue
             # A node takes several actors with it. One that has answered since is not among them.
-            since = self._stranded[generation]
-            engines, pool = self._engines.accepting(since), self._pool.accepting(since)
+            since = self._stranded[flight]
+            engines, pool = self._engines.accepting(since), self._pool_actors(since)
             engines = [one for one in engines if one.may_try_suspects or not suspect]
-            if engines and pool:
-                del self._stranded[generation]
-                self._place(generation, engines, pool)
+            if engines and (pool or not self._pool):
+                del self._stranded[flight]
+                self._place(flight, engines, pool)
                 if suspect:
-                    self._on_trial = generation
+                    self._on_trial = flight
 
     async def _expire_forever(self) -> None:
         while True:
             await asyncio.sleep(1)
-            deadline = time.monotonic() - self._config.recovery_timeout_s
-            for generation, since in list(self._stranded.items()):
+            deadline = time.monotonic() - self.config.recovery_timeout_s
+            for flight, since in list(self._stranded.items()):
                 if max(since, self._last_ready_at) < deadline:
-                    self._fail(generation, Unavailable())
+                    self._fail(flight, Unavailable())
 
 
-def _is_suspect(generation: Generation) -> bool:
-    return generation.engine_losses >= 2
+def _is_suspect(flight: Flight[Any]) -> bool:
+    return flight.engine_losses >= 2

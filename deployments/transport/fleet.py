@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ray.serve.handle import DeploymentHandle
 
@@ -85,20 +85,22 @@ class Owner(Protocol):
     def on_lost(self, member: Member) -> None: ...
 
 
+class Peers(NamedTuple):
+    handle: DeploymentHandle
+    # What its replicas say that they serve.
+    model_id: str
+
+
 class Fleet:
-    def __init__(
-        self,
-        handle: DeploymentHandle,
-        model_id: str,
-        owner: Owner,
-        on_fetched: Consume | None = None,
-    ) -> None:
-        self._handle = handle
-        self._model_id = model_id
+    def __init__(self, peers: Peers, owner: Owner, on_fetched: Consume | None = None) -> None:
+        self._handle, self._model_id = peers
         self._owner = owner
         self._on_fetched = on_fetched
         self._members: dict[int, Member] = {}
         self._tasks = {asyncio.create_task(self._discover_forever())}
+
+    def __contains__(self, member: Member) -> bool:
+        return member.address in self._members
 
     def accepting(self, heard_since: float = 0.0) -> list[Member]:
         members = self._members.values()

@@ -1,44 +1,19 @@
-"""A request in flight, with all that it takes to go on with it on other actors."""
+"""A request for text, in flight."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from deployments.metrics.tally import Tally
-from deployments.transport.endpoint import Mailbox
-from deployments.transport.fleet import Member
-from deployments.transport.job import Job, Prompt
-from engine.messages import Abort, Generate
+from deployments.transport.flight import Flight, Placement
+from deployments.transport.job import Job, Prompt, Update
+from engine.messages import Abort, Generate, TokenIds
 from postprocess.messages import Close, Delta, Open
 
 # About what a buffered delta takes in memory besides its text.
 _DELTA_BYTES = 200
 
-# A choice's index, and what it has gained.
-Update = tuple[int, Delta]
 # The tokens delivered so far, for each unfinished sample of a prompt.
 _Outputs = Mapping[int, Sequence[int]]
-
-
-class GenerationFailed(Exception):
-    """The request was accepted and cannot go on. The message is for the client."""
-
-
-class Stuck(GenerationFailed):
-    """By the request's own constraints."""
-
-
-class Unavailable(GenerationFailed):
-    def __init__(self) -> None:
-        super().__init__("No engine or postprocess replica became ready. Try again shortly.")
-
-
-@dataclass(frozen=True, slots=True)
-class Placement:
-    """One attempt. Its sequences are numbered from `first_id`, with ids that no other has."""
-
-    first_id: int
-    engine: Member
-    pool: Member
 
 
 @dataclass(slots=True)
@@ -48,34 +23,29 @@ class _Progress:
     last_at: float = 0.0
 
 
-class Generation:
+class Generation(Flight[Update]):
     def __init__(self, request_id: str, job: Job, arrived_at: float, tally: Tally) -> None:
-        self.request_id = request_id
+        super().__init__(request_id, arrived_at, tally)
         self.job = job
-        self.arrived_at = arrived_at
-        self.placement: Placement | None = None
         self.unfinished = {index: _Progress() for index in range(job.sequences)}
-        self.losses = self.engine_losses = 0
-        # Of what has come since the reader last waited for more. A burst is not the client's fault.
-        self.buffered_bytes = 0
-        self._reader_waits = False
         self._begun = False
-        self._tally = tally
-        self._inbox: Mailbox[Update | GenerationFailed] = Mailbox()
-        tally.add("vllm:prompt_tokens", sum(len(prompt.token_ids) for prompt in job.prompts))
 
-    async def __aiter__(self) -> AsyncIterator[list[Update]]:
-        while self.unfinished or self._inbox.items:
-            self._reader_waits = True
-            items = await self._inbox.take()
-            self.buffered_bytes, self._reader_waits = 0, False
-            if updates := [item for item in items if isinstance(item, tuple)]:
-                yield updates
-            if isinstance(items[-1], GenerationFailed):
-                raise items[-1]
+    @property
+    def load(self) -> int:
+        return len(self.unfinished)
+
+    @property
+    def num_ids(self) -> int:
+        return self.job.sequences
+
+    def fingerprint(self) -> TokenIds:
+        return self.job.prompts[0].fingerprint()
+
+    def count_admission(self) -> None:
+        self._tally.add("vllm:prompt_tokens", sum(len(one.token_ids) for one in self.job.prompts))
 
     def start(self, placement: Placement) -> list[int]:
-        """Ask for the unfinished sequences, each from its last delivered token. Returns their ids.
+        """Each unfinished sequence goes on from its last delivered token.
 
         A search has delivered nothing until it is over, so it starts again.
         """
@@ -90,11 +60,11 @@ class Generation:
         return [placement.first_id + index for index in self.unfinished]
 
     def withdraw(self) -> list[int]:
-        """Abort the attempt, if there is one. Returns the ids that it still had."""
         placement, self.placement = self.placement, None
         if placement is None or not self.unfinished:
             return []
         sequence_ids = [placement.first_id + index for index in self.unfinished]
+        assert placement.pool is not None
         # Each follows its request down the same link, so it cannot arrive first.
         placement.engine.send(Abort(sequence_ids))
         placement.pool.send(Close(sequence_ids))
@@ -112,9 +82,6 @@ class Generation:
         if delta.finish_reason:
             self._book(self.placement, len(self.unfinished), len(self.unfinished) - 1)
             del self.unfinished[index]
-
-    def fail(self, error: GenerationFailed) -> None:
-        self._inbox.put(error)
 
     def _deliver(self, index: int, choice: _Progress, delta: Delta, now: float) -> None:
         if choice.delivered:
@@ -138,6 +105,7 @@ class Generation:
         self, placement: Placement, prompt: Prompt, first_id: int, outputs: _Outputs | None
     ) -> None:
         job, engine, pool = self.job, placement.engine, placement.pool
+        assert pool is not None
         scored = prompt.sampling.prompt_logprobs is not None
         generate = Generate(
             first_id=first_id,
@@ -159,6 +127,7 @@ class Generation:
             text=job.text,
             engine=engine.address,
             reply_to=pool.reply_to,
+            vocabulary=job.vocabulary,
             outputs=outputs,
             ranking=prompt.ranking,
             scored_prompt_start=int(prompt.token_ids[0]) if scored else None,
@@ -170,11 +139,6 @@ class Generation:
         samples = range(self.job.sequences_per_prompt)
         left = (self.unfinished.get(first + sample) for sample in samples)
         return {sample: one.delivered.copy() for sample, one in enumerate(left) if one}
-
-    def _book(self, placement: Placement, before: int, after: int) -> None:
-        placement.engine.open_sequences += after - before
-        placement.pool.open_sequences += after - before
-        placement.engine.backlog.resize(before, after)
 
     def _count_finish(self, index: int, choice: _Progress, reason: str) -> None:
         tally = self._tally

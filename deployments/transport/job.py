@@ -3,8 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from engine.messages import Image, SamplingParams, SearchParams, TokenIds
-from postprocess.messages import RankingParams, TextParams
+from postprocess.messages import Delta, RankingParams, TextParams
+
+# A choice's index, and what it has gained.
+Update = tuple[int, Delta]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +44,8 @@ class Job:
     text: TextParams
     priority: int = 0
     salt: bytes = b""
+    # The model's place among those whose vocabularies the pool has.
+    vocabulary: int = 0
 
     @property
     def sequences_per_prompt(self) -> int:
@@ -46,3 +54,14 @@ class Job:
     @property
     def sequences(self) -> int:
         return len(self.prompts) * self.sequences_per_prompt
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EmbeddingJob:
+    # The inputs, end to end.
+    token_ids: TokenIds
+    lengths: NDArray[np.int64]
+    # How much of each vector is wanted, and whether that is to have length 1.
+    dimensions: int
+    normalizes: bool
+    priority: int = 0

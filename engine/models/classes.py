@@ -63,6 +63,8 @@ class ModelClass:
 
     @property
     def _auto(self) -> Any:
+        if self._config.runner == "pooling":
+            return transformers.AutoModel
         if self._is_wrapper:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
@@ -97,8 +99,9 @@ class ModelClass:
             if checkpoint.shape_of(name):
                 checkpoint.read(name, tuple(shape))  # It refuses, and names the file.
             raise StartupError(f"{name} does not have the shape {list(shape)} of config.json")
-        if report["missing_keys"]:
-            raise StartupError(f"the checkpoint lacks the tensor {min(report['missing_keys'])}")
+        # BERT's own pooler plays no part in an embedding, and many checkpoints leave it out.
+        if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
+            raise StartupError(f"the checkpoint lacks the tensor {min(missing)}")
         return model.eval(), sorted(report["unexpected_keys"])
 
 

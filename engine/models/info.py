@@ -26,14 +26,14 @@ class ModelInfo:
 
 
 def read_info(config: EngineConfig) -> ModelInfo:
-    source = _read_config(config)
+    source = read_config(config)
     text = source.get_text_config()
     dual_chunks = getattr(source, "dual_chunk_attention_config", None)
     refuse_unless("dual_chunk_attention_config", dual_chunks, (None,))
     refuse_unless("is_encoder_decoder", getattr(source, "is_encoder_decoder", False), (False,))
     format = _read_format(config, source)
 
-    longest, short = _longest_contexts(text)
+    longest, short = longest_contexts(text)
     native = _choose_native(config, source, config.max_model_len or longest, format)
     if native:
         _check_split(native, config.tensor_parallel_size)
@@ -78,7 +78,7 @@ def _choose_native(
 ) -> Family | None:
     try:
         refuse_unless("model_impl", config.model_impl, ("auto", "native"))
-        return _native_family(source, context)
+        return _native_family(source, context, needs_head=config.runner != "pooling")
     except StartupError as error:
         if config.model_impl == "native":
             raise
@@ -99,7 +99,7 @@ def _check_split(family: Family, ranks: int) -> None:
         )
 
 
-def _native_family(source: Any, max_model_len: int) -> Family:
+def _native_family(source: Any, max_model_len: int, needs_head: bool) -> Family:
     text = source.get_text_config()
     refuse_unless("model_type", text.model_type, tuple(FAMILIES))
     # A class from the model's own repository may have other fields, and mean other things.
@@ -108,11 +108,12 @@ def _native_family(source: Any, max_model_len: int) -> Family:
     if text is not source:
         refuse_unless("model_type", source.model_type, tuple(WRAPPERS))
     architecture = family.architecture if text is source else WRAPPERS[source.model_type]
-    refuse_unless("architectures", source.architectures, (None, [architecture]))
+    headless = [] if needs_head else [[architecture.replace("ForCausalLM", "Model")]]
+    refuse_unless("architectures", source.architectures, (None, [architecture], *headless))
     return family(text, max_model_len)
 
 
-def _read_config(config: EngineConfig) -> Any:
+def read_config(config: EngineConfig) -> Any:
     fields = read_config_fields(config)
     if not isinstance(family := fields.get("model_type"), str) or family not in CONFIG_MAPPING:
         if "auto_map" not in fields:
@@ -146,7 +147,7 @@ def _names_a_native_class(fields: dict[str, Any]) -> bool:
     return family is not None and fields.get("architectures") == [family.architecture]
 
 
-def _longest_contexts(text: Any) -> tuple[int, int]:
+def longest_contexts(text: Any) -> tuple[int, int]:
     """The model's own, and that of longrope's short factors. 0 for one that it lacks."""
     longest, short = getattr(text, "max_position_embeddings", None) or 0, 0
     parameters = getattr(text, "rope_parameters", None) or {}

@@ -80,25 +80,35 @@ class Loader:
             decoder = WrappedDecoder(model := self._class.load(dtype).to(kernels.device))
         return decoder, VisionTower(model, vision, self._config, dtype) if vision else None
 
+    def load_without_head(self, family: Family, kernels: Kernels) -> Model:
+        """For its hidden states alone. Such a checkpoint may have its tensors at the top."""
+        root = self._open(kernels)
+        return family.load(root if (root / "embed_tokens").exists else _text_model(root), None)
+
     @property
     def _declares_tie(self) -> bool:
         source = self._info.source
         configs = source, source.get_text_config()
         return any(getattr(config, "tie_word_embeddings", False) for config in configs)
 
-    def _load_native(self, family: Family, kernels: Kernels) -> Model:
+    def _open(self, kernels: Kernels) -> Scope:
         weights, encoding = open_weights(self._config, kernels.device), self._expert_encoding
         group_size = encoding.group_size if encoding else None
         root = Scope(weights, self._info.format, kernels, ranks=self._ranks, group_size=group_size)
         is_random = self._config.load_format == "dummy"
         if is_random or self._info.format.encoding is None:
             root = replace(root, expert_encoding=self._expert_encoding, encoding=self._encoding)
-        if is_random:
-            root = replace(root, format=Floats())
-        models = (root / name for name in _TEXT_MODELS)
-        model = next((one for one in models if (one / "embed_tokens").exists), root / "model")
+        return replace(root, format=Floats()) if is_random else root
+
+    def _load_native(self, family: Family, kernels: Kernels) -> Model:
+        model = _text_model(root := self._open(kernels))
         head = next((root / name for name in _HEADS if (root / name).exists), None)
         # A vision model's two configs may disagree about the tie, so its files settle it.
         if self._declares_tie and (head is None or family.config is self._info.source):
             return family.load(model, None)
         return family.load(model, head or root / "lm_head")
+
+
+def _text_model(root: Scope) -> Scope:
+    models = (root / name for name in _TEXT_MODELS)
+    return next((one for one in models if (one / "embed_tokens").exists), root / "model")

@@ -2,6 +2,7 @@
 
 import ctypes
 import pickle
+import posixpath
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -51,9 +52,10 @@ class _Stored(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, folder: str = "") -> None:
+        """`folder` is one within the model's."""
         self._stored: dict[str, _Stored] = {}
-        for file in _weight_files(config):
+        for file in _weight_files(config, folder):
             with _blaming(file):
                 self._stored |= {name: _Stored(file, shape) for name, shape in _shapes_in(file)}
         self._modules = {
@@ -88,13 +90,13 @@ class Checkpoint:
         return name in self._modules
 
 
-def open_weights(config: EngineConfig, device: torch.device) -> Weights:
-    return RandomWeights(device) if config.load_format == "dummy" else Checkpoint(config)
+def open_weights(config: EngineConfig, device: torch.device, folder: str = "") -> Weights:
+    return RandomWeights(device) if config.load_format == "dummy" else Checkpoint(config, folder)
 
 
-def _weight_files(config: EngineConfig) -> list[Path]:
+def _weight_files(config: EngineConfig, folder: str) -> list[Path]:
     first_absence = None
-    for single in _FILES[config.load_format]:
+    for single in (posixpath.join(folder, name) for name in _FILES[config.load_format]):
         index_name = f"{single}.index.json"
         # With the one file at hand, a start needs no word from the hub that there is no index.
         is_whole = is_on_disk(config, single) and not is_on_disk(config, index_name)

@@ -10,7 +10,7 @@ import pytest
 
 from deployments.api.jobs.forms.calls import CallGrammar, string_kinds
 from deployments.api.jobs.forms.grammars import GrammarWriter
-from deployments.api.structures import Function
+from deployments.api.requests.inputs import Function
 from engine.constraints.matchers import Compiler
 from engine.messages import Constraint, SamplingParams
 from postprocess.markup.formats import CALL_FORMATS, REASONING_FORMATS

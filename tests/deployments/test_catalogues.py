@@ -5,12 +5,11 @@ import random
 
 import pytest
 
-from deployments.api.errors import ApiError
 from deployments.config import Config
 from deployments.model_card import read_model
 from engine.config import StartupError
 from tests.beams import ITEMS
-from tests.pipeline import Pipeline
+from tests.pipeline import Pipeline, Refusal
 
 LONG = "a very long name " * 8
 
@@ -43,7 +42,7 @@ def test_random_catalogues_give_as_many_whole_members_as_there_are(pipeline, sma
 
 
 def test_a_catalogue_with_nothing_left_is_refused_at_once(pipeline):
-    with pytest.raises(ApiError, match="structured_outputs: the catalogue has no item left"):
+    with pytest.raises(Refusal, match="structured_outputs: the catalogue has no item left"):
         found(pipeline, 2, {"choice": ["the end", LONG]}, bad_words=["end"], max_tokens=9)
 
 

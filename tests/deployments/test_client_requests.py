@@ -126,7 +126,7 @@ def test_truncation_on_the_right_keeps_the_start(as_ids):
         "truncate_prompt_tokens": 9,
         "truncation_side": "right",
     }
-    [prompt] = jobs_with().completion(json.dumps(body).encode())[1].prompts
+    [prompt] = jobs_with().job(body).prompts
     assert prompt.token_ids.tolist() == ids[:9]
 
 
@@ -182,7 +182,7 @@ def test_a_budget_leaves_alone_an_answer_that_does_not_reason(small_model):
     pipeline = Pipeline(
         small_model.name, OWN["hermes"] + "{{ '<think></think>' if enable_thinking is false }}"
     )
-    assert chat_job(pipeline.jobs, thinking_token_budget=1).prompts[0].sampling.constraint
+    assert chat_job(pipeline.reading, thinking_token_budget=1).prompts[0].sampling.constraint
     free, budgeted = (
         pipeline.ask(**ASKED, max_tokens=12, **more) for more in ({}, {"thinking_token_budget": 1})
     )
@@ -246,8 +246,8 @@ RESPONSE_TEMPLATE = {
 def test_a_checkpoints_own_response_template_reads_its_calls(small_model, tmp_path):
     folder = with_tokenizer(small_model, tmp_path, response_template=RESPONSE_TEMPLATE)
     pipeline, tools = Pipeline(folder, OWN["unknown"]), [tool("f", record(n=AGE))]
-    assert prompt_of(pipeline.jobs, **ASKED, tools=tools).startswith("TOOLS")
-    markup = chat_job(pipeline.jobs, tools=tools).text.markup
+    assert prompt_of(pipeline.reading, **ASKED, tools=tools).startswith("TOOLS")
+    markup = chat_job(pipeline.reading, tools=tools).text.markup
     text = '<hm>Hm.</hm>So: CALL f WITH {"n": "7"} AND CALL g WITH {}'
     for cuts in ((), range(len(text))):
         assert parse(markup, text, cuts) == ("Hm.", "So: ", [["f", '{"n": 7}'], ["g", "{}"]])

@@ -7,9 +7,10 @@ import pytest
 import yaml
 
 from deployments import cli
-from deployments.api.schema import UNSUPPORTED, ChatRequest, CompletionRequest
+from deployments.api.routes import ROUTES
 from deployments.config import Config
 from deployments.local.environment import serve_settings
+from deployments.local.launch import check_port
 from deployments.model_card import read_model
 from engine.config import StartupError
 from tests.e2e.server import ROOT
@@ -54,7 +55,7 @@ def test_a_port_in_use_is_refused():
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(StartupError, match=f"cannot listen on 127.0.0.1:{port}"):
-            cli._check_port("127.0.0.1", port)
+            check_port("127.0.0.1", port)
 
 
 def test_serve_yaml_is_local_and_sets_what_the_command_does():
@@ -105,9 +106,14 @@ def test_generation_config_gives_defaults_and_eos_ids(tiny_llama, tmp_path):
         read_model(config)
 
 
-def test_the_manual_lists_every_request_field():
-    manual = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text()))
-    assert {*ChatRequest.model_fields, *CompletionRequest.model_fields, *UNSUPPORTED} <= manual
+def test_the_manual_has_every_route_and_request_field():
+    pages = "api.md", "responses-and-messages.md", "embeddings.md"
+    manual = " ".join((ROOT / "docs" / page).read_text() for page in pages)
+    words = set(re.findall(r"`(\w+)[`.:]", manual))
+    for path, route in ROUTES.items():
+        assert path.replace(":path", "") in (ROOT / "docs" / "api.md").read_text()
+        if route.body:
+            assert {*route.body.model_fields, *route.body.unsupported} - words == set()
 
 
 def test_a_key_comes_from_the_flag_or_else_the_environment_and_is_never_shown(monkeypatch):

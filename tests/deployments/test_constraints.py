@@ -8,11 +8,11 @@ import jsonschema
 import numpy as np
 import pytest
 
-from deployments.transport.generation import Stuck
 from engine.constraints.matchers import GrammarMatcher
 from engine.messages import Constraint
 from tests.beams import ITEMS, assert_same_beams, exhaustive
 from tests.engine.driving import request
+from tests.pipeline import Refusal
 from tests.schemas import SCHEMAS, record
 
 EOS = 2
@@ -113,7 +113,7 @@ def test_bad_words_bar_the_token_that_would_complete_one(pipeline, small_model):
 
 def test_a_request_that_no_token_can_follow_fails_alone(small_model, pipeline):
     letters = [small_model.tokenizer.encode(letter)[0] for letter in "th"]
-    with pytest.raises(Stuck, match="allow no next token"):
+    with pytest.raises(Refusal, match="allow no next token"):
         pipeline.ask(
             **body(1, regex="the"), bad_words=["e"], logit_bias=dict.fromkeys(letters, 100)
         )
@@ -123,7 +123,7 @@ def test_a_request_that_no_token_can_follow_fails_alone(small_model, pipeline):
 def test_a_slow_mask_holds_up_no_other_request(pipeline, monkeypatch):
     engine, release = pipeline.engine, threading.Event()
     monkeypatch.setattr(GrammarMatcher, "consume", lambda *_: release.wait(60))
-    _, job = pipeline.jobs.completion(json.dumps(body(regex="a+")).encode())
+    job = pipeline.reading.job(body(regex="a+"))
     slow = Constraint(grammar=job.prompts[0].sampling.constraint.grammar, ending=EOS)
     engine.receive(request([5], 2, constraint=slow))
     seen = []

@@ -3,52 +3,33 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack
-from itertools import count
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from deployments.config import Config
-from deployments.metrics.tally import Tally
-from deployments.transport.dispatcher import Dispatcher, QueueFull, RetriesExhausted
-from deployments.transport.endpoint import Report
-from deployments.transport.fleet import Member
-from deployments.transport.generation import GenerationFailed, Unavailable
+from deployments.transport.dispatcher import Dispatcher
+from deployments.transport.failures import Failure, QueueFull, RetriesExhausted, Unavailable
 from deployments.transport.job import Job, Prompt
 from engine.messages import Abort, Generate, SamplingParams
 from postprocess.messages import Close, Delta, TextParams
 from tests.deployments.loops import in_event_loop
+from tests.pipeline import SILENT, Tallies, hear, join, sent
 
 
 class Stage(AsyncExitStack):
     def __init__(self, **settings):
         super().__init__()
-        silent = SimpleNamespace(locate=SimpleNamespace(remote=asyncio.Future))
-        reporter = SimpleNamespace(tally=Tally(), relay=lambda *_: None)
-        self.dispatcher = Dispatcher(Config(model="m", **settings), "m", silent, silent, reporter)
-        self._addresses = count(1)
-        self.pool = self._join(self.dispatcher._pool)
-
-    def _join(self, fleet):
-        member = Member(next(self._addresses))
-        fleet._members[member.address] = member
-        member.num_slots, member.may_try_suspects = 2, True
-        self.hear(member)
-        return member
+        self.dispatcher = Dispatcher(Config(model="m", **settings), SILENT, SILENT, Tallies())
+        self.pool = join(self.dispatcher, self.dispatcher._pool)
 
     def engine(self):
-        engine = self._join(self.dispatcher._engines)
+        engine = join(self.dispatcher, self.dispatcher._engines, slots=2)
         self.hear(self.pool)
         return engine
 
     def hear(self, member, draining=False):
-        member.accepting = not draining
-        if not draining:
-            member.open_until = time.monotonic()
-        self.dispatcher.on_report(
-            member, Report(draining=draining, sequences_of_others=0, snapshot=None)
-        )
+        hear(self.dispatcher, member, draining)
 
     def kill(self, engine):
         del self.dispatcher._engines._members[engine.address]
@@ -64,11 +45,6 @@ class Stage(AsyncExitStack):
         delta = Delta(generation.placement.first_id + choice, text, [token], 1, finish, None)
         self.dispatcher._route([delta])
         return delta
-
-
-def sent(member):
-    messages, member._unsent.items = member._unsent.items, []
-    return messages
 
 
 async def read_all(generation):
@@ -89,10 +65,10 @@ async def test_a_client_that_stops_reading_is_cut_off_and_others_go_on():
         assert (sent(engine)[-1], sent(stage.pool)[-1]) == (Abort(stalled_ids), Close(stalled_ids))
         late_reader = aiter(stalled)
         assert len(await anext(late_reader)) == 5
-        with pytest.raises(GenerationFailed, match="too slowly"):
+        with pytest.raises(Failure, match="too slowly"):
             await anext(late_reader)
     assert engine.open_sequences == stage.pool.open_sequences == 0
-    assert not stage.dispatcher._generation_of
+    assert not stage.dispatcher._flight_of
 
 
 @in_event_loop
@@ -111,7 +87,7 @@ async def test_only_unfinished_choices_go_on_each_from_its_last_token():
         stage.emit(generation, 4, finish="stop")
         stage.emit(generation, 5, finish="stop")
         assert [index for index, _ in await read_all(generation)] == [0, 1, 2, 3, 4, 4, 5]
-    assert not stage.dispatcher._generation_of
+    assert not stage.dispatcher._flight_of
 
 
 @in_event_loop

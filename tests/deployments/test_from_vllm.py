@@ -12,6 +12,7 @@ from deployments import cli
 from deployments.config import Config
 from deployments.from_vllm import flags
 from deployments.from_vllm.parser import flag_of
+from deployments.local import launch
 from engine.config import StartupError
 
 PLAIN = Config(model="m")
@@ -29,7 +30,7 @@ def refusal_of(line, capsys):
     with (
         patch.object(sys, "argv", argv),
         patch.object(signal, "signal"),
-        patch.object(cli, "_check_port", side_effect=AssertionError("it was not refused")),
+        patch.object(launch, "check_port", side_effect=AssertionError("it was not refused")),
         pytest.raises(SystemExit) as ending,
     ):
         cli.main()
@@ -177,7 +178,8 @@ def test_every_listed_flag_is_taken_at_its_harmless_values_and_else_refused_by_n
             text = json.dumps(value) if isinstance(value, list | dict) else str(value)
             line = f"m {flag_of(key)} {shlex.quote(text)}"
             if value is None or value in harmless:
-                assert config_of(line) == Config.parse({"model": "m", key: value}) == PLAIN
+                expected = Config(model="m", runner="pooling") if value == "embed" else PLAIN
+                assert config_of(line) == Config.parse({"model": "m", key: value}) == expected
                 continue
             with pytest.raises(StartupError) as refusal:
                 config_of(line)
@@ -231,11 +233,11 @@ def test_paths_are_made_absolute_but_a_templates_text_is_not(tmp_path, monkeypat
     (tmp_path / "m").mkdir()
     (tmp_path / "chat.jinja").touch()
     line = "m --download-dir new --chat-template chat.jinja --catalogues.a a.txt --catalogues.b=~/b"
-    config = cli._with_absolute_paths(config_of(line))
+    config = launch._with_absolute_paths(config_of(line))
     paths = config.model, config.download_dir, config.chat_template, *config.catalogues.values()
     assert paths == tuple(str(tmp_path / n) for n in ("m", "new", "chat.jinja", "a.txt", "home/b"))
     assert config.model_names == ("m",)
 
     text = "{{ messages[0].content }} " * 500
-    config = cli._with_absolute_paths(config_of(f"m --chat-template '{text}'"))
+    config = launch._with_absolute_paths(config_of(f"m --chat-template '{text}'"))
     assert (config.chat_template, config.download_dir) == (text, None)

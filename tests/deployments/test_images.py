@@ -10,7 +10,7 @@ from PIL import Image
 
 from deployments.api.errors import ApiError
 from deployments.config import Config
-from deployments.transport.dispatcher import QueueFull
+from deployments.transport.failures import QueueFull
 from preprocess.pictures import Picture
 from tests.deployments.loops import in_event_loop
 from tests.imaging import load, loader_of, prepare
@@ -58,7 +58,7 @@ def after_a_good_one(source):
 def refusal(model, messages, **settings):
     with pytest.raises(ApiError) as raised:
         prepare(model, messages, **settings)
-    assert raised.value.body["error"]["param"] == "messages"
+    assert raised.value.param == "messages"
     return raised.value.status, str(raised.value)
 
 

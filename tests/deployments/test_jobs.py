@@ -7,16 +7,18 @@ from hypothesis import strategies as st
 
 from deployments.api.errors import ApiError
 from deployments.api.jobs.body import parse_object
-from deployments.api.jobs.builder import JobBuilder
-from deployments.api.schema import ChatRequest, CompletionRequest, ModelDefaults
+from deployments.api.protocols.completions.bodies import ChatBody, CompletionBody
+from deployments.api.protocols.error_shapes import OPENAI_ERRORS
+from deployments.api.reading.tasks import ModelSetup
+from deployments.api.requests.sampling import ModelDefaults
+from deployments.api.routes import ROUTES
 from deployments.config import Config
 from deployments.model_card import read_model
-from engine.snapshot import Room
 from preprocess.prompts import PromptEncoder
 from tests.models import SMOLLM
+from tests.reading import Reading, path_of
 
 CONFIG = Config(model=SMOLLM, max_model_len=100)
-ROOM = Room(max_model_len=32000, max_beams=1024, kv_blocks=2000)
 BEAMS = {"use_beam_search": True}
 BAD_STRUCTURES = [
     {},
@@ -46,9 +48,8 @@ def job_for(model):
 
     def build(defaults=None, **fields):
         card_now = replace(card, defaults=ModelDefaults(**defaults or {}))
-        jobs = JobBuilder(CONFIG, card_now, encoder, None, lambda: ROOM)
-        route = jobs.chat if "messages" in fields else jobs.completion
-        return route(json.dumps({"prompt": "Hello"} | fields).encode())[1]
+        jobs = Reading(ModelSetup(config=CONFIG, card=card_now, encoder=encoder))
+        return jobs.job({"prompt": "Hello"} | fields)
 
     return build
 
@@ -153,7 +154,8 @@ def job_for(model):
 def test_a_bad_field_is_a_400_that_names_it(job_for, fields):
     with pytest.raises(ApiError) as refusal:
         job_for(**fields)
-    error, field = refusal.value.body["error"], next(iter(fields))
+    ROUTES[path_of(fields)].name_field_of(refusal.value)
+    error, field = OPENAI_ERRORS.body(refusal.value)["error"], next(iter(fields))
     assert (error["code"], error["param"]) == (400, field)
     assert field in error["message"]
 
@@ -168,7 +170,7 @@ def test_the_context_error_gives_all_three_sizes(job_for):
 
 
 def test_nulls_unknown_fields_and_neutral_values_change_nothing(job_for):
-    extras = dict.fromkeys([*CompletionRequest.model_fields.keys() - {"prompt", "seed"}, "tools"])
+    extras = dict.fromkeys([*CompletionBody.model_fields.keys() - {"prompt", "seed"}, "tools"])
     extras |= {"best_of": 3, "user": "u", "logprobs": False, "echo": False, "tool_choice": "none"}
     plain, padded = job_for(seed=1), job_for(seed=1, **extras)
     assert (padded.prompts[0].sampling, padded.text) == (plain.prompts[0].sampling, plain.text)
@@ -213,9 +215,9 @@ def test_truncation_keeps_the_tail_of_a_prompt_of_any_length(job_for, model, kee
 
 
 def test_a_catalogue_is_compiled_once(model):
-    jobs = JobBuilder(CONFIG, *model[:2], None, lambda: ROOM)
-    body = json.dumps({"prompt": "a", "structured_outputs": {"choice": ["b", "c"]}}).encode()
-    first, second = (jobs.completion(body)[1].prompts[0].sampling.constraint for _ in range(2))
+    jobs = Reading(ModelSetup(config=CONFIG, card=model[0], encoder=model[1]))
+    body = {"prompt": "a", "structured_outputs": {"choice": ["b", "c"]}}
+    first, second = (jobs.job(body).prompts[0].sampling.constraint for _ in range(2))
     assert first.catalogue is second.catalogue
 
 
@@ -250,14 +252,14 @@ json_values = st.recursive(
 @settings(max_examples=1000)
 @given(
     route=st.sampled_from([{}, {"messages": HELLO}]),
-    field=st.sampled_from(sorted(ChatRequest.model_fields | CompletionRequest.model_fields)),
+    field=st.sampled_from(sorted(ChatBody.model_fields | CompletionBody.model_fields)),
     value=json_values,
 )
 def test_any_value_of_any_field_gives_a_job_that_fits_or_a_4xx(job_for, route, field, value):
     try:
         job = job_for(**route | {field: value})
     except ApiError as error:
-        status, reply = error.status, error.response().body
+        status, reply = error.status, OPENAI_ERRORS.response(error).body
     else:
         assert all(len(one.token_ids) + one.sampling.max_tokens <= 100 for one in job.prompts)
         return

@@ -15,7 +15,11 @@ TOKENS, RUNNING = "vllm:generation_tokens", "vllm:num_requests_running"
 
 
 def samples(totals, model="m"):
-    families = text_string_to_metric_families(render(totals, model).decode())
+    return samples_of({(model, key): value for key, value in totals.items()}, [model])
+
+
+def samples_of(totals, models):
+    families = text_string_to_metric_families(render(totals, models).decode())
     return [sample for family in families for sample in family.samples]
 
 
@@ -37,6 +41,26 @@ def test_a_histogram_equals_prometheus_clients_own():
     assert [(one.name, one.labels.get("le"), one.value) for one in ours] == [
         (one.name, one.labels.get("le"), one.value) for one in expected
     ]
+
+
+def test_each_model_has_its_own_series_and_the_shared_ones_have_no_name_unless_it_is_alone():
+    errors, open_requests = ("rayloom:request_errors", "401"), ("rayloom:open_requests", "")
+    totals = {("a", (TOKENS, "")): 5, ("a", errors): 1, (None, errors): 2, (None, open_requests): 3}
+
+    def by_model(name, models):
+        named = [one for one in samples_of(totals, models) if one.name.startswith(name)]
+        assert len({str(one.labels) for one in named}) == len(named)
+        return {one.labels["model_name"]: one.value for one in named}
+
+    assert by_model(TOKENS, ["a", "b"]) == {"a": 5, "b": 0}
+    assert (by_model(errors[0], ["a", "b"]), by_model(errors[0], ["a"])) == (
+        {"a": 1, "": 2},
+        {"a": 3},
+    )
+    assert (by_model(open_requests[0], ["a", "b"]), by_model(open_requests[0], ["a"])) == (
+        {"": 3},
+        {"a": 3},
+    )
 
 
 def test_a_models_name_stays_text():

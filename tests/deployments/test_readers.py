@@ -17,12 +17,12 @@ import pytest
 from deployments.api.errors import ApiError
 from deployments.api.reading import readers as readers_module
 from deployments.api.reading.readers import Readers
-from deployments.api.reading.tasks import ReaderSetup, Task, TaskRunner
+from deployments.api.reading.tasks import Outlook, Task, TaskRunner
 from deployments.config import Config
-from deployments.model_card import load_preprocessing, read_model
 from engine.snapshot import Room
 from postprocess.vocabulary import Vocabulary
 from tests.deep_grammars import SHAPES, chained_refs, chained_rules
+from tests.reading import path_of, setup_of
 
 # It renders a chat that starts with "hang" for hours.
 TEMPLATE = """{% if messages[0].content.startswith("hang") %}
@@ -37,13 +37,10 @@ ROOM = Room(max_model_len=16000, max_beams=1024, kv_blocks=1000)
 @pytest.fixture(scope="module")
 def setup(small_model):
     config = Config(model=small_model.name, chat_template=TEMPLATE, max_reading_bytes=2**28)
-    card, tokenizer = read_model(config)
-    vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str())
+    setup = setup_of(config)
+    vocabulary, card = Vocabulary(setup.encoder._backend.to_str()), setup.card
     tokens = pickle.dumps(vocabulary.for_grammars(card.vocab_size, card.eos_token_ids))
-    encoder, _ = load_preprocessing(config, tokenizer)
-    return ReaderSetup(
-        config=config, card=card, encoder=encoder, family=None, packed_tokens=zlib.compress(tokens)
-    )
+    return replace(setup, packed_tokens=zlib.compress(tokens))
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +51,7 @@ def run():
 
 @pytest.fixture(scope="module")
 def readers(setup, run):
-    readers = Readers(setup)
+    readers = Readers([setup])
     run(readers.start())
     yield readers
     readers.close()
@@ -63,17 +60,17 @@ def readers(setup, run):
 
 @contextlib.contextmanager
 def time_limit(readers, seconds):
-    usual = readers._setup
-    readers._setup = replace(
-        usual, config=usual.config.model_copy(update={"max_reading_s": seconds})
-    )
+    [usual] = readers._models
+    readers._models = [
+        replace(usual, config=usual.config.model_copy(update={"max_reading_s": seconds}))
+    ]
     yield
-    readers._setup = usual
+    readers._models = [usual]
 
 
 def task(**fields):
-    route = "chat" if "messages" in fields else "completion"
-    return Task(route, json.dumps({"prompt": "a", "seed": 1} | fields).encode(), ROOM)
+    body = json.dumps({"prompt": "a", "seed": 1} | fields).encode()
+    return Task(path_of(fields), body, [Outlook(ROOM)])
 
 
 def processes(readers):
@@ -84,19 +81,19 @@ def refusal(run, work):
     with pytest.raises(ApiError) as raised:
         run(work)
     assert raised.value.status == 400
-    return raised.value.body["error"]["param"], str(raised.value)
+    return raised.value.param, str(raised.value)
 
 
 def test_a_reader_gives_what_reading_in_place_does(readers, setup, run):
-    in_place = TaskRunner(setup, lambda field: None)
+    in_place = TaskRunner([setup], lambda field: None)
     one = task(prompt="Some words. " * 999, n=2, stop=["a"], guided_regex="a+")
-    found, expected = run(readers.run(one)), in_place.run(one)
+    found, expected = run(readers.run(one)).outcome, in_place.run(one).outcome
     [prompt], [wanted] = found.job.prompts, expected.job.prompts
     assert prompt.token_ids.tolist() == wanted.token_ids.tolist()
-    assert (prompt.sampling, found.job.text, found[1:]) == (
+    assert (prompt.sampling, found.job.text, found.reply._options) == (
         wanted.sampling,
         expected.job.text,
-        expected[1:],
+        expected.reply._options,
     )
     assert refusal(run, readers.run(task(n=0, **PADDING)))[0] == "n"
 
@@ -153,12 +150,12 @@ def test_a_grammar_that_crashes_its_compiler_costs_one_request(readers, run, str
     field, message = refusal(run, readers.run(task(structured_outputs=structure)))
     assert field == "structured_outputs"
     assert "nests too deeply" in message
-    assert run(readers.run(task(structured_outputs=chained_refs(50)))).job
+    assert run(readers.run(task(structured_outputs=chained_refs(50)))).outcome.job
 
 
 def test_a_body_that_takes_too_much_memory_is_refused(readers, run):
     body = b'{"prompt": "a", "ignored": [' + b"[]," * 10**7 + b"[]]}"
-    _, message = refusal(run, readers.run(Task("completion", body, ROOM)))
+    _, message = refusal(run, readers.run(Task("/v1/completions", body, [Outlook(ROOM)])))
     assert f"{2**28} bytes of memory" in message
 
 
@@ -176,7 +173,7 @@ def test_hanging_requests_hold_up_no_other_and_end_with_their_clients(readers, r
         async with readers._ordinary:  # Its turn comes once each of those has had one.
             await asyncio.sleep(0.5)
         monkeypatch.setattr(readers_module, "_QUICK_S", 20)
-        assert (await readers.run(task(**PADDING))).job
+        assert (await readers.run(task(**PADDING))).outcome.job
         assert not any(one.done() for one in hanging)
         assert len(processes(readers)) <= 5
         for one in hanging:
@@ -194,7 +191,15 @@ def test_a_dead_template_and_dead_idle_readers_are_replaced(readers, run):
         process.kill()
     readers._template._process.wait()
     run(asyncio.sleep(0.2))
-    assert run(readers.run(task(**PADDING))).job
+    assert run(readers.run(task(**PADDING))).outcome.job
+
+
+def test_new_limits_hold_in_place_and_in_readers(readers, setup, run):
+    tight = replace(setup, config=setup.config.model_copy(update={"max_choices": 2}))
+    run(readers.reconfigure([tight]))
+    assert [refusal(run, readers.run(task(n=3, **more)))[0] for more in ({}, PADDING)] == ["n"] * 2
+    run(readers.reconfigure([setup]))
+    assert run(readers.run(task(n=3, **PADDING))).outcome.job.n == 3
 
 
 def test_no_deep_or_wide_grammar_that_passes_kills_an_engine(readers, setup, run):
@@ -204,7 +209,7 @@ def test_no_deep_or_wide_grammar_that_passes_kills_an_engine(readers, setup, run
             for power in (rng.uniform(1, 2.3), rng.uniform(2.3, 3.3), rng.uniform(3.3, 4.3)):
                 try:
                     found = run(readers.run(task(structured_outputs=shape(int(10**power)))))
-                    passed.append(found.job.prompts[0].sampling)
+                    passed.append(found.outcome.job.prompts[0].sampling)
                 except ApiError:
                     refused += 1
                     break

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deployments.api.errors import ApiError
-from deployments.api.replies.openai import CompletionReply
+from deployments.api.protocols.completions.replies import CompletionReply
 from deployments.api.replies.pieces import LongList, json_pieces
 from deployments.api.replies.writer import ReplyWriter
 from postprocess import messages, search
 from tests.deployments.loops import in_event_loop
-from tests.pipeline import Pipeline
+from tests.pipeline import Pipeline, Refusal
 
 LIMIT = 200_000
 CHAT = {"messages": [{"role": "user", "content": "word " * 300}]}
@@ -55,14 +55,14 @@ def test_pieces_join_to_the_same_json(value, rng):
 )
 def test_a_reply_that_is_sure_to_be_too_large_is_refused_before_any_work(limited, body):
     with pytest.raises(ApiError, match=f"reply would take .* over the limit of {LIMIT}"):
-        limited._prepare(body)
+        limited.reading.read(body)
 
 
 def test_output_that_may_end_early_is_refused_only_once_it_is_too_large(limited):
     body = {"prompt": "a", "max_tokens": 120, "logprobs": 20, "temperature": 0}
     assert limited.ask(**body, logit_bias={2: 100})["usage"]["completion_tokens"] == 1
     assert len(limited.ask(**body, ignore_eos=True, stream=True)) == 120
-    with pytest.raises(ApiError, match="use stream"):
+    with pytest.raises(Refusal, match="use stream"):
         limited.ask(**body, logit_bias={2: -100})
 
 
@@ -78,7 +78,7 @@ def test_output_that_may_end_early_is_refused_only_once_it_is_too_large(limited)
 def test_the_estimate_is_near_the_real_size(limited, body):
     body = body | {"max_tokens": 20, "ignore_eos": True, "seed": 0}
     real = len(json.dumps(limited.ask(**body), separators=(",", ":")))
-    size = limited._prepare(body)[1]._size
+    size = limited.reading.read(body).reply.size
     assert 0.8 * real < size.without_output + body["n"] * 20 * size.per_output_token < 3 * real
 
 
@@ -107,7 +107,7 @@ def test_a_reply_is_the_same_in_runs_and_slices_of_any_size(pipeline, body, monk
 @in_event_loop
 async def test_a_large_reply_is_sent_in_parts_as_it_is_made(pipeline, stream, monkeypatch):
     body = {"prompt": "word " * 900, "n": 400, "echo": True, "stream": stream}
-    reply, made, sent = pipeline._prepare(body)[1], [], []
+    reply, made, sent = pipeline.reading.read(body).reply, [], []
     choice = CompletionReply._choice
     monkeypatch.setattr(
         CompletionReply, "_choice", lambda *a, **k: made.append(0) or choice(*a, **k)

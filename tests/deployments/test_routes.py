@@ -1,15 +1,17 @@
 """The routes that need no engine, called in this process."""
 
 import asyncio
-import json
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
-from deployments.api.routes import Routes
+from deployments.api.app import Api
+from deployments.api.routes import ROUTES
+from deployments.api.served import ServedModel
 from deployments.config import Config
 from engine.snapshot import Room
+from tests import pipeline
 
 NAMES = ["team/big/model", "short"]
 
@@ -18,19 +20,14 @@ def routes_of(kv_blocks=1000, **settings):
     config = Config(model="m", served_model_name=NAMES, **settings)
     card = SimpleNamespace(name=NAMES[0], max_model_len=4096)
     room = Room(16 * kv_blocks, 1024, kv_blocks) if kv_blocks else None
-    return Routes(config, card, Mock(), SimpleNamespace(room=room), Mock())
+    setup = SimpleNamespace(card=card, family=None)
+    return Api([ServedModel(setup, SimpleNamespace(room=room, config=config))], Mock(), Mock())
 
 
 def call(routes, path, method="GET", key=None):
-    headers = [(b"authorization", f"Bearer {key}".encode())] if key else []
-    scope = {"type": "http", "method": method, "path": path, "query_string": b""}
-    sent = []
-
-    async def send(message):
-        sent.append(message)
-
-    asyncio.run(routes.app(scope | {"headers": headers}, None, send))
-    return sent[0]["status"], json.loads(sent[1]["body"])
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    answer = asyncio.run(pipeline.call(routes, path, None, headers, method))
+    return answer.status, answer.json()
 
 
 def test_every_name_is_listed_and_can_be_fetched():
@@ -61,7 +58,30 @@ def test_a_model_is_shown_or_denied_only_with_the_key():
     assert [call(routes, path, key="secret")[0] for path in paths] == [200, 404]
 
     operation = call(routes, "/openapi.json")[1]["paths"]["/v1/models/{id}"]["get"]
-    assert (operation["security"], operation["parameters"][0]["in"]) == ([{"key": []}], "path")
+    assert operation["security"] == [{"key": []}, {"x-api-key": []}]
+    assert operation["parameters"][0]["in"] == "path"
+
+
+@pytest.mark.parametrize("path", [path for path, route in ROUTES.items() if route.body])
+def test_every_post_needs_the_key_and_says_so_in_its_protocols_shape(path):
+    status, body = call(routes_of(api_key="secret"), path, "POST", key="wrong")
+    kind = "authentication_error" if path.startswith("/v1/messages") else "AuthenticationError"
+    assert (status, body["error"]["type"]) == (401, kind)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"x-api-key": "secret"}, 200),
+        ({"x-api-key": "secret", "Authorization": "Bearer other"}, 200),
+        ({"x-api-key": "other", "Authorization": "Bearer secret"}, 200),
+        ({"x-api-key": "Bearer secret"}, 401),
+        ({"x-api-key": "", "Authorization": "Basic secret"}, 401),
+    ],
+)
+def test_the_key_may_come_in_either_header(headers, status):
+    api = routes_of(api_key="secret")
+    assert asyncio.run(pipeline.call(api, "/v1/models", None, headers)).status == status
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_the_calls_that_it_renders_are_parsed_back_at_any_cuts(name):
     for some in (
         calls[:1],
         calls[1:],
-        *[calls] * jobs._chats.dialect.traits_with_tools.parallel_calls,
+        *[calls] * jobs.builder._chats.dialect.traits_with_tools.parallel_calls,
     ):
         history = [*question, said("assistant", tool_calls=some)]
         whole = prompt_of(jobs, history, tools=[RUN], add_generation_prompt=False)

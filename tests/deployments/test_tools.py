@@ -99,7 +99,7 @@ def test_auto_leaves_prose_free_and_holds_strict_calls_to_their_schema(pipelines
 def test_a_form_applies_after_the_reasoning(pipelines):
     body = {"messages": ASKED, "response_format": {"type": "json_object"}}
     for fields, thinking in (({}, "begun"), ({"reasoning_effort": "none"}, None)):
-        job = pipelines["thinking"].jobs.chat(json.dumps(body | fields).encode())[1]
+        job = pipelines["thinking"].reading.job(body | fields)
         assert (job.text.markup and job.text.markup.thinking) == thinking
         [matcher] = pipelines["thinking"].engine.scheduler.grammars._compiler.matchers(
             job.prompts[0].sampling
@@ -108,7 +108,7 @@ def test_a_form_applies_after_the_reasoning(pipelines):
             ('Hm {.</think>\n\n{"a": 1}', bool(thinking)),
             ("Hm.</think>\n\nno", False),
         ):
-            tokens = pipelines["thinking"].jobs._encoder.tokenize(text, False)
+            tokens = pipelines["thinking"].setup.encoder.tokenize(text, False)
             assert (matcher._matcher.validate_tokens(tokens) == len(tokens)) == fits
     [choice] = pipelines["thinking"].ask(**body, max_tokens=5, seed=0)["choices"]
     assert choice["message"]["reasoning"]
@@ -117,10 +117,8 @@ def test_a_form_applies_after_the_reasoning(pipelines):
 
 def test_tools_calls_and_results_reach_the_prompt(pipelines):
     def prompt(template):
-        jobs, body = pipelines[template].jobs, {"messages": ANSWERED, "tools": TOOLS[2:]}
-        return jobs.detokenize(json.dumps(jobs.tokenize(json.dumps(body).encode())).encode())[
-            "prompt"
-        ]
+        jobs, body = pipelines[template].reading, {"messages": ANSWERED, "tools": TOOLS[2:]}
+        return jobs.detokenize(jobs.tokenize(body))
 
     listed = '[{"type": "function", "function": {"name": "now"}}]'
     called = '<tool_call>\n{"name": "person", "arguments": {"age": 5}}\n</tool_call>'

@@ -15,6 +15,7 @@ import urllib.request
 from collections import Counter
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 import yaml
@@ -55,6 +56,9 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=180
+        )
+        self.anthropic_client = anthropic.Anthropic(
+            base_url=self.url, api_key=api_key, max_retries=0, timeout=180
         )
         # Not under pytest's folder, whose path is too long for Ray's Unix sockets.
         self._folder = tempfile.TemporaryDirectory(prefix="rl")
@@ -109,9 +113,12 @@ class Server:
             self.wait_until_healthy()
 
     def scale(self, deployment, replicas):
+        self.override(deployment, num_replicas=replicas)
+
+    def override(self, deployment, **options):
         [app] = self.config["applications"]
         others = [one for one in app.get("deployments", []) if one["name"] != deployment]
-        app["deployments"] = [*others, {"name": deployment, "num_replicas": replicas}]
+        app["deployments"] = [*others, {"name": deployment, **options}]
         self.redeploy()
 
     def redeploy(self, **args):
@@ -119,10 +126,10 @@ class Server:
         command = [BIN / "serve", "run", self._write_config(), "--non-blocking"]
         subprocess.run(command, cwd=ROOT, env=self._joining(), check=True, capture_output=True)
 
-    def is_healthy(self):
+    def is_healthy(self, model=""):
         assert self.process.poll() is None, self.log
         with contextlib.suppress(OSError):
-            return self.send("/health")[0] == 200
+            return self.send(f"/health?model={model}")[0] == 200
 
     def wait_until_healthy(self):
         wait_until(self.is_healthy, seconds=300)
@@ -179,15 +186,13 @@ class Server:
         with reply:
             return reply.status, reply.headers, reply.read()
 
-    def begin(self, body, headers=()):
-        """A completion's connection, unread. As from most clients, the body follows its headers."""
+    def begin(self, body, headers=(), path="/v1/completions"):
+        """A request's connection, unread. As from most clients, the body follows its headers."""
         data, connection = (
             json.dumps(body).encode(),
             http.client.HTTPConnection("127.0.0.1", self.port),
         )
-        connection.request(
-            "POST", "/v1/completions", headers={"Content-Length": len(data)} | dict(headers)
-        )
+        connection.request("POST", path, headers={"Content-Length": len(data)} | dict(headers))
         time.sleep(0.1)
         connection.send(data)
         return connection

@@ -4,20 +4,23 @@ import contextlib
 import io
 import json
 import re
-from unittest.mock import Mock
 
 from deployments import cli
-from deployments.api.routes import Routes
-from deployments.api.schema import ChatRequest, CompletionRequest
+from deployments.api.routes import ROUTES
 from deployments.config import Config
 from deployments.metrics.catalogue import METRICS
 
-COMMANDS = ("serve", "chat", "bench serve", "bench sweep", "bench plot")
+COMMANDS = ("serve", "chat", "run-batch", "bench serve", "bench sweep", "bench plot")
 
 
 def routes():
-    app = Routes(Config(model="m"), Mock(), Mock(), Mock(), Mock()).app
-    return [f"{method} {route.path}" for route in app.routes for method in route.methods]
+    # Starlette answers HEAD wherever it answers GET.
+    methods = {"GET": ("GET", "HEAD"), "POST": ("POST",)}
+    return [f"{method} {path}" for path, one in ROUTES.items() for method in methods[one.method]]
+
+
+def fields(path):
+    return ROUTES[path].body.model_fields
 
 
 def flags(command):
@@ -38,8 +41,11 @@ def metrics():
 def public_names():
     names = {
         "routes": routes(),
-        "completion fields": CompletionRequest.model_fields,
-        "chat fields": ChatRequest.model_fields,
+        "completion fields": fields("/v1/completions"),
+        "chat fields": fields("/v1/chat/completions"),
+        "response fields": fields("/v1/responses"),
+        "message fields": fields("/v1/messages"),
+        "embedding fields": fields("/v1/embeddings"),
         "config keys": Config.model_fields,
         "metrics": metrics(),
     }

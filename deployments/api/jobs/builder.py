@@ -1,26 +1,22 @@
-"""From a request body to a job: the checks that need the model, and tokenizing."""
+"""From a request to a job: the checks that need the model, and tokenizing."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from deployments.api.card import ModelCard
 from deployments.api.errors import ApiError, invalid
-from deployments.api.jobs.body import parse_object
 from deployments.api.jobs.chats import Chats, Rendered
 from deployments.api.jobs.forms.constraints import Constraints
 from deployments.api.jobs.sampling import check_ids, sampling_of
 from deployments.api.jobs.searches import as_search
-from deployments.api.schema import (
-    Body,
-    Chat,
-    ChatRequest,
-    CompletionRequest,
+from deployments.api.requests.inputs import Chat, Prompts
+from deployments.api.requests.kinds import (
     DetokenizeRequest,
     GenerationRequest,
-    TokenizeChatRequest,
     TokenizeRequest,
+    Tokens,
 )
 from deployments.config import Config
 from deployments.transport.job import Job, Prompt
@@ -31,7 +27,6 @@ from preprocess.families.family import Family, Size
 from preprocess.prompts import PromptEncoder, PromptError, PromptTooLong
 from preprocess.special_text import is_escaped
 
-_Body = TypeVar("_Body", bound=Body)
 # A prompt's ids, and what to echo of it.
 _Encoded = tuple[TokenIds, str]
 
@@ -72,70 +67,83 @@ class JobBuilder:
         """The model's own, unless none was configured and a KV cache holds less."""
         return min(self._card.max_model_len, (self._room() or self._card).max_model_len)
 
-    def completion(self, body: bytes) -> tuple[GenerationRequest, Job]:
-        request = self._parse(CompletionRequest, parse_object(body, self._config.max_json_depth))
-        prompts = _split_prompts(request.prompt)
-        if len(prompts) > self._config.max_prompts:
-            raise invalid("prompt", f"is over the limit of {self._config.max_prompts} prompts")
-        self._check_choices(len(prompts) * request.n)
-        encoded = (self._encode(request, prompt, request.add_special_tokens) for prompt in prompts)
-        with self._blaming("prompt", request.least_output):
-            return request, self._job(request, encoded, "prompt", _DEFAULT_COMPLETION_TOKENS)
-
-    def chat(
-        self, body: bytes, image_sizes: list[Size] | None = None
-    ) -> tuple[GenerationRequest, Job | AwaitingImages]:
-        request = self._parse(ChatRequest, parse_object(body, self._config.max_json_depth))
+    def generation(
+        self, request: GenerationRequest, image_sizes: list[Size] | None = None
+    ) -> Job | AwaitingImages:
+        request.settle(self._defaults)
+        if isinstance(source := request.source, Prompts):
+            return self._completion(request, source)
         self._check_choices(request.n)
         with self._blaming("messages", request.least_output):
-            rendered = self._render(request)
-            if self._family and rendered.image_urls:
-                if request.truncate_prompt_tokens:
-                    raise invalid("truncate_prompt_tokens", "is not supported with images")
-                if image_sizes is None:
-                    return request, AwaitingImages(rendered.image_urls)
-                return request, self._with_images(self._family, request, rendered, image_sizes)
-            prompt, _ = self._encode(request, rendered.text, rendered.add_special_tokens)
-            return request, self._chat_job(request, rendered, prompt)
+            return self._chat(request, source, image_sizes)
 
-    def tokenize(self, body: bytes) -> dict[str, Any]:
-        fields = parse_object(body, self._config.max_json_depth)
-        request: TokenizeChatRequest | TokenizeRequest
-        with self._blaming("messages" if fields.get("messages") is not None else "prompt", 0):
-            if fields.get("messages") is not None:
-                request = self._parse(TokenizeChatRequest, fields)
-                text, special_tokens, urls, _ = self._render(request)
-                if urls:
-                    raise PromptError("/tokenize takes no images")
+    def tokenize(
+        self, request: TokenizeRequest, image_sizes: list[Size] | None = None
+    ) -> Tokens | AwaitingImages:
+        source = request.source
+        with self._blaming("prompt" if isinstance(source, Prompts) else "messages", 0):
+            if isinstance(source, Prompts):
+                tokens = self._encoder.tokenize(source.each[0], source.add_special_tokens)
+            elif not (rendered := self._render(source, request.has_form)).image_urls:
+                tokens = self._encoder.tokenize(rendered.text, rendered.add_special_tokens)
+            elif image_sizes is None:
+                return AwaitingImages(rendered.image_urls)
             else:
-                request = self._parse(TokenizeRequest, fields)
-                text, special_tokens = request.prompt, request.add_special_tokens
-            tokens = self._encoder.tokenize(text, special_tokens)
-        return {
-            "count": len(tokens),
-            "max_model_len": self._context,
-            "tokens": tokens,
-            "token_strs": self._encoder.spell(tokens) if request.return_token_strs else None,
-        }
+                tokens = self._expand_images(rendered, image_sizes)[0].tolist()
+        spellings = self._encoder.spell(tokens) if request.with_spellings else None
+        return Tokens(tokens, spellings, self._context)
 
-    def detokenize(self, body: bytes) -> dict[str, Any]:
-        request = self._parse(DetokenizeRequest, parse_object(body, self._config.max_json_depth))
-        check_ids("tokens", request.tokens, self._card)
-        return {"prompt": self._encoder.decode(request.tokens, skip_special_tokens=False)}
+    def detokenize(self, request: DetokenizeRequest) -> str:
+        check_ids("tokens", request.token_ids, self._card)
+        return self._encoder.decode(request.token_ids, skip_special_tokens=False)
 
-    def _render(self, chat: Chat) -> Rendered:
-        rendered = self._chats.render(chat)
+    def _completion(self, request: GenerationRequest, prompts: Prompts) -> Job:
+        if len(prompts.each) > self._config.max_prompts:
+            raise invalid("prompt", f"is over the limit of {self._config.max_prompts} prompts")
+        self._check_choices(len(prompts.each) * request.n)
+        encoded = (self._encode(request, one, prompts.add_special_tokens) for one in prompts.each)
+        with self._blaming("prompt", request.least_output):
+            return self._job(request, encoded, "prompt", _DEFAULT_COMPLETION_TOKENS)
+
+    def _chat(
+        self, request: GenerationRequest, chat: Chat, image_sizes: list[Size] | None
+    ) -> Job | AwaitingImages:
+        rendered, starts = self._render(chat, request.form.wanted is not None), None
+        if not rendered.image_urls:
+            prompt, _ = self._encode(request, rendered.text, rendered.add_special_tokens)
+        elif request.sampling.truncate_prompt_tokens:
+            raise invalid("truncate_prompt_tokens", "is not supported with images")
+        elif image_sizes is None:
+            return AwaitingImages(rendered.image_urls)
+        else:
+            prompt, starts = self._expand_images(rendered, image_sizes)
+        default = self._card.defaults.max_new_tokens or self._card.max_model_len
+        markup = self._chats.markup(chat, request.form, rendered)
+        job = self._job(request, [(prompt, rendered.begun)], "messages", default, markup)
+        if starts is None:
+            return job
+        return replace(job, prompts=[replace(job.prompts[0], image_starts=starts)])
+
+    def _render(self, chat: Chat, has_form: bool) -> Rendered:
+        rendered = self._chats.render(chat, has_form)
         if is_escaped(rendered.text):
             self._before_slow_work("messages")
         return rendered
 
+    def _expand_images(
+        self, rendered: Rendered, sizes: list[Size]
+    ) -> tuple[TokenIds, list[list[int]]]:
+        assert self._family is not None, "no other model's chat has images"
+        self._before_slow_work("messages")
+        return self._family.expand(rendered.text, sizes, rendered.add_special_tokens)
+
     def _encode(self, request: GenerationRequest, prompt: Any, special_tokens: bool) -> _Encoded:
-        keep = request.truncate_prompt_tokens
+        keep = request.sampling.truncate_prompt_tokens
         if keep == -1:
             keep = max(self._context - request.least_output, 1)
         if keep and keep > self._context:
             raise invalid("truncate_prompt_tokens", f"is over {self._context}, the context")
-        from_start = request.truncation_side == "right"
+        from_start = request.sampling.truncation_side == "right"
         if isinstance(prompt, str):
             enough = self._encoder.enough_of(prompt, keep, from_start)
             whole = self._encoder.from_text(enough, special_tokens)
@@ -145,26 +153,7 @@ class JobBuilder:
         if isinstance(prompt, str) and len(token_ids) == len(whole):
             return token_ids, prompt
         shown = token_ids[: self._card.max_model_len].tolist() if request.echo else []
-        return token_ids, self._encoder.decode(shown, request.skip_special_tokens)
-
-    def _with_images(
-        self, family: Family, request: ChatRequest, rendered: Rendered, sizes: list[Size]
-    ) -> Job:
-        self._before_slow_work("messages")
-        prompt, starts = family.expand(rendered.text, sizes, rendered.add_special_tokens)
-        job = self._chat_job(request, rendered, prompt)
-        return replace(job, prompts=[replace(job.prompts[0], image_starts=starts)])
-
-    def _chat_job(self, request: ChatRequest, rendered: Rendered, prompt: TokenIds) -> Job:
-        default = self._card.defaults.max_new_tokens or self._card.max_model_len
-        markup = self._chats.markup(request, rendered)
-        return self._job(request, [(prompt, rendered.begun)], "messages", default, markup)
-
-    def _parse(self, kind: type[_Body], fields: dict[str, Any]) -> _Body:
-        request = kind.parse(fields, self._defaults)
-        if request.model and request.model not in self._config.model_names:
-            raise ApiError(f"The model `{request.model:.200}` does not exist.", "model", 404)
-        return request
+        return token_ids, self._encoder.decode(shown, request.sampling.skip_special_tokens)
 
     def _check_choices(self, choices: int) -> None:
         if choices > self._config.max_choices:
@@ -178,12 +167,12 @@ class JobBuilder:
         default: int,
         markup: Markup | None = None,
     ) -> Job:
-        config, card = self._config, self._card
+        config, card, settings = self._config, self._card, request.sampling
         if items := self._constraints.items_of(request):
             default = int(items.lengths.max()) + 1
         # The engine always makes a token. The reply leaves it out if none was asked for.
         most = (
-            max(default, request.min_tokens) if request.max_tokens is None else request.max_tokens
+            max(default, settings.min_tokens) if request.max_tokens is None else request.max_tokens
         )
         sampling, scored = sampling_of(request, most or 1, config, card), 0
         prompts: list[Prompt] = []
@@ -199,11 +188,11 @@ class JobBuilder:
                 scored += len(token_ids) * (1 + sampling.prompt_logprobs) * request.n
             fitted = sampling if sampling.max_tokens <= room else replace(sampling, max_tokens=room)
             # An item of a catalogue is a text of its own, with no space ahead of its first word.
-            tail = [] if items else self._encoder.tail(token_ids, request.skip_special_tokens)
+            tail = [] if items else self._encoder.tail(token_ids, settings.skip_special_tokens)
             prompt = Prompt(
                 token_ids=token_ids, tail=tail, sampling=fitted, echo=echo if request.echo else ""
             )
-            if request.use_beam_search:
+            if request.search:
                 prompt = as_search(prompt, request, config, self._room())
             if items:
                 # The prompts of a request mostly have the same room, and then share the work.
@@ -217,23 +206,25 @@ class JobBuilder:
             problem = f"its tokens times n times (1 + top logprobs) are over the limit of {limit}"
             raise invalid(field, problem)
         # As in vLLM, a beam that ends with EOS names it as its stop_reason.
-        silent_eos = not (request.ignore_eos or request.use_beam_search)
+        silent_eos = not (settings.ignore_eos or request.search)
         text = TextParams(
             stop=tuple(request.stop),
-            include_stop_str_in_output=request.include_stop_str_in_output,
-            min_tokens=request.min_tokens,
-            skip_special_tokens=request.skip_special_tokens,
-            spaces_between_special_tokens=request.spaces_between_special_tokens,
+            include_stop_str_in_output=settings.include_stop_str_in_output,
+            min_tokens=settings.min_tokens,
+            skip_special_tokens=settings.skip_special_tokens,
+            spaces_between_special_tokens=settings.spaces_between_special_tokens,
             eos_token_ids=card.eos_token_ids if silent_eos else (),
             markup=markup,
-            logprobs=sampling.logprobs is not None and not request.use_beam_search,
+            logprobs=sampling.logprobs is not None and not request.search,
+            delta_per_token=request.delta_per_token and markup is not None,
         )
         return Job(
             prompts=prompts,
             n=request.n,
             text=text,
-            priority=request.priority,
-            salt=(request.cache_salt or "").encode(),
+            priority=settings.priority,
+            salt=(settings.cache_salt or "").encode(),
+            vocabulary=card.vocabulary,
         )
 
     @contextmanager
@@ -249,17 +240,6 @@ class JobBuilder:
         return ApiError(
             f"This model's maximum context length is {self._context} tokens. "
             f"The prompt has {prompt_size} tokens, and the output needs "
-            f"{output}. Shorten the {field} or lower max_tokens.",
+            f"{output}. Shorten the prompt, or lower the limit on output tokens.",
             field,
         )
-
-
-def _split_prompts(prompt: Any) -> list[Any]:
-    if isinstance(prompt, str):
-        return [prompt]
-    if isinstance(prompt, list):
-        if not prompt or isinstance(prompt[0], int):
-            return [prompt]
-        if set(map(type, prompt)) in ({str}, {list}):
-            return prompt
-    raise invalid("prompt", "must be a string, strings, token ids, or lists of token ids")

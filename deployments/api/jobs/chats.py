@@ -8,7 +8,8 @@ from deployments.api.card import ModelCard
 from deployments.api.errors import invalid
 from deployments.api.jobs.dialect import Dialect, find_dialect
 from deployments.api.jobs.forms.calls import string_kinds
-from deployments.api.schema import Chat, ChatRequest
+from deployments.api.requests.inputs import Chat
+from deployments.api.requests.structures import Form
 from deployments.config import Config
 from postprocess.markup.formats import HERMES, REASONING_FORMATS, ReasoningFormat
 from postprocess.messages import Markup, ResponseTemplate
@@ -57,8 +58,9 @@ class Chats:
         self._keeps_role = lru_cache(64)(prober.keeps_role)
         encoder.guard_turn_markers(_between_turns(prober))
 
-    def render(self, chat: Chat) -> Rendered:
-        if reserved := RESERVED_TEMPLATE_VARIABLES & chat.chat_template_kwargs.keys():
+    def render(self, chat: Chat, has_form: bool) -> Rendered:
+        """`has_form` says that the answer is held to a form."""
+        if reserved := RESERVED_TEMPLATE_VARIABLES & chat.template_variables.keys():
             raise invalid("chat_template_kwargs", f"may not set {min(reserved)}")
         # A message takes a token at least, and a template is slow over a great many.
         if len(chat.messages) > self._card.max_model_len:
@@ -76,14 +78,16 @@ class Chats:
         if not self._config.special_tokens_in_messages:
             special_text = self._encoder.special_text
             messages = [with_special_tokens_escaped(one, special_text) for one in messages]
-            chat = chat.model_copy(update={"documents": special_text.escape(chat.documents)})
-        text, special_tokens = self._render_whole(chat, messages), chat.add_special_tokens
-        if self._family and "add_special_tokens" not in chat.model_fields_set:
+            chat = replace(chat, documents=special_text.escape(chat.documents))
+        dialect = self._dialect_for(chat, has_form)
+        text = self._render_whole(chat, dialect, messages)
+        special_tokens = bool(chat.add_special_tokens)
+        if self._family and chat.add_special_tokens is None:
             # As transformers' processors do, since some of their templates leave BOS out.
             special_tokens = not self._encoder.starts_with_bos(text)
         if self._family and urls:
             marker = self._family.marker
-            if marker in unescaped(self._render_whole(chat, without_images(messages))):
+            if marker in unescaped(self._render_whole(chat, dialect, without_images(messages))):
                 raise PromptError(f"text that is sent with images may not contain {marker}")
             if (places := text.count(marker)) != len(urls):
                 raise PromptError(
@@ -92,20 +96,18 @@ class Chats:
         last = messages[-1]["content"] if messages[-1]["role"] == "assistant" else []
         return Rendered(text, special_tokens, urls, text_of(last, "" if self._family else "\n"))
 
-    def markup(self, request: ChatRequest, rendered: Rendered) -> Markup | None:
-        wanted, tools = request.structure[1], request.callable_tools
+    def markup(self, chat: Chat, form: Form, rendered: Rendered) -> Markup | None:
+        wanted, tools = form.wanted, chat.callable_tools
         if wanted and wanted.is_catalogue:
             if tools:
                 raise invalid("tool_choice", "must be none with a choice or a catalogue")
             return None
-        dialect = self._dialect_for(request)
+        dialect = self._dialect_for(chat, wanted is not None)
         calls, template = dialect.calls if tools else None, None
         # It would find calls where the request has said that there are none.
-        if dialect.response_template and (tools or not request.tools):
+        if dialect.response_template and (tools or not chat.tools):
             prefix = unescaped(rendered.text)[-_PREFIX_LETTERS - len(rendered.begun) :]
-            template = ResponseTemplate(
-                dialect.response_template, prefix, request.tools_for_template
-            )
+            template = ResponseTemplate(dialect.response_template, prefix, chat.tools_for_template)
         if not (calls or dialect.reasoning or template):
             return None
         by_kind = calls is not None and calls.pairs is not None
@@ -119,9 +121,9 @@ class Chats:
         tags = self._encoder.special_tokens_in(markup.texts)
         return replace(markup, tag_ids=frozenset(tags.values()))
 
-    def _dialect_for(self, chat: Chat) -> Dialect:
-        enforced = isinstance(chat, ChatRequest) and chat.enforces_calls
-        return self.dialect.taught() if enforced and not self.dialect.calls else self.dialect
+    def _dialect_for(self, chat: Chat, has_form: bool) -> Dialect:
+        needs_teaching = not self.dialect.calls and chat.enforces_calls(has_form)
+        return self.dialect.taught() if needs_teaching else self.dialect
 
     def _in_a_known_role(self, message: Message) -> Message:
         role = message["role"]
@@ -131,8 +133,7 @@ class Chats:
             else message | {"role": "user"}
         )
 
-    def _render_whole(self, chat: Chat, messages: list[Message]) -> str:
-        dialect = self._dialect_for(chat)
+    def _render_whole(self, chat: Chat, dialect: Dialect, messages: list[Message]) -> str:
         traits = dialect.traits_with_tools if chat.tools else dialect.traits
         whole = Conversation(messages, chat.tools_for_template, chat.documents)
         writer = dialect.calls or HERMES
@@ -149,8 +150,8 @@ class Chats:
         options: dict[str, Any] = {}
         if effort := chat.reasoning_effort:
             options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        options |= chat.chat_template_kwargs
-        prompted = chat.add_generation_prompt is not False and not chat.continue_final_message
+        options |= chat.template_variables
+        prompted = chat.add_generation_prompt and not chat.continue_final_message
         return self._apply_template(
             fitted.messages,
             options

@@ -1,7 +1,7 @@
 """From a chat's image URLs to pixels in the object store, off the event loop and within limits."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,11 +11,11 @@ import ray
 
 from deployments.api.errors import invalid
 from deployments.api.jobs.downloads import Downloads, image_error, is_inline, read_inline
-from deployments.api.reading.tasks import Prepared
 from deployments.config import Config
-from deployments.transport.dispatcher import QueueFull
+from deployments.transport.failures import QueueFull
+from deployments.transport.job import Job
 from engine.messages import Image
-from preprocess.families.family import Family, Size
+from preprocess.families.family import Family
 from preprocess.pictures import Picture, PictureError
 
 # Resizing may pad a photo to a square, but must not blow a thin strip up without bound.
@@ -24,29 +24,23 @@ _WORKING_ROOM = 4
 
 class ImageLoader:
     def __init__(self, config: Config, family: Family) -> None:
-        self._config = config
+        self.config = config
         self._family = family
         self.bytes_in_flight = 0
         # Apart, so that a refusal never waits for other requests' decoding.
         self._headers, self._decoders = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
 
-    async def load(
-        self,
-        urls: list[str],
-        prepare: Callable[[list[Size]], Awaitable[Prepared]],
-        until_the_end: ExitStack,
-    ) -> Prepared:
-        """`prepare` builds the job from the images' sizes, and this adds their pixels.
-
-        The pixels count as in flight until the request ends, since a replay needs them again.
-        """
+    async def open(self, urls: list[str]) -> list[Picture]:
+        """Reads only their headers, which give their sizes."""
         remote = {index: url for index, url in enumerate(urls) if not is_inline(url)}
-        files = await Downloads(self._config).fetch(remote)
-        pictures = await asyncio.wrap_future(self._headers.submit(self._open, urls, files))
-        prepared = await prepare([picture.size for picture in pictures])
-        [prompt] = prepared.job.prompts
+        files = await Downloads(self.config).fetch(remote)
+        return await asyncio.wrap_future(self._headers.submit(self._open, urls, files))
+
+    async def add_pixels(self, job: Job, pictures: list[Picture], until_the_end: ExitStack) -> Job:
+        """They count as in flight until the request ends, since a replay needs them again."""
+        [prompt] = job.prompts
         size = sum(map(len, prompt.image_starts)) * 3 * self._family.spec.tile_size**2
-        if size > (limit := self._config.max_pixel_bytes_in_flight):
+        if size > (limit := self.config.max_pixel_bytes_in_flight):
             raise invalid("messages", f"the resized images are over the limit of {limit} bytes")
         if self.bytes_in_flight + size > limit:
             raise QueueFull
@@ -55,18 +49,15 @@ class ImageLoader:
         images = []
         # One at a time, so that requests take turns and a disconnect ends the work.
         for index, (picture, starts) in enumerate(zip(pictures, prompt.image_starts, strict=True)):
-            stored = self._decoders.submit(
-                _store, self._family, index, picture, starts, prepared.job.salt
-            )
+            stored = self._decoders.submit(_store, self._family, index, picture, starts, job.salt)
             images.append(await asyncio.wrap_future(stored))
-        job = replace(prepared.job, prompts=[replace(prompt, images=tuple(images))])
-        return prepared._replace(job=job)
+        return replace(job, prompts=[replace(prompt, images=tuple(images))])
 
     def _count_in_flight(self, size: int) -> None:
         self.bytes_in_flight += size
 
     def _open(self, urls: list[str], files: dict[int, bytes]) -> list[Picture]:
-        config, pictures, pixels = self._config, [], 0
+        config, pictures, pixels = self.config, [], 0
         for index, url in enumerate(urls):
             file = files.pop(index) if index in files else read_inline(index, url)
             with _blaming(index):

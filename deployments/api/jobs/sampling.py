@@ -7,7 +7,7 @@ import numpy as np
 
 from deployments.api.card import ModelCard
 from deployments.api.errors import invalid
-from deployments.api.schema import GenerationRequest
+from deployments.api.requests.kinds import GenerationRequest
 from deployments.config import Config
 from engine.messages import SamplingParams
 
@@ -18,14 +18,15 @@ _MAX_BIAS = 100.0
 def sampling_of(
     request: GenerationRequest, max_tokens: int, config: Config, card: ModelCard
 ) -> SamplingParams:
-    if request.min_tokens > max_tokens:
+    settings = request.sampling
+    if settings.min_tokens > max_tokens:
         raise invalid("min_tokens", f"is over max_tokens, which is {max_tokens}")
-    bias, allowed = request.logit_bias or {}, request.allowed_token_ids or []
-    check_ids("stop_token_ids", request.stop_token_ids, card)
+    bias, allowed = settings.logit_bias or {}, settings.allowed_token_ids or []
+    check_ids("stop_token_ids", settings.stop_token_ids, card)
     check_ids("logit_bias", bias, card)
     check_ids("allowed_token_ids", allowed, card)
-    stops = {*request.stop_token_ids, *(() if request.ignore_eos else card.eos_token_ids)}
-    if request.min_tokens and allowed and stops.issuperset(allowed):
+    stops = {*settings.stop_token_ids, *(() if settings.ignore_eos else card.eos_token_ids)}
+    if settings.min_tokens and allowed and stops.issuperset(allowed):
         raise invalid("allowed_token_ids", "holds only stop tokens, which min_tokens bars")
 
     def alternatives(field: str, count: int | None) -> int | None:
@@ -35,20 +36,20 @@ def sampling_of(
             raise invalid(field, f"is over the limit of {config.max_logprobs}")
         return min(count, card.vocab_size)
 
-    logprobs = alternatives(request.alternatives_field, request.alternatives)
-    for_prompt = [alternatives("prompt_logprobs", request.prompt_logprobs)]
+    logprobs = alternatives("top_logprobs", request.alternatives)
+    for_prompt = [alternatives("prompt_logprobs", request.prompt_alternatives)]
     for_prompt += [logprobs] * request.echoes_logprobs
     return SamplingParams(
         max_tokens=max_tokens,
-        min_tokens=request.min_tokens,
-        temperature=request.temperature and max(request.temperature, _LOWEST_TEMPERATURE),
-        top_k=max(request.top_k, 0),
-        top_p=request.top_p,
-        min_p=request.min_p,
-        repetition_penalty=request.repetition_penalty,
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        seed=secrets.randbits(63) if request.seed == -1 else request.seed,
+        min_tokens=settings.min_tokens,
+        temperature=settings.temperature and max(settings.temperature, _LOWEST_TEMPERATURE),
+        top_k=max(settings.top_k, 0),
+        top_p=settings.top_p,
+        min_p=settings.min_p,
+        repetition_penalty=settings.repetition_penalty,
+        presence_penalty=settings.presence_penalty,
+        frequency_penalty=settings.frequency_penalty,
+        seed=secrets.randbits(63) if settings.seed == -1 else settings.seed,
         logit_bias={key: min(max(value, -_MAX_BIAS), _MAX_BIAS) for key, value in bias.items()},
         allowed_token_ids=np.unique(np.array(allowed, np.int32)) if allowed else None,
         stop_token_ids=tuple(stops),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from deployments.api.errors import invalid
-from deployments.api.schema import GenerationRequest
+from deployments.api.requests.kinds import GenerationRequest
 from deployments.config import Config
 from deployments.transport.job import Prompt
 from engine.messages import SearchParams
@@ -16,6 +16,7 @@ def as_search(
     prompt: Prompt, request: GenerationRequest, config: Config, room: Room | None
 ) -> Prompt:
     width, alternatives, needed = request.n, prompt.sampling.logprobs or 0, request.least_output
+    assert request.search is not None
     assert room is not None, "a request is read only once an engine is known"
     if width > (widest := min(config.max_num_beams, room.max_beams)):
         raise invalid("n", f"is over the limit of {widest} beams")
@@ -40,8 +41,8 @@ def as_search(
         ranking=RankingParams(
             width=width,
             max_tokens=max_tokens,
-            length_penalty=request.length_penalty,
-            early_stopping=request.early_stopping,
+            length_penalty=request.search.length_penalty,
+            early_stopping=request.search.early_stopping,
             logprobs=logprobs,
         ),
     )

@@ -18,13 +18,15 @@ import sys
 import threading
 import traceback
 import zlib
+from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import psutil
 
 from deployments.api.errors import ApiError
-from deployments.api.reading.tasks import Prepared, ReaderSetup, Result, Task, TaskRunner
+from deployments.api.reading.tasks import ModelSetup, Prepared, Result, Task, TaskRunner
 from deployments.garbage import collection_paused
+from deployments.transport.job import Job
 from engine.constraints.lanes import TRIAL_STACK_BYTES, stacks_of
 from engine.constraints.matchers import Compiler
 
@@ -57,12 +59,16 @@ def framed(message: object) -> list[bytes]:
 
 
 class _Reader:
-    def __init__(self, setup: ReaderSetup) -> None:
-        self._config = setup.config
-        self._runner = TaskRunner(setup, lambda field: self._send(WorkingOn(field)))
-        if not setup.config.special_tokens_in_messages:
-            setup.encoder.special_text.warm_up()
-        self._compiler = Compiler(pickle.loads(zlib.decompress(setup.packed_tokens)))
+    def __init__(self, models: Sequence[ModelSetup]) -> None:
+        self._config = models[0].config
+        self._runner = TaskRunner(models, lambda field: self._send(WorkingOn(field)))
+        self._compilers: dict[int, Compiler] = {}
+        for number, model in enumerate(models):
+            if model.card.embedding:
+                continue
+            if not model.config.special_tokens_in_messages:
+                model.encoder.special_text.warm_up()
+            self._compilers[number] = Compiler(pickle.loads(zlib.decompress(model.packed_tokens)))
 
     def serve(self, connection: socket.socket) -> None:
         self._connection, process = connection, psutil.Process()
@@ -83,24 +89,25 @@ class _Reader:
     def _outcome(self, task: Task) -> Result | ApiError | Fault:
         try:
             result = self._runner.run(task)
-            if isinstance(result, Prepared):
-                self._try_grammar(result)
+            if isinstance(made := result.outcome, Prepared) and isinstance(made.job, Job):
+                _try_grammar(made.job, self._compilers[result.model])
         except ApiError as error:
             return error
         except Exception:
             return Fault(traceback.format_exc())
         return result
 
-    def _try_grammar(self, prepared: Prepared) -> None:
-        """Do what an engine will do, so that a grammar that would crash one crashes this."""
-        sampling = prepared.job.prompts[0].sampling
-        if sampling.constraint and sampling.constraint.grammar:
-            for matcher in self._compiler.matchers(sampling):
-                matcher.mask()
-
     def _send(self, message: object) -> None:
         for part in framed(message):
             self._connection.sendall(part)
+
+
+def _try_grammar(job: Job, compiler: Compiler) -> None:
+    """Do what an engine will do, so that a grammar that would crash one crashes this."""
+    sampling = job.prompts[0].sampling
+    if sampling.constraint and sampling.constraint.grammar:
+        for matcher in compiler.matchers(sampling):
+            matcher.mask()
 
 
 def _receive(file: BinaryIO) -> Any:
@@ -110,7 +117,7 @@ def _receive(file: BinaryIO) -> Any:
 
 
 def run_template() -> None:
-    """Standard input has the `ReaderSetup`, and the first argument is the socket for sockets."""
+    """Standard input has each `ModelSetup`, and the first argument is the socket for sockets."""
     requests = socket.socket(fileno=int(sys.argv[1]))
     with collection_paused():
         reader = _Reader(_receive(sys.stdin.buffer))

@@ -13,6 +13,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, Self
 
@@ -20,7 +21,7 @@ import psutil
 
 from deployments.api.errors import ApiError
 from deployments.api.reading.process import LENGTH, Answer, Fault, WorkingOn, framed
-from deployments.api.reading.tasks import ReaderSetup, Result, Task, TaskRunner
+from deployments.api.reading.tasks import ModelSetup, Result, Task, TaskRunner
 
 # Up to here, tokenizing takes about a millisecond.
 _INLINE_BODY_BYTES = 4096
@@ -47,7 +48,7 @@ def _refuse_slow_work(field: str) -> NoReturn:
 class _Template:
     """The process that readers are forked from. It ends when its socket is closed."""
 
-    def __init__(self, setup: ReaderSetup) -> None:
+    def __init__(self, models: Sequence[ModelSetup]) -> None:
         self._requests, theirs = socket.socketpair()
         # Threads do not survive a fork, and the template must import what this process does.
         settings = {"TOKENIZERS_PARALLELISM": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -60,7 +61,7 @@ class _Template:
             )
         assert self._process.stdin is not None
         with self._process.stdin as pipe:
-            pipe.writelines(framed(setup))
+            pipe.writelines(framed(models))
 
     @property
     def is_alive(self) -> bool:
@@ -81,7 +82,10 @@ class _Template:
 class _Reader:
     """The calling side of one reader process."""
 
-    def __init__(self, incoming: asyncio.StreamReader, outgoing: asyncio.StreamWriter) -> None:
+    def __init__(
+        self, template: _Template, incoming: asyncio.StreamReader, outgoing: asyncio.StreamWriter
+    ) -> None:
+        self.template = template
         self._incoming, self._outgoing = incoming, outgoing
         self._process: psutil.Process | None = None
         self._bytes_at_rest = 0
@@ -90,7 +94,9 @@ class _Reader:
 
     @classmethod
     async def start(cls, template: _Template) -> Self:
-        reader = cls(*await asyncio.open_unix_connection(sock=template.fork(), limit=2**22))
+        reader = cls(
+            template, *await asyncio.open_unix_connection(sock=template.fork(), limit=2**22)
+        )
         try:
             reader._process = psutil.Process(await reader._receive())
             reader._bytes_at_rest = reader._process.memory_info().rss
@@ -135,9 +141,9 @@ class _Reader:
 
 
 class Readers:
-    def __init__(self, setup: ReaderSetup) -> None:
-        self._setup = setup
-        self._in_place = TaskRunner(setup, _refuse_slow_work)
+    def __init__(self, models: Sequence[ModelSetup]) -> None:
+        self._models = models
+        self._in_place = TaskRunner(models, _refuse_slow_work)
         self._threads = ThreadPoolExecutor(2)
         self._template: _Template | None = None
         self._starting = asyncio.Lock()
@@ -149,6 +155,14 @@ class Readers:
     async def start(self) -> None:
         """Have a reader ready, so that the first request need not wait for the template."""
         self._idle.append(await self._take_reader())
+
+    async def reconfigure(self, models: Sequence[ModelSetup]) -> None:
+        """A task that is being read keeps the limits that it began with."""
+        self._in_place = await asyncio.to_thread(TaskRunner, models, _refuse_slow_work)
+        async with self._starting:
+            self.close()
+            self._models, self._template = models, None
+        await self.start()
 
     def close(self) -> None:
         while self._idle:
@@ -184,11 +198,11 @@ class Readers:
             reader.kill()
         async with self._starting:
             if self._template is None or not self._template.is_alive:
-                self._template = await asyncio.to_thread(_Template, self._setup)
+                self._template = await asyncio.to_thread(_Template, self._models)
             return await _Reader.start(self._template)
 
     async def _run_in_reader(self, task: Task) -> Result:
-        config, reader, answer = self._setup.config, await self._take_reader(), None
+        config, reader, answer = self._models[0].config, await self._take_reader(), None
         try:
             async with asyncio.timeout(config.max_reading_s):
                 answer = await reader.run(task, config.max_reading_bytes)
@@ -202,7 +216,7 @@ class Readers:
                 problem = f"takes more than the limit of {limit} bytes of memory to read"
             raise _refusal(reader.field, problem) from None
         finally:
-            if answer is None or answer.is_last:
+            if answer is None or answer.is_last or reader.template is not self._template:
                 reader.kill()
             else:
                 self._idle.append(reader)

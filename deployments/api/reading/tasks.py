@@ -1,96 +1,168 @@
 """The work of making something of a request body, and its result, as plain data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import orjson
 
 from deployments.api.card import ModelCard
-from deployments.api.errors import ApiError
+from deployments.api.errors import ApiError, invalid, queue_is_full, unknown_model
+from deployments.api.jobs.body import parse_object
 from deployments.api.jobs.builder import AwaitingImages, JobBuilder
-from deployments.api.replies.options import ReplyOptions, ReplySize
+from deployments.api.jobs.embeddings import embedding_job
+from deployments.api.protocols.body import Body
+from deployments.api.replies.reply import Heading, Reply
+from deployments.api.requests.kinds import (
+    DetokenizeRequest,
+    EmbeddingRequest,
+    GenerationRequest,
+    Request,
+    TokenizeRequest,
+)
+from deployments.api.routes import ROUTES
 from deployments.config import Config
-from deployments.transport.job import Job
+from deployments.transport.job import EmbeddingJob, Job
 from engine.snapshot import Room
 from preprocess.families.family import Family, Size
 from preprocess.prompts import PromptEncoder
 
-Route = Literal["completion", "chat", "tokenize", "detokenize"]
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSetup:
+    """All that it takes to read a model's requests."""
+
+    config: Config
+    card: ModelCard
+    encoder: PromptEncoder
+    family: Family | None = None
+    # As the engines get them, for their grammars. Empty for a model that gives embeddings.
+    packed_tokens: bytes = b""
+
+
+class Outlook(NamedTuple):
+    """How things stand with a model's engines."""
+
+    # What every engine has room for, or None if no engine is known.
+    room: Room | None
+    is_full: bool = False
 
 
 class Task(NamedTuple):
-    route: Route
+    path: str
     body: bytes
-    # What every engine has room for, or None if no engine is known.
-    room: Room | None
+    # One for each model.
+    outlooks: Sequence[Outlook]
+    request_id: str = ""
     # A chat with images is read twice: first for their URLs, and then with their sizes.
     image_sizes: list[Size] | None = None
 
 
 class Prepared(NamedTuple):
-    job: Job
-    options: ReplyOptions
-    size: ReplySize
+    job: Job | EmbeddingJob
+    reply: Reply
+
+
+class AwaitingEngine(NamedTuple):
+    """The request must be checked against an engine's room, and none is known yet."""
 
 
 # Bytes are the whole answer, of a route that needs no engine.
-Result = Prepared | AwaitingImages | bytes
+Outcome = Prepared | AwaitingImages | AwaitingEngine | bytes
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReaderSetup:
-    config: Config
-    card: ModelCard
-    encoder: PromptEncoder
-    family: Family | None
-    # As the engines get them, for their grammars.
-    packed_tokens: bytes
+class Result(NamedTuple):
+    # Its place among the app's models.
+    model: int
+    outcome: Outcome
 
 
 class TaskRunner:
     """Safe to call from several threads."""
 
-    def __init__(self, setup: ReaderSetup, before_slow_work: Callable[[str], None]) -> None:
+    def __init__(
+        self, models: Sequence[ModelSetup], before_slow_work: Callable[[str], None]
+    ) -> None:
         """`before_slow_work` is as `JobBuilder` takes it."""
-        self._max_reply_bytes = setup.config.max_reply_bytes
-        self._room: Room | None = None
-        self._jobs = JobBuilder(
-            setup.config,
-            setup.card,
-            setup.encoder,
-            setup.family,
-            lambda: self._room,
-            before_slow_work,
-        )
+        self._models = models
+        self._outlooks: Sequence[Outlook] = [Outlook(None)] * len(models)
+        self._by_name = {
+            name: number for number, one in enumerate(models) for name in one.config.model_names
+        }
+        self.builders = [
+            JobBuilder(
+                *(one.config, one.card, one.encoder, one.family),
+                partial(self._room, number),
+                before_slow_work,
+            )
+            for number, one in enumerate(models)
+        ]
 
     def run(self, task: Task) -> Result:
-        self._room = task.room
+        self._outlooks, number = task.outlooks, None
         try:
-            return self._run(task)
+            fields = parse_object(task.body, self._models[0].config.max_json_depth)
+            request = (body := ROUTES[task.path].parse(fields)).request()
+            number = self._choose_model(body.model, request)
+            return Result(number, self._make(number, task, body, request))
         except RecursionError:
             # `max_json_depth` does not see into strings, and some fields have JSON in those.
             raise ApiError("The request has JSON in a string that nests too deeply.") from None
+        except ApiError as error:
+            error.model = None if number is None else self._models[number].card.name
+            raise
 
-    def _run(self, task: Task) -> Result:
-        jobs = self._jobs
-        if task.route == "tokenize":
-            return orjson.dumps(jobs.tokenize(task.body))
-        if task.route == "detokenize":
-            return orjson.dumps(jobs.detokenize(task.body))
-        is_chat = task.route == "chat"
-        request, job = (
-            jobs.chat(task.body, task.image_sizes) if is_chat else jobs.completion(task.body)
-        )
-        if isinstance(job, AwaitingImages):
-            return job
-        options = ReplyOptions.of(request)
-        size = ReplySize.of(options, job, self._max_reply_bytes)
-        # Output that may end early is checked as it comes.
-        runs_to_the_end = request.ignore_eos and not (request.stop or request.stop_token_ids)
-        lengths = (
-            one.sampling.max_tokens if runs_to_the_end else request.min_tokens
-            for one in job.prompts
-        )
-        size.check(output_tokens=job.n * sum(lengths))
-        return Prepared(job, options, size)
+    def _room(self, number: int) -> Room | None:
+        return self._outlooks[number].room
+
+    def _choose_model(self, name: str | None, request: Request) -> int:
+        """Without a name, the first that can answer."""
+        if name and name not in self._by_name:
+            raise unknown_model(name)
+        candidates = [self._by_name[name]] if name else range(len(self._models))
+        if not isinstance(request, GenerationRequest | EmbeddingRequest):
+            return candidates[0]
+        wants_vectors = isinstance(request, EmbeddingRequest)
+        for number in candidates:
+            if wants_vectors == (self._models[number].card.embedding is not None):
+                return number
+        served = self._models[candidates[0]].card.name
+        if wants_vectors:
+            raise invalid("model", f"`{served}` generates text, and gives no embeddings")
+        raise invalid("model", f"`{served}` gives embeddings, and generates no text")
+
+    def _make(self, number: int, task: Task, body: Body, request: Request) -> Outcome:
+        model, builder, outlook = self._models[number], self.builders[number], task.outlooks[number]
+        made: object
+        if isinstance(request, TokenizeRequest):
+            made = builder.tokenize(request, task.image_sizes)
+        elif isinstance(request, DetokenizeRequest):
+            made = builder.detokenize(request)
+        elif outlook.is_full:
+            # Before any tokenizing, so that an overloaded model takes little from the others.
+            raise queue_is_full()
+        elif isinstance(request, EmbeddingRequest):
+            made = embedding_job(request, model.config, model.card, model.encoder)
+        elif outlook.room is None:
+            return AwaitingEngine()
+        else:
+            made = builder.generation(request, task.image_sizes)
+        if isinstance(made, AwaitingImages):
+            return made
+        heading = Heading(task.request_id, model.card.name, model.config.max_reply_bytes)
+        if isinstance(reply := body.reply(heading, made), dict):
+            return orjson.dumps(reply)
+        assert isinstance(made, Job | EmbeddingJob)
+        reply.size.check(_sure_output(request, made))
+        return Prepared(made, reply)
+
+
+def _sure_output(request: Request, job: Job | EmbeddingJob) -> int:
+    """In tokens. Output that may end early is checked as it comes."""
+    if not (isinstance(request, GenerationRequest) and isinstance(job, Job)):
+        return 0
+    settings = request.sampling
+    if settings.ignore_eos and not (request.stop or settings.stop_token_ids):
+        return job.n * sum(prompt.sampling.max_tokens for prompt in job.prompts)
+    return job.n * len(job.prompts) * settings.min_tokens

@@ -26,36 +26,37 @@ _CONNECTION_BYTES = 2**17
 class _Upload:
     request: OpenRequest
     charged_bytes: int = 0
-    is_complete: bool = False
+    # Whether it is neither still coming nor waiting for its model.
+    is_moving_on: bool = False
     began: float = field(default_factory=time.monotonic)
 
     def blame(self, now: float) -> float:
         """Its size, and more for each second that it has kept us waiting."""
-        return self.charged_bytes * (1 if self.is_complete else 1 + now - self.began)
+        return self.charged_bytes * (1 if self.is_moving_on else 1 + now - self.began)
 
 
 class Uploads:
     def __init__(self, config: Config) -> None:
-        self._config = config
-        # Any one body must fit.
-        self._budget = max(
-            config.max_body_bytes_in_flight, config.max_body_bytes + _CONNECTION_BYTES
-        )
-        self._uploads: set[_Upload] = set()
+        self.config = config
+        self._uploads: dict[OpenRequest, _Upload] = {}
         self.bytes_in_flight = 0
+
+    def blame_for_waiting(self, request: OpenRequest) -> None:
+        """For a body whose model has no engine, so that it crowds out no other model's."""
+        if upload := self._uploads.get(request):
+            upload.is_moving_on = False
 
     @asynccontextmanager
     async def body_of(self, http: Request, request: OpenRequest) -> AsyncIterator[bytes]:
         """The body counts against the budget until the block is left."""
-        upload = _Upload(request)
-        self._uploads.add(upload)
+        upload = self._uploads[request] = _Upload(request)
         try:
             yield await self._receive(http, upload)
         finally:
             self._drop(upload)
 
     async def _receive(self, http: Request, upload: _Upload) -> bytes:
-        patience, chunks, size = self._config.body_timeout_s, [], 0
+        patience, chunks, size = self.config.body_timeout_s, [], 0
         self._check_size(declared := int(http.headers.get("content-length", 0)))
         self._charge(upload, _CONNECTION_BYTES)
         try:
@@ -72,29 +73,30 @@ class Uploads:
         except TimeoutError:
             problem = f"The request body paused for {patience:g} s, or came too slowly."
             raise _closing(ApiError(problem, status=408)) from None
-        upload.is_complete = True
+        upload.is_moving_on = True
         self._charge(upload, -_CONNECTION_BYTES)
         return b"".join(chunks)
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._config.max_body_bytes):
+        if size > (limit := self.config.max_body_bytes):
             raise ApiError(f"The request body is over the limit of {limit} bytes.", status=413)
 
     def _charge(self, upload: _Upload, size: int) -> None:
-        if upload not in self._uploads:
+        if upload.request not in self._uploads:
             return
         upload.charged_bytes += size
         self.bytes_in_flight += size
-        while self.bytes_in_flight > self._budget:
+        # Any one body must fit.
+        largest = self.config.max_body_bytes + _CONNECTION_BYTES
+        while self.bytes_in_flight > max(self.config.max_body_bytes_in_flight, largest):
             now = time.monotonic()
-            victim = max(self._uploads, key=lambda one: (one.blame(now), one.began))
+            victim = max(self._uploads.values(), key=lambda one: (one.blame(now), one.began))
             problem = "The server is receiving too many request bodies. Try again shortly."
             victim.request.interrupt(_closing(ApiError(problem, status=429)))
             self._drop(victim)
 
     def _drop(self, upload: _Upload) -> None:
-        if upload in self._uploads:
-            self._uploads.remove(upload)
+        if self._uploads.pop(upload.request, None):
             self.bytes_in_flight -= upload.charged_bytes
 
 

@@ -48,7 +48,7 @@ def for_completion(
     }
 
 
-def for_chat(entries: Logprobs, spell: Spelling) -> dict[str, Any]:
+def with_bytes(entries: Logprobs, spell: Spelling) -> LongList:
     def describe(raw: bytes, logprob: float | None, token: int) -> dict[str, Any]:
         return {"token": spell(raw, token), "logprob": logprob, "bytes": list(raw)}
 
@@ -56,7 +56,7 @@ def for_chat(entries: Logprobs, spell: Spelling) -> dict[str, Any]:
         top = [describe(*other) for other in entry.top]
         return describe(entry.raw, entry.logprob, entry.token) | {"top_logprobs": top}
 
-    return {"content": LongList(_described(entries, with_alternatives))}
+    return LongList(_described(entries, with_alternatives))
 
 
 def for_prompt(entries: Logprobs, count: int) -> LongList:

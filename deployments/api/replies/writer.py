@@ -4,10 +4,8 @@ import asyncio
 import time
 from collections.abc import Iterable
 
+from starlette.responses import Response
 from starlette.types import Send
-
-from deployments.api.errors import ApiError
-from deployments.api.replies.openai import DONE, event
 
 _PART_BYTES = 2**18
 # After so long at work, a writer rests. A mere yield would give the others one turn of the loop,
@@ -23,16 +21,16 @@ _STREAM_HEADERS = [
 class ReplyWriter:
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._has_begun = self._is_stream = self._is_inside_event = False
+        self._has_begun = self.is_streaming = self._is_inside_event = False
 
     async def json(self, pieces: Iterable[bytes]) -> None:
         remainder = await self._send_full_parts(pieces)
         if not self._has_begun:
             await self._begin([*_JSON_HEADERS, (b"content-length", b"%d" % len(remainder))])
-        await self.end(remainder)
+        await self._finish(remainder)
 
     async def begin_stream(self) -> None:
-        self._is_stream = True
+        self.is_streaming = True
         await self._begin(_STREAM_HEADERS)
 
     async def events(self, pieces: Iterable[bytes]) -> None:
@@ -40,17 +38,20 @@ class ReplyWriter:
             await self._send({"type": "http.response.body", "body": remainder, "more_body": True})
         self._is_inside_event = False
 
-    async def end(self, body: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": body})
+    async def end(self, pieces: Iterable[bytes]) -> None:
+        await self._finish(await self._send_full_parts(pieces))
 
-    async def fail(self, error: ApiError) -> None:
+    async def break_off(self, last_events: bytes) -> None:
+        await self._finish(b"\n\n" * self._is_inside_event + last_events)
+
+    async def refuse(self, response: Response) -> None:
         """A JSON body that has begun is left unfinished, which breaks its connection."""
         if not self._has_begun:
-            response = error.response()
-            await self._begin(response.raw_headers, error.status)
-            await self.end(bytes(response.body))
-        elif self._is_stream:
-            await self.end(b"\n\n" * self._is_inside_event + event(error.body) + DONE)
+            await self._begin(response.raw_headers, response.status_code)
+            await self._finish(bytes(response.body))
+
+    async def _finish(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body})
 
     async def _begin(self, headers: list[tuple[bytes, bytes]], status: int = 200) -> None:
         self._has_begun = True

@@ -26,20 +26,28 @@ def rotate_and_store(
     cache: LayerCache,
     layout: BatchLayout,
 ) -> Tensor:
-    kv_heads, positions = cache.keys.shape[1], layout.positions
-    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    if norms:
-        queries, keys = _normed(queries, norms.query, norms), _normed(keys, norms.key, norms)
-    if rope_table is not None:
-        places = positions if layout.rope_positions is None else layout.rope_positions
-        cos, sin = rope_table[places, None].chunk(2, dim=2)
-        queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
+    positions = layout.positions
+    places = positions if layout.rope_positions is None else layout.rope_positions
+    queries, keys, values = split_and_rotate(heads, cache.keys.shape[1], rope_table, norms, places)
     blocks = layout.block_table[layout.slots, positions // layout.block_size].long()
     for part, fresh in zip(cache, (keys, values), strict=True):
         if part.dtype == FP8:
             fresh = fresh.clamp(-LARGEST_FP8, LARGEST_FP8)
         part[blocks, :, positions % layout.block_size] = fresh.to(part.dtype)
     return queries.to(heads.dtype).contiguous()
+
+
+def split_and_rotate(
+    heads: Tensor, kv_heads: int, rope_table: Tensor | None, norms: HeadNorms | None, places: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values. `places` has each row's place in the RoPE table."""
+    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    if norms:
+        queries, keys = _normed(queries, norms.query, norms), _normed(keys, norms.key, norms)
+    if rope_table is not None:
+        cos, sin = rope_table[places, None].chunk(2, dim=2)
+        queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
+    return queries, keys, values
 
 
 def _normed(heads: Tensor, weight: Tensor, norms: HeadNorms) -> Tensor:

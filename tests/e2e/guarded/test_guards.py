@@ -1,22 +1,19 @@
 """Keys, CORS, limits and a fuzzer, on a server of a tiny model."""
 
 import json
-import os
 import resource
-import subprocess
 import urllib.error
 import urllib.request
 from itertools import product
-from pathlib import Path
 
 import jsonschema
 import openai
 import psutil
 import pytest
 
+from tests.e2e.fuzzing import fuzz
 from tests.e2e.guarded.conftest import KEY, ORIGIN
 from tests.e2e.limits import cap_memory, over_the_limits
-from tests.e2e.server import BIN
 from tests.schemas import SCHEMAS
 
 
@@ -88,14 +85,8 @@ def test_two_hundred_samples_of_varied_schemas_validate(server):
 
 
 def test_a_fuzzer_finds_no_5xx_and_no_answer_outside_the_description(server, tmp_path):
-    checks = "not_a_server_error,response_schema_conformance,content_type_conformance,ignored_auth"
-    command = [BIN / "schemathesis", "run", f"{server.url}/openapi.json", "--checks", checks]
-    command += ["--seed=0", "--max-examples=60", "--phases=examples,fuzzing", "--no-shrink"]
-    command += ["--header", f"Authorization: Bearer {KEY}", "--suppress-health-check=all"]
     before = server.total("generated_tokens")
-    hooked = os.environ | {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzzer_hooks.py"))}
-    ran = subprocess.run(command, cwd=tmp_path, env=hooked, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stdout + ran.stderr
+    fuzz(server, tmp_path, "--max-examples=60", "--exclude-path=/v1/embeddings")
     assert server.total("generated_tokens") > before
 
 

@@ -1,5 +1,7 @@
 """Images over HTTP."""
 
+import json
+
 import openai
 import pytest
 
@@ -24,6 +26,28 @@ def test_prompt_and_answer_equal_transformers(server, reference, messages):
     assert (reply.prompt_token_ids, reply.usage.prompt_tokens) == (prompt, len(prompt))
     assert reply.choices[0].token_ids == expected
     assert reply.choices[0].message.content == reference.tokenizer.decode(expected, True)
+
+
+def test_the_other_protocols_see_the_same_image(server):
+    [message] = messages = chat([WIDE, "Name a colour."])
+    expected, url = ask(server, messages, 8), message["content"][0]["image_url"]["url"]
+    text, size = expected.choices[0].message.content, expected.usage.prompt_tokens
+    more = {"model": "", "extra_body": {"temperature": 0, "ignore_eos": True}}
+
+    parts = [{"type": "input_image", "image_url": url}, message["content"][1]]
+    items = [{"role": "user", "content": parts}]
+    response = server.client.responses.create(input=items, max_output_tokens=8, **more)
+    assert (response.output_text, response.usage.input_tokens) == (text, size)
+
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    parts[0] = {"type": "image", "source": source}
+    claude = server.anthropic_client.messages
+    assert claude.create(messages=items, max_tokens=8, **more).content[0].text == text
+    assert claude.count_tokens(model="", messages=items).input_tokens == size
+    assert (
+        json.loads(server.send("/tokenize", {"messages": messages})[2])["tokens"]
+        == expected.prompt_token_ids
+    )
 
 
 def test_beams_equal_transformers(server, reference):

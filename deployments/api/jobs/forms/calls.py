@@ -11,7 +11,7 @@ from deployments.api.jobs.forms.schemas import (
     resolved,
     standalone,
 )
-from deployments.api.structures import Function
+from deployments.api.requests.inputs import Function
 from postprocess.markup.formats import CallFormat, Pairs
 from postprocess.messages import ValueKind
 

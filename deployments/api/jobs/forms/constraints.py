@@ -13,8 +13,9 @@ from deployments.api.errors import invalid
 from deployments.api.jobs.forms.calls import CallGrammar, StrictToolError
 from deployments.api.jobs.forms.catalogues import CatalogueError, Items
 from deployments.api.jobs.forms.grammars import GrammarError, GrammarWriter
-from deployments.api.schema import ChatRequest, GenerationRequest
-from deployments.api.structures import StructuredOutputs
+from deployments.api.requests.inputs import Chat
+from deployments.api.requests.kinds import GenerationRequest
+from deployments.api.requests.structures import StructuredOutputs
 from deployments.config import Config
 from engine.messages import Constraint, SamplingParams, ThinkingBudget, TokenIds
 from postprocess.messages import Markup
@@ -38,7 +39,7 @@ class Constraints:
 
     def items_of(self, request: GenerationRequest) -> Items | None:
         """The whole catalogue that the request chooses from, if it does."""
-        field, wanted = request.structure
+        field, wanted = request.form
         if wanted and wanted.is_catalogue:
             self._before_slow_work(field)
         if wanted and wanted.catalogue is not None:
@@ -57,18 +58,21 @@ class Constraints:
     def of(
         self, request: GenerationRequest, markup: Markup, prompt: TokenIds, items: Items | None
     ) -> Constraint | None:
-        field, wanted = request.structure
+        field, wanted = request.form
         try:
             grammar = None if items else self._grammar(request, wanted, markup)
         except GrammarError as error:
             blamed = field if wanted and not isinstance(error, StrictToolError) else "tools"
             raise invalid(blamed, str(error)) from None
-        bad_words, budget = self._bad_words(request.bad_words), self._budget(request, markup)
+        bad_words, budget = (
+            self._bad_words(request.sampling.bad_words),
+            self._budget(request, markup),
+        )
         if not (grammar or items):
             constraint = Constraint(bad_words=bad_words, thinking_budget=budget)
             return constraint if bad_words or budget else None
         for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
-            if getattr(request, name):
+            if getattr(request.sampling, name):
                 raise invalid(name, "excludes structured output and enforced tool calls")
         ending = self._ending(request, prompt)
         return Constraint(
@@ -79,10 +83,10 @@ class Constraints:
         self, request: GenerationRequest, sampling: SamplingParams, items: Items
     ) -> SamplingParams:
         """Once `max_tokens` is final, since it decides which items can be finished."""
-        (field, wanted), constraint = request.structure, sampling.constraint
+        (field, wanted), constraint = request.form, sampling.constraint
         assert wanted is not None
         assert constraint is not None
-        barred = [*constraint.bad_words, *((token,) for token in request.stop_token_ids)]
+        barred = [*constraint.bad_words, *((token,) for token in request.sampling.stop_token_ids)]
         try:
             catalogue = items.reachable(wanted.exclude, barred, sampling.max_tokens, self._encoder)
         except CatalogueError as error:
@@ -96,25 +100,24 @@ class Constraints:
         if wanted and len(orjson.dumps(wanted.json_schema)) > limit:
             raise GrammarError(f"is over the limit of {limit} bytes")
         if wanted:
-            self._before_slow_work(request.structure[0])
-        if not (isinstance(request, ChatRequest) and markup.calls and request.enforces_calls):
+            self._before_slow_work(request.form.field)
+        chat = request.chat
+        if not (chat and markup.calls and request.enforces_calls):
             return self._write(None, wanted, markup) if wanted else None
         if not wanted:
             self._before_slow_work("tools")
-        sizes = [
-            (tool.strict, len(orjson.dumps(tool.parameters))) for tool in request.callable_tools
-        ]
+        sizes = [(tool.strict, len(orjson.dumps(tool.parameters))) for tool in chat.callable_tools]
         if sum(size for strict, size in sizes if strict) > limit:
             raise GrammarError(f"is over the limit of {limit} bytes")
         if sum(size for _, size in sizes) <= limit:
             with suppress(GrammarError):
-                return self._write(request, wanted, markup)
+                return self._write(chat, wanted, markup)
         # Tools that are not strict may be too much together, though each can be enforced.
-        return self._write(request, wanted, markup, only_strict=True)
+        return self._write(chat, wanted, markup, only_strict=True)
 
     def _write(
         self,
-        calling: ChatRequest | None,
+        calling: Chat | None,
         wanted: StructuredOutputs | None,
         markup: Markup,
         only_strict: bool = False,
@@ -150,8 +153,8 @@ class Constraints:
         return tuple({tuple(ids) for ids in spellings if ids and max(ids) < size})
 
     def _budget(self, request: GenerationRequest, markup: Markup) -> ThinkingBudget | None:
-        tokens, form = request.thinking_token_budget, markup.reasoning
-        if tokens < 0 or not (form and markup.thinking):
+        tokens, form = request.thinking_budget, markup.reasoning
+        if tokens is None or not (form and markup.thinking):
             return None
         return ThinkingBudget(
             tokens=tokens,
@@ -163,6 +166,6 @@ class Constraints:
     def _ending(self, request: GenerationRequest, prompt: TokenIds) -> int:
         """One EOS only, or each would make a beam of the same text. A chat's ends its turns."""
         if not (eos := self._card.eos_token_ids):
-            raise invalid(request.structure[0], "needs a model with an EOS token")
-        used = prompt[np.isin(prompt, eos)] if isinstance(request, ChatRequest) else prompt[:0]
+            raise invalid(request.form.field, "needs a model with an EOS token")
+        used = prompt[np.isin(prompt, eos)] if request.chat else prompt[:0]
         return int(used[-1]) if len(used) else self._encoder.preferred_eos(eos)

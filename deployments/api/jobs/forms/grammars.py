@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from deployments.api.jobs.forms.schemas import Schema, Unenforceable, enforceable
-from deployments.api.structures import StructuralTag, StructuredOutputs
+from deployments.api.requests.structures import StructuralTag, StructuredOutputs
 from postprocess.markup.formats import ReasoningFormat
 
 # Given free white space, a model may write nothing else until max_tokens.

@@ -9,18 +9,21 @@ from typing import Any
 
 import orjson
 
-from deployments.api.reading.tasks import Prepared
+from deployments.api.errors import ApiError
+from deployments.api.protocols.completions.choices import GatheredChoice
+from deployments.api.protocols.completions.options import ReplyOptions
+from deployments.api.protocols.error_shapes import OPENAI_ERRORS
 from deployments.api.replies import logprobs
-from deployments.api.replies.choices import GatheredChoice
 from deployments.api.replies.pieces import LongList, json_pieces
-from deployments.transport.generation import Update
+from deployments.api.replies.reply import Heading, Reply
+from deployments.transport.job import Job, Update
 from postprocess.messages import CallDelta, Delta, PromptReport
 
-DONE = b"data: [DONE]\n\n"
+_DONE = b"data: [DONE]\n\n"
 _NO_REPORT = PromptReport(0, "", [])
 
 
-def event(body: dict[str, Any]) -> bytes:
+def _event(body: dict[str, Any]) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(body)
 
 
@@ -30,20 +33,22 @@ def _event_pieces(body: dict[str, Any]) -> Iterator[bytes]:
     yield b"\n\n"
 
 
-class CompletionReply:
-    """Builds one request's reply, as `events` and then `closing`, or by `gather` and `whole`."""
+class CompletionReply(Reply):
+    whole_object = chunk_object = "text_completion"
+    # Whether the prompt's ids and scores stand once at the top of the reply, or in each choice.
+    prompt_at_the_top = False
 
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, model: str, prepared: Prepared, request_id: str) -> None:
-        self._job, self._options, self._size = prepared
-        options = self._options
+    def __init__(self, heading: Heading, job: Job, options: ReplyOptions) -> None:
+        self.is_streamed = options.stream
+        copies = 1 if self.prompt_at_the_top and not options.stream else job.n
+        self.size = options.size(job, heading.max_bytes, copies)
+        self._job, self._options = job, options
         self._spell = logprobs.as_id if options.return_tokens_as_token_ids else logprobs.as_text
         self._envelope = {
-            "id": request_id,
+            "id": heading.request_id,
             "object": self.chunk_object if options.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model,
+            "model": heading.model,
         }
         self._tokens_by_choice: dict[int, int] = {}
         self._reports: dict[int, PromptReport] = {}
@@ -55,15 +60,15 @@ class CompletionReply:
             self._gathered[index].add(delta := self._take(index, delta))
             self._tokens_by_choice[index] = delta.total_tokens
             self._num_gathered_tokens += len(delta.token_ids)
-        self._size.check(self._num_gathered_tokens)
+        self.size.check(self._num_gathered_tokens)
 
     def whole(self) -> Iterator[bytes]:
         def choice(index: int) -> dict[str, Any]:
             made = self._choice(index, self._gathered.pop(index).as_one_delta(), first=True)
-            return made if self._options.is_chat else made | self._prompt_fields(index)
+            return made if self.prompt_at_the_top else made | self._prompt_fields(index)
 
         choices = LongList([choice(index)] for index in sorted(self._gathered))
-        at_the_top = self._prompt_fields(0) if self._options.is_chat else {}
+        at_the_top = self._prompt_fields(0) if self.prompt_at_the_top else {}
         return json_pieces(
             self._envelope | {"choices": choices, **at_the_top, "usage": self._total_usage()}
         )
@@ -76,7 +81,7 @@ class CompletionReply:
             if first:
                 new = [*self._opening_choices(index), self._choice(index, delta, first)]
                 opening = [self._chunk(index, choice) for choice in new]
-                holder = opening[0] if self._options.is_chat else new[0]
+                holder = opening[0] if self.prompt_at_the_top else new[0]
                 holder |= self._prompt_fields(index)
                 for chunk in opening:
                     yield from _event_pieces(chunk)
@@ -89,12 +94,15 @@ class CompletionReply:
                 or delta.calls
                 or self._options.return_token_ids
             ):
-                yield event(self._chunk(index, self._choice(index, delta, first)))
+                yield _event(self._chunk(index, self._choice(index, delta, first)))
 
-    def closing(self) -> bytes:
+    def closing(self) -> list[bytes]:
         if not self._options.include_usage:
-            return DONE
-        return event(self._envelope | {"choices": [], "usage": self._total_usage()}) + DONE
+            return [_DONE]
+        return [_event(self._envelope | {"choices": [], "usage": self._total_usage()}), _DONE]
+
+    def failure(self, error: ApiError) -> bytes:
+        return _event(OPENAI_ERRORS.body(error)) + _DONE
 
     def _take(self, index: int, delta: Delta) -> Delta:
         if delta.prompt:
@@ -109,9 +117,8 @@ class CompletionReply:
             return {"text": text, "logprobs": None}
         report, scores = self._report(index), None
         # With offsets to follow, the echo must be the text that they count in.
-        echo = (
-            report.text if options.echoes_logprobs else self._job.prompts[index // self._job.n].echo
-        )
+        is_scored = options.echo and options.alternatives is not None
+        echo = report.text if is_scored else self._job.prompts[index // self._job.n].echo
         if options.alternatives is not None:
             echoed = report.logprobs if first and options.echo else []
             count = _or_all(options.alternatives)
@@ -124,7 +131,6 @@ class CompletionReply:
         return []
 
     def _prompt_fields(self, index: int) -> dict[str, Any]:
-        """A chat has them at the top of its reply, and a completion in each choice."""
         fields: dict[str, Any] = {}
         if self._options.return_token_ids:
             fields["prompt_token_ids"] = self._job.prompts[index // self._job.n].token_ids
@@ -164,10 +170,11 @@ class CompletionReply:
 
 
 class ChatReply(CompletionReply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    prompt_at_the_top = True
 
-    def __init__(self, model: str, prepared: Prepared, request_id: str) -> None:
-        super().__init__(model, prepared, request_id)
+    def __init__(self, heading: Heading, job: Job, options: ReplyOptions) -> None:
+        super().__init__(heading, job, options)
         self._have_called: set[int] = set()
 
     def _payload(self, index: int, delta: Delta, first: bool) -> dict[str, Any]:
@@ -182,7 +189,7 @@ class ChatReply(CompletionReply):
             message["content"] = None
         scores = None
         if options.alternatives is not None:
-            scores = logprobs.for_chat(delta.logprobs or [], self._spell)
+            scores = {"content": logprobs.with_bytes(delta.logprobs or [], self._spell)}
         if options.stream:
             payload = {"delta": message, "logprobs": scores}
         else:

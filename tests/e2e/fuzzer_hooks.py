@@ -7,5 +7,6 @@ import schemathesis
 def before_call(context, case, kwargs):
     """A model with random weights never ends a chat, so each would fill the whole context."""
     body = case.body
-    if isinstance(body, dict) and "messages" in body and body.get("max_tokens") is None:
-        body["max_tokens"] = 16
+    for prompt, limit in (("messages", "max_tokens"), ("input", "max_output_tokens")):
+        if isinstance(body, dict) and prompt in body and body.get(limit) is None:
+            body[limit] = 16

@@ -1,0 +1,197 @@
+"""The ASGI app. It takes a request of any protocol from its body to its reply."""
+
+import asyncio
+import secrets
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deployments.api.errors import ApiError, as_api_error, queue_is_full
+from deployments.api.jobs.builder import AwaitingImages
+from deployments.api.keys import Keys
+from deployments.api.open_requests import OpenRequest, OpenRequests
+from deployments.api.pages import Pages
+from deployments.api.protocols.error_shapes import OPENAI_ERRORS
+from deployments.api.reading.readers import Readers
+from deployments.api.reading.tasks import AwaitingEngine, Outcome, Prepared, Task
+from deployments.api.reading.uploads import Uploads
+from deployments.api.replies.reply import Reply
+from deployments.api.replies.writer import ReplyWriter
+from deployments.api.routes import ROUTES, Route
+from deployments.api.served import ServedModel
+from deployments.config import Config
+from deployments.metrics.reporter import Reporter
+from deployments.transport.job import Job
+from preprocess.families.family import Size
+
+
+class _Deferred(Response):
+    """Runs as the response, so that starting a job and ending it share one `with` block."""
+
+    def __init__(self, respond: ASGIApp) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._respond(scope, receive, send)
+        except asyncio.CancelledError as disconnect:
+            _let_go(disconnect)
+            raise
+
+
+def _let_go(error: BaseException) -> None:
+    """Or its traceback keeps the request's prompts and pixels until a full garbage collection."""
+    traceback.clear_frames(error.__traceback__)
+    if error.__context__ is not None:
+        _let_go(error.__context__)
+
+
+@dataclass(slots=True)
+class _Exchange:
+    """One HTTP request, and what is known of it so far."""
+
+    route: Route
+    http: Request
+    id: str
+    arrived_at: float = field(default_factory=time.monotonic)
+    model: ServedModel | None = None
+    reply: Reply | None = None
+
+
+class Api:
+    def __init__(self, models: Sequence[ServedModel], readers: Readers, reporter: Reporter) -> None:
+        self._models = models
+        self._readers = readers
+        self._reporter = reporter
+        config = models[0].config  # for the keys that all share
+        self._keys = Keys(config.api_key)
+        self._uploads = Uploads(config)
+        # This bounds the requests that are still being read, too.
+        self.open_requests = OpenRequests(self._most_open_requests(), reporter.tally_of(None))
+        self._pages = Pages(models, self.open_requests, reporter)
+
+        self.app = app = FastAPI(title="Rayloom", openapi_url=None)
+        for route in ROUTES.values():
+            app.add_route(route.path, partial(self._handle, route), [route.method])
+        app.add_exception_handler(HTTPException, _answer_unrouted)
+        if origins := config.allowed_origins:
+            app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+
+    def reconfigure(self, configs: Sequence[Config]) -> None:
+        for model, config in zip(self._models, configs, strict=True):
+            model.reconfigure(config)
+        self._uploads.config = configs[0]
+        self.open_requests.limit = self._most_open_requests()
+
+    def _most_open_requests(self) -> int:
+        return sum(model.config.max_open_choices for model in self._models)
+
+    async def _handle(self, route: Route, http: Request) -> Response:
+        exchange = _Exchange(route, http, route.id_prefix + secrets.token_hex(16))
+        try:
+            if route.needs_key:
+                self._keys.check(http.headers)
+            if route.page:
+                return await getattr(self._pages, route.page)(http)
+        except ApiError as error:
+            return route.errors.response(self._record(exchange, error))
+        return _Deferred(partial(self._respond, exchange))
+
+    async def _respond(self, exchange: _Exchange, _: Scope, __: Receive, send: Send) -> None:
+        """Serve cancels this task when the client disconnects, which aborts the job."""
+        writer = ReplyWriter(send)
+        try:
+            async with self.open_requests.admit() as request:
+                with ExitStack() as until_the_end:
+                    outcome = await self._read(exchange, request, until_the_end)
+                    if isinstance(outcome, Prepared):
+                        await self._run(exchange, outcome, writer)
+                    else:
+                        assert isinstance(outcome, bytes)
+                        await writer.json([outcome])
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            answer = self._record(exchange, error)
+            if exchange.reply and writer.is_streaming:
+                await writer.break_off(exchange.reply.failure(answer))
+            else:
+                await writer.refuse(exchange.route.errors.response(answer))
+
+    async def _read(
+        self, exchange: _Exchange, request: OpenRequest, until_the_end: ExitStack
+    ) -> Outcome:
+        if exchange.route.needs_engine and not any(
+            model.dispatcher.has_capacity() for model in self._models
+        ):
+            raise queue_is_full()
+        async with self._uploads.body_of(exchange.http, request) as body:
+
+            async def read(image_sizes: list[Size] | None = None) -> Outcome:
+                outlooks = [model.outlook for model in self._models]
+                task = Task(exchange.route.path, body, outlooks, exchange.id, image_sizes)
+                number, outcome = await self._readers.run(task)
+                exchange.model = self._models[number]
+                return outcome
+
+            outcome = await read()
+            assert exchange.model is not None
+            dispatcher, images = exchange.model.dispatcher, exchange.model.images
+            if isinstance(outcome, AwaitingEngine):
+                self._uploads.blame_for_waiting(request)
+                await dispatcher.wait_until_ready(dispatcher.config.recovery_timeout_s)
+                outcome = await read()
+            if not (images and isinstance(outcome, AwaitingImages)):
+                return outcome
+            pictures = await images.open(outcome.urls)
+            outcome = await read([picture.size for picture in pictures])
+            if isinstance(outcome, Prepared) and isinstance(outcome.job, Job):
+                job = await images.add_pixels(outcome.job, pictures, until_the_end)
+                return outcome._replace(job=job)
+            return outcome
+
+    async def _run(self, exchange: _Exchange, prepared: Prepared, writer: ReplyWriter) -> None:
+        assert exchange.model is not None
+        job, reply = prepared
+        exchange.reply = reply
+        async with exchange.model.dispatcher.run(exchange.id, job, exchange.arrived_at) as flight:
+            if reply.is_streamed:
+                await writer.begin_stream()
+                async for updates in flight:
+                    await writer.events(reply.events(updates))
+                await writer.end(reply.closing())
+            else:
+                async for updates in flight:
+                    reply.gather(updates)
+                await writer.json(reply.whole())
+
+    def _record(self, exchange: _Exchange, error: Exception) -> ApiError:
+        """Count an error, and word it for the route's protocol."""
+        answer = as_api_error(error, exchange.id)
+        _let_go(error)
+        exchange.route.name_field_of(answer)
+        tally = self._reporter.tally_of(
+            exchange.model.card.name if exchange.model else answer.model
+        )
+        tally.add("rayloom:request_errors", label=str(answer.status))
+        return answer
+
+
+async def _answer_unrouted(http: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = http.scope["path"]
+    message = f"{error.detail}: there is no route {http.method} {path:.200}"
+    answer = ApiError(message, status=error.status_code)
+    answer.headers |= error.headers or {}
+    nearest = next((route for route in ROUTES.values() if path.startswith(route.path)), None)
+    return (nearest.errors if nearest else OPENAI_ERRORS).response(answer)

@@ -1,0 +1,81 @@
+"""The answers of the GET routes."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from deployments.api.errors import ApiError, json_response, unknown_model
+from deployments.api.open_requests import OpenRequests
+from deployments.api.openapi import describe
+from deployments.api.served import ServedModel
+from deployments.metrics.exposition import render
+from deployments.metrics.reporter import Reporter
+
+
+class Pages:
+    def __init__(
+        self, models: Sequence[ServedModel], open_requests: OpenRequests, reporter: Reporter
+    ) -> None:
+        self._models = models
+        self._by_name = {name: model for model in models for name in model.config.model_names}
+        self._open_requests = open_requests
+        self._reporter = reporter
+        self._started = int(time.time())
+
+    async def models(self, _: Request) -> Response:
+        return json_response({"object": "list", "data": list(map(self._describe, self._by_name))})
+
+    async def model(self, http: Request) -> Response:
+        if not (name := http.path_params["id"]):  # the list's path, with a slash at its end
+            return await self.models(http)
+        return json_response(self._describe(name))
+
+    async def health(self, http: Request) -> Response:
+        """One model is enough, or a load balancer would drop them all when one of them fails."""
+        name = http.query_params.get("model")
+        asked_about = [self._named(name)] if name else self._models
+        is_ready = any(model.dispatcher.ready for model in asked_about)
+        return Response(status_code=200 if is_ready and not self._open_requests.stopping else 503)
+
+    async def metrics(self, _: Request) -> Response:
+        if (totals := await self._reporter.report(read=True)) is None:
+            raise ApiError("The metrics are not ready. Try again shortly.", status=503)
+        names = [model.card.name for model in self._models]
+        return Response(render(totals, names), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def version(self, _: Request) -> Response:
+        return json_response({"version": version("rayloom")})
+
+    async def openapi(self, _: Request) -> Response:
+        return json_response(self._description)
+
+    async def docs(self, _: Request) -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="Rayloom")
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        return describe(version("rayloom"), needs_key=bool(self._models[0].config.api_key))
+
+    def _named(self, name: str) -> ServedModel:
+        if name not in self._by_name:
+            raise unknown_model(name)
+        return self._by_name[name]
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        model = self._named(name)
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "rayloom",
+            "root": model.config.model,
+            "parent": None,
+            "max_model_len": model.max_model_len,
+            "permission": [],
+        }

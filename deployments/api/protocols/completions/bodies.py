@@ -1,0 +1,233 @@
+"""The bodies of /v1/completions and /v1/chat/completions."""
+
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema
+
+from deployments.api.errors import invalid
+from deployments.api.protocols.body import Body
+from deployments.api.protocols.completions.nested import (
+    AllowedTools,
+    NamedTool,
+    ResponseFormat,
+    Tool,
+)
+from deployments.api.protocols.completions.options import ReplyOptions
+from deployments.api.protocols.completions.replies import ChatReply, CompletionReply
+from deployments.api.replies.reply import Heading
+from deployments.api.requests.fields import FAIL_FAST, Fields
+from deployments.api.requests.inputs import MAX_TOOLS, Chat, Prompts, PromptsField
+from deployments.api.requests.kinds import BeamSearch, GenerationRequest
+from deployments.api.requests.sampling import Sampling, Stops
+from deployments.api.requests.structures import Choice, Form, StructuredOutputs
+from deployments.transport.job import Job
+
+MAX_WIDTH = 1024
+
+_Alternatives = Annotated[int, Field(ge=-1, lt=2**31)]
+_MESSAGE = {
+    "type": "object",
+    "required": ["role"],
+    "properties": {
+        "role": {"type": "string", "examples": ["user"]},
+        "content": {"type": ["string", "array", "null"], "items": {"type": "object"}},
+    },
+}
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class _GenerationBody(Body, Sampling):
+    max_tokens: int | None = Field(None, ge=0)
+    n: int = Field(1, ge=1, le=16384)
+    stop: Stops = Field(default_factory=list)
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**63)
+    prompt_logprobs: _Alternatives | None = None
+    echo: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    use_beam_search: bool = False
+    # Beyond this, a long beam's length to its power would overflow.
+    length_penalty: float = Field(1.0, ge=-32, le=32)
+    early_stopping: bool | Literal["never"] = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    # vLLM's older names for the fields of `structured_outputs`.
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Choice | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def _request(
+        self, source: Chat | Prompts, max_tokens: int | None, alternatives: int | None
+    ) -> GenerationRequest:
+        if self.stream_options is not None and not self.stream:
+            raise invalid("stream_options", "needs stream to be true")
+        if self.stream and self.prompt_logprobs:
+            raise invalid("prompt_logprobs", "must be 0 in a stream")
+        budget = self.thinking_token_budget
+        return GenerationRequest(
+            source=source,
+            sampling=self,
+            max_tokens=max_tokens,
+            stop=self.stop,
+            n=self.n,
+            search=self._search(),
+            form=self._form(),
+            thinking_budget=None if budget < 0 else budget,
+            alternatives=alternatives,
+            prompt_alternatives=self.prompt_logprobs,
+            echo=self.echo,
+        )
+
+    def _reply_options(self, **of_the_route: Any) -> ReplyOptions:
+        usage = self.stream_options
+        return ReplyOptions(
+            stream=self.stream,
+            include_usage=bool(usage and usage.include_usage),
+            continuous_usage_stats=bool(usage and usage.continuous_usage_stats),
+            return_token_ids=self.return_token_ids,
+            return_tokens_as_token_ids=self.return_tokens_as_token_ids,
+            echo=self.echo,
+            prompt_alternatives=self.prompt_logprobs,
+            **of_the_route,
+        )
+
+    def _search(self) -> BeamSearch | None:
+        if self.use_beam_search:
+            if self.n > MAX_WIDTH:
+                raise invalid("n", f"is over the limit of {MAX_WIDTH} beams")
+            return BeamSearch(self.length_penalty, self.early_stopping)
+        if self.length_penalty != 1 or self.early_stopping:
+            field = "length_penalty" if self.length_penalty != 1 else "early_stopping"
+            raise invalid(field, "is supported only with use_beam_search")
+        return None
+
+    def _form(self) -> Form:
+        found = {"structured_outputs": self.structured_outputs}
+        for form in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, field := f"guided_{form}")) is not None:
+                fields = {form: value, "whitespace_pattern": self.guided_whitespace_pattern}
+                try:
+                    found[field] = StructuredOutputs.model_validate(fields)
+                except ValidationError as error:
+                    raise invalid(field, error.errors()[-1]["msg"]) from None
+        # Clients of guided_json often ask for JSON in this way too, which adds nothing.
+        if (given := self.response_format) and not (
+            given.type == "json_object" and self.guided_json
+        ):
+            found["response_format"] = given.as_structured()
+        return Form.only_one(found)
+
+
+class CompletionBody(_GenerationBody):
+    prompt: PromptsField
+    add_special_tokens: bool = True
+    # False asks for nothing, although it equals 0.
+    logprobs: Annotated[
+        _Alternatives | None, BeforeValidator(lambda value: None if value is False else value)
+    ] = None
+
+    def request(self) -> GenerationRequest:
+        if self.thinking_token_budget >= 0:
+            raise invalid("thinking_token_budget", "needs /v1/chat/completions")
+        prompts = Prompts.read("prompt", self.prompt, self.add_special_tokens)
+        return self._request(prompts, self.max_tokens, self.logprobs)
+
+    def reply(self, heading: Heading, made: Job) -> CompletionReply:
+        options = self._reply_options(
+            alternatives=self.logprobs, wants_no_output=self.max_tokens == 0
+        )
+        return CompletionReply(heading, made, options)
+
+
+def _as_document(value: Any) -> Any:
+    """Templates read `text`, so one that has it under other keys gets them all there."""
+    if isinstance(value, dict) and not isinstance(value.get("text"), str):
+        return {"text": orjson.dumps(value).decode()}
+    return {"text": value} if isinstance(value, str) else value
+
+
+_Document = Annotated[dict[str, Any], BeforeValidator(_as_document)]
+
+
+class ChatFields(Body):
+    """What decides a chat's prompt."""
+
+    # Left as sent, because the keys that a message may have are the chat template's to say.
+    messages: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]], FAIL_FAST] = (
+        Field(min_length=1)
+    )
+    tools: Annotated[list[Tool], FAIL_FAST] = Field(default_factory=list, max_length=MAX_TOOLS)
+    documents: Annotated[list[_Document], FAIL_FAST] = Field(default_factory=list, max_length=1024)
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str | None = Field(None, max_length=32)
+
+    def _chat(self, **choice_of_tools: Any) -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise invalid("continue_final_message", "excludes add_generation_prompt")
+        return Chat(
+            messages=self.messages,
+            tools=[tool.function for tool in self.tools],
+            documents=self.documents,
+            add_special_tokens=self.add_special_tokens,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=self.continue_final_message,
+            reasoning_effort=self.reasoning_effort,
+            template_variables=self.chat_template_kwargs,
+            **choice_of_tools,
+        )
+
+
+class ChatBody(ChatFields, _GenerationBody):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+    tool_choice: NamedTool | AllowedTools | Literal["none", "auto", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+    def request(self) -> GenerationRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs logprobs to be true")
+        choice, names = self.tool_choice, None
+        if isinstance(choice, AllowedTools):
+            subset = choice.allowed_tools
+            mode: str = subset.mode
+            names = [tool.function.name for tool in subset.tools]
+        elif isinstance(choice, NamedTool):
+            mode, names = "named", [choice.function.name]
+        else:
+            mode = choice
+        chat = self._chat(
+            tool_mode=mode, chosen_tools=names, parallel_tool_calls=self.parallel_tool_calls
+        )
+        return self._request(chat, self._max_tokens, self._alternatives)
+
+    def reply(self, heading: Heading, made: Job) -> ChatReply:
+        options = self._reply_options(
+            alternatives=self._alternatives,
+            wants_no_output=self._max_tokens == 0,
+            include_reasoning=self.include_reasoning,
+            parallel_tool_calls=self.parallel_tool_calls,
+            names_a_tool=isinstance(self.tool_choice, NamedTool),
+        )
+        return ChatReply(heading, made, options)
+
+    @property
+    def _max_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def _alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None

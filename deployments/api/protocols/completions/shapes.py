@@ -1,0 +1,95 @@
+"""The replies, for the OpenAPI description. `replies.py` builds them as dicts, for speed."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class PromptTokensDetails(BaseModel):
+    cached_tokens: int
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class RankedToken(BaseModel):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+class _PromptFields(BaseModel):
+    prompt_token_ids: list[int] = []
+    prompt_logprobs: list[dict[str, RankedToken] | None] = []
+
+
+class _Choice(BaseModel):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    stop_reason: str | int | None
+    score: float | None = None
+    token_ids: list[int] = []
+
+
+class _Envelope(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: Usage
+
+
+class CompletionLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    text_offset: list[int]
+    top_logprobs: list[dict[str, float] | None]
+
+
+class CompletionChoice(_Choice, _PromptFields):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class Completion(_Envelope):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class ChatToken(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: "list[ChatToken]" = []
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class Answer(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = []
+
+
+class ChatChoice(_Choice):
+    message: Answer
+    logprobs: dict[Literal["content"], list[ChatToken]] | None
+
+
+class ChatCompletion(_Envelope, _PromptFields):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]

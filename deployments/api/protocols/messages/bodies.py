@@ -1,0 +1,138 @@
+"""The bodies of /v1/messages, and of the route that counts one's tokens."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from deployments.api.protocols.body import UNSUPPORTED_WITH_ONE_ANSWER, Body
+from deployments.api.protocols.messages.content import SystemText, Turn
+from deployments.api.protocols.messages.replies import MessageReply
+from deployments.api.replies.reply import Heading
+from deployments.api.requests.fields import FAIL_FAST, Fields
+from deployments.api.requests.inputs import MAX_TOOLS, Chat, Function, ToolMode, ToolName
+from deployments.api.requests.kinds import GenerationRequest, TokenizeRequest, Tokens
+from deployments.api.requests.sampling import Sampling, Stops
+from deployments.api.requests.structures import Form, json_of
+from deployments.transport.job import Job
+
+_TOOL_MODES: dict[str, ToolMode] = {
+    "auto": "auto",
+    "any": "required",
+    "tool": "named",
+    "none": "none",
+}
+# Claude Code starts `system` with such a line. It is meant for Anthropic's servers. It changes
+# from request to request, so with it no prefix would ever be found in the cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+def _only_the_clients(tool: Any) -> Any:
+    if isinstance(tool, dict) and (kind := tool.get("type")) not in (None, "custom"):
+        raise ValueError(f"a tool of type {kind!r:.60} is not supported; only custom ones are")
+    return tool
+
+
+class CustomTool(Function):
+    parameters: dict[str, Any] = Field(alias="input_schema")
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: ToolName | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0, lt=2**63)
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    effort: str | None = Field(default=None, max_length=32)
+    format: OutputFormat | None = None
+
+
+class _PromptFields(Body):
+    """What decides a message's prompt."""
+
+    unsupported = UNSUPPORTED_WITH_ONE_ANSWER | {
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+    }
+
+    messages: Annotated[list[Turn], FAIL_FAST] = Field(min_length=1)
+    system: SystemText = Field(default_factory=list)
+    tools: Annotated[list[Annotated[CustomTool, BeforeValidator(_only_the_clients)]], FAIL_FAST] = (
+        Field(default_factory=list, max_length=MAX_TOOLS)
+    )
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    # The older place of `output_config.format`.
+    output_format: OutputFormat | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def _chat(self) -> Chat:
+        texts = filter(None, (_BILLING_LINE.sub("", block.text, 1) for block in self.system))
+        system = [{"type": "text", "text": text} for text in texts]
+        messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+        messages += (message for turn in self.messages for message in turn.as_messages())
+        # A last message that is the assistant's is the start of the answer.
+        last = messages[-1]
+        is_begun = last["role"] == "assistant" and not last["tool_calls"]
+        if is_begun and not any(part.get("text") for part in last["content"]):
+            messages, is_begun = messages[:-1] or messages, False
+        choice, thinking = self.tool_choice, self.thinking
+        switch = {"enable_thinking": thinking.type != "disabled"} if thinking else {}
+        return Chat(
+            messages=messages,
+            tools=self.tools,
+            tool_mode=_TOOL_MODES[choice.type],
+            chosen_tools=[choice.name or ""] if choice.type == "tool" else None,
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            continue_final_message=is_begun,
+            reasoning_effort=self.output_config.effort,
+            template_variables=switch | self.chat_template_kwargs,
+        )
+
+    def _form(self) -> Form:
+        given = {"output_config": self.output_config.format, "output_format": self.output_format}
+        return Form.only_one({name: json_of(one.json_schema) for name, one in given.items() if one})
+
+
+class MessageBody(_PromptFields, Sampling):
+    max_tokens: int = Field(ge=1)
+    stop_sequences: Stops = Field(default_factory=list)
+    stream: bool = False
+
+    def request(self) -> GenerationRequest:
+        return GenerationRequest(
+            source=self._chat(),
+            sampling=self,
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            form=self._form(),
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            delta_per_token=True,
+        )
+
+    def reply(self, heading: Heading, made: Job) -> MessageReply:
+        parallel_calls = not self.tool_choice.disable_parallel_tool_use
+        shows_thinking = not (self.thinking and self.thinking.display == "omitted")
+        return MessageReply(heading, made, self.stream, parallel_calls, shows_thinking)
+
+
+class CountTokensBody(_PromptFields):
+    def request(self) -> TokenizeRequest:
+        return TokenizeRequest(self._chat(), has_form=self._form().wanted is not None)
+
+    def reply(self, heading: Heading, made: Tokens) -> dict[str, Any]:
+        return {"input_tokens": len(made.token_ids)}

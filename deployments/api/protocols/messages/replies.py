@@ -1,0 +1,123 @@
+"""An answer's blocks as a message's content, and as its stream of events."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+from pydantic_core import from_json, to_json
+
+from deployments.api.errors import ApiError
+from deployments.api.protocols.error_shapes import ANTHROPIC_ERRORS
+from deployments.api.replies.blocks import Block, BlockReply, Event
+from deployments.api.replies.reply import Heading, named_event
+from deployments.transport.job import Job
+
+# Nothing checks it, but some clients send a thinking block back only if it has one.
+_SIGNATURE = "rayloom"
+# For each kind of block: the type of its deltas, and the key of their text.
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageReply(BlockReply):
+    def __init__(
+        self,
+        heading: Heading,
+        job: Job,
+        is_streamed: bool,
+        parallel_calls: bool,
+        shows_thinking: bool,
+    ) -> None:
+        super().__init__(heading, job, is_streamed, parallel_calls)
+        self._shows_thinking = shows_thinking
+
+    def whole(self) -> list[bytes]:
+        answer = self._answer
+        content = [_content(one, one.text * self._shows(one), _SIGNATURE) for one in answer.blocks]
+        message = self._message(answer.cached_tokens) | {"content": content} | self._ending()
+        return [orjson.dumps(message)]
+
+    def closing(self) -> list[bytes]:
+        usage = self._usage(self._answer.cached_tokens)
+        last = {"type": "message_delta", "delta": self._ending(), "usage": usage}
+        return [named_event(last), named_event({"type": "message_stop"})]
+
+    def failure(self, error: ApiError) -> bytes:
+        return named_event(ANTHROPIC_ERRORS.body(error))
+
+    def _opening(self, cached_tokens: int) -> list[bytes]:
+        return [named_event({"type": "message_start", "message": self._message(cached_tokens)})]
+
+    def _frames(self, event: Event) -> Iterator[bytes]:
+        block = event.block
+
+        def frame(name: str, **fields: Any) -> bytes:
+            return named_event({"type": f"content_block_{name}", "index": block.index, **fields})
+
+        if event.change == "opened":
+            yield frame("start", content_block=_content(block, "", ""))
+        elif event.change == "closed":
+            if block.kind == "reasoning":
+                yield frame("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+            yield frame("stop")
+        elif self._shows(block):
+            kind, key = _DELTAS[block.kind]
+            yield frame("delta", delta={"type": kind, key: event.text})
+
+    def _shows(self, block: Block) -> bool:
+        return self._shows_thinking or block.kind != "reasoning"
+
+    def _message(self, cached_tokens: int) -> dict[str, Any]:
+        return {
+            "id": self._heading.request_id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._heading.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(cached_tokens),
+        }
+
+    def _usage(self, cached_tokens: int) -> dict[str, int]:
+        """Here the three counts of input add up to the prompt."""
+        return {
+            "input_tokens": self._prompt_tokens - cached_tokens,
+            "cache_read_input_tokens": cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self._answer.last.total_tokens,
+        }
+
+    def _ending(self) -> dict[str, Any]:
+        last = self._answer.last
+        if isinstance(last.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
+        reason = "tool_use" if self._answer.has_calls else "end_turn"
+        reason = "max_tokens" if last.finish_reason == "length" else reason
+        return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _content(block: Block, text: str, signature: str) -> dict[str, Any]:
+    if block.kind == "call":
+        call = {"id": f"toolu_{block.id}", "name": block.name, "input": _arguments(text)}
+        return {"type": "tool_use", **call}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": signature}
+    return {"type": "text", "text": text}
+
+
+def _arguments(text: str) -> Any:
+    """They must be an object. Of arguments that were cut off, it has those that are whole."""
+    try:
+        arguments = from_json(text, allow_inf_nan=False, allow_partial=True)
+    except ValueError:  # The model's own broken JSON, which its tool will refuse.
+        return {}
+    # orjson itself writes no integer of over 64 bits.
+    return (
+        orjson.Fragment(to_json(arguments, inf_nan_mode="null"))
+        if isinstance(arguments, dict)
+        else {}
+    )

@@ -1,0 +1,73 @@
+"""What the ingress needs of each protocol's reply."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+
+from deployments.api.errors import ApiError
+
+# About what each of these takes in JSON.
+TEXT_BYTES_PER_TOKEN, _SCORE_BYTES = 8, 100
+
+
+class Heading(NamedTuple):
+    """What a reply knows beside its request."""
+
+    request_id: str
+    model: str
+    max_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class ReplySize:
+    """An estimate in bytes. Output that is streamed and not kept does not count."""
+
+    without_output: int
+    per_output_token: int
+    limit: int
+    # The field to blame for too large a reply, and what to do about it.
+    field: str
+    advice: str
+
+    def check(self, output_tokens: int) -> None:
+        if (size := self.without_output + output_tokens * self.per_output_token) > self.limit:
+            problem = f"The reply would take about {size} bytes, which is over the limit of"
+            raise ApiError(f"{problem} {self.limit}. {self.advice}", self.field)
+
+
+def score_bytes(alternatives: int | None) -> int:
+    return 0 if alternatives is None else _SCORE_BYTES * (1 + alternatives)
+
+
+class Reply:
+    """Made where the request is read, and pickled if that is in a reader process.
+
+    It is then built from its job's updates: by `gather` and `whole`, or as a stream by `events` and
+    `closing`. Each gives its bytes in pieces.
+    """
+
+    size: ReplySize
+    is_streamed = False
+
+    def gather(self, updates: list[Any]) -> None:
+        raise NotImplementedError
+
+    def whole(self) -> Iterable[bytes]:
+        raise NotImplementedError
+
+    def events(self, updates: list[Any]) -> Iterable[bytes]:
+        raise NotImplementedError
+
+    def closing(self) -> Iterable[bytes]:
+        raise NotImplementedError
+
+    def failure(self, error: ApiError) -> bytes:
+        """The last events of a stream that cannot go on."""
+        raise NotImplementedError
+
+
+def named_event(body: dict[str, Any]) -> bytes:
+    """A server-sent event that is named for its type."""
+    return b"event: %b\ndata: %b\n\n" % (body["type"].encode(), orjson.dumps(body))

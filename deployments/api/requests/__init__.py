@@ -1,0 +1,1 @@
+"""What a client asks for, in whichever protocol it has asked."""

@@ -1,0 +1,31 @@
+"""One model, as an ingress replica serves it."""
+
+from deployments.api.jobs.images import ImageLoader
+from deployments.api.reading.tasks import ModelSetup, Outlook
+from deployments.config import Config
+from deployments.transport.dispatcher import Dispatcher
+
+
+class ServedModel:
+    def __init__(self, setup: ModelSetup, dispatcher: Dispatcher) -> None:
+        self.card = setup.card
+        self.dispatcher = dispatcher
+        self.images = ImageLoader(setup.config, setup.family) if setup.family else None
+
+    @property
+    def config(self) -> Config:
+        return self.dispatcher.config
+
+    @property
+    def outlook(self) -> Outlook:
+        return Outlook(self.dispatcher.room, is_full=not self.dispatcher.has_capacity())
+
+    @property
+    def max_model_len(self) -> int:
+        """The size of the cache is not known until an engine is ready."""
+        return min(self.card.max_model_len, (self.dispatcher.room or self.card).max_model_len)
+
+    def reconfigure(self, config: Config) -> None:
+        self.dispatcher.config = config
+        if self.images:
+            self.images.config = config

@@ -1,0 +1,1 @@
+"""`rayloom run-batch`. It knows a server only through HTTP."""

@@ -1,0 +1,85 @@
+"""A line of OpenAI's batch format: a request in, and its result out."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+MAX_LINE_BYTES = 2**26
+# Every result starts so.
+RESULT_START = b'{"id": "batch_req_'
+
+_PATH = re.compile(r"(/[\w-]+)+", re.ASCII)
+
+
+class BatchError(OSError):
+    """The batch cannot go on. The message is one line."""
+
+
+class BadLine(Exception):
+    def __init__(self, code: str, message: str, custom_id: str | int | None = None) -> None:
+        super().__init__(message)
+        self.code, self.custom_id = code, custom_id
+
+
+class Line(NamedTuple):
+    # Counted from 1.
+    number: int
+    # Made from its text, so that it has the same one in every run.
+    id: str
+    text: bytes
+
+
+class BatchRequest(NamedTuple):
+    custom_id: str | int
+    path: str
+    body: bytes
+
+
+def read_request(text: bytes) -> BatchRequest:
+    if len(text) > MAX_LINE_BYTES:
+        raise BadLine("line_too_long", f"is over the limit of {MAX_LINE_BYTES} bytes")
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadLine("invalid_json_line", f"is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise BadLine("invalid_json_line", "must be a JSON object")
+    if type(custom_id := fields.get("custom_id")) not in (str, int):
+        raise BadLine("missing_required_parameter", "needs a string in custom_id")
+    assert custom_id is not None
+    path, body = fields.get("url"), fields.get("body")
+    if str(fields.get("method") or "POST").upper() != "POST":
+        raise BadLine("invalid_method", "method must be POST", custom_id)
+    if not (isinstance(path, str) and _PATH.fullmatch(path)):
+        raise BadLine("invalid_url", "url must be a path, such as /v1/chat/completions", custom_id)
+    if not isinstance(body, dict):
+        raise BadLine("missing_required_parameter", "needs an object in body", custom_id)
+    if body.get("stream"):
+        raise BadLine("invalid_request", "body may not ask for a stream", custom_id)
+    return BatchRequest(custom_id, path, json.dumps(body).encode())
+
+
+def answered(line: Line, custom_id: str | int, status: int, body: Any) -> bytes:
+    request_id = body.get("id") if isinstance(body, dict) else None
+    response = {"status_code": status, "request_id": request_id or "", "body": body}
+    return _result(line, custom_id, response, None)
+
+
+def refused(line: Line, fault: BadLine) -> bytes:
+    error = {"code": fault.code, "message": f"line {line.number}: {fault}", "line": line.number}
+    return _result(line, fault.custom_id, None, error)
+
+
+def read_result(text: bytes) -> tuple[str, bool]:
+    """Its id, and whether it is a success. Raises ValueError if it is no result."""
+    try:
+        fields = json.loads(text)
+        response = fields["response"]
+        return str(fields["id"]), response is not None and response["status_code"] == 200
+    except (LookupError, TypeError, RecursionError) as error:
+        raise ValueError(error) from None
+
+
+def _result(line: Line, custom_id: str | int | None, response: Any, error: Any) -> bytes:
+    fields = {"id": line.id, "custom_id": custom_id, "response": response, "error": error}
+    return json.dumps(fields).encode() + b"\n"

@@ -1,0 +1,81 @@
+"""Starts a server on this machine, for `rayloom serve` and `rayloom run-batch`."""
+
+import contextlib
+import os
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from deployments.config import Config
+from deployments.config.models import parse_models
+from deployments.garbage import collection_paused
+from deployments.local.environment import isolated_environment, quiet_node_settings, serve_settings
+from deployments.local.home import Home
+from engine.config import StartupError
+
+
+def local_configs(settings: dict[str, Any]) -> list[Config]:
+    return list(map(_with_absolute_paths, parse_models(settings)))
+
+
+@contextlib.contextmanager
+def prepared(
+    configs: Sequence[Config], host: str, port: int
+) -> Iterator[tuple[Callable[[], None], Home]]:
+    """Gives what the driver is to run. Inside it, this process has another folder and home."""
+    check_port(host, port)
+    with tempfile.TemporaryDirectory(prefix="rayloom-") as folder, contextlib.chdir(folder):
+        # Ray's workers import from the driver's folder, where a user's own engine.py would hide
+        # ours. This one is empty.
+        defaults = serve_settings() | quiet_node_settings()
+        home = Home(Path(folder))
+        os.environ.update(defaults | os.environ | isolated_environment(home.folder))
+        yield partial(_drive, configs, host, port, home), home
+
+
+def _drive(configs: Sequence[Config], host: str, port: int, home: Home) -> NoReturn:
+    with collection_paused():
+        from deployments.local.driver import ServerLost, serve_forever
+
+    try:
+        serve_forever(configs, host, port, home)
+    except (StartupError, ServerLost) as error:
+        print(f"rayloom: {error}", file=sys.stderr, flush=True)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        # Not by Python's own way out, which would wait for threads that are waiting for Ray.
+        os._exit(1)
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """The server runs in another folder, with another home."""
+    changes: dict[str, Any] = {
+        "served_model_name": list(config.model_names),
+        "download_dir": config.download_dir and _absolute(config.download_dir),
+        "catalogues": {name: _absolute(file) for name, file in config.catalogues.items()},
+    }
+    # These are paths only if they exist. Otherwise they are a hub's names, or a template's text.
+    tests = {"model": os.path.isdir, "tokenizer": os.path.isdir, "chat_template": os.path.isfile}
+    for name, exists in tests.items():
+        if (value := getattr(config, name)) and exists(path := _absolute(value)):
+            changes[name] = path
+    return config.model_copy(update=changes)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def check_port(host: str, port: int) -> None:
+    # HAProxy would share a port with another HAProxy and say nothing.
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError, TypeError) as error:  # a file can give any type
+        raise StartupError(f"cannot listen on {host}:{port}: {error}") from error

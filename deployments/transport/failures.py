@@ -1,0 +1,22 @@
+"""The ways in which the transport refuses a request, or gives one up."""
+
+
+class QueueFull(Exception):
+    pass
+
+
+class Failure(Exception):
+    """The request was accepted and cannot go on. The message is for the client."""
+
+
+class Stuck(Failure):
+    """By the request's own constraints."""
+
+
+class RetriesExhausted(Failure):
+    """Sending the request again is likely to do more harm."""
+
+
+class Unavailable(Failure):
+    def __init__(self) -> None:
+        super().__init__("No engine or postprocess replica became ready. Try again shortly.")

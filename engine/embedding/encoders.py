@@ -1,0 +1,86 @@
+"""Loads what gives an input's hidden states: our own layers, or else the transformers class."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.config import EngineConfig, StartupError
+from engine.embedding.bert import Bert, is_plain_bert
+from engine.embedding.decoder import hidden_states, refuse_unless_plain_attention
+from engine.embedding.packing import PackedInputs
+from engine.embedding.recipe import Recipe
+from engine.execution.startup.device import choose_dtype
+from engine.execution.startup.kernels import KernelChooser, first_kernels
+from engine.execution.startup.memory import check_weights_fit
+from engine.layers.context import Scope
+from engine.models.classes import ModelClass
+from engine.models.formats import Floats
+from engine.models.info import ModelInfo, read_info
+from engine.models.loading import Loader
+from engine.models.weights import open_weights
+from engine.sharding.ranks import ALONE
+
+# It gives [rows, hidden size].
+Encoder = Callable[[PackedInputs], Tensor]
+
+
+def load_encoder(
+    config: EngineConfig, recipe: Recipe, device: torch.device
+) -> tuple[Encoder, list[str]]:
+    """Also gives the names of the GPU kernels that failed their trial."""
+    source = recipe.source
+    config = config.model_copy(update={"runner": "pooling", "max_model_len": recipe.max_model_len})
+    is_quantized = bool(config.quantization or getattr(source, "quantization_config", None))
+    is_bert = is_plain_bert(source) and not is_quantized and config.model_impl != "transformers"
+    if not is_bert and (info := _native_decoder(config, is_quantized)):
+        return _load_decoder(config, info, device)
+    dtype = choose_dtype(config, device, source.model_type)
+    if is_bert:
+        kernels = first_kernels(device, dtype, dtype)
+        return Bert(Scope(open_weights(config, device), Floats(), kernels), source), []
+    model = ModelClass(config, source, takes_images=False).load(dtype).to(device)
+    model.config.use_cache = False
+    return partial(_through_transformers, model), []
+
+
+def _native_decoder(config: EngineConfig, is_quantized: bool) -> ModelInfo | None:
+    if config.model_impl == "transformers" and not is_quantized:
+        return None
+    try:
+        info = read_info(config.model_copy(update={"model_impl": "native"}))
+        assert info.native is not None
+        refuse_unless_plain_attention(info.native)
+    except StartupError as error:
+        if is_quantized:
+            raise StartupError(f"quantized weights need a native decoder, but {error}") from error
+        if config.model_impl == "native":
+            raise
+        return None
+    return info
+
+
+def _load_decoder(
+    config: EngineConfig, info: ModelInfo, device: torch.device
+) -> tuple[Encoder, list[str]]:
+    assert info.native is not None
+    loader = Loader(config, info, vision=None)
+    dtype = choose_dtype(config, device, info.native.config.model_type, info.format.encoding)
+    sizes = loader.weight_bytes(device, dtype)
+    check_weights_fit(config, device, ALONE, sum(sizes) - sizes.embedding)
+    chooser = KernelChooser(config, kernels := first_kernels(device, dtype, dtype))
+    model = loader.load_without_head(info.native, kernels)
+    chooser.adopt_kernels(model, ALONE)
+    return partial(hidden_states, model), chooser.fallbacks
+
+
+def _through_transformers(model: Any, inputs: PackedInputs) -> Tensor:
+    parts = []
+    for group in inputs.groups:
+        token_ids = group.padded(inputs.token_ids)
+        mask = torch.ones_like(token_ids) if group.is_real is None else group.is_real.long()
+        output = model(input_ids=token_ids, attention_mask=mask)
+        parts.append(group.unpadded(output.last_hidden_state))
+    return torch.cat(parts)

@@ -1,0 +1,98 @@
+"""A step's inputs, end to end. Matrix products and norms thus see no padding."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from engine.kernels.interface import upload
+from engine.messages import TokenIds
+
+# Attention takes inputs side by side, padded to the longest. None of them is shorter than this
+# share of it. A GPU gains more from few launches, and a CPU from little padding.
+_SHORTEST_SHARE = {"cpu": 0.9, "cuda": 0.6}
+
+
+class Group(NamedTuple):
+    """Adjacent inputs of similar lengths."""
+
+    rows: slice
+    shape: tuple[int, int]
+    # These are None if all have one length. Otherwise, for each cell of `shape`: the row that
+    # fills it, and whether that is the input's own. Then the cell of each row.
+    sources: Tensor | None = None
+    is_real: Tensor | None = None
+    cells: Tensor | None = None
+
+    def padded(self, packed: Tensor) -> Tensor:
+        filled = packed[self.rows] if self.sources is None else packed.index_select(0, self.sources)
+        return filled.unflatten(0, self.shape)
+
+    def unpadded(self, padded: Tensor) -> Tensor:
+        flat = padded.flatten(0, 1)
+        return flat if self.cells is None else flat.index_select(0, self.cells)
+
+
+class PackedInputs:
+    def __init__(self, inputs: Sequence[TokenIds], device: torch.device) -> None:
+        """`inputs` has the longest first."""
+        self._device = device
+        self._lengths = lengths = np.array(list(map(len, inputs)))
+        self._starts = starts = lengths.cumsum() - lengths
+        self.token_ids = upload(np.concatenate(inputs, dtype=np.int64), device)
+        self.positions = upload(np.arange(lengths.sum()) - starts.repeat(lengths), device)
+        self.lengths, self.starts = upload(lengths, device), upload(starts, device)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return list(self._make_groups())
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        is_causal: bool,
+        window: int = 0,
+    ) -> Tensor:
+        """Within each input. All are [rows, heads, head_dim]."""
+        output = queries.new_empty(queries.shape)
+        for group in self.groups:
+            # Padding comes last, where a causal query cannot see it.
+            mask = None if is_causal or group.is_real is None else group.is_real[:, None, None]
+            if 0 < window < (longest := group.shape[1]):
+                mask = (
+                    queries.new_ones(longest, longest, dtype=torch.bool).tril_().triu_(1 - window)
+                )
+            query, key, value = (
+                group.padded(one).transpose(1, 2) for one in (queries, keys, values)
+            )
+            attended = scaled_dot_product_attention(
+                *(query, key, value, mask),
+                is_causal=is_causal and mask is None,
+                scale=scale,
+                enable_gqa=keys.shape[1] < queries.shape[1],
+            )
+            output[group.rows] = group.unpadded(attended.transpose(1, 2))
+        return output
+
+    def _make_groups(self) -> Iterator[Group]:
+        share = _SHORTEST_SHARE["cpu" if self._device.type == "cpu" else "cuda"]
+        lengths, starts = self._lengths, self._starts
+        while len(lengths):
+            longest = int(lengths[0])
+            count = int(np.count_nonzero(lengths >= share * longest))
+            (own, lengths), (firsts, starts) = np.split(lengths, [count]), np.split(starts, [count])
+            rows, shape = slice(int(firsts[0]), int(firsts[-1] + own[-1])), (count, longest)
+            if own[-1] == longest:
+                yield Group(rows, shape)
+                continue
+            is_real = np.arange(longest) < own[:, None]
+            sources = firsts[:, None] + np.arange(longest) * is_real
+            tables = sources.ravel(), is_real, np.flatnonzero(is_real)
+            yield Group(rows, shape, *(upload(table, self._device) for table in tables))

@@ -1,0 +1,234 @@
+"""`rayloom run-batch`, against a server on loopback that answers as each line tells it to."""
+
+import asyncio
+import codecs
+import json
+import signal
+import subprocess
+import threading
+from collections import Counter
+
+import pytest
+from aiohttp import web
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deployments import cli
+from deployments.batch import journal, lines, sender
+from deployments.batch.command import run_batch
+from deployments.batch.lines import BatchError
+from tests.batches import command, line, results_in, run_until
+from tests.e2e.server import free_port
+
+KEY = "secret"
+
+
+class Scripted:
+    def __init__(self):
+        self.url, self.asked = f"http://127.0.0.1:{free_port()}", Counter()
+        self.num_open = self.most_open = 0
+
+    async def handle(self, request):
+        if request.headers.get("Authorization") != f"Bearer {KEY}":
+            return web.Response(status=401)
+        if request.method == "GET":
+            return web.json_response({"data": []})
+        body = await request.json()
+        self.asked[body["prompt"]] += 1
+        self.num_open += 1
+        self.most_open = max(self.most_open, self.num_open)
+        await asyncio.sleep(body.get("seconds", 0))
+        self.num_open -= 1
+        statuses = body.get("statuses", [200])
+        status = statuses[min(self.asked[body["prompt"]], len(statuses)) - 1]
+        if status == 0:
+            request.transport.abort()
+        return web.json_response({"id": "cmpl-1", "echo": body["prompt"]}, status=status or 200)
+
+
+@pytest.fixture(scope="module")
+def running():
+    scripted, loop = Scripted(), asyncio.new_event_loop()
+    (app := web.Application()).router.add_route("*", "/v1/{name:.*}", scripted.handle)
+    loop.run_until_complete((runner := web.AppRunner(app)).setup())
+    site = web.TCPSite(runner, "127.0.0.1", int(scripted.url.rpartition(":")[2]))
+    loop.run_until_complete(site.start())
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    yield scripted
+    asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+
+
+@pytest.fixture
+def server(running, monkeypatch):
+    monkeypatch.setattr(sender, "_FIRST_PAUSE_S", 0.001)
+    running.asked.clear()
+    running.most_open = 0
+    return running
+
+
+def run(server, folder, text=None, *flags):
+    """Returns the results by their id."""
+    source, output = folder / "in.jsonl", folder / "out.jsonl"
+    if text is not None:
+        source.write_bytes(text)
+    arguments = command(source, output, f"--url={server.url}/v1/", f"--api-key={KEY}", *flags)
+    assert run_batch(cli.make_parser().parse_args(list(map(str, arguments[1:])))) == 0
+    results = results_in(output)
+    return {one["custom_id"] or one["error"]["line"]: one for one in results}
+
+
+def numbered(count, **body):
+    return b"".join(line(f"r{number}", prompt=f"é{number}", **body) for number in range(count))
+
+
+def test_results_have_openais_shape_and_the_server_is_kept_busy(server, tmp_path):
+    results = run(server, tmp_path, numbered(40, seconds=0.05), "--max-concurrency=8")
+    assert (len(results), server.most_open) == (40, 8)
+    response = {"status_code": 200, "request_id": "cmpl-1", "body": {"id": "cmpl-1", "echo": "é7"}}
+    assert results["r7"] == {
+        "id": results["r7"]["id"],
+        "custom_id": "r7",
+        "response": response,
+        "error": None,
+    }
+    assert len({one["id"] for one in results.values()}) == 40
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda text: codecs.BOM_UTF8 + text.replace(b"\n", b"\r\n"),
+        lambda text: b"\n" + text.replace(b"\n", b" \n\n").rstrip(),
+    ],
+)
+def test_a_file_as_other_tools_save_it_is_the_same_batch(server, tmp_path, rewrite):
+    clean = run(server, tmp_path, numbered(3))
+    assert run(server, tmp_path, rewrite(numbered(3))) == clean
+    assert set(server.asked.values()) == {1}
+
+
+def test_a_bad_line_is_reported_and_the_rest_go_on(server, tmp_path, capsys, monkeypatch):
+    for module in (lines, journal):
+        monkeypatch.setattr(module, "MAX_LINE_BYTES", 5000)
+    faults = {
+        b"{oops\n": "invalid_json_line",
+        b'{"custom_id": "\xff"}\n': "invalid_json_line",
+        b"[" * 4000 + b"\n": "invalid_json_line",
+        line(None): "missing_required_parameter",
+        line("long", prompt="a" * 12_000): "line_too_long",
+        line("first", prompt="b"): "duplicate_custom_id",
+        line("elsewhere", "@example.test/v1/completions"): "invalid_url",
+        line("streamed", stream=True): "invalid_request",
+        line("got").replace(b"POST", b"GET"): "invalid_method",
+    }
+    text = b"".join([line("first", prompt="a"), *faults, b"{oops\n", line(77, prompt="z")])
+    results = run(server, tmp_path, text)
+    errors = sorted(
+        (one["error"] for one in results.values() if one["error"]), key=lambda one: one["line"]
+    )
+    assert [one["code"] for one in errors] == [*faults.values(), "invalid_json_line"]
+    assert (set(server.asked), results["streamed"]["error"]["line"]) == ({"a", "z"}, 9)
+    said = capsys.readouterr().err
+    assert "line 2: is not valid JSON" in said
+    assert "the results of 12 of 12 lines; 10 failed." in said
+    assert run(server, tmp_path) == results
+
+
+def test_only_a_lines_own_failure_is_its_result(server, tmp_path):
+    scripts = {
+        "busy": [429] * 5 + [503, 0, 200],
+        "flaky": [500, 200],
+        "bad": [400],
+        "broken": [500],
+    }
+    text = b"".join(line(name, prompt=name, statuses=one) for name, one in scripts.items())
+    found = {
+        name: one["response"]["status_code"] for name, one in run(server, tmp_path, text).items()
+    }
+    assert found == {"busy": 200, "flaky": 200, "bad": 400, "broken": 500}
+    assert server.asked == {"busy": 8, "flaky": 2, "bad": 1, "broken": 3}
+
+
+def test_a_server_that_takes_nothing_ends_the_run_but_a_slow_one_does_not(
+    server, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sender, "PATIENCE_S", 0.1)
+    text = line("slow", prompt="a", seconds=0.5) + line("refused", prompt="b", statuses=[429])
+    with pytest.raises(BatchError, match=r"taken no line for 0\.1 s: it answers 429"):
+        run(server, tmp_path, text)
+    assert [one["custom_id"] for one in results_in(tmp_path / "out.jsonl")] == ["slow"]
+
+
+def test_an_output_that_was_cut_at_any_byte_is_made_whole(server, tmp_path):
+    expected = run(server, tmp_path, numbered(4) + b"{oops\n" * 2)
+    whole = (output := tmp_path / "out.jsonl").read_bytes()
+
+    @settings(max_examples=40)
+    @given(st.integers(0, len(whole)))
+    def check(length):
+        output.write_bytes(whole[:length])
+        kept = [json.loads(one)["response"] for one in whole[:length].split(b"\n")[:-1]]
+        server.asked.clear()
+        assert run(server, tmp_path) == expected
+        assert (len(results_in(output)), server.asked.total()) == (6, 4 - sum(map(bool, kept)))
+
+    check()
+
+
+@pytest.mark.parametrize(
+    "other", [b"my notes", numbered(2), None], ids=["text", "input", "results"]
+)
+def test_a_file_that_is_not_this_batchs_output_is_left_as_it_is(server, tmp_path, other):
+    run(server, tmp_path, line("r0", prompt="earlier"))
+    output = tmp_path / "out.jsonl"
+    output.write_bytes(other := other or output.read_bytes())
+    with pytest.raises(BatchError, match=r"line 1 of .* is not the result of any line"):
+        run(server, tmp_path, numbered(2))
+    assert output.read_bytes() == other
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--api-key=wrong", "answers 401; set --api-key"),
+        ("--url=127.0.0.1:1", "--url must look like"),
+        ("--url=http://127.0.0.1:{free}", "cannot reach"),
+        ("--dtype=float32", "dtype is for a model that the batch starts"),
+        ("--max-concurrency=0", "at least 1"),
+    ],
+)
+def test_a_wrong_flag_fails_no_line(server, tmp_path, flag, words):
+    with pytest.raises(BatchError, match=words):
+        run(server, tmp_path, numbered(2), flag.format(free=free_port()))
+    assert not any(file.stat().st_size for file in tmp_path.glob("out.jsonl"))
+
+
+def test_a_run_goes_on_after_a_kill_and_after_ctrl_c(server, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(numbered(600, seconds=0.02))
+    arguments = command(
+        source, output, "--url", server.url, "--api-key", KEY, "--max-concurrency=4"
+    )
+    assert run_until(arguments, output, 20, signal.SIGKILL)[0] == -signal.SIGKILL
+    # A shell that runs the tests in the background has them ignore SIGINT.
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    status, said = run_until(
+        arguments, output, len(output.read_bytes().splitlines()) + 20, signal.SIGINT, **heeding
+    )
+    assert (status, said.endswith("Run the same command again to go on.\n")) == (130, True), said
+    run(server, tmp_path)
+    assert sorted(one["custom_id"] for one in results_in(output)) == sorted(
+        f"r{n}" for n in range(600)
+    )
+    assert server.asked.total() <= 600 + 2 * 4
+
+
+def test_two_runs_cannot_write_one_file(server, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(numbered(1))
+    with journal.open_journal(source, output):
+        second = subprocess.run(
+            command(source, output, "--url", server.url), capture_output=True, text=True
+        )
+    assert (second.returncode, second.stderr) == (1, f"rayloom: another run is writing {output}\n")

@@ -1,0 +1,121 @@
+"""Blocks, from what a model might write. The tokens are real, and the pool is too."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deployments.api.routes import ROUTES
+from engine.messages import TOKEN_SCORE, Finish, ScoreKind, TokenBatch
+from postprocess.messages import Open
+from postprocess.table import StreamTable
+from postprocess.vocabulary import Vocabulary
+from tests.chats import OWN, jobs_with
+from tests.protocols import MESSAGE_TOOL, QUESTION, RESPONSE_TOOL, message_events, response_events
+
+CALL = '<tool_call>\n{"name": "note", "arguments": %s}\n</tool_call>'
+PIECES = ["Well 🦙, ", "so.\n", CALL % '{"city": "Zürich"}', CALL % "{}"]
+BODIES = {
+    "/v1/responses": {"input": "Hi", "tools": [RESPONSE_TOOL], "top_logprobs": 1},
+    "/v1/messages": {"messages": QUESTION, "tools": [MESSAGE_TOOL], "max_tokens": 999},
+}
+
+
+@pytest.fixture(scope="module")
+def reply_to():
+    jobs = jobs_with(OWN["hermes"] + "{{ '<think></think>' if enable_thinking is false }}")
+    encoder = jobs.setup.encoder
+    vocabulary = Vocabulary(encoder._backend.to_str())
+
+    def reply_to(path, output, is_cut=False, per_batch=1, **fields):
+        """The bytes of the reply if the model writes this output."""
+        job, reply = jobs.read(BODIES[path] | fields, path)
+        table = StreamTable(vocabulary)
+        table.open(Open(first_id=0, n=1, prompt_tail=[], text=job.text, engine=0, reply_to=0))
+        tokens = np.array(encoder.bare([output])[0] + [2] * (not is_cut), np.int32)
+        finishes = np.zeros(len(tokens), np.uint8)
+        finishes[-1] = Finish.LENGTH if is_cut else Finish.STOP_TOKEN
+        for start in range(0, len(tokens), per_batch):
+            some = tokens[start : start + per_batch]
+            scores = [(0, ScoreKind.OUTPUT_TOKEN, 0, one, -1, 1) for one in some]
+            batch = TokenBatch(
+                sequence_ids=np.zeros(len(some), np.int64),
+                token_ids=some,
+                finishes=finishes[start : start + per_batch],
+                scores=np.array(scores, TOKEN_SCORE) if job.text.logprobs else None,
+            )
+            table.process(batch, 0, 0)
+        updates = [(0, delta) for delta in table.take_outgoing().deltas_by_ingress[0]]
+        if reply.is_streamed:
+            return b"".join([*reply.events(updates), *reply.closing()])
+        reply.gather(updates)
+        whole = json.loads(b"".join(reply.whole()))
+        ROUTES[path].answer.model_validate(whole)
+        return whole
+
+    return reply_to
+
+
+@given(st.booleans(), st.lists(st.sampled_from(PIECES), max_size=5), st.integers(1, 40))
+def test_blocks_follow_the_output_in_order(reply_to, thinks, pieces, per_batch):
+    output = "<think>Let me see.</think>\n\n" * thinks + "".join(pieces)
+    expected = [("reasoning", "Let me see.")] * thinks
+    for piece in pieces:
+        if piece.startswith("<"):
+            expected.append(("function_call", json.loads(piece.split("\n")[1])["arguments"]))
+        elif expected and expected[-1][0] == "message":
+            expected[-1] = "message", expected[-1][1] + piece
+        else:
+            expected.append(("message", piece))
+    expected = [(kind, one.strip() if kind == "message" else one) for kind, one in expected]
+    expected = expected or [("message", "")]
+
+    def summary(item):
+        is_call = item["type"] == "function_call"
+        return item["type"], json.loads(item["arguments"]) if is_call else item["content"][0][
+            "text"
+        ].strip()
+
+    whole = reply_to("/v1/responses", output, per_batch=per_batch)
+    assert list(map(summary, whole["output"])) == expected
+    assert whole["usage"]["output_tokens_details"]["reasoning_tokens"] == 7 * thinks
+    events = response_events(reply_to("/v1/responses", output, per_batch=per_batch, stream=True))
+    done = [one.item.to_dict() for one in events if one.type == "response.output_item.done"]
+    assert list(map(summary, done)) == expected
+    assert done == events[-1].response.to_dict()["output"]
+
+    content = reply_to("/v1/messages", output, per_batch=per_batch)["content"]
+    said = [one["input"] if "input" in one else one[one["type"]].strip() for one in content]
+    assert said == [value for _, value in expected]
+    events = message_events(reply_to("/v1/messages", output, per_batch=per_batch, stream=True))
+    edges = [(one.type[-4:], one.index) for one in events[1:-2] if one.type[-5:] != "delta"]
+    assert edges == [(edge, at) for at in range(len(expected)) for edge in ("tart", "stop")]
+
+
+def test_the_logprobs_of_a_text_are_those_of_its_own_tokens(reply_to):
+    _, message = reply_to("/v1/responses", "<think>Hm.</think>\n\n🦙 it is")["output"]
+    [part] = message["content"]
+    assert bytes(byte for one in part["logprobs"] for byte in one["bytes"]).decode() == part["text"]
+
+
+@pytest.mark.parametrize(
+    ("output", "is_cut", "arguments"),
+    [
+        ((CALL % '{"a": 1, "b": "Par"}').partition('r"')[0], True, {"a": 1}),
+        (CALL % '{"a": oops}', False, {}),
+        (CALL % f'{{"a": {10**30}}}', False, {"a": 10**30}),
+    ],
+)
+def test_a_tools_input_is_always_an_object(reply_to, output, is_cut, arguments):
+    message = reply_to("/v1/messages", output, is_cut)
+    assert [block["input"] for block in message["content"]] == [arguments]
+    assert message["stop_reason"] == ("max_tokens" if is_cut else "tool_use")
+
+
+def test_without_parallel_calls_only_the_first_is_given(reply_to):
+    output, single = PIECES[2] + PIECES[3], {"type": "auto", "disable_parallel_tool_use": True}
+    [item] = reply_to("/v1/responses", output, parallel_tool_calls=False)["output"]
+    [block] = reply_to("/v1/messages", output, tool_choice=single)["content"]
+    assert json.loads(item["arguments"]) == block["input"] == {"city": "Zürich"}
