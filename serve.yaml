@@ -45,9 +45,12 @@ applications:
       # A larger model, for a GPU of 24 GB or more:
       # model: Qwen/Qwen3-8B
       # max_model_len: 16384
+      # docs/several-models.md shows how to serve more than one.
 
     # Serve's own options apply to Ingress, Engine and Postprocess. A change here, unlike one
     # under `args`, restarts no replica that it does not have to.
     # deployments:
     #   - name: Postprocess
     #     num_replicas: 2
+    #   - name: Ingress
+    #     user_config: {max_body_bytes: 1000000}
