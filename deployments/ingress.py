@@ -89,7 +89,7 @@ class Ingress:
 
     async def reconfigure(self, limits: Any) -> None:
         """Serve calls this with the deployment's `user_config`, at start and when that changes."""
-        if limits == self._limits:
+        if (limits := limits or {}) == self._limits:
             return
         try:
             configs = with_limits([setup.config for setup in self._setups], limits)

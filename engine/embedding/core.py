@@ -91,7 +91,7 @@ class EmbeddingEngine:
         self._embed([np.zeros(longest, np.int32)] * count)
 
     def _publish(self, num_running: int = 0, timings: tuple[Timing, ...] = ()) -> None:
-        queue = self._queue
+        queue, is_busy = self._queue, int(num_running > 0)
         steps_queued = max(queue.num_inputs / self._max_inputs, queue.num_tokens / self._max_tokens)
         self.snapshot = EngineSnapshot(
             num_running=num_running,
@@ -100,7 +100,7 @@ class EmbeddingEngine:
             room=self._room,
             kv_blocks_used=0,
             # One request can queue a great many steps, which no second engine could take over.
-            demand=bool(num_running) + min(steps_queued, queue.num_requests),
+            demand=max(min(is_busy + steps_queued, queue.num_requests), is_busy),
             counters={"steps": self._num_steps, "embedded_inputs": self._num_embedded},
             timings=timings,
         )

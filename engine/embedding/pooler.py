@@ -19,7 +19,9 @@ class Pooler:
         vectors = torch.cat([_pool(mode, hidden, inputs) for mode in self._recipe.modes], dim=1)
         for layer in self._dense_layers:
             vectors = layer(vectors)
-        return normalize(vectors, dim=1) if self._recipe.normalizes else vectors
+        if self._recipe.normalizes:
+            vectors = normalize(vectors, dim=1)
+        return vectors[:, : self._recipe.most_dimensions]
 
 
 class _DenseLayer:

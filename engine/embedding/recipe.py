@@ -48,12 +48,14 @@ class Recipe:
     modes: tuple[str, ...]
     dense_layers: tuple[Dense, ...]
     normalizes: bool
+    # If set, only so many of a finished vector's numbers are kept.
+    most_dimensions: int | None
 
     @property
     def dimensions(self) -> int:
-        if self.dense_layers:
-            return self.dense_layers[-1].outputs
-        return len(self.modes) * self.source.get_text_config().hidden_size
+        pooled = len(self.modes) * self.source.get_text_config().hidden_size
+        whole = self.dense_layers[-1].outputs if self.dense_layers else pooled
+        return min(whole, self.most_dimensions or whole)
 
 
 def gives_embeddings(config: EngineConfig) -> bool:
@@ -89,17 +91,17 @@ def _read_files(config: EngineConfig, source: Any) -> Recipe:
     is_causal = _architecture(source.architectures).endswith(("ForCausalLM", "LMHeadModel"))
     pooling: dict[str, Any] = {"pooling_mode": "lasttoken" if is_causal else "mean"}
     text: dict[str, Any] = {}
-    prefix = ""
+    whole: dict[str, Any] = {}
     if modules:
         refuse_unless("path of the first module", modules[0]["path"], ("",))
         pooling = read_json(config, f"{modules[1]['path']}/config.json")
         text = read_json(config, "sentence_bert_config.json", required=False)
-        refuse_unless(
-            "transformer_task", text.get("transformer_task"), (None, "feature-extraction")
-        )
         whole = read_json(config, "config_sentence_transformers.json", required=False)
-        if name := whole.get("default_prompt_name"):
-            prefix = whole["prompts"][name]
+    refuse_unless("transformer_task", text.get("transformer_task"), (None, "feature-extraction"))
+    refuse_unless("processing_kwargs", text.get("processing_kwargs"), (None, {}))
+    # With "message" among them, each text would go through the chat template.
+    refuse_unless("modality_config", list(text.get("modality_config") or ["text"]), (["text"],))
+    prefix = whole["prompts"][name] if (name := whole.get("default_prompt_name")) else ""
     if prefix:
         refuse_unless("include_prompt", pooling.get("include_prompt"), (None, True))
 
@@ -113,6 +115,7 @@ def _read_files(config: EngineConfig, source: Any) -> Recipe:
         modes=(chosen,) if chosen else _modes_of(pooling),
         dense_layers=tuple(_read_dense(config, folder) for folder in dense_folders),
         normalizes=options.get("normalize", not modules or "Normalize" in kinds),
+        most_dimensions=whole.get("truncate_dim"),
     )
 
 

@@ -94,8 +94,12 @@ def test_blocks_follow_the_output_in_order(reply_to, thinks, pieces, per_batch):
     assert edges == [(edge, at) for at in range(len(expected)) for edge in ("tart", "stop")]
 
 
-def test_the_logprobs_of_a_text_are_those_of_its_own_tokens(reply_to):
-    _, message = reply_to("/v1/responses", "<think>Hm.</think>\n\n🦙 it is")["output"]
+@pytest.mark.parametrize(
+    ("before", "fields"),
+    [("<think>Hm.</think>\n\n", {}), ("", {"tools": [], "reasoning": {"effort": "none"}})],
+)
+def test_the_logprobs_of_a_text_are_those_of_its_own_tokens(reply_to, before, fields):
+    message = reply_to("/v1/responses", f"{before}🦙 it is", per_batch=99, **fields)["output"][-1]
     [part] = message["content"]
     assert bytes(byte for one in part["logprobs"] for byte in one["bytes"]).decode() == part["text"]
 

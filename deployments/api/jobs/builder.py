@@ -207,6 +207,7 @@ class JobBuilder:
             raise invalid(field, problem)
         # As in vLLM, a beam that ends with EOS names it as its stop_reason.
         silent_eos = not (settings.ignore_eos or request.search)
+        has_logprobs = sampling.logprobs is not None and not request.search
         text = TextParams(
             stop=tuple(request.stop),
             include_stop_str_in_output=settings.include_stop_str_in_output,
@@ -215,8 +216,8 @@ class JobBuilder:
             spaces_between_special_tokens=settings.spaces_between_special_tokens,
             eos_token_ids=card.eos_token_ids if silent_eos else (),
             markup=markup,
-            logprobs=sampling.logprobs is not None and not request.search,
-            delta_per_token=request.delta_per_token and markup is not None,
+            logprobs=has_logprobs,
+            delta_per_token=request.delta_per_token and bool(markup or has_logprobs),
         )
         return Job(
             prompts=prompts,

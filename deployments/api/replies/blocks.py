@@ -1,7 +1,7 @@
 """An answer as blocks of reasoning, text and calls, for the protocols that send it so.
 
-Blocks open, grow and close one after another. Each token that shows comes in a delta of its own,
-so they are the same however the tokens were batched.
+Blocks open, grow and close one after another. Where there are logprobs or several kinds of block,
+each token comes in a delta of its own, so that the blocks do not depend on how tokens were batched.
 """
 
 import secrets

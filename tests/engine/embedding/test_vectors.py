@@ -91,6 +91,8 @@ def test_dense_layers_follow_the_pooling(tmp_path):
         linear = torch.nn.Linear(inputs, outputs, fields["bias"])
         save_file(linear.state_dict(prefix="linear."), tmp_path / folder / "model.safetensors")
     assert read_recipe(EngineConfig(model=name)).dimensions == 9
+    write_json(tmp_path / "config_sentence_transformers.json", {"truncate_dim": 7})
+    assert read_recipe(EngineConfig(model=name)).dimensions == 7
     assert_equals_the_library(name)
 
 
@@ -154,9 +156,11 @@ def test_requests_share_steps_by_turns_and_priority_and_an_abort_ends_one(bert):
     def step():
         return {key: batch.request_ids.tolist() for key, batch in engine.step().items()}
 
+    assert engine.snapshot.demand == 4
     assert [step(), step()] == [{0: [3]}, {0: [1, 1], 7: [2], 8: [4]}]
     engine.receive(Abort([1, 3]))
     assert (engine.snapshot.num_waiting, step()) == (99, {8: [4] * 4})
+    assert engine.snapshot.demand == 1
     engine.abort_destination(8)
     assert (engine.idle, engine.snapshot.demand, engine._queue.num_tokens) == (True, 0, 0)
 
@@ -168,6 +172,7 @@ def test_requests_share_steps_by_turns_and_priority_and_an_abort_ends_one(bert):
         ("modules.json", [5], {}, "cannot read the sentence-transformers files"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, {}, "pooling_mode .*median"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, {}, "transformer_task"),
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, {}, "modality_config"),
         (None, None, {"max_model_len": 257}, "over the model's 256"),
         (None, None, {"tensor_parallel_size": 2}, "no tensor_parallel_size"),
         (None, None, {"pooler_config": {"softmax": True}}, "pooler_config .*softmax"),
