@@ -17,7 +17,7 @@ import numpy as np
 from tests.e2e.server import Server
 from tests.embedding import MINILM, sentence_transformer
 
-TEXTS, ROUNDS = 1000, 3
+TEXTS, ROUNDS = 500, 3
 
 
 def mixed_texts() -> list[str]:

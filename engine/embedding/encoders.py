@@ -78,7 +78,7 @@ def _load_decoder(
 
 def _through_transformers(model: Any, inputs: PackedInputs) -> Tensor:
     parts = []
-    for group in inputs.groups:
+    for group in inputs.groups(shortest_share=0.75):
         token_ids = group.padded(inputs.token_ids)
         mask = torch.ones_like(token_ids) if group.is_real is None else group.is_real.long()
         output = model(input_ids=token_ids, attention_mask=mask)

@@ -12,9 +12,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from engine.kernels.interface import upload
 from engine.messages import TokenIds
 
-# Attention takes inputs side by side, padded to the longest. None of them is shorter than this
-# share of it. A GPU gains more from few launches, and a CPU from little padding.
-_SHORTEST_SHARE = {"cpu": 0.9, "cuda": 0.6}
+# Attention takes inputs side by side, padded to the longest, and none is shorter than this share of
+# it. A GPU gains more from few launches, and a CPU from having no padding.
+_SHORTEST_SHARE = {"cpu": 1.0, "cuda": 0.6}
 
 
 class Group(NamedTuple):
@@ -48,8 +48,8 @@ class PackedInputs:
         self.lengths, self.starts = upload(lengths, device), upload(starts, device)
 
     @cached_property
-    def groups(self) -> list[Group]:
-        return list(self._make_groups())
+    def _attention_groups(self) -> list[Group]:
+        return list(self.groups(_SHORTEST_SHARE["cpu" if self._device.type == "cpu" else "cuda"]))
 
     def attend(
         self,
@@ -62,7 +62,7 @@ class PackedInputs:
     ) -> Tensor:
         """Within each input. All are [rows, heads, head_dim]."""
         output = queries.new_empty(queries.shape)
-        for group in self.groups:
+        for group in self._attention_groups:
             # Padding comes last, where a causal query cannot see it.
             mask = None if is_causal or group.is_real is None else group.is_real[:, None, None]
             if 0 < window < (longest := group.shape[1]):
@@ -81,12 +81,12 @@ class PackedInputs:
             output[group.rows] = group.unpadded(attended.transpose(1, 2))
         return output
 
-    def _make_groups(self) -> Iterator[Group]:
-        share = _SHORTEST_SHARE["cpu" if self._device.type == "cpu" else "cuda"]
+    def groups(self, shortest_share: float) -> Iterator[Group]:
+        """In each, no input is shorter than this share of the longest."""
         lengths, starts = self._lengths, self._starts
         while len(lengths):
             longest = int(lengths[0])
-            count = int(np.count_nonzero(lengths >= share * longest))
+            count = int(np.count_nonzero(lengths >= shortest_share * longest))
             (own, lengths), (firsts, starts) = np.split(lengths, [count]), np.split(starts, [count])
             rows, shape = slice(int(firsts[0]), int(firsts[-1] + own[-1])), (count, longest)
             if own[-1] == longest:

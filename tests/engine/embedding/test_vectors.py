@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.config import EngineConfig, StartupError
-from engine.embedding import encoders
+from engine.embedding import encoders, packing
 from engine.embedding.core import EmbeddingEngine
 from engine.embedding.packing import PackedInputs
 from engine.embedding.pooler import Pooler
@@ -66,6 +66,8 @@ def test_each_kind_of_model(tmp_path, monkeypatch, family, changes, is_native):
     name = save_embedder(tmp_path, family, MEAN, **changes)
     if is_native:
         monkeypatch.setattr(encoders, "ModelClass", None)
+        # A CPU pads as a GPU does here. It runs without padding in the other tests.
+        monkeypatch.setitem(packing._SHORTEST_SHARE, "cpu", packing._SHORTEST_SHARE["cuda"])
     assert_equals_the_library(name)
 
 
