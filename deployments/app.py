@@ -89,8 +89,12 @@ def reserved_cpus(configs: Sequence[Config]) -> float:
 
 
 def _for_shared_deployments(configs: Sequence[Config]) -> Config:
-    """Their default numbers of replicas are higher if any model has a GPU."""
-    return max(configs, key=lambda config: config.device == "cuda")
+    """They are sized for the most demanding model, whatever its place in the list."""
+    delays = {
+        "upscale_delay_s": min(config.upscale_delay_s for config in configs),
+        "downscale_delay_s": max(config.downscale_delay_s for config in configs),
+    }
+    return max(configs, key=lambda config: config.device == "cuda").model_copy(update=delays)
 
 
 def _read_entry(config: Config, is_alone: bool) -> tuple[ModelEntry, Any]:

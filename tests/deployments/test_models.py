@@ -1,17 +1,23 @@
 """The `models` list, the slice of the config that each deployment gets, and live limits."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
+from transformers import AutoTokenizer
 
 from deployments import cli
 from deployments.app import build
 from deployments.config.models import parse_models, with_limits
+from deployments.postprocess import PostprocessActor
 from engine.config import StartupError
 from tests.e2e.server import ROOT
 from tests.embedding import save_embedder
+from tests.models import save_tiny
+from tests.pipeline import Pipeline
+from tests.reading import Reading
 
 TWO = {
     "dtype": "float32",
@@ -82,6 +88,32 @@ def test_engines_and_the_pool_get_nothing_but_their_own_keys(small_model, tmp_pa
     )
     assert [before[name] == after[name] for name in before] == [True, False, True]
     assert list(arguments(build({"models": [embedder]}))) == ["Engine"]
+
+
+def test_one_pool_writes_each_models_text_with_its_own_tokenizer(small_model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained("gpt2")
+    save_tiny(tmp_path, "llama", vocab_size=len(tokenizer), max_position_embeddings=1024)
+    tokenizer.save_pretrained(tmp_path)
+    names = [small_model.name, str(tmp_path)]
+    entries, _, pool, *_ = build({"models": names})._bound_deployment.init_args
+    config, _, tokenizers, _ = pool._bound_deployment.init_args
+    table = PostprocessActor(1, config, tokenizers)._table
+    body = {"prompt": "The loom", "max_tokens": 8, "temperature": 0}
+    for name, entry in zip(names, entries, strict=True):
+        pipeline = Pipeline(name)
+        [alone] = pipeline.ask(**body)["choices"]
+        card = replace(pipeline.setup.card, vocabulary=entry.card.vocabulary)
+        pipeline.reading, pipeline.table = Reading(replace(pipeline.setup, card=card)), table
+        assert alone["text"]
+        assert pipeline.ask(**body)["choices"] == [alone]
+
+
+def test_the_ingress_and_the_pool_scale_for_the_most_demanding_model(small_model):
+    quick = {"model": small_model.name, "served_model_name": "quick", "upscale_delay_s": 1}
+    patient = {"model": small_model.name, "upscale_delay_s": 9, "downscale_delay_s": 9999}
+    app = build({"models": [patient, quick], "ingress_max_replicas": 2})
+    scaling = app._bound_deployment._deployment_config.autoscaling_config
+    assert (scaling.upscale_delay_s, scaling.downscale_delay_s) == (1, 9999)
 
 
 def test_a_model_that_cannot_be_read_is_named(small_model):
