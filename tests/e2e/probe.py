@@ -27,6 +27,15 @@ def actors():
     return [stats for _, stats in live_actors()]
 
 
+def deployments():
+    """The status of each, as Serve gives it."""
+    # Imported late, because it takes seconds and few tests ask.
+    from ray import serve
+
+    [app] = serve.status().applications.values()
+    return {name: one.status for name, one in app.deployments.items()}
+
+
 def reservations():
     """For each placement group that has not been removed, its id and the node of each bundle."""
     live = (group for group in placement_group_table().values() if group["state"] != "REMOVED")
@@ -85,7 +94,14 @@ if __name__ == "__main__":
     ray.init(namespace=NAMESPACE, log_to_driver=False, logging_level="ERROR")
     questions = {
         question.__name__: question
-        for question in (actors, reservations, stored_objects, objects_of_actors, busy_step)
+        for question in (
+            actors,
+            deployments,
+            reservations,
+            stored_objects,
+            objects_of_actors,
+            busy_step,
+        )
     }
     for line in sys.stdin:
         print("answer", json.dumps(questions[line.strip()]()), flush=True)

@@ -12,13 +12,7 @@ def test_the_other_model_answers_also_once_serve_has_given_up(small_model):
     with Server() as server:
         server.serve_run(model=None, models=models, engine_cpus=0.5, recovery_timeout_s=1)
         wait_until(lambda: "Engine-broken: " in server.log)
-        controller = "ray/session_latest/logs/serve/controller_*.log"
-        wait_until(
-            lambda: any(
-                "failed to start" in one.read_text() for one in server.home.glob(controller)
-            ),
-            300,
-        )
+        wait_until(lambda: server.ask_probe("deployments")["Engine-broken"] == "DEPLOY_FAILED", 300)
         body = {"prompt": "a", "max_tokens": 1}
         statuses = [
             server.send("/v1/completions", body | {"model": name})[0]
