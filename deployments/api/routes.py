@@ -72,7 +72,8 @@ class Route:
 
     def name_field_of(self, error: ApiError) -> None:
         if name := self.field_names.get(error.param or ""):
-            error.args = (str(error).replace(f"{error.param}:", f"{name}:", 1),)
+            message = str(error).replace(f"{error.param}:", f"{name}:", 1)
+            error.args = (message.replace(f"Shorten the {error.param}", f"Shorten the {name}"),)
             error.param = name
 
     def parse(self, fields: dict[str, Any]) -> Body:

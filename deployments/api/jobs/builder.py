@@ -241,6 +241,6 @@ class JobBuilder:
         return ApiError(
             f"This model's maximum context length is {self._context} tokens. "
             f"The prompt has {prompt_size} tokens, and the output needs "
-            f"{output}. Shorten the prompt, or lower the limit on output tokens.",
+            f"{output}. Shorten the {field}, or lower the limit on output tokens.",
             field,
         )

@@ -170,7 +170,8 @@ def test_check_fails_on_a_broken_kernel(small_model, two_broken_kernels, capsys,
     # The interpreter would take minutes over the rest.
     monkeypatch.setattr("engine.check.steps._PROMPT_LENGTHS", (3,))
     monkeypatch.setattr("engine.check.steps.timed_shapes", lambda _: [])
-    status, report = run_check(capsys, small_model.name)
+    # It also gets bfloat16 wrong, which is the default on some CPUs.
+    status, report = run_check(capsys, small_model.name, "--dtype=float32")
     assert (status, report.splitlines()[-1]) == (1, "Faults: gated_activation, copy_blocks.")
     assert "ok    steps without" in report
 
