@@ -4,12 +4,10 @@ import argparse
 import time
 from collections import defaultdict
 from statistics import median
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
-from benchmarks.quantized import tensors_in
 from engine.core import Engine
 from engine.kernels.cpu.compiler.control import loop
 from engine.kernels.cpu.compiler.functions import multiply_add, vector
@@ -17,6 +15,7 @@ from engine.kernels.cpu.compiler.values import Variable, target
 from engine.kernels.cpu.launcher import Grid, Kernel, Launcher, Program
 from engine.messages import Abort, SearchParams
 from tests.engine.driving import random_prompts, request, start
+from tests.footprint import bytes_held
 from tests.models import SMOLLM
 
 ROUNDS = 5
@@ -83,9 +82,8 @@ class Profiler:
         seconds["host and torch"] = seconds["step"] - sum(took for *_, took in runs)
         for program, rows, took in runs:
             for kernel in dict.fromkeys(program.kernels):
-                alone = SimpleNamespace(
-                    words=program.words[[one is kernel for one in program.kernels]]
-                )
+                alone = Program()
+                alone.words = program.words[[one is kernel for one in program.kernels]]
                 is_graph = len(program.kernels) > 1
                 name = kernel.function.__name__.strip("_")
                 seconds[name] += self.timed(run, alone, rows) if is_graph else took
@@ -111,7 +109,7 @@ class Profiler:
         work = shape.layer_parameters * rows + shape.vocab_size * shape.hidden_size * head_rows
         layers = [(layer.attention, layer.mlp) for layer in model.layers]
         # The RoPE table is the one tensor here of which a step reads next to nothing.
-        size = sum(tensors_in([layers, model.head]).values()) - layers[0][0]._rope_table.nbytes
+        size = bytes_held([layers, model.head]) - layers[0][0]._rope_table.nbytes
         return max(2 * work / self.flops, size / self.bandwidth)
 
 

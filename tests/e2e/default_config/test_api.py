@@ -114,7 +114,7 @@ def test_errors_reach_the_client_as_its_own_classes(server):
         ("/v1/completions", b"{", 400),
         ("/v1/completions", None, 405),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a " * 10**7}]}, 400),
-        ("/v1/embeddings", {}, 404),
+        ("/v1/no-such-route", {}, 404),
     ],
     ids=["not json", "wrong method", "huge prompt", "no such route"],
 )
