@@ -10,7 +10,7 @@ from engine.execution.executor import LocalExecutor
 from engine.execution.sharded import ShardedExecutor
 from engine.messages import Abort, Generate, Survivors, VisionSpec
 from engine.scheduling.outbox import BatchesByDestination
-from engine.scheduling.planning.draft import ScheduledStep
+from engine.scheduling.planning.builder import ScheduledStep
 from engine.scheduling.scheduler import Scheduler
 from engine.sharding.ranks import ALONE, Ranks
 from engine.step.executor import Executor, PendingForward, PendingStep

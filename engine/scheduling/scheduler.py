@@ -24,7 +24,7 @@ from engine.messages import NO_TOKEN, TOKEN_SCORE, Finish, Generate, ScoreKind, 
 from engine.scheduling.admission import Admission, Admitted
 from engine.scheduling.kv.manager import KVManager
 from engine.scheduling.outbox import BatchesByDestination, Outbox
-from engine.scheduling.planning.draft import ScheduledStep, StepDraft
+from engine.scheduling.planning.builder import ScheduledStep, StepBuilder
 from engine.scheduling.planning.image_tiles import ImageTileCache
 from engine.scheduling.planning.masks import plan_masks
 from engine.scheduling.queue import Queue
@@ -126,11 +126,11 @@ class Scheduler:
             self._displace(victim)
         preemptions = self._counters.preemptions
         while True:
-            draft = self._schedule_decodes()
+            builder = self._schedule_decodes()
             # A step that had to preempt has no blocks to spare for a newcomer.
-            self._schedule_prefills(draft, may_admit=self._counters.preemptions == preemptions)
-            if draft.num_rows or not self._prefilling:
-                return self._close(draft) if draft.num_rows else None
+            self._schedule_prefills(builder, may_admit=self._counters.preemptions == preemptions)
+            if builder.num_rows or not self._prefilling:
+                return self._close(builder) if builder.num_rows else None
             # Only prefills could run, and none has blocks to move its windows on.
             self._preempt(self._shares.first_to_preempt())
 
@@ -243,7 +243,7 @@ class Scheduler:
 
     # Decoding
 
-    def _schedule_decodes(self) -> StepDraft:
+    def _schedule_decodes(self) -> StepBuilder:
         """Give a row to every sequence and beam that can go on, preempting until they all fit."""
         running = self.running
         while True:
@@ -254,12 +254,12 @@ class Scheduler:
             )
             if self.kv.reserve(slots, positions):
                 running.num_computed[decoding] += 1
-                return StepDraft(slots, positions, searches, self.limits.max_step_tokens)
+                return StepBuilder(slots, positions, searches, self.limits.max_step_tokens)
             self._preempt(self._shares.first_to_preempt())
 
     # Prefill
 
-    def _schedule_prefills(self, draft: StepDraft, may_admit: bool) -> None:
+    def _schedule_prefills(self, builder: StepBuilder, may_admit: bool) -> None:
         """Fill the rest of the step with prompts. One that is cut short goes on next time.
 
         The oldest prefill and those that pass it take turns to go first, so neither can starve.
@@ -273,12 +273,12 @@ class Scheduler:
             turns = [passers[::-1], [oldest]]
         for sequences in turns:
             for sequence in sequences:
-                self._prefill(sequence, draft)
-            while may_admit and draft.rows_left > 0 and self.waiting:
+                self._prefill(sequence, builder)
+            while may_admit and builder.rows_left > 0 and self.waiting:
                 if (admitted := self._admission.next(self._prefilling)) is None:
                     break
                 self._admit(admitted)
-                self._prefill(admitted.sequence, draft)
+                self._prefill(admitted.sequence, builder)
 
     def _admit(self, admitted: Admitted) -> None:
         """Give a sequence a slot, and blocks for all its tokens."""
@@ -291,37 +291,39 @@ class Scheduler:
         self.kv.allocate(sequence, admitted.prefix)
         self._prefilling.append(sequence)
 
-    def _prefill(self, sequence: Sequence, draft: StepDraft) -> None:
-        if draft.rows_left <= 0 or not self._schedule_chunk(sequence, draft):
+    def _prefill(self, sequence: Sequence, builder: StepBuilder) -> None:
+        if builder.rows_left <= 0 or not self._schedule_chunk(sequence, builder):
             return
         self._prefilling.remove(sequence)
         if sequence.request.search:
             admission_id = int(self.running.admission_id[sequence.slot])
-            draft.start_search(self.searches.begin(sequence, admission_id))
+            builder.start_search(self.searches.begin(sequence, admission_id))
         else:
-            self._start_decoding(sequence, draft)
+            self._start_decoding(sequence, builder)
 
-    def _schedule_chunk(self, sequence: Sequence, draft: StepDraft) -> bool:
+    def _schedule_chunk(self, sequence: Sequence, builder: StepBuilder) -> bool:
         """Add as many of a sequence's tokens as fit. Returns whether that was all of them."""
         start = int(self.running.num_computed[sequence.slot])
         covered = self.kv.slide(sequence, start)
         if covered < min(len(sequence.tokens), start + self.limits.shortest_chunk):
             return False
-        end = min(covered, start + min(draft.rows_left, self.limits.longest_chunk(start)))
+        end = min(covered, start + min(builder.rows_left, self.limits.longest_chunk(start)))
         if self._image_tiles and (images := sequence.request.images):
-            end = self._image_tiles.fit_chunk(images, start, end, draft.num_rows, draft.image_tiles)
+            end = self._image_tiles.fit_chunk(
+                images, start, end, builder.num_rows, builder.image_tiles
+            )
         if end > start:
-            draft.add_chunk(sequence.slot, start, end)
+            builder.add_chunk(sequence.slot, start, end)
             self.running.num_computed[sequence.slot] = end
             self.kv.cache_prefix(sequence, start, end)
             self._counters.prefilled_tokens += end - start
         return end == len(sequence.tokens)
 
-    def _start_decoding(self, prefilled: Sequence, draft: StepDraft) -> None:
+    def _start_decoding(self, prefilled: Sequence, builder: StepBuilder) -> None:
         for sequence in (prefilled, *self._fork_other_samples(prefilled)):
             sequence.status = Status.DECODING
             self.running.can_decode[sequence.slot] = True
-            draft.start_sampling(sequence)
+            builder.start_sampling(sequence)
 
     def _fork_other_samples(self, parent: Sequence) -> list[Sequence]:
         """Admit a prompt's other samples on its blocks. Any that do not fit wait their turn."""
@@ -349,11 +351,11 @@ class Scheduler:
         # Past its share, an owner gets only the slots that nobody else waits for.
         return head if self._shares.slots_due(head) or head is next(self._shares.line()) else None
 
-    def _close(self, draft: StepDraft) -> ScheduledStep:
-        step = draft.finish(self.running, self.kv)
-        self._counters.encoded_image_tiles += len(draft.image_tiles.pixels)
+    def _close(self, builder: StepBuilder) -> ScheduledStep:
+        step = builder.finish(self.running, self.kv)
+        self._counters.encoded_image_tiles += len(builder.image_tiles.pixels)
         # Only now, because this step's rows still use the slots that the prompts were prefilled in.
-        for search in draft.new_searches:
+        for search in builder.new_searches:
             self._vacate(search.sequence)
         return step
 

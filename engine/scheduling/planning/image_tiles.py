@@ -16,7 +16,7 @@ from engine.step.plan import ImageTilePlan, Indices
 
 
 @dataclass(slots=True, kw_only=True)
-class ImageTileDraft:
+class ImageTileBuilder:
     """An `ImageTilePlan` in the making. The last three lists have an array per image tile."""
 
     pixels: list[NDArray[np.uint8]] = field(default_factory=list)
@@ -46,9 +46,14 @@ class ImageTileCache:
         self._entries: OrderedDict[bytes, int] = OrderedDict()
 
     def fit_chunk(
-        self, images: tuple[Image, ...], start: int, end: int, first_row: int, draft: ImageTileDraft
+        self,
+        images: tuple[Image, ...],
+        start: int,
+        end: int,
+        first_row: int,
+        builder: ImageTileBuilder,
     ) -> int:
-        """Add the image tiles of a prefill chunk to the draft. Returns where the chunk must end.
+        """Add the image tiles of a prefill chunk to the builder. Returns where the chunk must end.
 
         The chunk covers the positions from `start` to `end`, and begins at the step's `first_row`.
         """
@@ -63,25 +68,25 @@ class ImageTileCache:
                     if first > start:
                         return first
                     end = ends
-                if (entry := self._find_or_encode(image, index, draft)) is None:
+                if (entry := self._find_or_encode(image, index, builder)) is None:
                     return first
                 positions = np.arange(first, min(ends, end))
                 last_visible = np.full_like(positions, ends - 1) if two_way else positions
-                draft.rows.append(first_row - start + positions)
-                draft.embeddings.append(entry * size - begins + positions)
-                draft.last_visible.append(last_visible)
+                builder.rows.append(first_row - start + positions)
+                builder.embeddings.append(entry * size - begins + positions)
+                builder.last_visible.append(last_visible)
         return end
 
-    def _find_or_encode(self, image: Image, index: int, draft: ImageTileDraft) -> int | None:
+    def _find_or_encode(self, image: Image, index: int, builder: ImageTileBuilder) -> int | None:
         """The image tile's cache entry, or None if this step has no room to encode it."""
         entries, key, limits = self._entries, image.hashes[index], self._limits
         if key not in entries:
             # While the step uses fewer entries than there are, the evicted one is not among them.
-            if len(draft.pixels) == limits.per_step or len(draft.rows) >= limits.cache_size:
+            if len(builder.pixels) == limits.per_step or len(builder.rows) >= limits.cache_size:
                 return None
             full = len(entries) == limits.cache_size
             entries[key] = entries.popitem(last=False)[1] if full else len(entries)
-            draft.pixels.append(image.tiles[index])
-            draft.cache_entries.append(entries[key])
+            builder.pixels.append(image.tiles[index])
+            builder.cache_entries.append(entries[key])
         entries.move_to_end(key)
         return entries[key]

@@ -7,7 +7,7 @@ the next step that it joins feeds the same token again, which writes the same KV
 import numpy as np
 
 from engine.masks import Masks
-from engine.scheduling.planning.draft import ScheduledStep
+from engine.scheduling.planning.builder import ScheduledStep
 from engine.scheduling.searches import Phase, Search, SearchTable
 from engine.scheduling.slots import DROPPED, SlotTable
 from engine.step.plan import MaskPlan

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from engine.constraints.states import GrammarState
 from engine.scheduling.kv.manager import KVManager
-from engine.scheduling.planning.image_tiles import ImageTileDraft
+from engine.scheduling.planning.image_tiles import ImageTileBuilder
 from engine.scheduling.planning.sampling import sampler_setups
 from engine.scheduling.planning.scoring import ScoredTokens, find_scored_tokens
 from engine.scheduling.searches import Search
@@ -42,7 +42,7 @@ class ScheduledStep:
         return [*self.grammars.values(), *filter(None, of_searches)]
 
 
-class StepDraft:
+class StepBuilder:
     def __init__(
         self, slots: Indices, positions: Indices, searches: list[Search], max_step_tokens: int
     ) -> None:
@@ -57,7 +57,7 @@ class StepDraft:
         self._searches: list[Search] = []
         self._search_plans: list[SearchPlan] = []
         self.num_rows = len(slots)
-        self.image_tiles = ImageTileDraft()
+        self.image_tiles = ImageTileBuilder()
         # The searches whose prompts end in this step.
         self.new_searches: list[Search] = []
 
