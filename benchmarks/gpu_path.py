@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from benchmarks.shapes import save_shape
 from deployments.api.jobs.forms.grammars import GrammarWriter
 from deployments.api.requests.structures import StructuredOutputs
-from engine.constraints.states import Grammars, GrammarState
+from engine.constraints.states import Grammars, GrammarState, Move
 from engine.core import Engine
 from engine.execution.graphs import StepGraphs
 from engine.kernels.gpu.attention.tasks import TaskPlanner, count_keys_read
@@ -141,7 +141,7 @@ def mask_ms(folder: Path) -> tuple[float, float]:
     ours, bare = [], []
     for rows in next_tokens_and_states(0):
         began = time.perf_counter()
-        grammars.advance([(state, (0,), (token,)) for token, state in rows])
+        grammars.advance([Move(state, (0,), (token,)) for token, state in rows])
         collected = grammars.wait_for([state for _, state in rows], lambda: False)
         assert sum(state.allows_a_token for state in collected) == MASKED_ROWS
         ours.append(time.perf_counter() - began)

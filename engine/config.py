@@ -1,12 +1,60 @@
 """The settings of one engine."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 
 class StartupError(Exception):
     """The server cannot start as configured. The message is one line, for the operator."""
+
+
+class SpeculativeConfig(BaseModel):
+    """The fields of `speculative_config`, which `docs/speculative-decoding.md` describes."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    method: Literal["ngram", "draft_model"]
+    num_speculative_tokens: int = Field(5, ge=1, le=32)
+    adaptive: bool = True
+    prompt_lookup_min: int | None = Field(None, ge=1, le=32)
+    prompt_lookup_max: int | None = Field(None, ge=1, le=32)
+    # The rest is for a draft model.
+    model: str | None = Field(None, min_length=1)
+    revision: str | None = None
+    quantization: str | None = None
+    draft_tensor_parallel_size: Literal[1] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_method(cls, given: Any) -> Any:
+        """vLLM also takes `ngram` as the name of a model."""
+        if not isinstance(given, dict):
+            return given
+        fields = {name: value for name, value in given.items() if value is not None}
+        if fields.get("model") in ("ngram", "[ngram]"):
+            del fields["model"]
+        method = fields.get("method", "draft_model" if "model" in fields else "ngram")
+        if method not in ("ngram", "ngram_gpu", "draft_model"):
+            raise ValueError(
+                f"the method {method!r:.40} is not supported; use ngram or draft_model"
+            )
+        return fields | {"method": method.removesuffix("_gpu")}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.method == "draft_model") != bool(self.model):
+            raise ValueError("the method draft_model takes a model, and ngram takes none")
+        shortest, longest = self.ngram_lengths
+        if shortest > longest:
+            raise ValueError("prompt_lookup_min is over prompt_lookup_max")
+        return self
+
+    @property
+    def ngram_lengths(self) -> tuple[int, int]:
+        """The fewest and the most tokens that are matched."""
+        longest = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, 5)
+        return self.prompt_lookup_min or min(longest, 2), longest
 
 
 class EngineConfig(BaseModel):
@@ -86,6 +134,9 @@ class EngineConfig(BaseModel):
     )
     max_encoder_tiles: int | None = Field(
         None, ge=1, description="Image tiles encoded per step. Default: 8 on a GPU, 1 on the CPU."
+    )
+    speculative_config: SpeculativeConfig | None = Field(
+        None, description="Guess tokens ahead, from n-grams or with a draft model."
     )
 
     @field_validator("kv_cache_dtype")

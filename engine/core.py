@@ -44,8 +44,8 @@ class Engine:
         """
         kind = LocalExecutor if ranks is ALONE else ShardedExecutor
         executor = kind.start(config, vision, ranks)
-        grammars = Grammars(token_bytes)
-        return cls(Scheduler(executor.capacity, config.enable_prefix_caching, grammars), executor)
+        grammars, caching = Grammars(token_bytes), config.enable_prefix_caching
+        return cls(Scheduler(executor.capacity, caching, grammars, executor), executor)
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -84,7 +84,8 @@ class Engine:
 
         The device thus has work queued while the host delivers tokens and plans again. A step
         that is already over, as every step is on the CPU, is committed without that delay. So is
-        one with a search, whose beams could not join the next step otherwise.
+        one with a search, whose beams could not join the next step otherwise, and one that has
+        guesses or that guesses are to follow.
         """
         batches = self._submit_masks() if self._unmasked else self._take_masks() or self._advance()
         self._publish()
@@ -105,7 +106,10 @@ class Engine:
 
     def _advance(self) -> BatchesByDestination:
         in_flight = self._in_flight
-        commits_first = any(step.searches or pending.ready() for step, pending in in_flight)
+        commits_first = any(
+            step.decides_the_next or pending.ready() or self.scheduler.would_guess()
+            for step, pending in in_flight
+        )
         if not commits_first and (step := self.scheduler.schedule()):
             # On the CPU, `submit` lasts as long as the step. Readers should see what it runs.
             self._publish()

@@ -16,6 +16,11 @@ def count_mask_words(vocabulary: int) -> int:
     return vocabulary // MASK_WORD_BITS + 1
 
 
+def allows(mask: Masks, token: int) -> bool:
+    word, bit = divmod(token, MASK_WORD_BITS)
+    return bool(mask[word] >> bit & 1)
+
+
 def mask_of(tokens: ArrayLike, vocabulary: int) -> Masks:
     """The mask that allows just these tokens."""
     words, bits = np.divmod(np.asarray(tokens, np.int32), MASK_WORD_BITS)

@@ -116,14 +116,15 @@ def _check_engine(
     config: EngineConfig, vision: VisionSpec | None, ranks: Ranks, report: Report
 ) -> None:
     began = time.monotonic()
-    runner, capacity, verdicts, fallbacks = start_runner(config, vision, ranks)
-    tokens = capacity.num_whole_blocks * config.block_size
+    started = start_runner(config, vision, ranks)
+    runner, verdicts = started.runner, started.verdicts
+    tokens = started.capacity.num_whole_blocks * config.block_size
     dtype = str(runner.kv_spec.dtype).removeprefix("torch.")
     report.note("start", f"{time.monotonic() - began:.0f} s, with {dtype} KV for {tokens:,} tokens")
     for name, verdict in (verdicts or _judge_cpu_kernels(runner)).items():
         report.add(name, verdict)
 
-    executor = (LocalExecutor if ranks is ALONE else ShardedExecutor)(runner, capacity, fallbacks)
+    executor = (LocalExecutor if ranks is ALONE else ShardedExecutor)(started)
     if runner.has_graphs:
         report.add("steps with graphs", steps.judge_answers(executor))
     with executor.graphs_off():

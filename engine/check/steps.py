@@ -37,7 +37,7 @@ class _Driver:
     """A new engine on a warm executor. It has no prefix cache, so all work is really done."""
 
     def __init__(self, executor: LocalExecutor) -> None:
-        self.engine = Engine(Scheduler(executor.capacity, prefix_caching=False), executor)
+        self.engine = Engine(Scheduler(executor.capacity, False, executor=executor), executor)
         self._vocabulary = executor.runner.model.shape.vocab_size
         self._rng = np.random.default_rng(0)
 

@@ -10,7 +10,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from threading import Event
 from typing import NamedTuple
@@ -20,7 +20,7 @@ import numpy as np
 
 from engine.constraints.lanes import Lane
 from engine.constraints.matchers import Compiler, Matcher
-from engine.masks import Masks
+from engine.masks import Masks, allows
 from engine.messages import Generate
 
 _log = logging.getLogger("rayloom")
@@ -87,8 +87,26 @@ class GrammarState:
         self.attempt += 1
 
 
-# A state, and its new beams: for each, the old beam that it continues and the token that it adds.
-Move = tuple[GrammarState, Sequence[int], Sequence[int]]
+class Move(NamedTuple):
+    state: GrammarState
+    # For each new beam: the old beam that it continues, and the token that it adds.
+    parents: Sequence[int]
+    tokens: Sequence[int]
+    # A sequence's accepted guesses, which come before its token and need no masks any more.
+    guesses: Sequence[int] = ()
+
+
+@dataclass(slots=True, kw_only=True)
+class _Lookahead:
+    """The masks that follow each of a sequence's guesses, for as long as those are allowed."""
+
+    state: GrammarState
+    guesses: Sequence[int]
+    masks: list[Masks] = field(default_factory=list)
+    # Set by its thread when it has them all, or by the engine when it waits no longer.
+    is_over: bool = False
+
+
 # A move, with the attempt and the progress that it starts from.
 _Job = tuple[Move, int, _Progress]
 # A state, the attempt that the result is of, its new progress, and whether that allows a token.
@@ -122,7 +140,7 @@ class Grammars:
         """Start on the masks that follow these moves."""
         jobs = []
         for move in moves:
-            state = move[0]
+            state = move.state
             assert state.ready
             state.ready = False
             jobs.append((state.owner, (move, state.attempt, state.current)))
@@ -149,13 +167,36 @@ class Grammars:
         self, states: list[GrammarState], forward_is_over: Callable[[], bool]
     ) -> list[GrammarState]:
         """As `collect`, once these states are ready or it is too late for them."""
-        collected, deadline = self.collect(idle=False), np.inf
-        while (states := [one for one in states if not one.ready]) and time.monotonic() < deadline:
+        collected: list[GrammarState] = []
+
+        def all_are_ready() -> bool:
+            collected.extend(self.collect(idle=False))
+            return all(state.ready for state in states)
+
+        self._wait_until(all_are_ready, forward_is_over)
+        return collected
+
+    def look_ahead(
+        self, paths: list[tuple[GrammarState, list[int]]], forward_is_over: Callable[[], bool]
+    ) -> list[list[Masks]]:
+        """For each state that is ready, the masks after its guesses. Late ones are left out."""
+        jobs = [
+            _Lookahead(state=state, guesses=guesses, is_over=state.owner.is_slow)
+            for state, guesses in paths
+        ]
+        # An owner's jobs start in order, so no later move changes a matcher that these still read.
+        self._quick_masks.add([(job.state.owner, job) for job in jobs if not job.is_over])
+        self._wait_until(lambda: all(job.is_over for job in jobs), forward_is_over)
+        for job in jobs:
+            job.is_over = True
+        return [job.masks.copy() for job in jobs]
+
+    def _wait_until(self, is_done: Callable[[], bool], forward_is_over: Callable[[], bool]) -> None:
+        deadline = np.inf
+        while not is_done() and time.monotonic() < deadline:
             if deadline == np.inf and forward_is_over():
                 deadline = time.monotonic() + _GRACE_S
             self._pause(_STALL_S)
-            collected += self.collect(idle=False)
-        return collected
 
     def _pause(self, seconds: float) -> None:
         self._thread_finished.wait(seconds)
@@ -178,8 +219,10 @@ class Grammars:
         for state, progress in zip(states, found, strict=True):
             self._post(state, 0, progress)
 
-    def _do_if_quick(self, job: _Job) -> None:
-        if (owner := job[0][0].owner).is_slow:
+    def _do_if_quick(self, job: _Job | _Lookahead) -> None:
+        if isinstance(job, _Lookahead):
+            _look_ahead(job)
+        elif (owner := job[0].state.owner).is_slow:
             self._slow_masks.add([(owner, job)])
         else:
             self._do(job, deadline=None)
@@ -189,13 +232,15 @@ class Grammars:
 
     def _do(self, job: _Job, deadline: float | None) -> None:
         """The thread's CPU clock is dear to read, so a quick single mask has no `deadline`."""
-        (state, parents, tokens), attempt, before = job
+        (state, parents, tokens, guesses), attempt, before = job
         began, progress = time.perf_counter(), _FAILED
         if deadline is None and len(parents) > 1:
             deadline = time.thread_time() + _MOST_MASK_S
         try:
             if not state.abandoned:
                 may_reuse = before is not state.initial
+                if guesses:
+                    before, may_reuse = _past(before, guesses, may_reuse), True
                 progress = _advanced(before, parents, tokens, may_reuse, deadline)
         except Exception as error:
             _log_failure(error)
@@ -238,12 +283,34 @@ def _advanced(
     return _Progress(beams, masks)
 
 
-def _after(start: _Progress, tokens: Sequence[int]) -> _Progress:
-    matchers = [matcher.fork() for matcher in start.matchers[0]]
+def _past(start: _Progress, tokens: Sequence[int], may_reuse: bool) -> _Progress:
+    """Its mask is still the one from before these tokens."""
+    matchers = [matcher if may_reuse else matcher.fork() for matcher in start.matchers[0]]
     for matcher in matchers:
         for token in tokens:
             matcher.consume(token)
+    return _Progress([matchers], start.masks.copy())
+
+
+def _after(start: _Progress, tokens: Sequence[int]) -> _Progress:
+    [matchers] = _past(start, tokens, may_reuse=False).matchers
     return _Progress([matchers], [_joint_mask(matchers)])
+
+
+def _look_ahead(job: _Lookahead) -> None:
+    progress = job.state.current
+    try:
+        for guess in job.guesses:
+            if job.is_over or not allows(progress.masks[0], guess):
+                break
+            progress = _advanced(progress, (0,), (guess,), bool(job.masks), deadline=None)
+            if not progress.masks[0].any():
+                break
+            # A copy, since a matcher fills one mask again and again.
+            job.masks.append(progress.masks[0].copy())
+    except Exception as error:
+        _log_failure(error)
+    job.is_over = True
 
 
 def _joint_mask(matchers: list[Matcher]) -> Masks:

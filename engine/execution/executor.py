@@ -6,26 +6,25 @@ from typing import Self
 import torch
 
 from engine.config import EngineConfig
-from engine.execution.runner import Runner
-from engine.execution.startup.runner import start_runner
+from engine.execution.startup.runner import Started, start_runner
 from engine.messages import VisionSpec
 from engine.sharding.ranks import ALONE, Ranks
 from engine.step.executor import PendingForward, PendingStep
-from engine.step.limits import Capacity
 from engine.step.plan import StepPlan
+from engine.step.result import StepResult
 
 
 class LocalExecutor:
-    def __init__(self, runner: Runner, capacity: Capacity, fallbacks: tuple[str, ...] = ()) -> None:
-        self.runner = runner
-        self.capacity = capacity
-        self.fallbacks = fallbacks
+    def __init__(self, started: Started) -> None:
+        self.runner = started.runner
+        self.draft_runner = started.draft_runner
+        self.capacity = started.capacity
+        self.fallbacks = started.fallbacks
 
     @classmethod
     @torch.inference_mode()
     def start(cls, config: EngineConfig, vision: VisionSpec | None, ranks: Ranks = ALONE) -> Self:
-        started = start_runner(config, vision, ranks)
-        return cls(started.runner, started.capacity, started.fallbacks)
+        return cls(start_runner(config, vision, ranks))
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> PendingStep:
@@ -34,6 +33,13 @@ class LocalExecutor:
     @torch.inference_mode()
     def submit_forward(self, plan: StepPlan) -> PendingForward:
         return self.runner.launch_forward(plan)
+
+    @torch.inference_mode()
+    def run_draft(self, plans: list[StepPlan]) -> list[StepResult]:
+        assert self.draft_runner is not None
+        # All are queued before the first is awaited, since each takes its tokens on the device.
+        launched = list(map(self.draft_runner.launch, plans))
+        return [pending.result() for pending in launched]
 
     def graphs_off(self) -> AbstractContextManager[None]:
         return self.runner.graphs_off()

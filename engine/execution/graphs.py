@@ -90,8 +90,8 @@ class StepGraphs:
         indices = partial(row.new_zeros, dtype=torch.int64)
         # Three numbers for each row, and then the tasks.
         self._inputs = indices(3 * _aligned(self.max_rows) + planner.longest_table(self.max_rows))
-        self._sample_inputs = indices(3 * _aligned(limits.max_sequences))
-        self._tokens = indices(limits.max_sequences)
+        self._sample_inputs = indices(3 * _aligned(limits.max_samples))
+        self._tokens = indices(limits.max_samples)
 
         # A capture runs its work once. With inputs of zero that has no tasks, and writes only to
         # the scratch block and to what slot 0 will be given anew.
@@ -99,7 +99,7 @@ class StepGraphs:
         self._mixed = _GraphsBySize(partial(self._run_forward, True), mixed_sizes, None)
         decode_sizes, memory = _sizes(max_decodes, _DECODE_SPACING), self._mixed.memory
         self._decode = _GraphsBySize(partial(self._run_forward, False), decode_sizes, memory)
-        sample_sizes = _sizes(limits.max_sequences, _DECODE_SPACING)
+        sample_sizes = _sizes(limits.max_samples, _DECODE_SPACING)
         self._sampling = [
             _GraphsBySize(partial(self._run_sample, one), sample_sizes, memory) for one in samples
         ]

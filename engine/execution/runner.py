@@ -154,6 +154,8 @@ class Runner:
 
     def _launch_forward(self, plan: StepPlan) -> Callable[[MaskPlan | None], PendingResult]:
         """Returns what launches the rest of the step."""
+        if plan.accepted:
+            self._outputs.accept(plan.accepted)
         self._update_block_table(plan.table_changes)
         self._row_inputs.write(plan)
         self._copy(plan.block_copies, self._kv_cache.memory)

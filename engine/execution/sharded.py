@@ -13,12 +13,11 @@ import torch
 from engine.config import EngineConfig
 from engine.execution.executor import LocalExecutor
 from engine.execution.outputs.pending import PendingResult
-from engine.execution.runner import LaunchedForward, Runner
-from engine.execution.startup.runner import start_runner
+from engine.execution.runner import LaunchedForward
+from engine.execution.startup.runner import Started, start_runner
 from engine.messages import VisionSpec
 from engine.sharding.group import Group
 from engine.step.executor import PendingForward, PendingStep
-from engine.step.limits import Capacity
 from engine.step.packing import PackedPlan, pack, unpack
 from engine.step.plan import MaskPlan, StepPlan
 
@@ -35,10 +34,10 @@ class _Call(Enum):
 class ShardedExecutor(LocalExecutor):
     """Rank 0's."""
 
-    def __init__(self, runner: Runner, capacity: Capacity, fallbacks: tuple[str, ...] = ()) -> None:
-        super().__init__(runner, capacity, fallbacks)
-        assert isinstance(runner.ranks, Group)
-        self._group = runner.ranks
+    def __init__(self, started: Started) -> None:
+        super().__init__(started)
+        assert isinstance(self.runner.ranks, Group)
+        self._group = self.runner.ranks
 
     def submit(self, plan: StepPlan) -> PendingStep:
         self._group.announce((_Call.SUBMIT, pack(plan)))

@@ -5,9 +5,9 @@ pass a long one. A sequence or search that is preempted gives up its slot and it
 to be computed again.
 
 `schedule` needs no token values, so it can plan a step while the one before is still running.
-`commit` records a step's result. Two things do depend on the last result. A search needs it before
-it can be scheduled. A constrained sequence needs it only for its mask, which `plan_masks` adds to a
-step whose forward pass is under way.
+`commit` records a step's result. Some things do depend on the last result. A search needs it before
+it can be scheduled, and so does a sequence that is to have guesses. A constrained sequence needs it
+only for its mask, which `plan_masks` adds to a step whose forward pass is under way.
 """
 
 import time
@@ -19,7 +19,7 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.constraints.states import Grammars, GrammarState
+from engine.constraints.states import Grammars, GrammarState, Move
 from engine.messages import NO_TOKEN, TOKEN_SCORE, Finish, Generate, ScoreKind, TokenBatch, TokenIds
 from engine.scheduling.admission import Admission, Admitted
 from engine.scheduling.kv.manager import KVManager
@@ -31,8 +31,11 @@ from engine.scheduling.queue import Queue
 from engine.scheduling.searches import Phase, SearchTable
 from engine.scheduling.sequence import Sequence, Status
 from engine.scheduling.shares import Shares
-from engine.scheduling.slots import SlotTable
+from engine.scheduling.slots import VACANT, SlotTable
+from engine.scheduling.speculation.policy import Load
+from engine.scheduling.speculation.speculator import Speculator, make_proposer
 from engine.snapshot import EngineSnapshot, Room, Timing
+from engine.step.executor import Executor
 from engine.step.limits import Capacity
 from engine.step.plan import Indices, MaskPlan
 from engine.step.result import StepResult
@@ -50,8 +53,13 @@ class Counters:
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, prefix_caching: bool, grammars: Grammars | None = None
+        self,
+        capacity: Capacity,
+        prefix_caching: bool,
+        grammars: Grammars | None = None,
+        executor: Executor | None = None,
     ) -> None:
+        """The executor is for work outside the plans, such as that of a draft model."""
         self.limits = limits = capacity.limits
         self.kv = KVManager(capacity, prefix_caching)
         self.grammars = grammars or Grammars([])
@@ -67,6 +75,10 @@ class Scheduler:
         self._admission = Admission(
             capacity, self.kv, self.waiting, self.running, self.searches, self._shares
         )
+        self.speculator = None
+        if speculation := capacity.speculation:
+            proposer = make_proposer(speculation, self.running, executor, prefix_caching)
+            self.speculator = Speculator(speculation, self.running, self.kv, proposer)
         # The prefills that have begun and are unfinished. Each has passed those before it.
         self._prefilling: list[Sequence] = []
         self._oldest_prefill_goes_first = False
@@ -117,7 +129,14 @@ class Scheduler:
     ) -> tuple[MaskPlan, BatchesByDestination]:
         """Wait for a step's masks, but not for long. Every earlier step must be committed."""
         batches = self._act_on_masks(self.grammars.wait_for(step.all_grammars, forward_is_over))
-        return plan_masks(step, self.running, self.searches), batches
+        masks = plan_masks(step, self.running, self.searches, self.grammars, forward_is_over)
+        return masks, batches
+
+    def would_guess(self) -> bool:
+        """Whether the next step is likely to have guesses, if it waits for the one before."""
+        if self.speculator is None:
+            return False
+        return self.speculator.would_guess(self._load(len(self.running.decodable())))
 
     def schedule(self) -> ScheduledStep | None:
         """Plan the next step, or return None if nothing can run."""
@@ -136,16 +155,19 @@ class Scheduler:
 
     def commit(self, step: ScheduledStep, result: StepResult) -> BatchesByDestination:
         """Record a step's result. Steps must be committed in the order they were scheduled."""
-        running, outbox = self.running, Outbox()
+        running, outbox, plan = self.running, Outbox(), step.plan
+        if self.speculator and step.guessed:
+            self.speculator.judge(step, result.token_ids)
         for sequence in self._with_unusable_logits(step, result):
             self._recompute_or_fail(sequence, outbox)
-        still_running = running.admission_id[step.plan.sample_slots] == step.admission_ids
-        slots, tokens = step.plan.sample_slots[still_running], result.token_ids[still_running]
+        still_running = running.admission_id[plan.sample_slots] == step.admission_ids
+        slots, tokens = plan.sample_slots[still_running], result.token_ids[still_running]
+        positions = plan.positions[plan.sample_rows[still_running]] + 1
         self._commit_scores(step, result, outbox)
         for sequence in step.starting:
             if sequence.status is Status.DECODING:
                 _note_first_token(sequence, outbox)
-        finishes = self._commit_tokens(slots, tokens)
+        finishes = self._commit_tokens(slots, positions, tokens)
         self._commit_searches(step, result, outbox)
         return outbox.batches(
             destinations=running.destination[slots],
@@ -161,6 +183,7 @@ class Scheduler:
         num_groups = len(limits.windows)
         blocks_wanted = kv.num_used + num_groups * limits.blocks_for(self.waiting.num_tokens)
         timings, self._timings = tuple(self._timings), []
+        of_speculation = vars(self.speculator.counters) if self.speculator else {}
         return EngineSnapshot(
             num_running=num_running,
             num_waiting=len(self.sequences) - num_running,
@@ -172,7 +195,7 @@ class Scheduler:
                 self._num_requested_beams / max(limits.max_beams, 1),
                 blocks_wanted / kv.capacity,
             ),
-            counters=MappingProxyType(vars(self._counters).copy()),
+            counters=MappingProxyType(vars(self._counters) | of_speculation),
             timings=timings,
         )
 
@@ -253,9 +276,32 @@ class Scheduler:
                 [running.num_computed[decoding], *(search.positions for search in searches)]
             )
             if self.kv.reserve(slots, positions):
-                running.num_computed[decoding] += 1
-                return StepBuilder(slots, positions, searches, self.limits.max_step_tokens)
+                break
             self._preempt(self._shares.first_to_preempt())
+        guessed = (
+            self.speculator.guess(decoding, self._load(len(decoding))) if self.speculator else {}
+        )
+        running.num_computed[decoding] += 1
+        if guessed:
+            is_plain = ~np.isin(slots, list(guessed))
+            slots, positions = slots[is_plain], positions[is_plain]
+        builder = StepBuilder(slots, positions, searches, self.limits)
+        for slot, count in guessed.items():
+            builder.add_guesses(running, slot, count)
+        return builder
+
+    def _load(self, num_decoding: int) -> Load:
+        """Of the next step, whose prefills are not chosen yet."""
+        running, spare_rows = self.running, self.limits.max_step_tokens - num_decoding
+        begun = (len(one.tokens) - running.num_computed[one.slot] for one in self._prefilling)
+        prefill_rows = int(sum(begun)) + (self.waiting.num_tokens if running.num_vacant else 0)
+        # Prompts can always have half of the spare rows.
+        room = spare_rows - min(prefill_rows, (spare_rows + 1) // 2)
+        return Load(
+            decode_rows=num_decoding + self.searches.num_running_beams,
+            prefill_rows=min(prefill_rows, spare_rows),
+            room=min(room, self.limits.max_guesses),
+        )
 
     # Prefill
 
@@ -352,7 +398,8 @@ class Scheduler:
         return head if self._shares.slots_due(head) or head is next(self._shares.line()) else None
 
     def _close(self, builder: StepBuilder) -> ScheduledStep:
-        step = builder.finish(self.running, self.kv)
+        accepted = self.speculator.take_accepted() if self.speculator else None
+        step = builder.finish(self.running, self.kv, accepted)
         self._counters.encoded_image_tiles += len(builder.image_tiles.pixels)
         # Only now, because this step's rows still use the slots that the prompts were prefilled in.
         for search in builder.new_searches:
@@ -395,24 +442,32 @@ class Scheduler:
             for destination, scores in found.items():
                 outbox.scores[destination].append(scores)
 
-    def _commit_tokens(self, slots: Indices, tokens: TokenIds) -> NDArray[np.uint8]:
+    def _commit_tokens(
+        self, slots: Indices, positions: Indices, tokens: TokenIds
+    ) -> NDArray[np.uint8]:
         """Returns a `Finish` for each token."""
         running = self.running
-        finishes = running.append(slots, tokens)
+        finishes = running.append(slots, positions, tokens)
         self._counters.generated_tokens += len(slots)
-        going_on = finishes == Finish.RUNNING
-        for slot in slots[~going_on].tolist():
+        # Guesses stop short of a stop token, so only a slot's last token can finish it.
+        for slot in slots[finishes != Finish.RUNNING].tolist():
             self._finish(running.sequences[slot])
-        masked = going_on & running.constrained[slots]
-        if masked.any():
-            sampled = zip(slots[masked].tolist(), tokens[masked].tolist(), strict=True)
-            grammars = ((running.sequences[slot].grammar, token) for slot, token in sampled)
-            self.grammars.advance([(one, (0,), (token,)) for one, token in grammars if one])
+        going_on = running.admission_id[slots] != VACANT
+        if (masked := going_on & running.constrained[slots]).any():
+            self._advance_grammars(slots[masked], tokens[masked])
         if running.short_context:
-            grown = going_on & (running.num_tokens[slots] > running.max_computed[slots])
+            grown = going_on & (positions >= running.max_computed[slots])
             for slot in slots[grown].tolist():
                 self._start_again_as_long(running.sequences[slot])
         return finishes
+
+    def _advance_grammars(self, slots: Indices, tokens: TokenIds) -> None:
+        gained = defaultdict(list)
+        for slot, token in zip(slots.tolist(), tokens.tolist(), strict=True):
+            gained[self.running.sequences[slot].grammar].append(token)
+        self.grammars.advance(
+            [Move(one, (0,), new[-1:], new[:-1]) for one, new in gained.items() if one]
+        )
 
     def _start_again_as_long(self, sequence: Sequence) -> None:
         """Past longrope's short context every token has other frequencies, and so other KV."""
@@ -446,6 +501,8 @@ class Scheduler:
         num_computed = int(self.running.num_computed[sequence.slot])
         self.running.vacate(sequence)
         self.kv.free(sequence, min(num_computed, len(sequence.tokens)))
+        if self.speculator:
+            self.speculator.forget(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
         """The one way out, which frees all that a sequence holds."""

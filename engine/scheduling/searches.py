@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from engine.constraints.states import Grammars
+from engine.constraints.states import Grammars, Move
 from engine.messages import CANDIDATE, BeamStep, Candidates, Finish, Generate, Survivors
 from engine.scheduling.kv.manager import KVManager
 from engine.scheduling.planning.sampling import adjustments_of
@@ -231,7 +231,7 @@ class SearchTable:
         self._kv.fork(search.slots, parents, search.num_prompt_tokens)
         search.beams, search.phase = survivors, Phase.READY
         if grammar := search.sequence.grammar:
-            self._grammars.advance([(grammar, parents.tolist(), tokens.tolist())])
+            self._grammars.advance([Move(grammar, parents.tolist(), tokens.tolist())])
         if search.sequence.request.sampling.penalised:
             search.output_tokens = np.column_stack([search.output_tokens[parents], tokens])
 

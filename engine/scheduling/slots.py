@@ -40,9 +40,11 @@ class SlotTable:
         # Set once a sequence is prefilled. Unset while a constrained one waits for a late mask.
         self.can_decode = np.zeros(size, bool)
         self.constrained = np.zeros(size, bool)
-        # The prompt and the output, as far as the host has seen it.
+        self.may_guess = np.zeros(size, bool)
+        # The prompt and the output, as far as the host has seen it. Guesses may follow those.
         self.tokens = np.zeros((size, limits.max_model_len), np.int32)
         self.num_tokens = np.zeros(size, np.int64)
+        self.num_prompt_tokens = np.zeros(size, np.int64)
         # How many of those it has in common with other samples of its prompt.
         self.num_shared_tokens = np.zeros(size, np.int64)
         # Tokens whose KV is written or planned. It can pass `num_tokens` while steps are running.
@@ -76,8 +78,10 @@ class SlotTable:
         self.arrived_at[slot] = sequence.arrived_at
         self.num_shared_tokens[slot] = len(request.prompt) if request.n > 1 else 0
         self.constrained[slot] = sequence.grammar is not None
+        # A NaN from a wrong guess would spread to the real token in its chunk.
+        self.may_guess[slot] = not sequence.distrusts_cache
         self.tokens[slot, :num_tokens] = sequence.tokens
-        self.num_tokens[slot] = num_tokens
+        self.num_tokens[slot], self.num_prompt_tokens[slot] = num_tokens, len(request.prompt)
         self.num_computed[slot] = num_computed
         self.max_length[slot] = len(request.prompt) + request.sampling.max_tokens
         # The last token is never fed to the model.
@@ -107,12 +111,16 @@ class SlotTable:
         """The slots to decode next. One whose last token is being sampled needs no more steps."""
         return np.flatnonzero(self.can_decode & (self.num_computed < self.max_computed))
 
-    def append(self, slots: Indices, tokens: TokenIds) -> NDArray[np.uint8]:
-        """Add a token to each slot. Returns a `Finish` for each."""
-        self.tokens[slots, self.num_tokens[slots]] = tokens
-        self.num_tokens[slots] += 1
+    def count_before_stop(self, slot: int, tokens: Indices) -> int:
+        is_stop = (tokens[:, None] == self._stop_tokens[slot]).any(axis=1)
+        return int(is_stop.argmax()) if is_stop.any() else len(tokens)
+
+    def append(self, slots: Indices, positions: Indices, tokens: TokenIds) -> NDArray[np.uint8]:
+        """Returns a `Finish` for each token. A slot may get several, in order."""
+        self.tokens[slots, positions] = tokens
+        self.num_tokens[slots] = positions + 1
         finishes = np.zeros(len(slots), np.uint8)
-        finishes[self.num_tokens[slots] == self.max_length[slots]] = Finish.LENGTH
+        finishes[positions + 1 == self.max_length[slots]] = Finish.LENGTH
         finishes[(self._stop_tokens[slots] == tokens[:, None]).any(axis=1)] = Finish.STOP_TOKEN
         return finishes
 

@@ -37,3 +37,6 @@ class Executor(Protocol):
 
     def submit_forward(self, plan: StepPlan) -> PendingForward:
         """As `submit`, for a step whose masks depend on the result of the one before it."""
+
+    def run_draft(self, plans: list[StepPlan]) -> list[StepResult]:
+        """Run these steps of the draft model, and wait for them."""

@@ -2,7 +2,12 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from engine.config import SpeculativeConfig
 from engine.messages import VisionSpec
 
 # Past this position a chunk's attention takes longer than all else in its step.
@@ -28,6 +33,17 @@ class Limits:
     shortest_chunk: int = 1
     # With longrope: a sequence of more tokens than this is computed with other frequencies.
     short_context: int | None = None
+    # The most guesses that a step checks, over all its sequences.
+    max_guesses: int = 0
+
+    @property
+    def max_samples(self) -> int:
+        return self.max_sequences + self.max_guesses
+
+    @property
+    def guess_slots(self) -> range:
+        """A guess is sampled in a slot of its own. Beams are not sampled, so it can be theirs."""
+        return range(self.spare_slot + 1, self.spare_slot + 1 + self.max_guesses)
 
     @property
     def spare_slot(self) -> int:
@@ -79,6 +95,32 @@ class ImageTileLimits:
     per_step: int
 
 
+class StepCosts(NamedTuple):
+    """How long a step takes on the device, as it was timed for some numbers of rows."""
+
+    rows: tuple[int, ...]
+    timings: tuple[float, ...]
+
+    def seconds(self, rows: ArrayLike) -> NDArray[np.float64]:
+        beyond = np.maximum(np.divide(rows, self.rows[-1]), 1)
+        return np.interp(np.asarray(rows, float), self.rows, self.timings) * beyond
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftModel:
+    capacity: "Capacity"
+    costs: StepCosts
+    # Of the tokens that both it and the served model have.
+    vocab_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    config: SpeculativeConfig
+    costs: StepCosts
+    draft: DraftModel | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
     """All that the scheduler needs to know of the device."""
@@ -90,6 +132,7 @@ class Capacity:
     num_states: int = 0
     # None for a model that takes no images.
     image_tiles: ImageTileLimits | None = None
+    speculation: Speculation | None = None
 
     @property
     def num_whole_blocks(self) -> int:

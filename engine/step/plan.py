@@ -109,6 +109,28 @@ class MaskPlan:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class GuessPlan:
+    """The rows whose tokens are guesses. Each array has an entry for each, in order.
+
+    Such a row is sampled in a borrowed slot, so a wrong guess leaves nothing in its sequence's.
+    """
+
+    # Indices into `StepPlan.sample_rows`.
+    samples: Indices
+    borrowed_slots: Indices
+    tokens: Indices
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AcceptedTokens:
+    """Tokens that the last step sampled in borrowed slots, and that their sequences have kept."""
+
+    # A slot's tokens are adjacent, and in order.
+    slots: Indices
+    tokens: Indices
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SearchPlan:
     """Asks for the best continuations of one search's beams, which are adjacent rows of the step.
 
@@ -159,7 +181,8 @@ class StepPlan:
     """A row is one token that goes through the model.
 
     The decode rows come first: those of sequences, and then those of beams. The rows of prefill
-    chunks follow. A chunk is a run of one sequence's tokens, and has a row for each.
+    chunks follow. A chunk is a run of one sequence's tokens, and has a row for each. A sequence
+    with guesses has no decode row, but a chunk of its last token and those guesses.
     """
 
     # For each row: whose token it is, and the token's position in that sequence.
@@ -185,6 +208,8 @@ class StepPlan:
     sampler_setups: list[SamplerSetup] = field(default_factory=list)
     scores: ScorePlan | None = None
     searches: list[SearchPlan] = field(default_factory=list)
+    guesses: GuessPlan | None = None
+    accepted: AcceptedTokens | None = None
 
     @property
     def num_decodes(self) -> int:

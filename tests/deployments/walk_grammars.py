@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 
 from engine.constraints.lanes import ENGINE_STACK_BYTES, stacks_of
-from engine.constraints.states import Grammars
+from engine.constraints.states import Grammars, Move
 from engine.messages import Generate
 
 
@@ -28,7 +28,7 @@ def walk_all():
             allowed = np.flatnonzero(
                 np.unpackbits(state.masks[0].view(np.uint8), bitorder="little")
             )
-            grammars.advance([(state, (0,), (int(rng.choice(allowed)),))])
+            grammars.advance([Move(state, (0,), (int(rng.choice(allowed)),))])
         print("walked")
 
 

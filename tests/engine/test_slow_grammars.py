@@ -8,7 +8,7 @@ import pytest
 
 from engine.constraints import states
 from engine.constraints.matchers import FixedMatcher
-from engine.constraints.states import Grammars
+from engine.constraints.states import Grammars, Move
 from engine.masks import mask_of
 from engine.messages import Constraint
 from tests.engine.driving import request
@@ -47,7 +47,7 @@ def begin(grammars, first_id, n, prompts=1):
 
 
 def advance(grammars, some, token):
-    grammars.advance([(state, (0,), (token,)) for state in some])
+    grammars.advance([Move(state, (0,), (token,)) for state in some])
     return some
 
 

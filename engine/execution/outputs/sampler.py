@@ -16,10 +16,11 @@ from engine.execution.outputs.tables import (
     write_history,
 )
 from engine.execution.outputs.vocabulary import Vocabulary
+from engine.execution.uploads import upload_together
 from engine.kernels import sampling as column
 from engine.kernels.interface import upload
 from engine.kernels.sampling import OUTPUT_UNIT
-from engine.step.plan import Indices, MaskPlan, SamplerSetup
+from engine.step.plan import GuessPlan, Indices, MaskPlan, SamplerSetup
 
 
 class Sampler:
@@ -31,7 +32,8 @@ class Sampler:
         self._vocabulary = vocabulary
         self._device = device
         self._tables = new_tables(slots, len(vocabulary.own), device)
-        self._units = torch.full((slots,), OUTPUT_UNIT, dtype=torch.int32, device=device)
+        self._is_adjusted = np.zeros(slots, bool)
+        self._unit = torch.full((1,), OUTPUT_UNIT, dtype=torch.int32, device=device)
 
     def set_up(self, setups: list[SamplerSetup]) -> None:
         """Give slots to new sequences, in place of whatever their last holders left."""
@@ -40,9 +42,20 @@ class Sampler:
         self._tables.settings.index_copy_(0, slots, upload(settings, self._device))
         tables, own = self._tables, self._vocabulary.own
         for setup in setups:
+            self._is_adjusted[setup.slot] = setup.adjustments is not None
             if adjustments := setup.adjustments:
                 write_bias(tables.bias[setup.slot], adjustments.bias, own)
                 write_history(tables.history[setup.slot], adjustments, setup.output_tokens, own)
+
+    def lend_slots(self, guesses: GuessPlan, owners: Indices) -> None:
+        """Make each guess's slot what its owner's would be if all guesses up to it were right."""
+        tables, borrowed = self._tables, guesses.borrowed_slots
+        self._copy_rows(owners, borrowed, tables.settings)
+        if (is_adjusted := self._is_adjusted[owners]).any():
+            self._copy_rows(owners[is_adjusted], borrowed[is_adjusted], tables.bias, tables.history)
+            later, earlier = np.nonzero(np.tril(owners[:, None] == owners) & is_adjusted)
+            counted = upload_together(self._device, guesses.tokens[earlier], borrowed[later])
+            self.count_in_history(*counted)
 
     def set_masks(self, plan: MaskPlan) -> None:
         if plan.masks:
@@ -57,7 +70,12 @@ class Sampler:
 
     def count_in_history(self, tokens: Tensor, slots: Tensor) -> None:
         cells = torch.add(tokens, slots, alpha=self._vocabulary.size)
-        self._tables.history.view(-1).index_add_(0, cells, self._units[: len(slots)])
+        self._tables.history.view(-1).index_add_(0, cells, self._unit.expand(len(slots)))
+
+    def _copy_rows(self, sources: Indices, targets: Indices, *tables: Tensor) -> None:
+        source_rows, target_rows = upload_together(self._device, sources, targets)
+        for table in tables:
+            table.index_copy_(0, target_rows, table.index_select(0, source_rows))
 
     def _settings(self, setup: SamplerSetup) -> NDArray[np.float64]:
         identity = struct.pack("<qq", setup.seed, setup.sample_index)

@@ -24,7 +24,7 @@ from engine.kernels.sampling import SamplingKernels
 from engine.models.interface import Model
 from engine.sharding.ranks import Ranks
 from engine.step.limits import Limits
-from engine.step.plan import Indices, MaskPlan, ScorePlan, StepPlan
+from engine.step.plan import AcceptedTokens, Indices, MaskPlan, ScorePlan, StepPlan
 
 # A graph that does `OutputStage.sample_from` for some rows, slots and positions, by one method.
 GraphSample = Callable[[Indices, Indices, Indices, int], Tensor]
@@ -53,12 +53,13 @@ class OutputStage:
     ) -> None:
         self.head = Head(model)
         # The input of each slot's next decode row.
-        self.last_tokens = torch.zeros(limits.num_slots, dtype=torch.int64, device=device)
+        num_slots = max(limits.num_slots, limits.guess_slots.stop)
+        self.last_tokens = torch.zeros(num_slots, dtype=torch.int64, device=device)
         self._vocabulary = Vocabulary(kernels, ranks, model.shape.vocab_size)
         self._device = device
         self._spare_slot = limits.spare_slot
         sampler = Sampler if ranks.shard.size == 1 else ShardedSampler
-        self._sampler = sampler(self._vocabulary, limits.spare_slot + 1, device)
+        self._sampler = sampler(self._vocabulary, limits.guess_slots.stop, device)
         self.num_methods = sampler.num_methods
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, method: int) -> Tensor:
@@ -71,15 +72,28 @@ class OutputStage:
     def sample_from(self, hidden: Tensor, slots: Tensor, positions: Tensor, method: int) -> Tensor:
         return self.sample(self.head.logits(hidden), slots, positions, method)
 
+    def accept(self, accepted: AcceptedTokens) -> None:
+        """Bring slots to where they would be if they had sampled these tokens themselves."""
+        is_last = np.diff(accepted.slots, append=-1) != 0
+        tokens, slots, last_tokens, last_slots = upload_together(
+            self._device,
+            *(accepted.tokens, accepted.slots),
+            *(accepted.tokens[is_last], accepted.slots[is_last]),
+        )
+        self._sampler.count_in_history(tokens, slots)
+        self.last_tokens.index_copy_(0, last_slots, last_tokens)
+
     def finish(
         self, plan: StepPlan, hidden: Tensor, masks: MaskPlan | None, graph: GraphSample | None
     ) -> PendingResult:
         if plan.sampler_setups:
             self._sampler.set_up(plan.sampler_setups)
-        slots = plan.sample_slots
+        slots = plan.sample_slots.copy()
+        if guesses := plan.guesses:
+            self._sampler.lend_slots(guesses, owners=slots[guesses.samples])
+            slots[guesses.samples] = guesses.borrowed_slots
         if masks:
             self._sampler.set_masks(masks)
-            slots = slots.copy()
             slots[masks.skipped_samples] = self._spare_slot
 
         tokens, must_sample = self.last_tokens[:0], len(slots) > 0

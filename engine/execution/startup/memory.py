@@ -17,6 +17,8 @@ _log = logging.getLogger("rayloom")
 _HOST_KV_SHARE = 0.25
 # The most of the caches' memory that the states of linear attention take.
 _STATE_SHARE = 0.5
+# A draft model's KV cache, as a share of the memory that there is for the served model's.
+_DRAFT_KV_SHARE = 0.125
 # A sequence has a state of its own, and leaves a checkpoint of its prompt and one of its answer.
 _STATES_PER_SEQUENCE = 3
 # What a process takes on a GPU beside torch's tensors: CUDA's context and its libraries' code.
@@ -94,6 +96,17 @@ def size_caches(config: EngineConfig, runner: Runner) -> Capacity:
     return Capacity(limits=limits, num_blocks=whole_blocks * groups, num_states=num_states)
 
 
+def size_draft_cache(config: EngineConfig, runner: Runner) -> Capacity:
+    """A sequence that finds no room in it has no guesses, so any size will do."""
+    activations = 0 if runner.device.type == "cpu" else _activation_bytes(runner)
+    budget = config.kv_cache_memory_bytes or _kv_budget(config, runner, activations)
+    limits, groups = runner.limits, len(runner.limits.windows)
+    affordable = int(max(budget, 0) * _DRAFT_KV_SHARE) // runner.kv_spec.block_bytes // groups
+    return Capacity(
+        limits=limits, num_blocks=(config.num_gpu_blocks_override or affordable) * groups
+    )
+
+
 def _fit_states(limits: Limits, budget: int, state_bytes: int) -> tuple[Limits, int]:
     """Every slot is sure of a state. Those that no slot is using hold checkpoints."""
     wanted = _STATES_PER_SEQUENCE * limits.max_sequences + limits.max_beams
@@ -151,7 +164,7 @@ def _activation_bytes(runner: Runner) -> int:
     """What steps need beyond weights and KV, from a rehearsal of the largest."""
     torch.cuda.reset_peak_memory_stats()
     limits = runner.limits
-    runner.rehearse(0, limits.max_step_tokens, limits.max_sequences, limits.max_beams)
+    runner.rehearse(0, limits.max_step_tokens, limits.max_samples, limits.max_beams)
     if runner.tower:
         runner.tower.rehearse(runner.tower.tiles_per_step)
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

@@ -6,22 +6,27 @@ from typing import NamedTuple
 
 import torch
 
-from engine.config import EngineConfig, StartupError
+from engine.config import EngineConfig, SpeculativeConfig, StartupError
 from engine.execution.runner import Runner
 from engine.execution.startup.device import choose_device, choose_dtype
 from engine.execution.startup.kernels import KernelChooser, first_kernels
-from engine.execution.startup.memory import check_weights_fit, size_caches
+from engine.execution.startup.memory import check_weights_fit, size_caches, size_draft_cache
+from engine.execution.startup.speculation import draft_limits, max_guesses, measure_costs
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.gpu.attention.tasks import TaskPlanner
+from engine.kernels.interface import Kernels
 from engine.kernels.quantized import FP8
 from engine.kernels.twins.trials import Verdict
 from engine.layers.shape import ModelShape
 from engine.messages import VisionSpec
+from engine.models.draft import draft_config
 from engine.models.files import one_line
-from engine.models.info import read_info
+from engine.models.info import ModelInfo, read_info
+from engine.models.interface import Model
 from engine.models.loading import Loader
+from engine.models.tower import VisionTower
 from engine.sharding.ranks import ALONE, Ranks
-from engine.step.limits import Capacity, ImageTileLimits, Limits
+from engine.step.limits import Capacity, DraftModel, ImageTileLimits, Limits, Speculation
 
 _log = logging.getLogger("rayloom")
 
@@ -36,45 +41,97 @@ class Started(NamedTuple):
     verdicts: dict[str, Verdict]
     # The names among those that the runner does without.
     fallbacks: tuple[str, ...]
+    # Only rank 0 has the draft model, and has it whole.
+    draft_runner: Runner | None = None
+
+
+class _Loaded(NamedTuple):
+    """A model on the device, and its kernels."""
+
+    model: Model
+    tower: VisionTower | None
+    kernels: Kernels
+    chooser: KernelChooser
+    planner: TaskPlanner | None
 
 
 def start_runner(config: EngineConfig, vision: VisionSpec | None, ranks: Ranks = ALONE) -> Started:
-    """Each of an engine's ranks calls this, and all end with the same capacity."""
+    """Each of an engine's ranks calls this, and all end with the same caches."""
     assert ranks.shard.size == config.tensor_parallel_size
-    info, device = read_info(config), choose_device(config)
-    loader = Loader(config, info, vision, ranks)
-    model_type = info.source.get_text_config().model_type
-    dtype = choose_dtype(config, device, model_type, info.format.encoding)
-    check_weights_fit(config, device, ranks, sum(loader.weight_bytes(device, dtype)))
+    info = read_info(config)
+    for_draft = draft_config(config, info) if ranks.shard.rank == 0 else None
     try:
-        kernels = first_kernels(device, dtype, FP8 if config.kv_cache_dtype == "fp8" else dtype)
-        chooser = KernelChooser(config, kernels)
-        model, tower = loader.load(kernels, dtype)
-        planner = chooser.adopt_kernels(model, ranks)
-        limits = _limits(config, device, info.max_model_len, model.shape, vision)
+        model, tower, kernels, _, _ = loaded = _load(config, info, vision, ranks)
+        limits = _limits(config, kernels.device, info.max_model_len, model.shape, vision)
+        # Before the served model's cache takes all the memory that is left.
+        draft = _start_draft(for_draft, limits) if for_draft and limits.max_guesses else None
         runner = Runner(model, tower, kernels, ranks, limits)
         capacity = size_caches(config, runner)
         if capacity.limits != limits:
             del runner  # Its tables are sized for the larger limits, and the new ones need room.
             runner = Runner(model, tower, kernels, ranks, capacity.limits)
-        runner.allocate_caches(capacity.num_blocks, capacity.num_states)
-        _warm_up(runner)
+        started = _make_ready(config, info, loaded, runner, capacity)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "too little memory on the GPU: lower gpu_memory_utilization, "
             "max_num_batched_tokens or max_num_seqs"
         ) from error
 
-    if tower:
+    if config.speculative_config and limits.max_guesses:
+        started = _with_speculation(config.speculative_config, started, draft)
+    ranks.poll(None)  # The engine is ready only when its slowest rank is.
+    return started
+
+
+def _load(
+    config: EngineConfig, info: ModelInfo, vision: VisionSpec | None, ranks: Ranks
+) -> _Loaded:
+    device, loader = choose_device(config), Loader(config, info, vision, ranks)
+    model_type = info.source.get_text_config().model_type
+    dtype = choose_dtype(config, device, model_type, info.format.encoding)
+    check_weights_fit(config, device, ranks, sum(loader.weight_bytes(device, dtype)))
+    kernels = first_kernels(device, dtype, FP8 if config.kv_cache_dtype == "fp8" else dtype)
+    chooser = KernelChooser(config, kernels)
+    model, tower = loader.load(kernels, dtype)
+    return _Loaded(model, tower, kernels, chooser, chooser.adopt_kernels(model, ranks))
+
+
+def _make_ready(
+    config: EngineConfig, info: ModelInfo, loaded: _Loaded, runner: Runner, capacity: Capacity
+) -> Started:
+    runner.allocate_caches(capacity.num_blocks, capacity.num_states)
+    _warm_up(runner)
+    if tower := loaded.tower:
         sizes = {"cache_size": len(tower.cache), "per_step": tower.tiles_per_step}
         capacity = replace(capacity, image_tiles=ImageTileLimits(spec=tower.spec, **sizes))
-    verdicts, fallbacks = chooser.verdicts, chooser.fallbacks
+    verdicts, fallbacks = loaded.chooser.verdicts, loaded.chooser.fallbacks
     is_native = info.native is not None
-    if not config.enforce_eager and (failure := _capture_graphs(runner, planner, is_native)):
+    if not config.enforce_eager and (failure := _capture_graphs(runner, loaded.planner, is_native)):
         verdicts["graphs"] = Verdict(False, failure)
         fallbacks.append("graphs")
-    ranks.poll(None)  # The engine is ready only when its slowest rank is.
     return Started(runner, capacity, verdicts, tuple(fallbacks))
+
+
+def _start_draft(config: EngineConfig, target: Limits) -> Started:
+    loaded = _load(config, info := read_info(config), None, ALONE)
+    limits = draft_limits(target, config, loaded.model.shape)
+    runner = Runner(loaded.model, None, loaded.kernels, ALONE, limits)
+    return _make_ready(config, info, loaded, runner, size_draft_cache(config, runner))
+
+
+def _with_speculation(config: SpeculativeConfig, target: Started, draft: Started | None) -> Started:
+    speculation = Speculation(config=config, costs=measure_costs(target.runner))
+    if draft:
+        vocab_size = min(one.runner.model.shape.vocab_size for one in (target, draft))
+        costs = measure_costs(draft.runner)
+        model = DraftModel(capacity=draft.capacity, costs=costs, vocab_size=vocab_size)
+        speculation = replace(speculation, draft=model)
+        target = target._replace(
+            verdicts=target.verdicts | {f"draft {key}": one for key, one in draft.verdicts.items()},
+            fallbacks=(*target.fallbacks, *(f"draft {key}" for key in draft.fallbacks)),
+            draft_runner=draft.runner,
+        )
+    return target._replace(capacity=replace(target.capacity, speculation=speculation))
 
 
 def _limits(
@@ -86,15 +143,17 @@ def _limits(
 ) -> Limits:
     sequences, tokens = _DEFAULT_STEP["cpu" if device.type == "cpu" else "cuda"]
     tokens = config.max_num_batched_tokens or max(tokens, config.max_num_seqs or 0)
+    sequences = min(config.max_num_seqs or sequences, tokens)
     return Limits(
         max_model_len=max_model_len,
-        max_sequences=min(config.max_num_seqs or sequences, tokens),
+        max_sequences=sequences,
         max_step_tokens=tokens,
         block_size=config.block_size,
         max_beams=config.max_num_beams,
         windows=tuple(shape.layer_groups.windows),
         shortest_chunk=vision.tile_tokens if vision and vision.two_way else 1,
         short_context=shape.short_context,
+        max_guesses=max_guesses(config, shape, sequences),
     )
 
 

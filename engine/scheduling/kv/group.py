@@ -86,6 +86,20 @@ class GroupTable:
         self._end[slot] = new_end
         return new_end * limits.block_size
 
+    def count_missing(self, slot: int, num_tokens: int) -> int:
+        return max(self._limits.blocks_for(num_tokens) - int(self._end[slot]), 0)
+
+    def extend(self, slot: int, num_tokens: int) -> None:
+        if missing := self.count_missing(slot, num_tokens):
+            end = self._end[slot]
+            self._table[slot, end : end + missing] = self._allocator.allocate(missing)
+            self._end[slot] += missing
+
+    def truncate(self, slot: int, num_tokens: int) -> None:
+        if (end := self._limits.blocks_for(num_tokens)) < self._end[slot]:
+            self._allocator.release(self._table[slot, end : self._end[slot]])
+            self._end[slot], self._num_synced[slot] = end, min(self._num_synced[slot], end)
+
     def slide(self, slots: Indices, positions: Indices) -> None:
         """Give up the blocks that no token from these positions on will read."""
         # Counted from the start of a block, where a later request may want to go on from.

@@ -184,6 +184,19 @@ class KVManager:
             self.states.unshare(slots)
         return True
 
+    def extend(self, slot: int, num_tokens: int) -> bool:
+        """Add blocks until the slot has room for so many tokens, unless too few are free."""
+        if sum(group.count_missing(slot, num_tokens) for group in self.groups) > self.num_free:
+            return False
+        for group in self.groups:
+            group.extend(slot, num_tokens)
+        return True
+
+    def truncate(self, slot: int, num_tokens: int) -> None:
+        """Free the blocks that only later tokens would need."""
+        for group in self.groups:
+            group.truncate(slot, num_tokens)
+
     def take_changes(self) -> tuple[BlockTableChanges, BlockCopies]:
         """What the device must do before its next step, to catch up with the calls so far."""
         forked = np.flatnonzero(self._device_row != self._all_slots)

@@ -1,6 +1,7 @@
 """Collects the rows that the scheduler picks for a step, and writes the plan for them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +13,18 @@ from engine.scheduling.planning.sampling import sampler_setups
 from engine.scheduling.planning.scoring import ScoredTokens, find_scored_tokens
 from engine.scheduling.searches import Search
 from engine.scheduling.sequence import Sequence
-from engine.scheduling.slots import SlotTable
-from engine.step.plan import Indices, SearchPlan, StepPlan, no_indices
+from engine.scheduling.slots import DROPPED, SlotTable
+from engine.step.limits import Limits
+from engine.step.plan import AcceptedTokens, GuessPlan, Indices, SearchPlan, StepPlan, no_indices
+
+
+class Guessed(NamedTuple):
+    """One sequence's guesses. The samples of their rows follow that of its last real token."""
+
+    slot: int
+    admission_id: int
+    first_sample: int
+    tokens: list[int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,8 +39,14 @@ class ScheduledStep:
     # One for each of the plan's `searches`.
     searches: list[Search]
     scored: ScoredTokens | None
-    # Of the constrained sequences, by index into the plan's `sample_rows`.
+    # Of the constrained sequences, by index into the plan's `sample_rows`. Guesses have none.
     grammars: dict[int, GrammarState]
+    guessed: list[Guessed]
+
+    @property
+    def decides_the_next(self) -> bool:
+        """Whether it must be committed before another step is scheduled."""
+        return bool(self.searches or self.guessed)
 
     @property
     def needs_masks(self) -> bool:
@@ -41,19 +58,27 @@ class ScheduledStep:
         of_searches = (search.sequence.grammar for search in self.searches)
         return [*self.grammars.values(), *filter(None, of_searches)]
 
+    def drop_samples(self, samples: Indices) -> None:
+        self.admission_ids[samples] = DROPPED
+        if self.scored:
+            self.scored.drop_samples(samples)
+
 
 class StepBuilder:
     def __init__(
-        self, slots: Indices, positions: Indices, searches: list[Search], max_step_tokens: int
+        self, slots: Indices, positions: Indices, searches: list[Search], limits: Limits
     ) -> None:
         """Start from the decode rows: those of sequences, and then the beams of `searches`."""
         self._slots, self._positions = [slots], [positions]
         self._beam_tokens = np.concatenate([no_indices(), *(s.beams["token"] for s in searches)])
         self._num_decoding_sequences = len(slots) - len(self._beam_tokens)
         # Beams have a budget of their own, so that a wide search starves no prompt.
-        self._max_rows = max_step_tokens + len(self._beam_tokens)
+        self._max_rows = limits.max_step_tokens + len(self._beam_tokens)
+        self._guess_slots = limits.guess_slots
         self._starting: list[Sequence] = []
-        self._starting_rows: list[int] = []
+        # The row and the slot of each token that is sampled from a chunk.
+        self._chunk_samples: list[tuple[int, int]] = []
+        self._guessed: list[Guessed] = []
         self._searches: list[Search] = []
         self._search_plans: list[SearchPlan] = []
         self.num_rows = len(slots)
@@ -75,22 +100,35 @@ class StepBuilder:
         self._positions.append(np.arange(start, end))
         self.num_rows += end - start
 
+    def add_guesses(self, running: SlotTable, slot: int, count: int) -> None:
+        """A chunk of the slot's last token, and of so many guesses that follow it there."""
+        start, first_sample = int(running.num_tokens[slot]), self._num_samples
+        tokens = running.tokens[slot, start : start + count].tolist()
+        self._guessed.append(Guessed(slot, int(running.admission_id[slot]), first_sample, tokens))
+        self._chunk_samples += [(self.num_rows + row, slot) for row in range(1 + count)]
+        self.add_chunk(slot, start - 1, start + count)
+
     def start_sampling(self, sequence: Sequence) -> None:
         """Sample a sequence's next token from the last row of the chunk just added."""
         self._starting.append(sequence)
-        self._starting_rows.append(self.num_rows - 1)
+        self._chunk_samples.append((self.num_rows - 1, sequence.slot))
 
     def start_search(self, search: Search) -> None:
         """Take a search's first candidates from the last row of the chunk just added."""
         self.new_searches.append(search)
         self._add_search(search, self.num_rows - 1)
 
-    def finish(self, running: SlotTable, kv: KVManager) -> ScheduledStep:
+    def finish(
+        self, running: SlotTable, kv: KVManager, accepted: AcceptedTokens | None
+    ) -> ScheduledStep:
         slots, positions = np.concatenate(self._slots), np.concatenate(self._positions)
         num_decodes = len(self._slots[0])
         chunk_tokens = running.tokens[slots[num_decodes:], positions[num_decodes:]]
         sample_rows, sample_slots = self._samples()
-        constrained = np.flatnonzero(running.constrained[sample_slots])
+        guesses, has_grammar = self._guess_plan(), running.constrained[sample_slots]
+        if guesses:
+            has_grammar[guesses.samples] = False
+        constrained = np.flatnonzero(has_grammar)
         holders = zip(constrained.tolist(), sample_slots[constrained].tolist(), strict=True)
         scored = find_scored_tokens(running, slots, positions, num_decodes, sample_slots)
         table_changes, block_copies = kv.take_changes()
@@ -110,6 +148,8 @@ class StepBuilder:
             sampler_setups=sampler_setups(self._starting),
             scores=scored.plan if scored else None,
             searches=self._search_plans,
+            guesses=guesses,
+            accepted=accepted,
         )
         return ScheduledStep(
             plan=plan,
@@ -122,7 +162,25 @@ class StepBuilder:
                 for sample, slot in holders
                 if (grammar := running.sequences[slot].grammar)
             },
+            guessed=self._guessed,
         )
+
+    @property
+    def _num_samples(self) -> int:
+        return self._num_decoding_sequences + len(self._chunk_samples)
+
+    def _guess_plan(self) -> GuessPlan | None:
+        if not self._guessed:
+            return None
+        samples, tokens = np.array(
+            [
+                pair
+                for one in self._guessed
+                for pair in enumerate(one.tokens, start=one.first_sample + 1)
+            ]
+        ).T
+        borrowed = np.array(self._guess_slots[: len(samples)])
+        return GuessPlan(samples=samples, borrowed_slots=borrowed, tokens=tokens)
 
     def _add_search(self, search: Search, first_row: int) -> None:
         self._searches.append(search)
@@ -136,7 +194,7 @@ class StepBuilder:
         """The row and the slot of each token to sample."""
         rows = np.arange(self._num_decoding_sequences)
         slots = self._slots[0][: self._num_decoding_sequences]
-        if not self._starting:
+        if not self._chunk_samples:
             return rows, slots
-        starting_slots = [sequence.slot for sequence in self._starting]
-        return np.append(rows, self._starting_rows), np.append(slots, starting_slots)
+        chunk_rows, chunk_slots = zip(*self._chunk_samples, strict=True)
+        return np.append(rows, chunk_rows), np.append(slots, chunk_slots)
