@@ -8,7 +8,7 @@ import sys
 
 ON_THE_CPU = (
     "steps gpu_path serving host sharding transport beams placeholders overload neighbours prompts "
-    "embeddings batch"
+    "embeddings batch speculation adapters"
 )
 
 

@@ -13,7 +13,7 @@ from deployments import chat
 from deployments.batch import command as batch
 from deployments.config import Config
 from deployments.from_vllm.parser import ServeParser, spellings_of
-from deployments.from_vllm.settings import json_or_text
+from deployments.from_vllm.settings import json_or_text, takes_json_object
 from deployments.garbage import collection_paused
 from deployments.local.launch import local_configs, prepared
 from deployments.local.supervisor import supervise
@@ -75,7 +75,7 @@ def _add_config_flags(command: argparse.ArgumentParser, keys: type[EngineConfig]
             command.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
         elif list in map(get_origin, (field.annotation, *get_args(field.annotation))):
             command.add_argument(*flags, nargs="+", metavar="VALUE", help=text)
-        elif get_origin(field.annotation) is dict:
+        elif takes_json_object(name, field):
             command.add_argument(*flags, metavar="JSON", help=text)
         elif get_origin(field.annotation) is Literal:
             choices = get_args(field.annotation)

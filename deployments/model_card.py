@@ -25,7 +25,11 @@ with collection_paused():
 
     from deployments.chat_settings import check_chat_settings, read_chat_template
     from engine.embedding.recipe import gives_embeddings, read_recipe
-    from engine.models.info import read_info
+    from engine.layers.adapters import MatrixShape
+    from engine.models.draft import draft_config
+    from engine.models.info import ModelInfo, read_info
+    from engine.models.loading import adapter_shapes
+    from engine.models.peft import PeftAdapter
 
 
 def load_preprocessing(
@@ -63,6 +67,7 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     if gives_embeddings(config):
         return _read_embedding_model(config)
     info = read_info(config)
+    draft_config(config, info)  # so that a wrong one is refused before any engine starts
     tokenizer = load_tokenizer(config)
     generation = read_json(config, "generation_config.json", required=False)
     try:
@@ -91,6 +96,7 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
         defaults=defaults,
         vision=family.spec if family else None,
         missing_tower=None if family or not is_wrapper else info.source.model_type,
+        adapter_shapes=_check_adapters(config, info),
         chat_template=read_chat_template(config),
         catalogues={
             name: _read_catalogue(name, Path(path), encoder, info.vocab_size, eos)
@@ -100,7 +106,24 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     return card, tokenizer
 
 
+def _check_adapters(config: Config, info: ModelInfo) -> dict[str, MatrixShape]:
+    """Returns the matrices that an adapter may change."""
+    if not (config.takes_adapters and info.native):
+        return {}
+    if config.lora_dir and not Path(config.lora_dir).is_dir():
+        raise StartupError(f"lora_dir: there is no folder {config.lora_dir!r}")
+    shapes = adapter_shapes(config, info.native)
+    for module in config.lora_modules:
+        try:
+            PeftAdapter(config, module.path, shapes)
+        except StartupError as error:
+            raise StartupError(f"the adapter {module.name!r}: {error}") from error
+    return shapes
+
+
 def _read_embedding_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
+    if config.takes_adapters or config.speculative_config:
+        raise StartupError("a model that gives embeddings takes no LoRA and no speculative_config")
     recipe = read_recipe(config)
     card = ModelCard(
         name=config.model_names[0],

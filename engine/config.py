@@ -1,5 +1,6 @@
 """The settings of one engine."""
 
+import json
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
@@ -55,6 +56,30 @@ class SpeculativeConfig(BaseModel):
         """The fewest and the most tokens that are matched."""
         longest = self.prompt_lookup_max or max(self.prompt_lookup_min or 0, 5)
         return self.prompt_lookup_min or min(longest, 2), longest
+
+
+class LoraModule(BaseModel):
+    """An adapter that is served from the start. vLLM's forms are `NAME=PATH` and JSON."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str = Field(min_length=1)
+    # A PEFT folder, or a name on the hub.
+    path: str = Field(min_length=1)
+    # vLLM only shows it. An adapter's parent is the model that it is served on.
+    base_model_name: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        if given.lstrip().startswith("{"):
+            return json.loads(given)
+        name, equals, path = given.partition("=")
+        if not equals:
+            raise ValueError(f"must be NAME=PATH, not {given!r:.60}")
+        return {"name": name, "path": path}
 
 
 class EngineConfig(BaseModel):
@@ -138,6 +163,20 @@ class EngineConfig(BaseModel):
     speculative_config: SpeculativeConfig | None = Field(
         None, description="Guess tokens ahead, from n-grams or with a draft model."
     )
+    enable_lora: bool = Field(False, description="Serve LoRA adapters. The next two keys imply it.")
+    lora_modules: list[LoraModule] = Field(
+        [], description="Adapters as NAME=PATH, where the path is a PEFT folder or a hub name."
+    )
+    lora_dir: str | None = Field(
+        None,
+        min_length=1,
+        description="Each adapter folder in this one is served, while it is there.",
+    )
+    max_loras: int = Field(4, ge=1, description="Adapters on the device at once, and so in a step.")
+    max_lora_rank: int = Field(16, ge=1, le=512, description="The highest rank of an adapter.")
+    lora_target_modules: list[str] = Field(
+        [], description="Keep memory for adapters only on these, such as q_proj. Default: on all."
+    )
 
     @field_validator("kv_cache_dtype")
     @classmethod
@@ -145,6 +184,10 @@ class EngineConfig(BaseModel):
         if value not in ("auto", "fp8", others.data.get("dtype")):
             raise ValueError("must be auto, fp8, or the same as dtype")
         return value
+
+    @property
+    def takes_adapters(self) -> bool:
+        return bool(self.enable_lora or self.lora_modules or self.lora_dir)
 
     @property
     def hub_location(self) -> dict[str, Any]:

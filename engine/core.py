@@ -58,7 +58,7 @@ class Engine:
         An idle engine may still hold searches that wait for the pool to name their survivors.
         """
         scheduler = self.scheduler
-        stalled = self._stalled and not scheduler.grammars.outstanding
+        stalled = self._stalled and not self._awaits_threads
         return stalled or not (scheduler.sequences or self._in_flight or self._unmasked)
 
     def receive(self, message: Generate | Abort | Survivors) -> BatchesByDestination:
@@ -87,15 +87,24 @@ class Engine:
         one with a search, whose beams could not join the next step otherwise, and one that has
         guesses or that guesses are to follow.
         """
-        batches = self._submit_masks() if self._unmasked else self._take_masks() or self._advance()
+        if self._unmasked:
+            batches = self._submit_masks()
+        else:
+            batches = self._take_from_threads() or self._advance()
         self._publish()
         return batches
 
-    def _take_masks(self) -> BatchesByDestination:
-        if not self.scheduler.grammars.outstanding:
+    @property
+    def _awaits_threads(self) -> bool:
+        return bool(self.scheduler.grammars.outstanding or self.scheduler.adapters.has_work)
+
+    def _take_from_threads(self) -> BatchesByDestination:
+        """The masks and adapters that are ready. This ends the sequences for which they failed."""
+        if not self._awaits_threads:
             return {}
-        stalled, self._stalled = self._stalled, False
-        return self.scheduler.take_masks(idle=stalled)
+        scheduler, stalled, self._stalled = self.scheduler, self._stalled, False
+        stuck = scheduler.take_masks(idle=stalled) if scheduler.grammars.outstanding else {}
+        return stuck or scheduler.take_adapters(idle=stalled)
 
     def _submit_masks(self) -> BatchesByDestination:
         assert self._unmasked is not None

@@ -117,6 +117,17 @@ class Image:
     starts: Sequence[int]
 
 
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter. An engine reads it when a request first names it."""
+
+    name: str
+    # A folder, or a name on the hub.
+    path: str
+    # It changes when the files do, so that an engine reads them anew.
+    version: str = ""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Generate:
     """Asks for `n` samples of one prompt, as the sequences numbered from `first_id`."""
@@ -132,6 +143,7 @@ class Generate:
     # A search is one sequence, however wide it is.
     search: SearchParams | None = None
     images: tuple[Image, ...] = ()
+    adapter: Adapter | None = None
     # Lower goes first.
     priority: int = 0
     # Only requests with the same salt share cached prefixes.
@@ -205,6 +217,8 @@ class Finish(IntEnum):
     STUCK = 4
     # The model's logits for it have a NaN or an infinity.
     NOT_FINITE = 5
+    # The engine could not load its adapter.
+    NO_ADAPTER = 6
 
 
 class ScoreKind(IntEnum):

@@ -23,6 +23,7 @@ FAILURES: dict[int, tuple[FinishReason, str]] = {
         "The model's logits for this request are not finite. Its weights may be damaged, or they "
         "overflow in this dtype.",
     ),
+    Finish.NO_ADAPTER: ("broken", "The engine could not load the adapter. Its log has the cause."),
 }
 
 

@@ -116,6 +116,8 @@ class Pipeline:
         card, vocabulary = setup.card, Vocabulary(setup.encoder._backend.to_str())
         token_bytes = vocabulary.for_grammars(card.vocab_size, card.eos_token_ids)
         settings = {"max_model_len": 1024, "num_gpu_blocks_override": 2000} | settings
+        settings |= setup.config.model_dump(include={"speculative_config", "max_loras"})
+        settings["enable_lora"] = setup.config.takes_adapters
         self.engine = start(setup.config.model, None, token_bytes, **settings)
         self.table = StreamTable(vocabulary)
 

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -15,14 +15,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.api.errors import ApiError, as_api_error, queue_is_full
+from deployments.api.errors import ApiError, as_api_error, is_unknown_model, queue_is_full
 from deployments.api.jobs.builder import AwaitingImages
 from deployments.api.keys import Keys
 from deployments.api.open_requests import OpenRequest, OpenRequests
 from deployments.api.pages import Pages
 from deployments.api.protocols.error_shapes import OPENAI_ERRORS
 from deployments.api.reading.readers import Readers
-from deployments.api.reading.tasks import AwaitingEngine, Outcome, Prepared, Task
+from deployments.api.reading.tasks import AwaitingEngine, Changing, Outcome, Prepared, Result, Task
 from deployments.api.reading.uploads import Uploads
 from deployments.api.replies.reply import Reply
 from deployments.api.replies.writer import ReplyWriter
@@ -31,6 +31,7 @@ from deployments.api.served import ServedModel
 from deployments.config import Config
 from deployments.metrics.reporter import Reporter
 from deployments.transport.job import Job
+from engine.messages import Adapter
 from preprocess.families.family import Size
 
 
@@ -65,6 +66,7 @@ class _Exchange:
     id: str
     arrived_at: float = field(default_factory=time.monotonic)
     model: ServedModel | None = None
+    adapter: Adapter | None = None
     reply: Reply | None = None
 
 
@@ -116,6 +118,10 @@ class Api:
                     outcome = await self._read(exchange, request, until_the_end)
                     if isinstance(outcome, Prepared):
                         await self._run(exchange, outcome, writer)
+                    elif isinstance(outcome, Changing):
+                        assert exchange.model is not None
+                        await exchange.model.adapters.change(outcome.change)
+                        await writer.json([outcome.answer])
                     else:
                         assert isinstance(outcome, bytes)
                         await writer.json([outcome])
@@ -138,10 +144,11 @@ class Api:
         async with self._uploads.body_of(exchange.http, request) as body:
 
             async def read(image_sizes: list[Size] | None = None) -> Outcome:
-                outlooks = [model.outlook for model in self._models]
-                task = Task(exchange.route.path, body, outlooks, exchange.id, image_sizes)
-                number, outcome = await self._readers.run(task)
+                task = Task(exchange.route.path, body, (), exchange.id, image_sizes)
+                number, outcome, adapter = await self._run_task(task)
                 exchange.model = self._models[number]
+                if adapter:
+                    exchange.adapter = await exchange.model.adapters.find(adapter)
                 return outcome
 
             outcome = await read()
@@ -160,10 +167,25 @@ class Api:
                 return outcome._replace(job=job)
             return outcome
 
+    async def _run_task(self, task: Task) -> Result:
+        def with_outlooks() -> Task:
+            return task._replace(outlooks=[model.outlook for model in self._models])
+
+        try:
+            return await self._readers.run(with_outlooks())
+        except ApiError as error:
+            if not (is_unknown_model(error) and any(one.config.lora_dir for one in self._models)):
+                raise
+        # It may be an adapter that has come since the last look.
+        await asyncio.gather(*(model.adapters.refresh() for model in self._models))
+        return await self._readers.run(with_outlooks())
+
     async def _run(self, exchange: _Exchange, prepared: Prepared, writer: ReplyWriter) -> None:
         assert exchange.model is not None
         job, reply = prepared
         exchange.reply = reply
+        if exchange.adapter and isinstance(job, Job):
+            job = replace(job, adapter=exchange.adapter)
         async with exchange.model.dispatcher.run(exchange.id, job, exchange.arrived_at) as flight:
             if reply.is_streamed:
                 await writer.begin_stream()

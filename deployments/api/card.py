@@ -1,9 +1,13 @@
 """What the API needs to know of the model. `deployments/model_card.py` reads it."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from deployments.api.requests.sampling import ModelDefaults
 from engine.messages import Catalogue, VisionSpec
+
+if TYPE_CHECKING:
+    from engine.layers.adapters import MatrixShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,8 @@ class ModelCard:
     vision: VisionSpec | None = None
     # The `model_type` of a vision model that is served for its text alone.
     missing_tower: str | None = None
+    # The matrices that an adapter may change.
+    adapter_shapes: "dict[str, MatrixShape]" = field(default_factory=dict)
     # What the config's files hold, since a replica's node may not have those.
     chat_template: str | None = None
     catalogues: dict[str, Catalogue] = field(default_factory=dict)

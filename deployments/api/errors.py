@@ -12,6 +12,8 @@ from deployments.transport.failures import Failure, QueueFull, RetriesExhausted,
 class ApiError(Exception):
     # The name of the model that the request was for, once that is known.
     model: str | None = None
+    # The message before the name of its field, and after it.
+    around_field: tuple[str, str] | None = None
 
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, breaks_schema: bool = False
@@ -20,13 +22,29 @@ class ApiError(Exception):
         self.param, self.status, self.breaks_schema = param, status, breaks_schema
         self.headers = {"Retry-After": "1"} if status in (429, 503) else {}
 
+    def rename_field(self, name: str) -> None:
+        self.param = name
+        if self.around_field:
+            self.args = (name.join(self.around_field),)
+
+
+def blame_field(before: str, param: str, after: str, status: int = 400) -> ApiError:
+    """An error whose message names a field, which another protocol may call something else."""
+    error = ApiError(before + param + after, param, status)
+    error.around_field = before, after
+    return error
+
 
 def invalid(param: str, problem: str) -> ApiError:
-    return ApiError(f"{param}: {problem}", param)
+    return blame_field("", param, f": {problem}")
 
 
 def unknown_model(name: str) -> ApiError:
     return ApiError(f"The model `{name:.200}` does not exist.", "model", 404)
+
+
+def is_unknown_model(error: ApiError) -> bool:
+    return (error.param, error.status) == ("model", 404)
 
 
 def queue_is_full() -> ApiError:

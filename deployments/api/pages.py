@@ -29,12 +29,15 @@ class Pages:
         self._started = int(time.time())
 
     async def models(self, _: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(self._describe, self._by_name))})
+        described = [self._describe(*named) for named in (await self._with_adapters()).items()]
+        return json_response({"object": "list", "data": described})
 
     async def model(self, http: Request) -> Response:
         if not (name := http.path_params["id"]):  # the list's path, with a slash at its end
             return await self.models(http)
-        return json_response(self._describe(name))
+        if (model := self._by_name.get(name) or (await self._with_adapters()).get(name)) is None:
+            raise unknown_model(name)
+        return json_response(self._describe(name, model))
 
     async def health(self, http: Request) -> Response:
         """One model is enough, or a load balancer would drop them all when one of them fails."""
@@ -67,15 +70,22 @@ class Pages:
             raise unknown_model(name)
         return self._by_name[name]
 
-    def _describe(self, name: str) -> dict[str, Any]:
-        model = self._named(name)
+    async def _with_adapters(self) -> dict[str, ServedModel]:
+        by_name = self._by_name.copy()
+        for model in self._models:
+            await model.adapters.refresh()
+            by_name |= {name: model for name in model.adapters.names if name not in by_name}
+        return by_name
+
+    def _describe(self, name: str, model: ServedModel) -> dict[str, Any]:
+        is_adapter = name not in self._by_name
         return {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "rayloom",
-            "root": model.config.model,
-            "parent": None,
+            "root": model.adapters.path_of(name) if is_adapter else model.config.model,
+            "parent": model.card.name if is_adapter else None,
             "max_model_len": model.max_model_len,
             "permission": [],
         }

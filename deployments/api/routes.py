@@ -7,6 +7,11 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from deployments.api.errors import ApiError
+from deployments.api.protocols.adapters.bodies import (
+    AdapterState,
+    LoadAdapterBody,
+    UnloadAdapterBody,
+)
 from deployments.api.protocols.body import Body
 from deployments.api.protocols.completions.bodies import ChatBody, CompletionBody
 from deployments.api.protocols.completions.shapes import ChatCompletion, Completion
@@ -32,6 +37,8 @@ class Model(BaseModel):
     created: int
     owned_by: str
     root: str
+    # Of an adapter: the model that it is served on.
+    parent: str | None
     max_model_len: int
 
 
@@ -72,9 +79,7 @@ class Route:
 
     def name_field_of(self, error: ApiError) -> None:
         if name := self.field_names.get(error.param or ""):
-            message = str(error).replace(f"{error.param}:", f"{name}:", 1)
-            error.args = (message.replace(f"Shorten the {error.param}", f"Shorten the {name}"),)
-            error.param = name
+            error.rename_field(name)
 
     def parse(self, fields: dict[str, Any]) -> Body:
         kind = self.chat_body if fields.get("messages") is not None else None
@@ -144,7 +149,9 @@ _TABLE = [
         chat_body=TokenizeChatBody,
     ),
     Route("/detokenize", "Token ids to text", Text, body=DetokenizeBody),
-    Route("/v1/models", "Each name of each model", Models, "models"),
+    Route("/v1/load_lora_adapter", "Add an adapter", AdapterState, body=LoadAdapterBody),
+    Route("/v1/unload_lora_adapter", "Remove an adapter", AdapterState, body=UnloadAdapterBody),
+    Route("/v1/models", "Each name of each model, and each adapter", Models, "models"),
     Route("/v1/models/{id:path}", "A model, under one of its names", Model, "model"),
     Route("/health", "200 while a model can answer, else 503", None, "health", needs_key=False),
     Route("/metrics", "Prometheus text for the app", "text/plain", "metrics", needs_key=False),

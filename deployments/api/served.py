@@ -1,5 +1,6 @@
 """One model, as an ingress replica serves it."""
 
+from deployments.api.adapters.registry import Adapters
 from deployments.api.jobs.images import ImageLoader
 from deployments.api.reading.tasks import ModelSetup, Outlook
 from deployments.config import Config
@@ -10,6 +11,7 @@ class ServedModel:
     def __init__(self, setup: ModelSetup, dispatcher: Dispatcher) -> None:
         self.card = setup.card
         self.dispatcher = dispatcher
+        self.adapters = Adapters(setup.config, setup.card)
         self.images = ImageLoader(setup.config, setup.family) if setup.family else None
 
     @property
@@ -18,7 +20,9 @@ class ServedModel:
 
     @property
     def outlook(self) -> Outlook:
-        return Outlook(self.dispatcher.room, is_full=not self.dispatcher.has_capacity())
+        return Outlook(
+            self.dispatcher.room, not self.dispatcher.has_capacity(), self.adapters.names
+        )
 
     @property
     def max_model_len(self) -> int:

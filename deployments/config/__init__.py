@@ -53,6 +53,9 @@ class ModelConfig(ModelLimits, EngineReplicaConfig):
     catalogues: dict[str, str] = Field(
         {}, description="Files of items by name, which a request can name in place of a choice."
     )
+    allow_runtime_lora_updating: bool = Field(
+        False, description="Let clients add and remove the adapters of lora_dir by HTTP."
+    )
 
     upscale_delay_s: float = Field(
         10, ge=0, description="How long load must stay high before replicas are added."
@@ -77,6 +80,13 @@ class ModelConfig(ModelLimits, EngineReplicaConfig):
         if given is not None and not (names and all(isinstance(one, str) and one for one in names)):
             raise ValueError("must be a name or a list of names, none of them empty")
         return given
+
+    @field_validator("allow_runtime_lora_updating")
+    @classmethod
+    def _confined_to_a_folder(cls, is_allowed: bool, info: ValidationInfo) -> bool:
+        if is_allowed and not info.data.get("lora_dir"):
+            raise ValueError("needs lora_dir, the folder that clients are confined to")
+        return is_allowed
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -164,7 +174,12 @@ class Config(HttpLimits, PoolConfig, ModelConfig):
 
     @classmethod
     def _describe(cls, problem: Mapping[str, Any]) -> str:
-        key = str(problem["loc"][0])
+        key, *inner = map(str, problem["loc"])
+        if key in ("speculative_config", "lora_modules"):
+            is_extra = problem["type"] == "extra_forbidden"
+            return (
+                f"{'.'.join([key, *inner])}: {'is not supported' if is_extra else problem['msg']}"
+            )
         if problem["type"] != "extra_forbidden":
             return f"{key}: {problem['msg']}"
         guesses = get_close_matches(key, cls.model_fields, n=1)

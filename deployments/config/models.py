@@ -18,7 +18,7 @@ def parse_models(settings: Mapping[str, Any]) -> list[Config]:
     """The keys beside `models` hold for every entry that does not set them itself."""
     common = _by_key(settings)
     if (entries := json_or_text(common.pop("models", None))) is None:
-        return [Config.parse(common)]
+        return _with_distinct_adapters([Config.parse(common)])
     if common.pop("model", None) is not None:
         raise StartupError("give either model or models, not both")
     if not (isinstance(entries, list) and entries):
@@ -33,6 +33,15 @@ def parse_models(settings: Mapping[str, Any]) -> list[Config]:
     names.update(engine_name(config, configs) for config in configs)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"models: two have the name {repeated[0]!r}; set served_model_name")
+    return _with_distinct_adapters(configs)
+
+
+def _with_distinct_adapters(configs: list[Config]) -> list[Config]:
+    taken = {name for config in configs for name in config.model_names}
+    for module in (module for config in configs for module in config.lora_modules):
+        if module.name in taken:
+            raise StartupError(f"lora_modules: a model or adapter is named {module.name!r} already")
+        taken.add(module.name)
     return configs
 
 

@@ -42,6 +42,9 @@ _METRIC_OF_STAT = {
     "preemptions": "vllm:num_preemptions",
     "prefix_cache_queries": "vllm:prefix_cache_queries",
     "prefix_cache_hits": "vllm:prefix_cache_hits",
+    "drafts": "vllm:spec_decode_num_drafts",
+    "draft_tokens": "vllm:spec_decode_num_draft_tokens",
+    "accepted_tokens": "vllm:spec_decode_num_accepted_tokens",
     "kv_blocks": "rayloom:kv_blocks",
     "kv_blocks_used": "rayloom:kv_blocks_used",
 }

@@ -70,18 +70,12 @@ _LACKS: dict[str, dict[str, Any]] = {
         "middleware": None,
         "additional_config": None,
     },
-    "Rayloom has no LoRA adapters": {
-        "enable_lora": False,
-        "lora_modules": [],
-        "max_loras": 1,
-        "max_lora_rank": 16,
-        "lora_dtype": "auto",
+    "Rayloom applies LoRA only to the layers of a text model, in that model's dtype and shards": {
+        "lora_dtype": ("auto", SameAs("dtype")),
         "enable_tower_connector_lora": False,
-        "max_cpu_loras": None,
-        "fully_sharded_loras": False,
-        "lora_target_modules": [],
+        "fully_sharded_loras": _EITHER,
         "default_mm_loras": None,
-        "specialize_active_lora": False,
+        "specialize_active_lora": _EITHER,
         "enable_mixed_moe_lora_format": False,
         "enable_moe_shared_loras": False,
         "max_lora_cls_labels": None,
@@ -236,13 +230,7 @@ _LACKS: dict[str, dict[str, Any]] = {
         "max_num_queued_reqs": None,
         "max_num_queued_tokens": None,
     },
-    "Rayloom has no speculative decoding": {
-        "speculative_config": None,
-        "spec_method": None,
-        "spec_model": None,
-        "spec_tokens": 0,
-        "speculative_model": None,
-        "num_speculative_tokens": 0,
+    "Rayloom reports on speculation only in its metrics": {
         "per_request_spec_decode_metrics": "none",
     },
     "Rayloom has no choice of kernels but gpu_kernels": {
@@ -425,6 +413,7 @@ LACKING = {
 WITHOUT_EFFECT = {
     "seed": "only a request's own seed makes it repeatable",
     "swap_space": "a preempted sequence is computed again",
+    "max_cpu_loras": "an adapter is read from its file when it is swapped in",
     "max_seq_len_to_capture": "graphs serve any length",
     "log_level": "the log has one level",
     "uvicorn_log_level": "there is no access log",
@@ -456,6 +445,15 @@ WITH_MULTIPLIERS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_
 # Its count of images is our `max_images`.
 MEDIA_LIMITS = "limit_mm_per_prompt"
 
+# Each of these is a field of `speculative_config`.
+SPECULATION_FIELDS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+    "speculative_model": "model",
+    "num_speculative_tokens": "num_speculative_tokens",
+}
+
 SHORT_FLAGS = {
     "quantization": "-q",
     "tensor_parallel_size": "-tp",
@@ -483,4 +481,4 @@ SHORT_FLAGS = {
     "optimization_level": "-O",
 }
 
-NAMES = (*LACKING, *WITHOUT_EFFECT, *RENAMED, MEDIA_LIMITS)
+NAMES = (*LACKING, *WITHOUT_EFFECT, *RENAMED, *SPECULATION_FIELDS, MEDIA_LIMITS)

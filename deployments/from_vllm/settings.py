@@ -18,7 +18,7 @@ from engine.config import StartupError
 _UNSET = (None, "", "None", ["None"])
 _MULTIPLIED = re.compile(r"([0-9]+(?:\.[0-9]+)?)([kmgt])", re.IGNORECASE)
 # vLLM takes an API key as it is, so that list is not among these.
-_JSON_LISTS = ("allowed_origins", "allowed_media_domains")
+_JSON_LISTS = ("allowed_origins", "allowed_media_domains", "lora_modules", "lora_target_modules")
 
 
 def key_of(name: Any) -> str:
@@ -33,9 +33,14 @@ def json_or_text(value: Any) -> Any:
         return value
 
 
+def takes_json_object(key: str, field: FieldInfo) -> bool:
+    return get_origin(field.annotation) is dict or key == "speculative_config"
+
+
 def in_our_terms(settings: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
     """Refuses what Rayloom lacks. An unknown key or a bad value is left for validation to name."""
     given = {key_of(name): value for name, value in settings.items()}
+    _gather_speculation(given)
     ours: dict[str, Any] = {}
     problems, notes = [], []
     for key, value in given.items():
@@ -61,6 +66,17 @@ def in_our_terms(settings: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -
     if notes:
         log.warning("These settings have no effect: %s.", ", ".join(notes))
     return ours
+
+
+def _gather_speculation(given: dict[str, Any]) -> None:
+    """Move the flags that stand for fields of `speculative_config` into it."""
+    values = {
+        field: given.pop(key) for key, field in flags.SPECULATION_FIELDS.items() if key in given
+    }
+    fields = {field: value for field, value in values.items() if value not in (*_UNSET, 0, "0")}
+    whole = json_or_text(given.get("speculative_config")) or {}
+    if fields and isinstance(whole, dict):
+        given["speculative_config"] = whole | fields
 
 
 def _refuse_unless_harmless(lack: flags.Lack, value: Any, given: Mapping[str, Any]) -> None:
@@ -96,7 +112,7 @@ def _our_value(key: str, value: Any, field: FieldInfo) -> Any:
     # A name may start with a bracket too.
     if key == "served_model_name" and isinstance(names := json_or_text(_only_word(value)), list):
         return names
-    if get_origin(field.annotation) is dict and isinstance(value, str):
+    if takes_json_object(key, field) and isinstance(value, str):
         return _from_json(value, dict)
     return value
 

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pydantic import BaseModel
+
 from deployments.config import Config
 from deployments.config.models import parse_models
 from deployments.garbage import collection_paused
@@ -55,10 +57,14 @@ def _drive(configs: Sequence[Config], host: str, port: int, home: Home) -> NoRet
 
 def _with_absolute_paths(config: Config) -> Config:
     """The server runs in another folder, with another home."""
+    speculation = config.speculative_config
     changes: dict[str, Any] = {
         "served_model_name": list(config.model_names),
         "download_dir": config.download_dir and _absolute(config.download_dir),
         "catalogues": {name: _absolute(file) for name, file in config.catalogues.items()},
+        "lora_dir": config.lora_dir and _absolute(config.lora_dir),
+        "lora_modules": [_with_folder(module, "path") for module in config.lora_modules],
+        "speculative_config": speculation and _with_folder(speculation, "model"),
     }
     # These are paths only if they exist. Otherwise they are a hub's names, or a template's text.
     tests = {"model": os.path.isdir, "tokenizer": os.path.isdir, "chat_template": os.path.isfile}
@@ -66,6 +72,12 @@ def _with_absolute_paths(config: Config) -> Config:
         if (value := getattr(config, name)) and exists(path := _absolute(value)):
             changes[name] = path
     return config.model_copy(update=changes)
+
+
+def _with_folder(settings: BaseModel, field: str) -> BaseModel:
+    if (value := getattr(settings, field)) and os.path.isdir(path := _absolute(value)):
+        return settings.model_copy(update={field: path})
+    return settings
 
 
 def _absolute(path: str) -> str:

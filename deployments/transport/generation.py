@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from deployments.metrics.tally import Tally
 from deployments.transport.flight import Flight, Placement
 from deployments.transport.job import Job, Prompt, Update
+from deployments.transport.routing import with_adapter
 from engine.messages import Abort, Generate, TokenIds
 from postprocess.messages import Close, Delta, Open
 
@@ -39,7 +40,7 @@ class Generation(Flight[Update]):
         return self.job.sequences
 
     def fingerprint(self) -> TokenIds:
-        return self.job.prompts[0].fingerprint()
+        return with_adapter(self.job.prompts[0].fingerprint(), self.job.adapter)
 
     def count_admission(self) -> None:
         self._tally.add("vllm:prompt_tokens", sum(len(one.token_ids) for one in self.job.prompts))
@@ -116,6 +117,7 @@ class Generation(Flight[Update]):
             outputs=outputs,
             search=prompt.search,
             images=prompt.images,
+            adapter=job.adapter,
             priority=job.priority,
             salt=job.salt,
             shared_owner=placement.first_id,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import Image, SamplingParams, SearchParams, TokenIds
+from engine.messages import Adapter, Image, SamplingParams, SearchParams, TokenIds
 from postprocess.messages import Delta, RankingParams, TextParams
 
 # A choice's index, and what it has gained.
@@ -44,6 +44,7 @@ class Job:
     text: TextParams
     priority: int = 0
     salt: bytes = b""
+    adapter: Adapter | None = None
     # The model's place among those whose vocabularies the pool has.
     vocabulary: int = 0
 

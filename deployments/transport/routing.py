@@ -1,5 +1,6 @@
 """Which actor gets a request: the one that has seen its prefix, unless that one is overloaded."""
 
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import TokenIds
+from engine.messages import Adapter, TokenIds
 
 PREFIXES_REMEMBERED = 2**16
 _TOKENS_PER_HASH = 16
@@ -22,6 +23,14 @@ class Remember:
     """Tells an engine the prefix hashes of a prompt, to pass on to other ingress replicas."""
 
     prefix_hashes: list[int]
+
+
+def with_adapter(prompt: TokenIds, adapter: Adapter | None) -> TokenIds:
+    """The adapter counts as the prompt's first tokens, so its requests meet where it is loaded."""
+    if adapter is None:
+        return prompt
+    mark = zlib.crc32(repr(adapter).encode()) >> 1
+    return np.concatenate([np.full(_TOKENS_PER_HASH, mark, np.int32), prompt])
 
 
 def hash_prefixes(prompt: TokenIds) -> list[int]:

@@ -48,7 +48,7 @@ class _Layer:
             Projection.read(scope / "attention.self" / name, size, size, bias=True)
             for name in ("query", "key", "value")
         )
-        self._qkv = Linear(scope.kernels, *projections)
+        self._qkv = Linear(scope, *projections)
         self._attention_output = Linear.read(scope / "attention.output.dense", size, size, True)
         self._attention_norm = _LayerNorm(scope / "attention.output.LayerNorm", source, dtype)
         self._up = Linear.read(scope / "intermediate.dense", width, size, bias=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.config import EngineConfig, StartupError
 from engine.embedding.bert import Bert, is_plain_bert
 from engine.embedding.decoder import hidden_states, refuse_unless_plain_attention
-from engine.embedding.packing import PackedInputs
+from engine.embedding.packing import SHORTEST_SHARE_IN_TRANSFORMERS, PackedInputs
 from engine.embedding.recipe import Recipe
 from engine.execution.startup.device import choose_dtype
 from engine.execution.startup.kernels import KernelChooser, first_kernels
@@ -78,7 +78,7 @@ def _load_decoder(
 
 def _through_transformers(model: Any, inputs: PackedInputs) -> Tensor:
     parts = []
-    for group in inputs.groups(shortest_share=0.75):
+    for group in inputs.groups(SHORTEST_SHARE_IN_TRANSFORMERS):
         token_ids = group.padded(inputs.token_ids)
         mask = torch.ones_like(token_ids) if group.is_real is None else group.is_real.long()
         output = model(input_ids=token_ids, attention_mask=mask)

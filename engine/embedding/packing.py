@@ -15,6 +15,8 @@ from engine.messages import TokenIds
 # Attention takes inputs side by side, padded to the longest, and none is shorter than this share of
 # it. A GPU gains more from few launches, and a CPU from having no padding.
 _SHORTEST_SHARE = {"cpu": 1.0, "cuda": 0.6}
+# A transformers class pads all its layers, but each call of one has a high fixed cost.
+SHORTEST_SHARE_IN_TRANSFORMERS = 0.75
 
 
 class Group(NamedTuple):

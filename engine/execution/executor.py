@@ -1,5 +1,6 @@
 """The executor for one device, in the engine's own process."""
 
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Self
 
@@ -7,7 +8,7 @@ import torch
 
 from engine.config import EngineConfig
 from engine.execution.startup.runner import Started, start_runner
-from engine.messages import VisionSpec
+from engine.messages import Adapter, VisionSpec
 from engine.sharding.ranks import ALONE, Ranks
 from engine.step.executor import PendingForward, PendingStep
 from engine.step.plan import StepPlan
@@ -33,6 +34,9 @@ class LocalExecutor:
     @torch.inference_mode()
     def submit_forward(self, plan: StepPlan) -> PendingForward:
         return self.runner.launch_forward(plan)
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> Future[bytes]:
+        return self.runner.load_adapter(slot, adapter)
 
     @torch.inference_mode()
     def run_draft(self, plans: list[StepPlan]) -> list[StepResult]:

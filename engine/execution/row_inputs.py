@@ -1,4 +1,4 @@
-"""What only some models need to know of each row: its state, or its place in the RoPE table.
+"""What only some models need to know of each row: its state, its adapter, its place for RoPE.
 
 Each lies at a fixed address, where a graph of any size reads as many rows as it has.
 """
@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from engine.kernels import recurrence
-from engine.kernels.interface import upload_into
+from engine.kernels.adapters import NOTHING, count_groups, group_rows
+from engine.kernels.interface import Kernels, upload_into
 from engine.kernels.recurrence import Runs
 from engine.step.limits import Limits
-from engine.step.plan import StepPlan
+from engine.step.plan import Indices, StepPlan, no_indices
 
 
 class RowInputs:
-    def __init__(self, limits: Limits, has_states: bool, device: torch.device) -> None:
+    def __init__(self, limits: Limits, has_states: bool, kernels: Kernels) -> None:
+        device = kernels.device
         rows = limits.max_step_tokens + limits.shortest_chunk + limits.max_beams
         self._short_context = limits.short_context
         self._rope_positions = self._runs = None
@@ -24,6 +26,13 @@ class RowInputs:
         if has_states:
             self._runs = torch.zeros(rows, recurrence.NUM_COLUMNS, dtype=torch.int64, device=device)
         self._run_lengths = np.zeros(0, np.int64)
+        self._group_size, self._max_adapters = kernels.adapter_group_rows, limits.max_adapters
+        shape = self._count_groups(rows), 1 + self._group_size
+        self._adapter_groups = torch.full(shape, NOTHING, dtype=torch.int32, device=device)
+        self._num_groups_written = 0
+
+    def adapter_groups(self, rows: int) -> Tensor | None:
+        return self._adapter_groups[: self._count_groups(rows)] if self._max_adapters else None
 
     def rope_positions(self, rows: int) -> Tensor | None:
         return None if self._rope_positions is None else self._rope_positions[:rows]
@@ -33,6 +42,8 @@ class RowInputs:
 
     def write(self, plan: StepPlan) -> None:
         rows = len(plan.slots)
+        if plan.adapter_slots is not None or self._num_groups_written:
+            self._write_groups(no_indices() if plan.adapter_slots is None else plan.adapter_slots)
         if self._rope_positions is not None:
             offsets = 0 if plan.long_rows is None else plan.long_rows * (self._short_context or 0)
             upload_into(self._rope_positions[:rows], plan.positions + offsets)
@@ -48,3 +59,13 @@ class RowInputs:
             table[:rows, recurrence.CHECKPOINT] = plan.states.checkpoints
         self._run_lengths = table[:rows, recurrence.RUN_LENGTH]
         upload_into(self._runs[: len(table)], table)
+
+    def _write_groups(self, adapter_slots: Indices) -> None:
+        """It also clears the last step's groups, which a padded step would read."""
+        count = self._count_groups(len(adapter_slots))
+        groups = group_rows(adapter_slots, self._group_size, max(count, self._num_groups_written))
+        upload_into(self._adapter_groups[: len(groups)], groups)
+        self._num_groups_written = count
+
+    def _count_groups(self, rows: int) -> int:
+        return count_groups(rows, self._group_size, self._max_adapters)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.execution.adapters import AdapterLoader
 from engine.execution.cpu_graph import CpuGraph
 from engine.execution.graphs import StepGraphs
 from engine.execution.outputs.pending import Milestone, PendingResult
@@ -24,6 +26,7 @@ from engine.kernels.interface import BatchLayout, Kernels, SharedPrefix, TaskCou
 from engine.kv_cache import KVCache, KVCacheSpec
 from engine.layers.context import ForwardContext
 from engine.layers.shape import ModelShape
+from engine.messages import Adapter
 from engine.models.interface import Model
 from engine.models.tower import VisionTower
 from engine.sharding.ranks import Ranks
@@ -78,7 +81,8 @@ class Runner:
         # The spare slot's row stays as it is, pointing at the scratch block.
         columns = len(limits.windows) * limits.group_columns
         self._block_table = torch.zeros(limits.num_slots, columns, dtype=torch.int32, device=device)
-        self._row_inputs = RowInputs(limits, model.shape.states is not None, device)
+        self._row_inputs = RowInputs(limits, model.shape.states is not None, kernels)
+        self.adapter_loader: AdapterLoader | None = None
         self._graphs: StepGraphs | None = None
         self._cpu_graph: CpuGraph | None = None
         self.allocate_caches(0, 0)
@@ -128,6 +132,10 @@ class Runner:
         finally:
             self._graphs, self._cpu_graph = graphs
 
+    def load_adapter(self, slot: int, adapter: Adapter) -> Future[bytes]:
+        assert self.adapter_loader is not None
+        return self.adapter_loader.load(slot, adapter)
+
     def rehearse(self, decodes: int, prefill_tokens: int, samples: int, beams: int = 0) -> None:
         """Run a made-up step of this shape, and wait for it."""
         plan = rehearsal_plan(
@@ -154,6 +162,8 @@ class Runner:
 
     def _launch_forward(self, plan: StepPlan) -> Callable[[MaskPlan | None], PendingResult]:
         """Returns what launches the rest of the step."""
+        if self.adapter_loader and plan.adapter_slots is not None:
+            self.adapter_loader.wait_for(plan.adapter_slots)
         if plan.accepted:
             self._outputs.accept(plan.accepted)
         self._update_block_table(plan.table_changes)
@@ -241,6 +251,7 @@ class Runner:
             kv_cache=self._kv_cache,
             runs=self._row_inputs.runs(len(layout.slots)),
             state_cache=self._state_cache,
+            adapter_groups=self._row_inputs.adapter_groups(len(layout.slots)),
         )
 
     def _layout(self, slots: Tensor, positions: Tensor, **kinds_of_row: Any) -> BatchLayout:

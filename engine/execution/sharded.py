@@ -5,8 +5,10 @@ All ranks end a step with the same tokens on their devices, so nothing has to co
 """
 
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from enum import Enum, auto
+from typing import Any
 
 import torch
 
@@ -15,10 +17,10 @@ from engine.execution.executor import LocalExecutor
 from engine.execution.outputs.pending import PendingResult
 from engine.execution.runner import LaunchedForward
 from engine.execution.startup.runner import Started, start_runner
-from engine.messages import VisionSpec
+from engine.messages import Adapter, VisionSpec
 from engine.sharding.group import Group
 from engine.step.executor import PendingForward, PendingStep
-from engine.step.packing import PackedPlan, pack, unpack
+from engine.step.packing import pack, unpack
 from engine.step.plan import MaskPlan, StepPlan
 
 
@@ -26,6 +28,7 @@ class _Call(Enum):
     SUBMIT = auto()
     # The next announcement is the step's masks.
     SUBMIT_FORWARD = auto()
+    LOAD_ADAPTER = auto()
     GRAPHS_OFF = auto()
     # Ends a `GRAPHS_OFF`, or else all of `follow`.
     RETURN = auto()
@@ -54,6 +57,10 @@ class ShardedExecutor(LocalExecutor):
 
         return LaunchedForward(forward.ready, finish)
 
+    def load_adapter(self, slot: int, adapter: Adapter) -> Future[bytes]:
+        self._group.announce((_Call.LOAD_ADAPTER, (slot, adapter)))
+        return super().load_adapter(slot, adapter)
+
     @contextmanager
     def graphs_off(self) -> Iterator[None]:
         self._group.announce((_Call.GRAPHS_OFF, None))
@@ -80,12 +87,14 @@ class Follower:
         while self._repeat(*self._group.listen()):
             pass
 
-    def _repeat(self, call: _Call, plan: PackedPlan) -> bool:
+    def _repeat(self, call: _Call, argument: Any) -> bool:
         match call:
             case _Call.SUBMIT:
-                self.runner.launch(unpack(plan))
+                self.runner.launch(unpack(argument))
             case _Call.SUBMIT_FORWARD:
-                self.runner.launch_forward(unpack(plan)).finish(self._group.listen())
+                self.runner.launch_forward(unpack(argument)).finish(self._group.listen())
+            case _Call.LOAD_ADAPTER:
+                self.runner.load_adapter(*argument)
             case _Call.GRAPHS_OFF:
                 with self.runner.graphs_off():
                     self.follow()

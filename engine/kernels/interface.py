@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.kernels.adapters import AdapterKernels
 from engine.kernels.experts import ExpertKernels
 from engine.kernels.quantized import Weight
 from engine.kernels.recurrence import RecurrenceKernels
@@ -126,7 +127,7 @@ class Table(Matrix, Protocol):
         """The weight's rows, as an embedding looks them up."""
 
 
-class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, Protocol):
+class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, AdapterKernels, Protocol):
     """Each back end chooses the dtypes of what it returns. None is narrower than the model's."""
 
     device: torch.device

@@ -53,8 +53,8 @@ class SelfAttention:
         order = rope.head_order if rope else torch.arange(head_dim)
 
         qkv, gate = _read_qkv(scope, shape, projections, order)
-        self._qkv = Linear(scope.kernels, *qkv)
-        self._gate = Linear(scope.kernels, gate) if gate else None
+        self._qkv = Linear(scope, *qkv)
+        self._gate = Linear(scope, gate) if gate else None
         own = scope.ranks.shard.heads(shape.num_heads)
         self._output = HeadsOutput(
             scope / "o_proj",
@@ -82,15 +82,15 @@ class SelfAttention:
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         attention, cache = context.paged(self._place)
-        heads = self._qkv(x)
+        heads = self._qkv(x, context)
         if self._norms_across_ranks:
             self._kernels.change_rows(heads, self._normalise_across_ranks)
         heads = heads.unflatten(1, (-1, self._head_dim))
         queries = attention.rotate_and_store(heads, self._rope_table, self._norms, cache)
         attended = attention.attend(queries, cache, self._spec, self._sinks).flatten(1)
         if self._gate:
-            attended = self._kernels.sigmoid_multiply(attended, self._gate(x))
-        return self._output(attended)
+            attended = self._kernels.sigmoid_multiply(attended, self._gate(x, context))
+        return self._output(attended, context)
 
     def _normalise_across_ranks(self, heads: Tensor) -> None:
         assert self._norms_across_ranks is not None

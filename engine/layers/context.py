@@ -11,6 +11,7 @@ from engine.kernels.interface import Attention, Kernels
 from engine.kernels.quantized import INPUTS_MULTIPLE, Encoding, Part, Weight, quantize, take_part
 from engine.kernels.recurrence import Runs
 from engine.kv_cache import KVCache, LayerCache
+from engine.layers.adapters import AdapterStore
 from engine.sharding.ranks import ALONE, Ranks
 from engine.state_cache import StateCache
 
@@ -46,6 +47,7 @@ class Scope:
     ranks: Ranks = ALONE
     # How many inputs share a scale in most quantized matrices, if not all.
     group_size: int | None = None
+    adapters: AdapterStore | None = None
     prefix: str = ""
 
     def __truediv__(self, name: str) -> Self:
@@ -99,6 +101,8 @@ class ForwardContext:
     # These two are for linear attention.
     runs: Runs | None = None
     state_cache: StateCache | None = None
+    # Which rows use which adapter, as `group_rows` gives it. None if the model takes none.
+    adapter_groups: Tensor | None = None
 
     def paged(self, place: tuple[int, int]) -> tuple[Attention, LayerCache]:
         """For the layer with this one of `LayerGroups.places`."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Kernels
+from engine.layers.adapters import AdapterStore
 from engine.layers.context import ForwardContext
 from engine.layers.norm import RMSNorm
 from engine.layers.shape import ModelShape
@@ -21,7 +22,7 @@ class DecoderLayer:
     attention_norm: RMSNorm
     attention: Callable[[Tensor, ForwardContext], Tensor]
     mlp_norm: RMSNorm
-    mlp: Callable[[Tensor], Tensor]
+    mlp: Callable[[Tensor, ForwardContext], Tensor]
     # Some models also normalise what each part adds to the residual.
     attention_output_norm: RMSNorm | None = None
     mlp_output_norm: RMSNorm | None = None
@@ -31,7 +32,7 @@ class DecoderLayer:
         update = self._summed(self.attention(self.attention_norm(residual, update), context))
         if self.attention_output_norm:
             update = self.attention_output_norm(update)
-        update = self._summed(self.mlp(self.mlp_norm(residual, update)))
+        update = self._summed(self.mlp(self.mlp_norm(residual, update), context))
         return self.mlp_output_norm(update) if self.mlp_output_norm else update
 
     def _summed(self, share: Tensor) -> Tensor:
@@ -59,6 +60,7 @@ class Decoder:
     final_norm: RMSNorm
     head: Head | Embedding
     scales: Scales
+    adapters: AdapterStore | None
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows = self.embedding.look_up(token_ids)

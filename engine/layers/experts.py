@@ -7,11 +7,26 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.config import StartupError
-from engine.kernels.experts import Experts, RouterSpec
+from engine.kernels.adapters import AdapterMatrices
+from engine.kernels.experts import Experts, RouterSpec, Routing
 from engine.kernels.interface import Activation, Kernels
 from engine.kernels.quantized import stack
-from engine.layers.context import Scope, Shape, Weights
+from engine.layers.context import ForwardContext, Scope, Shape, Weights
 from engine.layers.linear import Linear, Projection
+
+
+class ExpertsLinear(NamedTuple):
+    """What a `Linear` is to one matrix, for a stack of experts."""
+
+    kernels: Kernels
+    experts: Experts
+    adapters: AdapterMatrices | None
+
+    def __call__(self, pairs: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
+        output = self.experts.multiply(pairs, routing)
+        if self.adapters and context.adapter_groups is not None:
+            self.kernels.add_adapters(output, pairs, self.adapters, context.adapter_groups, routing)
+        return output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,20 +35,21 @@ class MixtureOfExperts:
     spec: RouterSpec
     activation: Activation
     router: Linear
-    gate_up: Experts
-    down: Experts
+    gate_up: ExpertsLinear
+    down: ExpertsLinear
     # Added to the scores when experts are chosen, and not when they are weighed.
     choice_bias: Tensor | None = None
     # An MLP that every row goes through, and what gives the logit of its weight.
-    shared: Callable[[Tensor], Tensor] | None = None
+    shared: Callable[[Tensor, ForwardContext], Tensor] | None = None
     shared_gate: Linear | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         kernels = self.kernels
-        routing = kernels.route(self.router(x), self.choice_bias, self.spec)
-        pairs = self.gate_up.multiply(kernels.spread_to_experts(x, routing), routing)
-        pairs = self.down.multiply(kernels.gated_activation(pairs, self.activation), routing)
-        shared, gate = (part(x) if part else None for part in (self.shared, self.shared_gate))
+        routing = kernels.route(self.router(x, context), self.choice_bias, self.spec)
+        pairs = self.gate_up(kernels.spread_to_experts(x, routing), routing, context)
+        pairs = self.down(kernels.gated_activation(pairs, self.activation), routing, context)
+        extras = self.shared, self.shared_gate
+        shared, gate = (part(x, context) if part else None for part in extras)
         return kernels.mix_experts(pairs, routing, shared, gate)
 
 

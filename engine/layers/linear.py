@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Kernels
 from engine.kernels.quantized import Part, Weight, concatenate, take_outputs
-from engine.layers.context import Scope, Shape
+from engine.layers.adapters import MatrixShape, Source, matrix_name
+from engine.layers.context import ForwardContext, Scope, Shape
 from engine.sharding.shard import as_slice
 
 # Outputs in up to so many adjacent runs are read run by run. More are picked from all they span.
@@ -20,6 +20,8 @@ class Projection(NamedTuple):
 
     weight: Weight
     bias: Tensor | None
+    # For adapters. One that is made of several matrices has none.
+    source: Source | None = None
 
     @classmethod
     def read(
@@ -34,10 +36,11 @@ class Projection(NamedTuple):
         outputs = torch.arange(shape[-2]) if outputs is None else outputs
         runs = outputs.tensor_split((outputs.diff() != 1).nonzero()[:, 0] + 1)
         if len(runs) > _MOST_RUNS:
-            return read_span(outputs).take(outputs - outputs.min())
-        fused = fuse(tuple(map(read_span, runs)))
-        assert fused, "the runs of one matrix are all quantized alike"
-        return fused
+            read: Projection | None = read_span(outputs).take(outputs - outputs.min())
+        else:
+            read = fuse(tuple(map(read_span, runs)))
+        assert read, "the runs of one matrix are all quantized alike"
+        return read._replace(source=_source(module, shape, outputs, torch.arange(shape[-1])))
 
     def take(self, outputs: Tensor) -> "Projection":
         """With only these outputs, in this order."""
@@ -56,14 +59,21 @@ class Summand(NamedTuple):
     @classmethod
     def read(cls, module: Scope, *shape: int, inputs: range, bias: bool = False) -> "Summand":
         part = Part(range(shape[-2]), inputs)
-        weight, own_bias = _read_part(module, shape, part, bias and inputs.start == 0)
-        if isinstance(weight, Tensor) or weight.order is None or len(inputs) == shape[-1]:
-            return cls(Projection(weight, own_bias), indices_of(inputs), False)
-        return cls(Projection(replace(weight, order=None), own_bias), weight.order.long(), True)
+        weight, own_bias, _ = _read_part(module, shape, part, bias and inputs.start == 0)
+        taken, is_scattered = indices_of(inputs), False
+        if not (isinstance(weight, Tensor) or weight.order is None or len(inputs) == shape[-1]):
+            taken, is_scattered = weight.order.long(), True
+            weight = replace(weight, order=None)
+        source = _source(module, shape, indices_of(part.outputs), taken.cpu())
+        return cls(Projection(weight, own_bias, source), taken, is_scattered)
 
 
 def indices_of(span: range) -> Tensor:
     return torch.arange(span.start, span.stop)
+
+
+def _source(module: Scope, shape: Shape, outputs: Tensor, inputs: Tensor) -> Source:
+    return Source(matrix_name(module.prefix), MatrixShape(1, *shape[-2:]), outputs, inputs)
 
 
 def _read_part(module: Scope, shape: Shape, part: Part, bias: bool) -> Projection:
@@ -80,20 +90,27 @@ def fuse(projections: tuple[Projection, ...]) -> Projection | None:
 
 
 class Linear:
-    def __init__(self, kernels: Kernels, *projections: Projection) -> None:
+    def __init__(self, scope: Scope, *projections: Projection) -> None:
         """Projections of one input. They run as one product if they can."""
+        self._kernels = kernels = scope.kernels
         if fused := fuse(projections):
-            self._matrix = kernels.pack(*fused)
+            self._matrix = kernels.pack(fused.weight, fused.bias)
         else:
-            self._matrix = kernels.side_by_side([kernels.pack(*one) for one in projections])
+            packed = [kernels.pack(one.weight, one.bias) for one in projections]
+            self._matrix = kernels.side_by_side(packed)
+        sources = [one.source for one in projections if one.source]
+        self._adapters = scope.adapters.reserve(sources) if scope.adapters else None
 
     @classmethod
     def read(cls, module: Scope, outputs: int, inputs: int, bias: bool = False) -> "Linear":
         """The whole matrix, on every rank."""
-        return cls(module.kernels, Projection.read(module, outputs, inputs, bias=bias))
+        return cls(module, Projection.read(module, outputs, inputs, bias=bias))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._matrix.multiply(x)
+    def __call__(self, x: Tensor, context: ForwardContext | None = None) -> Tensor:
+        output = self._matrix.multiply(x)
+        if self._adapters and context and context.adapter_groups is not None:
+            self._kernels.add_adapters(output, x, self._adapters, context.adapter_groups)
+        return output
 
 
 class HeadsOutput:
@@ -102,13 +119,13 @@ class HeadsOutput:
     def __init__(self, module: Scope, *shape: int, inputs: range, bias: bool = False) -> None:
         self._kernels, self._ranks = module.kernels, module.ranks
         projection, taken, self._trades = Summand.read(module, *shape, inputs=inputs, bias=bias)
-        self._linear = Linear(module.kernels, projection)
+        self._linear = Linear(module, projection)
         self._taken = taken.to(module.kernels.device)
 
-    def __call__(self, heads: Tensor) -> Tensor:
+    def __call__(self, heads: Tensor, context: ForwardContext) -> Tensor:
         if self._trades:
             self._kernels.change_rows(heads, self._trade)
-        return self._linear(heads)
+        return self._linear(heads, context)
 
     def _trade(self, heads: Tensor) -> None:
         """Replace the rank's own heads by the inputs that its groups take."""

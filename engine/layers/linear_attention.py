@@ -31,10 +31,10 @@ class GatedDeltaNet:
         def read_floats(name: str, kept: Tensor, *shape: int) -> Tensor:
             return scope.read_floats(name, *shape)[kept.to(scope.kernels.device)]
 
-        self._qkv = Linear(scope.kernels, read(scope / "in_proj_qkv", spec.channels, channels))
-        self._output_gates = Linear(scope.kernels, read(scope / "in_proj_z", values, own_values))
+        self._qkv = Linear(scope, read(scope / "in_proj_qkv", spec.channels, channels))
+        self._output_gates = Linear(scope, read(scope / "in_proj_z", values, own_values))
         gates = (scope.as_stored / name for name in ("in_proj_b", "in_proj_a"))
-        self._gates = Linear(scope.kernels, *(read(one, heads, own_heads) for one in gates))
+        self._gates = Linear(scope, *(read(one, heads, own_heads) for one in gates))
         taps = read_floats("conv1d.weight", channels, spec.channels, 1, spec.taps)
         self._taps = taps[:, 0].T.clone(memory_format=torch.contiguous_format)
         rates, biases = (read_floats(name, own_heads, heads) for name in ("A_log", "dt_bias"))
@@ -48,8 +48,10 @@ class GatedDeltaNet:
         kernels, runs, states = self._kernels, context.runs, context.state_cache
         assert runs is not None
         assert states is not None
-        heads = kernels.convolve(self._qkv(x), self._taps, states.rings[self._index], runs)
+        heads = kernels.convolve(self._qkv(x, context), self._taps, states.rings[self._index], runs)
         matrices = states.matrices[self._index]
-        heads = kernels.delta_rule(heads, self._gates(x), self._decays, matrices, runs)
-        gated = kernels.gated_rms_norm(heads, self._output_gates(x), self._norm, self._norm_eps)
-        return self._output(gated.flatten(1))
+        heads = kernels.delta_rule(heads, self._gates(x, context), self._decays, matrices, runs)
+        gated = kernels.gated_rms_norm(
+            heads, self._output_gates(x, context), self._norm, self._norm_eps
+        )
+        return self._output(gated.flatten(1), context)

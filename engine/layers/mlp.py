@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import SILU, Activation
-from engine.layers.context import Scope
+from engine.layers.context import ForwardContext, Scope
 from engine.layers.linear import Linear, Projection, Summand
 
 
@@ -27,7 +27,7 @@ class GatedMLP:
         down, own, _ = Summand.read(
             scope / "down_proj", hidden_size, width, inputs=columns, bias=bias
         )
-        self._down = Linear(scope.kernels, down)
+        self._down = Linear(scope, down)
         del down  # or its copy as stored would add to the peak of loading
 
         def read(name: str, outputs: int, kept: Tensor) -> Projection:
@@ -37,7 +37,8 @@ class GatedMLP:
             gate_up = [read("gate_up_proj", 2 * width, torch.cat([own, width + own]))]
         else:
             gate_up = [read(name, width, own) for name in ("gate_proj", "up_proj")]
-        self._gate_up = Linear(scope.kernels, *gate_up)
+        self._gate_up = Linear(scope, *gate_up)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._kernels.gated_activation(self._gate_up(x), self._activation))
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        hidden = self._kernels.gated_activation(self._gate_up(x, context), self._activation)
+        return self._down(hidden, context)

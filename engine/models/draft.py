@@ -14,12 +14,8 @@ def draft_config(config: EngineConfig, target: ModelInfo) -> EngineConfig | None
     shared = {"download_dir", "load_format", "trust_remote_code", "device", "dtype", "block_size"}
     shared |= {"kv_cache_dtype", "gpu_memory_utilization", "enforce_eager", "gpu_kernels"}
     shared |= {"num_gpu_blocks_override", "kv_cache_memory_bytes"}
-    draft = EngineConfig(
-        model=speculation.model,
-        revision=speculation.revision,
-        quantization=speculation.quantization,
-        **config.model_dump(include=shared),
-    )
+    own = speculation.model_dump(include={"model", "revision", "quantization"})
+    draft = EngineConfig(**config.model_dump(include=shared), **own)
     try:
         longest, short = longest_contexts(read_config(draft).get_text_config())
         context = min(target.max_model_len, short or longest or target.max_model_len)

@@ -84,6 +84,8 @@ def _choose_native(
             raise
         if format.encoding or config.quantization:
             raise StartupError(f"quantized weights need a native family, but {error}") from error
+        if config.takes_adapters:
+            raise StartupError(f"LoRA needs a native family, but {error}") from error
         if config.tensor_parallel_size > 1:
             raise StartupError(f"tensor parallelism needs a native family, but {error}") from error
         return None

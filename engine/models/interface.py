@@ -4,12 +4,15 @@ from typing import Protocol
 
 from torch import Tensor
 
+from engine.layers.adapters import AdapterStore
 from engine.layers.context import ForwardContext
 from engine.layers.shape import ModelShape
 
 
 class Model(Protocol):
     shape: ModelShape
+    # None if it takes no adapters.
+    adapters: AdapterStore | None
 
     def embed(self, token_ids: Tensor) -> Tensor: ...
 

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from engine.config import EngineConfig
+from engine.config import EngineConfig, StartupError
 from engine.kernels.interface import Kernels
 from engine.kernels.quantized import BITS, Encoding
+from engine.kernels.twins.backend import TorchKernels
+from engine.layers.adapters import AdapterStore, MatrixShape
 from engine.layers.context import Scope
 from engine.messages import VisionSpec
 from engine.models.classes import ModelClass
@@ -16,11 +18,11 @@ from engine.models.formats import AT_LOAD, Floats
 from engine.models.info import ModelInfo
 from engine.models.interface import Model
 from engine.models.tower import VisionTower
-from engine.models.weights import open_weights
+from engine.models.weights import ShapesOnly, open_weights
 from engine.sharding.ranks import ALONE, Ranks
 
 # Where checkpoints keep the text model and its head.
-_TEXT_MODELS = "model", "model.language_model", "language_model.model", "model.text_model"
+TEXT_MODELS = "model", "model.language_model", "language_model.model", "model.text_model"
 _HEADS = "lm_head", "language_model.lm_head"
 
 
@@ -101,7 +103,8 @@ class Loader:
         return replace(root, format=Floats()) if is_random else root
 
     def _load_native(self, family: Family, kernels: Kernels) -> Model:
-        model = _text_model(root := self._open(kernels))
+        root = replace(self._open(kernels), adapters=_adapter_store(self._config, kernels))
+        model = _text_model(root)
         head = next((root / name for name in _HEADS if (root / name).exists), None)
         # A vision model's two configs may disagree about the tie, so its files settle it.
         if self._declares_tie and (head is None or family.config is self._info.source):
@@ -109,6 +112,24 @@ class Loader:
         return family.load(model, head or root / "lm_head")
 
 
+def adapter_shapes(config: EngineConfig, family: Family) -> dict[str, MatrixShape]:
+    """As the model's `AdapterStore` will have them. This reads no weights, and takes no memory."""
+    kernels = TorchKernels(torch.device("meta"), torch.float32)
+    store = _adapter_store(config, kernels)
+    assert store is not None
+    family.load(Scope(ShapesOnly(), Floats(), kernels, adapters=store), None)
+    names = {word for name in store.shapes for word in name.split(".")}
+    if unknown := set(config.lora_target_modules) - names:
+        raise StartupError(f"lora_target_modules: the model has no {min(unknown)!r}")
+    return store.shapes
+
+
+def _adapter_store(config: EngineConfig, kernels: Kernels) -> AdapterStore | None:
+    if not config.takes_adapters:
+        return None
+    return AdapterStore(kernels, config.max_loras, config.max_lora_rank, config.lora_target_modules)
+
+
 def _text_model(root: Scope) -> Scope:
-    models = (root / name for name in _TEXT_MODELS)
+    models = (root / name for name in TEXT_MODELS)
     return next((one for one in models if (one / "embed_tokens").exists), root / "model")

@@ -46,6 +46,19 @@ class RandomWeights:
         return False
 
 
+class ShapesOnly:
+    """Tensors that have no values, to find out what a model is made of."""
+
+    def read(self, name: str, shape: Shape) -> Tensor:
+        return torch.empty(shape, device="meta")
+
+    def shape_of(self, name: str) -> None:
+        return None
+
+    def has_module(self, name: str) -> bool:
+        return False
+
+
 class _Stored(NamedTuple):
     file: Path
     shape: Shape
@@ -56,8 +69,8 @@ class Checkpoint:
         """`folder` is one within the model's."""
         self._stored: dict[str, _Stored] = {}
         for file in _weight_files(config, folder):
-            with _blaming(file):
-                self._stored |= {name: _Stored(file, shape) for name, shape in _shapes_in(file)}
+            with blaming(file):
+                self._stored |= {name: _Stored(file, shape) for name, shape in shapes_in(file)}
         self._modules = {
             name[:at] for name in self._stored for at, letter in enumerate(name) if letter == "."
         }
@@ -73,7 +86,7 @@ class Checkpoint:
                 f"{name} has shape {list(stored_shape)} in {file.name}, "
                 f"but config.json implies {list(shape)}"
             )
-        with _blaming(file):
+        with blaming(file):
             if self._open is None or self._open[0] != file:
                 _return_freed_memory()
                 self._open, self._bytes_read = (file, _reader_of(file)), 0
@@ -114,7 +127,7 @@ def _weight_files(config: EngineConfig, folder: str) -> list[Path]:
 
 
 @contextmanager
-def _blaming(file: Path) -> Iterator[None]:
+def blaming(file: Path) -> Iterator[None]:
     try:
         yield
     except pickle.UnpicklingError as error:
@@ -140,7 +153,7 @@ def _unpickle(file: Path) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", weights_only=True, mmap=_is_mapped(file))
 
 
-def _shapes_in(file: Path) -> list[tuple[str, Shape]]:
+def shapes_in(file: Path) -> list[tuple[str, Shape]]:
     if file.suffix != ".safetensors":
         return [(name, tuple(tensor.shape)) for name, tensor in _unpickle(file).items()]
     with safe_open(file, "pt") as shard:

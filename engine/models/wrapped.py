@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 
 from engine.config import StartupError
 from engine.kernels.interface import AttentionSpec
+from engine.layers.adapters import AdapterStore
 from engine.layers.context import ForwardContext
 from engine.layers.shape import ModelShape
 from engine.models.files import one_line
@@ -42,6 +43,8 @@ class _Call(NamedTuple):
 
 
 class WrappedDecoder:
+    adapters: AdapterStore | None = None
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._embedding = model.get_input_embeddings()

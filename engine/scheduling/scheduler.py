@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from engine.constraints.states import Grammars, GrammarState, Move
 from engine.messages import NO_TOKEN, TOKEN_SCORE, Finish, Generate, ScoreKind, TokenBatch, TokenIds
+from engine.scheduling.adapters import AdapterTable
 from engine.scheduling.admission import Admission, Admitted
 from engine.scheduling.kv.manager import KVManager
 from engine.scheduling.outbox import BatchesByDestination, Outbox
@@ -59,7 +60,7 @@ class Scheduler:
         grammars: Grammars | None = None,
         executor: Executor | None = None,
     ) -> None:
-        """The executor is for work outside the plans, such as that of a draft model."""
+        """The executor is for work outside the plans, which is to load adapters and to draft."""
         self.limits = limits = capacity.limits
         self.kv = KVManager(capacity, prefix_caching)
         self.grammars = grammars or Grammars([])
@@ -68,6 +69,7 @@ class Scheduler:
         self.waiting = Queue()
         self.running = SlotTable(limits)
         self.searches = SearchTable(limits, self.kv, self.grammars)
+        self.adapters = AdapterTable(limits.max_adapters, executor)
         self._image_tiles = ImageTileCache(capacity.image_tiles) if capacity.image_tiles else None
         self._room = Room(limits.max_model_len, limits.max_beams, capacity.num_whole_blocks)
         kv_tokens = capacity.num_whole_blocks * limits.block_size
@@ -123,6 +125,13 @@ class Scheduler:
     def take_masks(self, idle: bool) -> BatchesByDestination:
         """Take in the masks that are ready, between steps."""
         return self._act_on_masks(self.grammars.collect(idle))
+
+    def take_adapters(self, idle: bool) -> BatchesByDestination:
+        """Let the sequences go on whose adapters are on the device now, between steps."""
+        granted, failed = self.adapters.take_turn(idle)
+        for sequence in granted:
+            self._enqueue(sequence)
+        return self.abort([sequence.id for sequence in failed], Finish.NO_ADAPTER)
 
     def plan_masks(
         self, step: ScheduledStep, forward_is_over: Callable[[], bool]
@@ -208,6 +217,8 @@ class Scheduler:
         fits_the_cache = self.limits.blocks_in_all_groups(length - 1) <= self.kv.capacity
         if length > self.limits.max_model_len or not fits_the_cache:
             return False
+        if request.adapter and not self.limits.max_adapters:
+            return False
         return not request.search or self.searches.can_ever_run(request)
 
     def _act_on_masks(self, grammars: list[GrammarState]) -> BatchesByDestination:
@@ -226,7 +237,10 @@ class Scheduler:
         return self.abort(stuck, Finish.STUCK)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        if sequence.request.search:
+        if sequence.request.adapter and sequence.adapter_slot is None:
+            sequence.status = Status.WAITING_FOR_ADAPTER
+            self.adapters.add(sequence)
+        elif sequence.request.search:
             sequence.status = Status.WAITING_FOR_BEAM_SLOTS
             self.searches.queued.add(sequence, first=sequence.request.resumed)
         else:
@@ -512,6 +526,8 @@ class Scheduler:
             self._vacate(sequence)
         if sequence.request.search:
             self.searches.remove(sequence)
+        if sequence.request.adapter:
+            self.adapters.remove(sequence)
         if sequence.grammar:
             sequence.grammar.abandoned = True
         sequence.status = Status.FINISHED

@@ -11,6 +11,8 @@ from engine.messages import Generate, TokenIds
 class Status(Enum):
     # Its constraint is being compiled. It joins a queue when its first mask is ready.
     WAITING_FOR_GRAMMAR = auto()
+    # Its LoRA adapter is being loaded, or waits for a slot on the device.
+    WAITING_FOR_ADAPTER = auto()
     # A search that waits until there is a free slot for each of its beams.
     WAITING_FOR_BEAM_SLOTS = auto()
     # In the scheduler's queue, and never admitted so far.
@@ -38,6 +40,9 @@ class Sequence:
     # Meaningful only while it is prefilling or decoding.
     slot: int = -1
     grammar: GrammarState | None = None
+    # Set once its adapter is on the device. The digest is of the weights that were loaded.
+    adapter_slot: int | None = None
+    adapter_digest: bytes = b""
     # A hash for each full block of `tokens`. The `KVManager` works them out as it needs them.
     prefix_hashes: list[bytes] = field(default_factory=list)
     # How much of its prompt was in the prefix cache when it was first admitted.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from engine.messages import Finish, TokenIds
 from engine.scheduling.sequence import Sequence
 from engine.step.limits import Limits
-from engine.step.plan import Indices
+from engine.step.plan import NO_ADAPTER, Indices
 
 VACANT = -1
 # An admission id that no slot ever has, for a result that is not to be kept.
@@ -40,6 +40,7 @@ class SlotTable:
         # Set once a sequence is prefilled. Unset while a constrained one waits for a late mask.
         self.can_decode = np.zeros(size, bool)
         self.constrained = np.zeros(size, bool)
+        self.adapter_slot = np.full(size, NO_ADAPTER)
         self.may_guess = np.zeros(size, bool)
         # The prompt and the output, as far as the host has seen it. Guesses may follow those.
         self.tokens = np.zeros((size, limits.max_model_len), np.int32)
@@ -78,6 +79,9 @@ class SlotTable:
         self.arrived_at[slot] = sequence.arrived_at
         self.num_shared_tokens[slot] = len(request.prompt) if request.n > 1 else 0
         self.constrained[slot] = sequence.grammar is not None
+        self.adapter_slot[slot] = (
+            NO_ADAPTER if sequence.adapter_slot is None else sequence.adapter_slot
+        )
         # A NaN from a wrong guess would spread to the real token in its chunk.
         self.may_guess[slot] = not sequence.distrusts_cache
         self.tokens[slot, :num_tokens] = sequence.tokens

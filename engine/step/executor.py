@@ -1,7 +1,9 @@
 """The engine's only way to the device."""
 
+from concurrent.futures import Future
 from typing import Protocol
 
+from engine.messages import Adapter
 from engine.step.limits import Capacity
 from engine.step.plan import MaskPlan, StepPlan
 from engine.step.result import StepResult
@@ -37,6 +39,9 @@ class Executor(Protocol):
 
     def submit_forward(self, plan: StepPlan) -> PendingForward:
         """As `submit`, for a step whose masks depend on the result of the one before it."""
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> Future[bytes]:
+        """Start to fill an adapter slot, which no plan may name meanwhile. Gives a digest of it."""
 
     def run_draft(self, plans: list[StepPlan]) -> list[StepResult]:
         """Run these steps of the draft model, and wait for them."""

@@ -35,6 +35,8 @@ class Limits:
     short_context: int | None = None
     # The most guesses that a step checks, over all its sequences.
     max_guesses: int = 0
+    # How many LoRA adapters the device holds.
+    max_adapters: int = 0
 
     @property
     def max_samples(self) -> int:

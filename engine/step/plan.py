@@ -14,6 +14,7 @@ from engine.masks import Masks
 Indices = NDArray[np.int64]
 # Stands for the token that was last sampled for a row's slot.
 LAST_SAMPLED = -1
+NO_ADAPTER = -1
 
 
 def no_indices() -> Indices:
@@ -200,6 +201,8 @@ class StepPlan:
     states: StatePlan | None = None
     # With longrope: for each row, whether its sequence is past `Limits.short_context`.
     long_rows: NDArray[np.bool] | None = None
+    # For each row: its adapter's slot on the device, or NO_ADAPTER. None if no row has one.
+    adapter_slots: Indices | None = None
 
     # For each token to sample: the row whose logits it is drawn from, and the slot that gets it.
     # The rows ascend, and the `n` samples of one prompt repeat a row.

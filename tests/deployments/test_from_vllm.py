@@ -190,8 +190,9 @@ def test_every_listed_flag_is_taken_at_its_harmless_values_and_else_refused_by_n
     ("line", "message"),
     [
         ("m -pp 2", "pipeline_parallel_size: Rayloom has no pipeline parallelism"),
-        ("m -pp 2 --enable-lora", "pipeline parallelism; enable_lora: Rayloom has no LoRA"),
-        ("m --lora-modules a=b c=d", "lora_modules: Rayloom has no LoRA"),
+        ("m -pp 2 --enable-sleep-mode", "pipeline parallelism; enable_sleep_mode: Rayloom cannot"),
+        ("m --lora-dtype float16", "lora_dtype: Rayloom applies LoRA only"),
+        ("m --speculative-config ngram", "speculative_config: must be a JSON object"),
         ("m --kv-cache-dtype fp8_e5m2", "kv_cache_dtype: Input should be 'auto', 'fp8'"),
         ("m --kv-cache-dtype float16", "must be auto, fp8, or the same as dtype"),
         ("m --no-enable-chunked-prefill", "cannot turn chunked prefill off"),

@@ -12,6 +12,10 @@ from engine.core import Engine
 from engine.execution import graphs
 from engine.kernels.gpu.attention.tasks import TaskPlanner
 from engine.messages import Generate, SamplingParams
+from engine.step.limits import StepCosts
+
+# Of a device on which rows cost nothing, so that a test does not depend on timings.
+FLAT_COSTS = StepCosts((1, 4096), (1.0, 1.0))
 
 
 def start(model, vision=None, token_bytes=(), **settings):
@@ -62,6 +66,7 @@ def request(
     priority=0,
     salt=b"",
     owner=None,
+    adapter=None,
     **sampling,
 ):
     params = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
@@ -77,6 +82,7 @@ def request(
         priority=priority,
         salt=salt,
         shared_owner=owner,
+        adapter=adapter,
     )
 
 
@@ -109,7 +115,10 @@ def logits_seen(engine, job):
 
 
 def assert_every_row_equals(reference, engine, jobs, tolerance=3e-4):
-    """Runs the jobs together, and compares the logits of each row of each step. Returns outputs."""
+    """Runs the jobs together, and compares the logits of each row of each step. Returns outputs.
+
+    `reference` may be a list, with one for each sequence.
+    """
     runner, scheduler, owners, states = engine.executor.runner, engine.scheduler, [], []
     forward, schedule = runner._forward, scheduler.schedule
 
@@ -132,7 +141,9 @@ def assert_every_row_equals(reference, engine, jobs, tolerance=3e-4):
     ):
         outputs = generate(engine, jobs)
     prompts = [job["prompt"] for job in jobs for _ in range(job.get("n", 1))]
-    expected = [reference.logits(one + out) for one, out in zip(prompts, outputs, strict=True)]
+    references = reference if isinstance(reference, list) else [reference] * len(prompts)
+    cases = zip(references, prompts, outputs, strict=True)
+    expected = [truth.logits(prompt + output) for truth, prompt, output in cases]
     with torch.inference_mode():
         logits = runner.model.logits(torch.cat(states)).float()
     wanted = torch.stack([expected[sequence][position] for sequence, position in owners])

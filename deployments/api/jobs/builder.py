@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from deployments.api.card import ModelCard
-from deployments.api.errors import ApiError, invalid
+from deployments.api.errors import ApiError, blame_field, invalid
 from deployments.api.jobs.chats import Chats, Rendered
 from deployments.api.jobs.forms.constraints import Constraints
 from deployments.api.jobs.sampling import check_ids, sampling_of
@@ -238,9 +238,10 @@ class JobBuilder:
             raise self._too_long(field, f"at least {error.at_least}", output) from None
 
     def _too_long(self, field: str, prompt_size: str, output: int) -> ApiError:
-        return ApiError(
+        return blame_field(
             f"This model's maximum context length is {self._context} tokens. "
             f"The prompt has {prompt_size} tokens, and the output needs "
-            f"{output}. Shorten the {field}, or lower the limit on output tokens.",
+            f"{output}. Shorten the ",
             field,
+            ", or lower the limit on output tokens.",
         )

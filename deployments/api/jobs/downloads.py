@@ -7,14 +7,14 @@ from urllib.parse import unquote_to_bytes
 import aiohttp
 from yarl import URL
 
-from deployments.api.errors import ApiError
+from deployments.api.errors import ApiError, blame_field
 from deployments.config import Config
 
 _MAX_REDIRECTS = 5
 
 
 def image_error(index: int, problem: str, status: int = 400) -> ApiError:
-    return ApiError(f"messages: image {index + 1} {problem}", "messages", status)
+    return blame_field("", "messages", f": image {index + 1} {problem}", status)
 
 
 def is_inline(url: str) -> bool:

@@ -19,7 +19,7 @@ from typing import Any, NoReturn, Self
 
 import psutil
 
-from deployments.api.errors import ApiError
+from deployments.api.errors import ApiError, invalid
 from deployments.api.reading.process import LENGTH, Answer, Fault, WorkingOn, framed
 from deployments.api.reading.tasks import ModelSetup, Result, Task, TaskRunner
 
@@ -228,4 +228,4 @@ class Readers:
 
 
 def _refusal(field: str | None, problem: str) -> ApiError:
-    return ApiError(f"{field}: {problem}" if field else f"The request body {problem}.", field)
+    return invalid(field, problem) if field else ApiError(f"The request body {problem}.")

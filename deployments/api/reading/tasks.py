@@ -1,6 +1,6 @@
 """The work of making something of a request body, and its result, as plain data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from deployments.api.jobs.embeddings import embedding_job
 from deployments.api.protocols.body import Body
 from deployments.api.replies.reply import Heading, Reply
 from deployments.api.requests.kinds import (
+    AdapterChange,
     DetokenizeRequest,
     EmbeddingRequest,
     GenerationRequest,
@@ -47,6 +48,8 @@ class Outlook(NamedTuple):
     # What every engine has room for, or None if no engine is known.
     room: Room | None
     is_full: bool = False
+    # The names of its adapters.
+    adapters: Collection[str] = ()
 
 
 class Task(NamedTuple):
@@ -64,18 +67,27 @@ class Prepared(NamedTuple):
     reply: Reply
 
 
+class Changing(NamedTuple):
+    """An adapter to add or remove, and the answer to give once that is done."""
+
+    change: AdapterChange
+    answer: bytes
+
+
 class AwaitingEngine(NamedTuple):
     """The request must be checked against an engine's room, and none is known yet."""
 
 
 # Bytes are the whole answer, of a route that needs no engine.
-Outcome = Prepared | AwaitingImages | AwaitingEngine | bytes
+Outcome = Prepared | Changing | AwaitingImages | AwaitingEngine | bytes
 
 
 class Result(NamedTuple):
     # Its place among the app's models.
     model: int
     outcome: Outcome
+    # The name of the adapter that the request is for.
+    adapter: str | None = None
 
 
 class TaskRunner:
@@ -104,8 +116,9 @@ class TaskRunner:
         try:
             fields = parse_object(task.body, self._models[0].config.max_json_depth)
             request = (body := ROUTES[task.path].parse(fields)).request()
-            number = self._choose_model(body.model, request)
-            return Result(number, self._make(number, task, body, request))
+            number = self._choose_model(body.model, request, task.outlooks)
+            adapter = body.model if body.model and body.model not in self._by_name else None
+            return Result(number, self._make(number, adapter, task, body, request), adapter)
         except RecursionError:
             # `max_json_depth` does not see into strings, and some fields have JSON in those.
             raise ApiError("The request has JSON in a string that nests too deeply.") from None
@@ -116,11 +129,17 @@ class TaskRunner:
     def _room(self, number: int) -> Room | None:
         return self._outlooks[number].room
 
-    def _choose_model(self, name: str | None, request: Request) -> int:
+    def _choose_model(self, name: str | None, request: Request, outlooks: Sequence[Outlook]) -> int:
         """Without a name, the first that can answer."""
-        if name and name not in self._by_name:
-            raise unknown_model(name)
-        candidates = [self._by_name[name]] if name else range(len(self._models))
+        candidates: Sequence[int] = range(len(self._models))
+        if name in self._by_name:
+            candidates = [self._by_name[name]]
+        elif name:
+            candidates = [number for number in candidates if name in outlooks[number].adapters]
+            if not candidates:
+                raise unknown_model(name)
+        if isinstance(request, AdapterChange):
+            return self._choose_to_change(candidates, request)
         if not isinstance(request, GenerationRequest | EmbeddingRequest):
             return candidates[0]
         wants_vectors = isinstance(request, EmbeddingRequest)
@@ -132,8 +151,21 @@ class TaskRunner:
             raise invalid("model", f"`{served}` generates text, and gives no embeddings")
         raise invalid("model", f"`{served}` gives embeddings, and generates no text")
 
-    def _make(self, number: int, task: Task, body: Body, request: Request) -> Outcome:
+    def _choose_to_change(self, candidates: Sequence[int], change: AdapterChange) -> int:
+        for number in candidates:
+            if self._models[number].config.allow_runtime_lora_updating:
+                if change.name in self._by_name:
+                    raise invalid("lora_name", "is the name of a model")
+                return number
+        raise ApiError("This route is off, as allow_runtime_lora_updating is not set.", status=404)
+
+    def _make(
+        self, number: int, adapter: str | None, task: Task, body: Body, request: Request
+    ) -> Outcome:
         model, builder, outlook = self._models[number], self.builders[number], task.outlooks[number]
+        heading = Heading(task.request_id, adapter or model.card.name, model.config.max_reply_bytes)
+        if isinstance(request, AdapterChange):
+            return Changing(request, orjson.dumps(body.reply(heading, request)))
         made: object
         if isinstance(request, TokenizeRequest):
             made = builder.tokenize(request, task.image_sizes)
@@ -150,7 +182,6 @@ class TaskRunner:
             made = builder.generation(request, task.image_sizes)
         if isinstance(made, AwaitingImages):
             return made
-        heading = Heading(task.request_id, model.card.name, model.config.max_reply_bytes)
         if isinstance(reply := body.reply(heading, made), dict):
             return orjson.dumps(reply)
         assert isinstance(made, Job | EmbeddingJob)

@@ -1,4 +1,4 @@
-"""The four things that a client can ask for. Each protocol reads its body into one of them."""
+"""The things that a client can ask for. Each protocol reads its body into one of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -96,7 +96,15 @@ class DetokenizeRequest:
     token_ids: list[int]
 
 
-Request = GenerationRequest | EmbeddingRequest | TokenizeRequest | DetokenizeRequest
+@dataclass(frozen=True, slots=True)
+class AdapterChange:
+    name: str
+    # The folder to serve under that name. None removes the adapter.
+    path: str | None
+    replaces: bool = False
+
+
+Request = GenerationRequest | EmbeddingRequest | TokenizeRequest | DetokenizeRequest | AdapterChange
 
 
 class Tokens(NamedTuple):

@@ -49,7 +49,9 @@ def observe(model: Model, kernels: Kernels, block_size: int) -> Workload:
         state_cache=StateCache(shape.states, 1, device) if shape.states else None,
     )
     hidden = model.forward(embeddings := model.embed(zero), context)
+    products = model.adapters.products if model.adapters else []
     return Workload(
+        adapters=tuple({(one.a.shape, one.b.shape): one for one, _ in products}.values()),
         device=hidden.device,
         dtype=embeddings.dtype,
         cache=spec,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from engine.config import EngineConfig, SpeculativeConfig, StartupError
+from engine.execution.adapters import AdapterLoader
 from engine.execution.runner import Runner
 from engine.execution.startup.device import choose_device, choose_dtype
 from engine.execution.startup.kernels import KernelChooser, first_kernels
@@ -74,7 +75,7 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None, ranks: Ranks =
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "too little memory on the GPU: lower gpu_memory_utilization, "
-            "max_num_batched_tokens or max_num_seqs"
+            f"{'max_loras, ' * config.takes_adapters}max_num_batched_tokens or max_num_seqs"
         ) from error
 
     if config.speculative_config and limits.max_guesses:
@@ -100,6 +101,8 @@ def _make_ready(
     config: EngineConfig, info: ModelInfo, loaded: _Loaded, runner: Runner, capacity: Capacity
 ) -> Started:
     runner.allocate_caches(capacity.num_blocks, capacity.num_states)
+    if store := loaded.model.adapters:
+        runner.adapter_loader = AdapterLoader(config, store, runner.device)
     _warm_up(runner)
     if tower := loaded.tower:
         sizes = {"cache_size": len(tower.cache), "per_step": tower.tiles_per_step}
@@ -154,6 +157,7 @@ def _limits(
         shortest_chunk=vision.tile_tokens if vision and vision.two_way else 1,
         short_context=shape.short_context,
         max_guesses=max_guesses(config, shape, sequences),
+        max_adapters=config.max_loras if config.takes_adapters else 0,
     )
 
 

@@ -8,7 +8,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from engine.kernels.adapters import AdapterMatrices
 from engine.kernels.cpu import layers
+from engine.kernels.cpu.adapters import ADD_ADAPTERS, GROUP_ROWS
 from engine.kernels.cpu.attention.paged import PagedAttention
 from engine.kernels.cpu.compiler.target import Target, host_target
 from engine.kernels.cpu.launcher import Grid, Launcher
@@ -33,6 +35,7 @@ class CpuKernels:
 
     device = torch.device("cpu")
     transposed_keys = True
+    adapter_group_rows = GROUP_ROWS
     top_k = staticmethod(top_k)
 
     def __init__(
@@ -45,6 +48,7 @@ class CpuKernels:
         self.launcher = Launcher(target or host_target(), threads)
         self.dtype = dtype
         self.cache_dtype = self._readable(cache_dtype or dtype)
+        self.adapter_dtype = self._readable(dtype)
         has_dot = dtype == torch.bfloat16 and self.launcher.target.bfloat16_dot
         self._operand_dtype = torch.bfloat16 if has_dot else torch.float32
         self._may_round_inputs = dtype == torch.bfloat16 and self.launcher.target.multiplies_bytes
@@ -113,6 +117,26 @@ class CpuKernels:
         tensors = pairs, routing.places, routing.weights, shared, shared_gate, output
         self.launcher.launch(MIX, Grid.by_rows(rows, top_k * width), *tensors, top_k, width=width)
         return output
+
+    def add_adapters(
+        self,
+        output: Tensor,
+        x: Tensor,
+        matrices: AdapterMatrices,
+        groups: Tensor,
+        routing: Routing | None = None,
+    ) -> None:
+        a, b, ranks, bounds, _ = matrices
+        _, num_experts, parts, max_rank, depth = a.shape
+        top_k = x.shape[1] if routing else 1
+        self.launcher.launch(
+            ADD_ADAPTERS,
+            Grid(len(groups), columns=parts * top_k),
+            *(output, x, a, b, ranks, bounds, groups),
+            *((routing.places, routing.experts) if routing else (None, None)),
+            *(num_experts, top_k, parts, depth),
+            max_rank=max_rank,
+        )
 
     def convolve(self, x: Tensor, weight: Tensor, rings: Tensor, runs: Runs) -> Tensor:
         taps, channels = weight.shape

@@ -2,7 +2,7 @@
 
 import torch
 
-from engine.kernels.gpu import layers, recurrence, routing, sampling, scores
+from engine.kernels.gpu import adapters, layers, recurrence, routing, sampling, scores
 from engine.kernels.gpu.attention import copying, rotation, tuning
 from engine.kernels.gpu.attention.paged import PagedAttention, TileChoice
 from engine.kernels.gpu.products.operators import GroupedProduct, Int4Product, ScaledProduct
@@ -31,6 +31,7 @@ class TritonKernels(TorchKernels):
         self.gated_rms_norm = layers.gated_rms_norm
         self.route = routing.route
         self.mix_experts = routing.mix_experts
+        self.add_adapters = adapters.add_adapters
         self.convolve = recurrence.convolve
         self.delta_rule = recurrence.delta_rule
         self.rotate_and_store = rotation.rotate_and_store

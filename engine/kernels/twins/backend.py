@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.kernels.experts import Experts, Routing
 from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, Matrix
 from engine.kernels.quantized import Weight
-from engine.kernels.twins import attention, experts, layers, recurrence, sampling
+from engine.kernels.twins import adapters, attention, experts, layers, recurrence, sampling
 from engine.kernels.twins.products import DenseMatrix, PlainProduct, SideBySide
 from engine.kv_cache import LayerCache
 
@@ -36,12 +36,13 @@ class TorchKernels:
     """Activations have the model's dtype, as do the weights that are not quantized."""
 
     transposed_keys = False
+    adapter_group_rows = 16
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
     ) -> None:
         self.device = device
-        self.dtype = dtype
+        self.dtype = self.adapter_dtype = dtype
         self.cache_dtype = cache_dtype or dtype
         # Makes what multiplies by a quantized weight, or by a stack of experts.
         self.product: Callable[[Weight, Tensor | None], PlainProduct] = PlainProduct
@@ -52,6 +53,7 @@ class TorchKernels:
         self.gated_rms_norm = layers.gated_rms_norm
         self.route = experts.route
         self.mix_experts = experts.mix_experts
+        self.add_adapters = adapters.add_adapters
         self.convolve = recurrence.convolve
         self.delta_rule = recurrence.delta_rule
         self.rotate_and_store = attention.rotate_and_store

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.kernels import recurrence
 from engine.kernels import sampling as column
+from engine.kernels.adapters import NOTHING, RANK_MULTIPLE, count_groups, group_rows
 from engine.kernels.experts import RouterSpec, Routing
 from engine.kernels.interface import Kernels, SharedPrefix, upload
 from engine.kernels.quantized import FP8, Weight
@@ -51,6 +52,8 @@ def kernels_used(workload: Workload) -> list[str]:
         unused += "add_rms_norm", "gated_activation"
     if not workload.router:
         unused += "route", "mix_experts"
+    if not workload.adapters:
+        unused.append("add_adapters")
     if not workload.states:
         unused += "convolve", "delta_rule", "gated_rms_norm", "sigmoid_multiply"
     return [kernel for kernel in _TRIALS if kernel not in unused]
@@ -142,6 +145,26 @@ def _mix_experts(kernels: Kernels, workload: Workload) -> list[Tensor]:
     shared, gate = workload.random(_ROWS, workload.hidden_size), workload.random(_ROWS, 1)
     extras = (None, None), (shared, None), (shared, gate)
     return [kernels.mix_experts(pairs, routing, *extra) for extra in extras]
+
+
+def _add_adapters(kernels: Kernels, workload: Workload) -> list[Tensor]:
+    """Rows of two adapters, of which one has a lower rank, and a row without any."""
+    slots, size, outputs = np.array([1, 0, NOTHING, 1, 1]), kernels.adapter_group_rows, []
+    groups = upload(group_rows(slots, size, count_groups(_ROWS, size, 2)), workload.device)
+    for real in workload.adapters:
+        _, experts, parts, rank, depth = real.a.shape
+        ranks = np.array([[rank] * parts, [RANK_MULTIPLE] * parts], np.int32)
+        matrices = real._replace(
+            a=workload.random(2, *real.a.shape[1:], seed=1).div_(depth**0.5).to(real.a.dtype),
+            b=workload.random(2, *real.b.shape[1:], seed=2).to(real.b.dtype),
+            ranks=upload(ranks, workload.device),
+        )
+        twins = TorchKernels(workload.device, workload.dtype)
+        routing = _routing(twins, workload) if experts > 1 else None
+        rows = routing.places.shape if routing else (_ROWS,)
+        outputs.append(output := workload.random(*rows, real.b.shape[3], seed=3))
+        kernels.add_adapters(output, workload.random(*rows, depth), matrices, groups, routing)
+    return outputs
 
 
 def _runs(workload: Workload) -> Runs:
@@ -280,6 +303,7 @@ _TRIALS: dict[str, Callable[[Kernels, Workload], list[Tensor]]] = {
     "gated_rms_norm": _gated_rms_norm,
     "route": _route,
     "mix_experts": _mix_experts,
+    "add_adapters": _add_adapters,
     "convolve": _convolve,
     "delta_rule": _delta_rule,
     "rotate_and_store": _rotate_and_store,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.kernels.adapters import AdapterMatrices
 from engine.kernels.experts import RouterSpec
 from engine.kernels.interface import (
     SILU,
@@ -47,6 +48,8 @@ class Workload:
     router: RouterSpec | None = None
     states: StateSpec | None = None
     is_sharded: bool = False
+    # One of each shape, if the model takes adapters.
+    adapters: tuple[AdapterMatrices, ...] = ()
 
     @property
     def heads(self) -> tuple[int, int]:

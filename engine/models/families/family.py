@@ -18,7 +18,7 @@ from engine.models.refusals import refuse_unless
 from engine.sharding.shard import Shard
 
 Mixer = Callable[[Tensor, ForwardContext], Tensor]
-MLP = Callable[[Tensor], Tensor]
+MLP = Callable[[Tensor, ForwardContext], Tensor]
 
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH}
 WINDOWED = ("full_attention", "sliding_attention")
@@ -141,6 +141,7 @@ class Family:
             final_norm=self.norm(model, "norm"),
             head=head,
             scales=self.scales(),
+            adapters=model.adapters,
         )
 
     def rope(self, scope: Scope, kind: str) -> Rope:

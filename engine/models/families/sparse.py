@@ -1,17 +1,26 @@
 """What the families with experts have in common."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.kernels.experts import Experts, RouterSpec
+from engine.layers.adapters import EXPERTS_DOWN, EXPERTS_GATE_UP, MatrixShape, Source, matrix_name
 from engine.layers.context import Scope
-from engine.layers.experts import MixtureOfExperts, stack_experts, stacked_module
+from engine.layers.experts import ExpertsLinear, MixtureOfExperts, stack_experts, stacked_module
 from engine.layers.linear import Linear, Projection, Summand, fuse, indices_of
 from engine.layers.shape import ModelShape
 from engine.models.families.family import MLP, Family
+
+
+class _Stacks(NamedTuple):
+    gate_up: Experts
+    down: Experts
+    # This rank's part of the hidden layer: one line for all experts, or one for each.
+    columns: Tensor
 
 
 class SparseFamily(Family):
@@ -56,7 +65,8 @@ class SparseFamily(Family):
         spec, kernels, hidden = self.router_spec(), experts.kernels, self.shape.hidden_size
         experts = replace(experts, encoding=experts.expert_encoding)
         read = self._read_one_by_one if (experts / "0").exists else self._read_stacked
-        gate_up, down = read(experts, experts.own_columns(self.expert_width()))
+        stacks = read(experts, experts.own_columns(self.expert_width()))
+        gate_up, down = self._with_adapters(experts, stacks)
         return MixtureOfExperts(
             kernels=kernels,
             spec=spec,
@@ -82,18 +92,34 @@ class SparseFamily(Family):
         """The shape of the stacked down projections."""
         return self.router_spec().num_experts, self.shape.hidden_size, self.expert_width()
 
-    def _read_stacked(self, experts: Scope, columns: range) -> tuple[Experts, Experts]:
-        (count, hidden, width), bias = self.expert_sizes(), self.expert_bias
-        gate_up, down = (self.stacked_module(experts, f"{one}_proj") for one in ("gate_up", "down"))
-        pack, outputs = experts.kernels.pack_experts, self.gates_and_ups(indices_of(columns))
+    def _with_adapters(self, scope: Scope, stacks: _Stacks) -> tuple[ExpertsLinear, ExpertsLinear]:
+        count, hidden, width = self.expert_sizes()
+        layer, whole = matrix_name(scope.prefix).partition(".mlp")[0], torch.arange(hidden)
+        gates_and_ups = torch.stack(list(map(self.gates_and_ups, stacks.columns)))
+
+        def linear(experts: Experts, name: str, shape: MatrixShape, *own: Tensor) -> ExpertsLinear:
+            source, store = Source(f"{layer}.{name}", shape, *own), scope.adapters
+            return ExpertsLinear(scope.kernels, experts, store.reserve([source]) if store else None)
+
+        rising, falling = MatrixShape(count, 2 * width, hidden), MatrixShape(count, hidden, width)
         return (
-            pack(*Projection.read(gate_up, count, 2 * width, hidden, bias=bias, outputs=outputs)),
-            pack(*Summand.read(down, count, hidden, width, inputs=columns, bias=bias).projection),
+            linear(stacks.gate_up, EXPERTS_GATE_UP, rising, gates_and_ups, whole),
+            linear(stacks.down, EXPERTS_DOWN, falling, whole, stacks.columns),
         )
 
-    def _read_one_by_one(self, experts: Scope, columns: range) -> tuple[Experts, Experts]:
+    def _read_stacked(self, experts: Scope, columns: range) -> _Stacks:
+        (count, hidden, width), bias = self.expert_sizes(), self.expert_bias
+        gate_up, down = (self.stacked_module(experts, f"{one}_proj") for one in ("gate_up", "down"))
+        pack, outputs = partial(_pack, experts), self.gates_and_ups(indices_of(columns))
+        return _Stacks(
+            pack(Projection.read(gate_up, count, 2 * width, hidden, bias=bias, outputs=outputs)),
+            pack(Summand.read(down, count, hidden, width, inputs=columns, bias=bias).projection),
+            indices_of(columns)[None],
+        )
+
+    def _read_one_by_one(self, experts: Scope, columns: range) -> _Stacks:
         (count, hidden, width), (*gate_and_up, down) = self.expert_sizes(), self.expert_names
-        modules, pack = [experts / str(one) for one in range(count)], experts.kernels.pack_experts
+        modules, pack = [experts / str(one) for one in range(count)], partial(_pack, experts)
 
         def read_gate_up(expert: Scope, own: Tensor) -> Projection | None:
             parts = (expert / name for name in gate_and_up)
@@ -103,7 +129,12 @@ class SparseFamily(Family):
             *(Summand.read(one / down, hidden, width, inputs=columns) for one in modules),
             strict=True,
         )
-        packed_downs = pack(*stack_experts(experts, downs))
+        packed_downs = pack(stack_experts(experts, downs))
         del downs  # or their copies as stored would add to the peak of loading
         gate_ups = list(map(read_gate_up, modules, own_columns))
-        return pack(*stack_experts(experts, gate_ups)), packed_downs
+        packed_gate_ups = pack(stack_experts(experts, gate_ups))
+        return _Stacks(packed_gate_ups, packed_downs, torch.stack(own_columns).cpu())
+
+
+def _pack(scope: Scope, stacked: Projection) -> Experts:
+    return scope.kernels.pack_experts(stacked.weight, stacked.bias)

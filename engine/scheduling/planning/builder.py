@@ -15,7 +15,15 @@ from engine.scheduling.searches import Search
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.slots import DROPPED, SlotTable
 from engine.step.limits import Limits
-from engine.step.plan import AcceptedTokens, GuessPlan, Indices, SearchPlan, StepPlan, no_indices
+from engine.step.plan import (
+    NO_ADAPTER,
+    AcceptedTokens,
+    GuessPlan,
+    Indices,
+    SearchPlan,
+    StepPlan,
+    no_indices,
+)
 
 
 class Guessed(NamedTuple):
@@ -74,7 +82,7 @@ class StepBuilder:
         self._num_decoding_sequences = len(slots) - len(self._beam_tokens)
         # Beams have a budget of their own, so that a wide search starves no prompt.
         self._max_rows = limits.max_step_tokens + len(self._beam_tokens)
-        self._guess_slots = limits.guess_slots
+        self._limits = limits
         self._starting: list[Sequence] = []
         # The row and the slot of each token that is sampled from a chunk.
         self._chunk_samples: list[tuple[int, int]] = []
@@ -143,6 +151,9 @@ class StepBuilder:
             image_tiles=self.image_tiles.finish(),
             states=kv.states.plan(slots, positions, num_decodes) if kv.states else None,
             long_rows=self._long_rows(running, slots) if running.short_context else None,
+            adapter_slots=self._adapter_slots(running, slots)
+            if self._limits.max_adapters
+            else None,
             sample_rows=sample_rows,
             sample_slots=sample_slots,
             sampler_setups=sampler_setups(self._starting),
@@ -179,7 +190,7 @@ class StepBuilder:
                 for pair in enumerate(one.tokens, start=one.first_sample + 1)
             ]
         ).T
-        borrowed = np.array(self._guess_slots[: len(samples)])
+        borrowed = np.array(self._limits.guess_slots[: len(samples)])
         return GuessPlan(samples=samples, borrowed_slots=borrowed, tokens=tokens)
 
     def _add_search(self, search: Search, first_row: int) -> None:
@@ -189,6 +200,14 @@ class StepBuilder:
     def _long_rows(self, running: SlotTable, slots: Indices) -> NDArray[np.bool]:
         long_slots = [one.slots for one in self._searches if one.sequence.is_long]
         return np.isin(slots, np.concatenate([np.flatnonzero(running.is_long), *long_slots]))
+
+    def _adapter_slots(self, running: SlotTable, slots: Indices) -> Indices | None:
+        by_slot = np.full(self._limits.num_slots, NO_ADAPTER)
+        by_slot[: len(running.adapter_slot)] = running.adapter_slot
+        for search in self._searches:
+            if search.sequence.adapter_slot is not None:
+                by_slot[search.slots] = search.sequence.adapter_slot
+        return by_slot[slots] if (by_slot[slots] != NO_ADAPTER).any() else None
 
     def _samples(self) -> tuple[Indices, Indices]:
         """The row and the slot of each token to sample."""

@@ -7,6 +7,7 @@ because Triton chooses between compiling and interpreting when it is imported.
 import json
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from triton.runtime import JITFunction, driver
 from triton.runtime.errors import OutOfResources
 
 from engine.kernels.gpu.attention import tuning
+from tests.adapters import save_zero_adapter
 from tests.engine.gpu_path.meta_card import meta_card
 from tests.engine.gpu_path.shapes import save_config
 from tests.engine.gpu_path.traffic import run_every_kind, token_bytes
@@ -45,8 +47,11 @@ def first_that_fits(tiles, milliseconds):
 
 
 def rehearse(case, compiler):
-    """A case is a shape and a dtype, and then perhaps a format, a cache's dtype and ranks."""
-    name, dtype, format, cache_dtype, ranks = [*case.split(":"), "", "", ""][:5]
+    """A case is a shape and a dtype, and then perhaps a format, a cache's dtype, ranks and more.
+
+    More is the highest rank of an adapter, and turns on speculation too.
+    """
+    name, dtype, format, cache_dtype, ranks, lora_rank = [*case.split(":"), "", "", "", ""][:6]
     with tempfile.TemporaryDirectory() as folder, meta_card(compiler) as card:
         save_config(
             name, folder, format, **{"num_hidden_layers": 1} if name in ("135m", "8b") else {}
@@ -54,11 +59,16 @@ def rehearse(case, compiler):
         vocabulary = AutoConfig.from_pretrained(folder).vocab_size
         settings = {"dtype": dtype, "kv_cache_dtype": cache_dtype or "auto"}
         settings["tensor_parallel_size"] = int(ranks or 1)
+        adapter = None
+        if lora_rank:
+            settings |= {"enable_lora": True, "max_lora_rank": int(lora_rank)}
+            settings["speculative_config"] = {"adaptive": False, "prompt_lookup_min": 1}
+            adapter = save_zero_adapter(AutoConfig.from_pretrained(folder), Path(folder, "adapter"))
         with patch("engine.execution.graphs._sizes", lambda largest, _: [1, 17, largest]):
             engine = card.start(folder, token_bytes(vocabulary), **settings)
         assert not engine.executor.fallbacks, engine.executor.fallbacks
         warm = len(compiler.kernels)
-        run_every_kind(engine)
+        run_every_kind(engine, adapter, max_tokens=6 if adapter else 3)
         late = [kernel.name for kernel in compiler.kernels.values()][warm:]
         assert not late, f"{case} compiled these after the start: {late}"
 

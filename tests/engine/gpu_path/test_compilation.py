@@ -19,11 +19,18 @@ KERNELS = {
 }
 OF_EXPERTS = {"_choose_experts", "_mix_experts", "_multiply"}
 OF_STATES = {"_convolve", "_delta_rule", "_gated_rms_norm", "_sigmoid_multiply"}
-ALL_KERNELS = KERNELS | OF_EXPERTS | OF_STATES | {"_dequantize_tiles", "_quantize_rows"}
-EVERY_KERNEL = ["qwen3.5-35b:bfloat16:fp8", "gpt-oss-20b:bfloat16:mxfp4:fp8", "8b:bfloat16:awq::4"]
+OF_ADAPTERS = {"_shrink", "_expand"}
+ALL_KERNELS = (
+    KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize_tiles", "_quantize_rows"}
+)
+EVERY_KERNEL = [
+    "qwen3.5-35b:bfloat16:fp8",
+    "gpt-oss-20b:bfloat16:mxfp4:fp8::16",
+    "8b:bfloat16:awq::4",
+]
 OTHER_SHAPES = ["135m:bfloat16:gptq-8", "qwen3-windowed:bfloat16", "olmo3-7b:bfloat16:fp8-block"]
-OLDER = ["gemma3-4b:{}:awq:fp8:2", "qwen3.5-35b:{}", "gpt-oss-20b:{}:mxfp4"]
-WITHOUT_OPERATORS = KERNELS | OF_EXPERTS | OF_STATES
+OLDER = ["gemma3-4b:{}:awq:fp8:2", "qwen3.5-35b:{}", "gpt-oss-20b:{}:mxfp4:::256"]
+WITHOUT_OPERATORS = KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS
 
 
 def older_card(capability, shared_kib, dtype, kernels):

@@ -3,13 +3,16 @@
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from engine.execution import graphs
 from engine.kernels.gpu.attention.tasks import TaskPlanner
+from tests.adapters import save_adapter
 from tests.beams import assert_same_beams, scored, search
 from tests.engine.driving import (
+    FLAT_COSTS,
     capture_stand_in_graphs,
     generate,
     logits_seen,
@@ -64,6 +67,24 @@ def test_mixed_steps_equal_transformers(tmp_path, replays, shortest_part, monkey
     assert generate(engine, jobs) == [reference.greedy(**job) for job in jobs]
     # The first two steps have too many rows for a graph.
     assert replays == [(1, [1, 45]), (2, [2]), (2, [9]), (2, [])]
+
+
+def test_guesses_and_adapters_equal_peft(tiny_llama, tmp_path, replays, monkeypatch):
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", 4)
+    monkeypatch.setattr("engine.execution.startup.runner.measure_costs", lambda _: FLAT_COSTS)
+    tuned = save_adapter(tiny_llama, tmp_path, target_modules=["v_proj", "down_proj"])
+    settings = {"max_num_seqs": 2, "max_num_beams": 1, "max_num_batched_tokens": 16}
+    speculation = {"prompt_lookup_min": 1, "num_speculative_tokens": 2}
+    engine = start(tiny_llama.name, enable_lora=True, speculative_config=speculation, **settings)
+    capture_stand_in_graphs(engine)
+    job, allowed = {"prompt": [5, 6, 5], "max_tokens": 6}, [5, 6]
+    others = [token for token in range(211) if token not in allowed]
+    for reference, adapter in ((tuned, tuned.adapter), (tiny_llama, None)):
+        fields = {"adapter": adapter, "allowed_token_ids": np.array(allowed)}
+        assert generate(engine, [job | fields]) == [reference.greedy(**job, suppress_tokens=others)]
+    stats = engine.snapshot.stats()
+    assert 0 < stats["accepted_tokens"] < stats["draft_tokens"]
+    assert (0, [3]) in replays[1:]
 
 
 def test_beams_equal_transformers(tiny_llama, replays, monkeypatch):

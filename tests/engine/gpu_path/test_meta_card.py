@@ -10,6 +10,7 @@ from engine.execution.runner import Runner  # noqa: E402
 from engine.kernels.gpu.launching import FUSED_ARITHMETIC  # noqa: E402
 from engine.kernels.twins.trials import Verdict  # noqa: E402
 from engine.messages import SearchParams  # noqa: E402
+from tests.adapters import save_zero_adapter  # noqa: E402
 from tests.engine.driving import random_prompts, request  # noqa: E402
 from tests.engine.gpu_path.meta_card import META, meta_card  # noqa: E402
 from tests.engine.gpu_path.shapes import save_config  # noqa: E402
@@ -95,6 +96,50 @@ def test_nor_does_one_rank_of_several(tmp_path, shape, format, settings, monkeyp
         assert run_every_kind(engine) > 20
     assert (card.faults, engine.executor.fallbacks) == (set(), ())
     assert bool(card.launches["graph"]) != ("enforce_eager" in settings)
+
+
+@pytest.mark.parametrize(
+    ("shape", "draft", "settings"),
+    [
+        ("1b", False, {}),
+        ("1b", True, {"tensor_parallel_size": 2}),
+        ("gpt-oss-20b", False, {"enforce_eager": True}),
+        ("tiny", False, {"gpu_kernels": "torch", "max_num_beams": 30, "max_model_len": 512}),
+    ],
+    ids=str,
+)
+def test_nor_does_one_with_guesses_and_adapters(tmp_path, shape, draft, settings, monkeypatch):
+    monkeypatch.setattr(
+        "engine.execution.startup.kernels.judge_product", lambda *_: Verdict(True, "")
+    )
+    folder = save_config(shape, tmp_path, num_hidden_layers=2)
+    speculation = {"adaptive": False, "prompt_lookup_min": 1, "model": str(folder) * draft or None}
+    config = AutoConfig.from_pretrained(folder)
+    adapter = save_zero_adapter(config, tmp_path / "adapter")
+    with meta_card() as card:
+        settings = settings | {"speculative_config": speculation, "enable_lora": True}
+        engine = card.start(folder, token_bytes(config.vocab_size), **settings)
+        assert run_every_kind(engine, adapter, max_tokens=6) > 20
+    assert (card.faults, engine.executor.fallbacks) == (set(), ())
+    assert engine.snapshot.stats()["accepted_tokens"] > 10
+
+
+def test_guesses_are_checked_in_graphs_whichever_adapters_their_rows_have(tmp_path):
+    folder = save_config("tiny", tmp_path)
+    config, speculation = AutoConfig.from_pretrained(folder), {"adaptive": False}
+    with meta_card() as card:
+        engine = card.start(folder, speculative_config=speculation, enable_lora=True)
+        for number in range(3):
+            adapter = save_zero_adapter(config, tmp_path / str(number))
+            engine.receive(request([0] * 9, 8000, first_id=number, adapter=adapter))
+        while engine.snapshot.num_running < 3 or not engine.step():
+            engine.step()
+        card.launches.clear()
+        while not engine._in_flight:
+            engine.step()
+        [(step, _)] = engine._in_flight
+    assert (len(set(step.plan.adapter_slots)), len(step.plan.guesses.tokens)) == (3, 15)
+    assert (card.launches["graph"], card.launches["triton"]) == (2, 0)
 
 
 def test_a_sharded_decode_step_has_all_its_collectives_in_graphs_and_runs_ahead(tmp_path):

@@ -2,10 +2,12 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
 
 from engine.execution.outputs.stage import OutputStage
+from tests.adapters import save_adapter
 from tests.beams import assert_same_beams, scored, search
 from tests.engine.driving import generate, random_prompts, start
 from tests.families import FAMILIES, save_family
@@ -85,6 +87,20 @@ def test_each_format_passes_its_trials_in_bfloat16(tmp_path, format, cache_dtype
     assert engine.executor.fallbacks == ()
     outputs = generate(engine, [{"prompt": prompt, "max_tokens": 12} for prompt in PROMPTS])
     assert regrets(reference, PROMPTS, outputs).median() < 0.05
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_adapters_swap_in_and_guesses_are_checked(tiny_family, tmp_path, family, eager):
+    base = tiny_family(family)
+    tuned = [save_adapter(base, tmp_path / str(seed), seed) for seed in range(3)]
+    speculation = {"model": base.name, "adaptive": False}
+    settings = {"enable_lora": True, "max_loras": 2, "speculative_config": speculation}
+    engine = start(base.name, device="cuda", enforce_eager=eager, max_num_seqs=16, **settings)
+    jobs = [{"prompt": one, "max_tokens": 12} for one in PROMPTS]
+    outputs = generate(engine, [job | {"adapter": one.adapter} for one in tuned for job in jobs])
+    for reference, own in zip(tuned, np.split(np.array(outputs), 3), strict=True):
+        assert regrets(reference, PROMPTS, own.tolist()).max() < 1e-3
+    assert engine.snapshot.stats()["accepted_tokens"] > 0
 
 
 def test_the_twins_alone_give_the_same_answers(tiny_llama):

@@ -25,13 +25,17 @@ def token_bytes(vocabulary):
     return [b"%d" % token for token in range(vocabulary)]
 
 
-def run_every_kind(engine):
-    """Each alone, and then all together. Returns how many steps gave a batch."""
+def run_every_kind(engine, adapter=None, max_tokens=3):
+    """Each alone, and then all together. Returns how many steps gave a batch.
+
+    Every other one has the adapter.
+    """
     prompts, steps = random_prompts([length for length, _ in _KINDS]), 0
     jobs = [(prompt, fields) for prompt, (_, fields) in zip(prompts, _KINDS, strict=True)]
     for together in [*([job] for job in jobs), jobs]:
         for number, (prompt, fields) in enumerate(together):
-            engine.receive(request(prompt, 3, first_id=10 * number, **fields))
+            own = None if number % 2 else adapter
+            engine.receive(request(prompt, max_tokens, first_id=10 * number, adapter=own, **fields))
         while not engine.idle:
             steps += bool(engine.step())
     assert not engine.scheduler.sequences

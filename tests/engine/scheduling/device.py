@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 import numpy as np
 from hypothesis import strategies as st
 
-from engine.messages import ALTERNATIVE, CANDIDATE
+from engine.messages import ALTERNATIVE, CANDIDATE, Finish
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Status
 from engine.step.limits import Capacity, Limits
-from engine.step.plan import LAST_SAMPLED
+from engine.step.plan import LAST_SAMPLED, NO_ADAPTER
 from engine.step.result import SearchResult, StepResult
 
-VOCABULARY = 9
+VOCABULARY, STOP = 9, 0
 
 
 def logprobs_after(context):
@@ -56,11 +56,13 @@ def cramped_scheduler(limits, spare_blocks, spare_states, prefix_caching):
 class Device:
     """Each cache cell and each state holds its whole prefix, so any wrong sharing shows."""
 
-    def __init__(self, limits):
-        self.limits = limits
+    def __init__(self, limits, draw=next_token):
+        self.limits, self.draw = limits, draw
         self.table = np.zeros((limits.num_slots, len(limits.windows), limits.group_columns), int)
         self.cache = defaultdict(lambda: [None] * limits.block_size)
         self.states, self.last_token, self.sample_index = {}, {}, {}
+        # The number of the adapter in each adapter slot.
+        self.adapters = {}
 
     def cell(self, slot, group, position):
         column, offset = divmod(position, self.limits.block_size)
@@ -116,18 +118,27 @@ class Device:
     def run(self, plan):
         assert 0 < len(plan.slots) <= self.limits.max_step_tokens + len(plan.beam_token_ids)
         self.catch_up(plan.table_changes, plan.block_copies)
+        if plan.accepted:
+            self.last_token |= zip(plan.accepted.slots, plan.accepted.tokens, strict=True)
         self.sample_index |= {setup.slot: setup.sample_index for setup in plan.sampler_setups}
-        for slot, position, token in zip(plan.slots, plan.positions, plan.token_ids, strict=True):
-            self.write(slot, position, self.last_token[slot] if token == LAST_SAMPLED else token)
+        for row, (slot, token) in enumerate(zip(plan.slots, plan.token_ids, strict=True)):
+            token = self.last_token[slot] if token == LAST_SAMPLED else token
+            # An adapter changes all KV, so its number goes into each token's.
+            if plan.adapter_slots is not None and plan.adapter_slots[row] != NO_ADAPTER:
+                token += VOCABULARY * self.adapters[plan.adapter_slots[row]]
+            self.write(slot, plan.positions[row], token)
         for slot, position in zip(plan.slots, plan.positions, strict=True):
             self.context(slot, position)
         if plan.states:
             self.update_states(plan)
+        tokens, guessed = [], plan.guesses.samples if plan.guesses else ()
         for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
             context = self.context(plan.slots[row], plan.positions[row])
-            self.last_token[slot] = next_token(context, self.sample_index[slot])
+            tokens.append(self.draw(context, self.sample_index[slot]))
+            if len(tokens) - 1 not in guessed:
+                self.last_token[slot] = tokens[-1]
         return StepResult(
-            token_ids=np.array([self.last_token[slot] for slot in plan.sample_slots], np.int32),
+            token_ids=np.array(tokens, np.int32),
             searches=[self.rank(plan, search) for search in plan.searches],
         )
 
@@ -140,6 +151,48 @@ class Device:
         best = sorted(found, key=lambda one: -one[2])[: search.num_candidates]
         alternatives = np.empty((len(search.scores), 0), ALTERNATIVE)
         return SearchResult(candidates=np.array(best, CANDIDATE), alternatives=alternatives)
+
+
+class Transcript:
+    """What a scheduler has sent to the pool."""
+
+    def __init__(self):
+        self.outputs, self.finishes = defaultdict(list), {}
+
+    def record(self, batches):
+        for batch in batches.values():
+            rows = zip(batch.sequence_ids, batch.token_ids, batch.finishes, strict=True)
+            for sequence_id, token, finish in rows:
+                assert sequence_id not in self.finishes
+                if finish < Finish.ABORTED:
+                    self.outputs[sequence_id].append(token)
+                if finish:
+                    self.finishes[sequence_id] = finish
+
+    def assert_equals(self, expected):
+        """`expected` has each sequence's whole output. One that was aborted has a part of it."""
+        assert len(self.finishes) == len(expected)
+        for sequence_id, output in enumerate(expected):
+            found, finish = self.outputs[sequence_id], self.finishes[sequence_id]
+            if finish == Finish.ABORTED:
+                assert found == output[: len(found)]
+            else:
+                assert found == output
+                assert finish == (Finish.STOP_TOKEN if STOP in output else Finish.LENGTH)
+
+
+def expected_output(message, sample_index, adapter=0):
+    tokens, output = message.prompt.tolist(), []
+    while len(output) < message.sampling.max_tokens and STOP not in output:
+        context = [token + VOCABULARY * adapter for token in tokens + output]
+        output.append(next_token(context, sample_index))
+    return output
+
+
+# A request's prompt, its `max_tokens` and its `n`.
+arrivals = st.tuples(
+    st.lists(st.integers(1, 2), min_size=1, max_size=16), st.integers(1, 16), st.integers(1, 5)
+)
 
 
 def audit_blocks(kv, slots):
@@ -158,7 +211,8 @@ def audit(scheduler):
     beam_slots = [slot for search in searches.running.values() for slot in search.live_slots]
     audit_blocks(scheduler.kv, [*running.sequences, *beam_slots])
     places = running.sequences, scheduler.waiting, searches.running, searches.queued
-    assert len(scheduler.sequences) == sum(map(len, places))
+    for_adapters = scheduler.adapters._waiting.values()
+    assert len(scheduler.sequences) == sum(map(len, (*places, *for_adapters)))
 
     def having(*statuses):
         return [one for one in scheduler.sequences.values() if one.status in statuses]

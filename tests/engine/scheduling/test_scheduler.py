@@ -1,4 +1,4 @@
-from collections import defaultdict, deque
+from collections import deque
 
 import pytest
 from hypothesis import given, settings
@@ -8,29 +8,19 @@ from engine.messages import Finish, SearchParams
 from engine.scheduling.sequence import Status
 from tests.engine.driving import request
 from tests.engine.scheduling.device import (
+    STOP,
     Device,
+    Transcript,
+    arrivals,
     audit,
     cache_kinds,
     cramped_scheduler,
+    expected_output,
     limits_of,
-    next_token,
     scheduler_of,
 )
 
-STOP = 0
 MAX_LENGTH = 32
-
-
-def expected_output(message, sample_index):
-    output = []
-    while len(output) < message.sampling.max_tokens and STOP not in output:
-        output.append(next_token(message.prompt.tolist() + output, sample_index))
-    return output
-
-
-arrivals = st.tuples(
-    st.lists(st.integers(1, 2), min_size=1, max_size=16), st.integers(1, 16), st.integers(1, 5)
-)
 
 
 @settings(max_examples=700)
@@ -51,23 +41,13 @@ def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
     limits = limits_of(MAX_LENGTH, sequences, sequences + spare_tokens, block_size, windows=windows)
     scheduler = cramped_scheduler(limits, spare_blocks, spare_states, caching)
     device, in_flight = Device(limits), deque()
-    expected, outputs, finishes = [], defaultdict(list), {}
-
-    def record(batches):
-        for batch in batches.values():
-            rows = zip(batch.sequence_ids, batch.token_ids, batch.finishes, strict=True)
-            for sequence_id, token, finish in rows:
-                assert sequence_id not in finishes
-                if finish != Finish.ABORTED:
-                    outputs[sequence_id].append(token)
-                if finish:
-                    finishes[sequence_id] = finish
+    expected, transcript = [], Transcript()
 
     def step():
         if scheduled := scheduler.schedule():
             in_flight.append((scheduled, device.run(scheduled.plan)))
         if len(in_flight) > (ahead if scheduled else 0):
-            record(scheduler.commit(*in_flight.popleft()))
+            transcript.record(scheduler.commit(*in_flight.popleft()))
         audit(scheduler)
 
     for event in events:
@@ -76,20 +56,14 @@ def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
             scheduler.add(message)
             expected += [expected_output(message, i) for i in range(message.n)]
         elif event is not None:
-            record(scheduler.abort([event]))
+            transcript.record(scheduler.abort([event]))
         step()
     for _ in range(50 * len(expected)):
         if scheduler.sequences or in_flight:
             step()
 
     assert scheduler.kv.num_free == scheduler.kv.capacity
-    assert len(finishes) == len(expected)
-    for sequence_id, output in enumerate(expected):
-        if finishes[sequence_id] == Finish.ABORTED:
-            assert outputs[sequence_id] == output[: len(outputs[sequence_id])]
-        else:
-            assert outputs[sequence_id] == output
-            assert finishes[sequence_id] == (Finish.STOP_TOKEN if STOP in output else Finish.LENGTH)
+    transcript.assert_equals(expected)
 
 
 def test_forks_hold_the_prompt_once():

@@ -1,0 +1,1 @@
+"""vLLM's routes that add and remove LoRA adapters."""

@@ -1,0 +1,129 @@
+"""Which LoRA adapters are on the device, and whose turn it is for a slot there.
+
+A sequence holds its adapter's slot from when it joins the scheduler's queue until it finishes. An
+adapter that has no slot takes one that nobody holds. If all are held, one is closed to newcomers,
+and comes free when its holders finish. So no running sequence is stopped, and none waits for ever.
+"""
+
+import logging
+import time
+from concurrent import futures
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from engine.messages import Adapter
+from engine.scheduling.sequence import Sequence
+from engine.step.executor import Executor
+
+_log = logging.getLogger("rayloom")
+
+# An idle engine waits so long for a load, and then looks at its messages again.
+_PAUSE_S = 0.002
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Slot:
+    index: int
+    adapter: Adapter | None = None
+    loading: futures.Future[bytes] | None = None
+    digest: bytes = b""
+    num_holders: int = 0
+    is_closed: bool = False
+    released_at: float = 0.0
+
+
+class Turn(NamedTuple):
+    """The sequences that wait no longer."""
+
+    granted: list[Sequence]
+    # Their adapter could not be loaded.
+    failed: list[Sequence]
+
+
+class AdapterTable:
+    def __init__(self, num_slots: int, executor: Executor | None) -> None:
+        self._executor = executor
+        self._slots = [_Slot(index=index) for index in range(num_slots)]
+        # The sequences of each adapter by id. The adapter that has waited longest comes first.
+        self._waiting: dict[Adapter, dict[int, Sequence]] = {}
+        self._has_changed = False
+        self.loads: list[futures.Future[bytes]] = []
+
+    @property
+    def has_work(self) -> bool:
+        return self._has_changed or bool(self.loads)
+
+    def add(self, sequence: Sequence) -> None:
+        assert sequence.request.adapter is not None
+        self._waiting.setdefault(sequence.request.adapter, {})[sequence.id] = sequence
+        self._has_changed = True
+
+    def remove(self, sequence: Sequence) -> None:
+        """Whether it holds a slot, waits for one, or has done neither yet."""
+        adapter, self._has_changed = sequence.request.adapter, True
+        if sequence.adapter_slot is not None:
+            slot = self._slots[sequence.adapter_slot]
+            slot.num_holders, slot.released_at = slot.num_holders - 1, time.monotonic()
+        elif adapter in self._waiting:
+            self._waiting[adapter].pop(sequence.id, None)
+            if not self._waiting[adapter]:
+                del self._waiting[adapter]
+
+    def take_turn(self, idle: bool) -> Turn:
+        if idle and not self._has_changed:
+            futures.wait(self.loads, _PAUSE_S, futures.FIRST_COMPLETED)
+        if not (self._has_changed or any(load.done() for load in self.loads)):
+            return Turn([], [])
+        failed = [one for slot in self._slots for one in self._finish_load(slot)]
+        # First, so that an adapter that has just come is not put out before it is used.
+        granted = self._grant()
+        self._find_room()
+        self.loads = [slot.loading for slot in self._slots if slot.loading]
+        self._has_changed = False
+        return Turn(granted + self._grant(), failed)
+
+    def _finish_load(self, slot: _Slot) -> list[Sequence]:
+        """Returns those that waited in vain."""
+        if not (slot.adapter and slot.loading and slot.loading.done()):
+            return []
+        adapter, load, slot.loading = slot.adapter, slot.loading, None
+        if (error := load.exception()) is None:
+            slot.digest = load.result()
+            return []
+        _log.error("The adapter %r cannot be loaded: %s", adapter.name, error)
+        slot.adapter, slot.released_at = None, 0.0
+        return list(self._waiting.pop(adapter, {}).values())
+
+    def _grant(self) -> list[Sequence]:
+        granted = []
+        for slot in self._slots:
+            if slot.adapter and not (slot.loading or slot.is_closed):
+                for sequence in self._waiting.pop(slot.adapter, {}).values():
+                    sequence.adapter_slot, sequence.adapter_digest = slot.index, slot.digest
+                    slot.num_holders += 1
+                    granted.append(sequence)
+        return granted
+
+    def _find_room(self) -> None:
+        """Load into the slots that nobody holds, and close a slot for each adapter that is left."""
+        ready = [slot for slot in self._slots if not slot.loading]
+        free = [slot for slot in ready if not slot.num_holders]
+        for slot in sorted(free, key=lambda slot: slot.released_at):
+            slot.is_closed = False
+            if homeless := self._homeless():
+                assert self._executor is not None
+                slot.adapter = min(homeless, key=self._best_priority)
+                slot.loading = self._executor.load_adapter(slot.index, slot.adapter)
+        held = [slot for slot in ready if slot.num_holders]
+        # One that is closed stays so, or slots could take turns at being closed and never empty.
+        held.sort(key=lambda slot: (not slot.is_closed, slot.num_holders))
+        wanted = len(self._homeless())
+        for place, slot in enumerate(held):
+            slot.is_closed = place < wanted
+
+    def _homeless(self) -> list[Adapter]:
+        housed = {slot.adapter for slot in self._slots}
+        return [adapter for adapter in self._waiting if adapter not in housed]
+
+    def _best_priority(self, adapter: Adapter) -> int:
+        return min(sequence.priority for sequence in self._waiting[adapter].values())

@@ -1,0 +1,46 @@
+"""Adapters for the tests, as `peft` writes them, and `peft`'s own answers for them."""
+
+import json
+from copy import copy, deepcopy
+
+import torch
+from safetensors.torch import save_file
+
+from engine.messages import Adapter
+
+
+def save_adapter(base, folder, seed=0, strength=0.3, **options):
+    """Returns a `Reference` of the base with it, whose `adapter` is what a request names."""
+    # Imported late, as it takes seconds.
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(seed)
+    options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options
+    tuned = copy(base)
+    tuned.model = get_peft_model(deepcopy(base.model), LoraConfig(**options)).eval()
+    with torch.no_grad():
+        for name, parameter in tuned.model.named_parameters():
+            if "lora_B" in name:
+                parameter *= strength
+    tuned.model.save_pretrained(folder, save_embedding_layers=False)
+    # Not its config, which has a set of names in another order each time.
+    weights = (folder / "adapter_model.safetensors").read_bytes()
+    tuned.identity = base.identity, weights, repr(sorted(options.items()))
+    tuned.adapter = Adapter(folder.name, str(folder))
+    return tuned
+
+
+def save_tensors(folder, tensors, **fields):
+    """An adapter that is put together by hand. The names start inside the model."""
+    folder.mkdir(parents=True, exist_ok=True)
+    named = {f"base_model.model.{name}": one.contiguous() for name, one in tensors.items()}
+    save_file(named, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | fields))
+    return Adapter(folder.name, str(folder))
+
+
+def save_zero_adapter(config, folder):
+    """For a model of which there is only a config."""
+    module, width = "model.layers.0.self_attn.o_proj", config.num_attention_heads * config.head_dim
+    a, b = torch.zeros(2, width), torch.zeros(config.hidden_size, 2)
+    return save_tensors(folder, {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b})
