@@ -64,7 +64,7 @@ WORKLOADS = {
     "editing": Workload(1, EDITS, 160),
     "chat": Workload(1, QUESTIONS, 100),
     "sampled chat": Workload(1, QUESTIONS, 100, 0.7),
-    "random prompts": Workload(1, [None] * 4, 64, 1),
+    "random prompts": Workload(1, [None] * 12, 32, 1),
     "32 users, chat": Workload(32, list(islice(cycle(QUESTIONS), 32)), 48, 0.7),
     "32 users, random prompts": Workload(32, [None] * 32, 48, 1),
 }
@@ -102,12 +102,20 @@ def run(server: Server, models: list[str], load: Workload, rounds: int) -> dict[
     return results
 
 
-def report(name: str, results: dict[str, list]) -> None:
+def count_guesses(server: Server, model: str) -> np.ndarray:
+    """Those that were right, and all."""
+    time.sleep(2)  # for the engine's next report
+    names = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
+    return np.array([server.metric(name, model_name=model) for name in names])
+
+
+def report(name: str, results: dict[str, list], guesses: dict[str, np.ndarray]) -> None:
     speeds = {key: sum(map(len, one[0])) / sum(one[1]) for key, one in results.items()}
     line = f"  {name}: {speeds['off']:.1f} tokens/s without"
     for method in [one for one in METHODS if one in results and one != "off"]:
         same = np.mean([a == b for a, b in zip(results[method][0], results["off"][0], strict=True)])
         line += f"; {method} {speeds[method] / speeds['off']:.2f} times, {same:.0%} the same"
+        line += ", {:.0f} of {:.0f} guesses right".format(*guesses[method])
     print(line, flush=True)
 
 
@@ -124,11 +132,15 @@ def measure_rayloom(options: argparse.Namespace) -> None:
         wait_until(lambda: all(map(server.is_healthy, METHODS)), 600)
         print("Rayloom")
         for name in options.workloads:
-            report(name, run(server, list(METHODS), WORKLOADS[name], options.rounds))
+            before = {one: count_guesses(server, one) for one in METHODS}
+            results = run(server, list(METHODS), WORKLOADS[name], options.rounds)
+            report(
+                name, results, {one: count_guesses(server, one) - before[one] for one in METHODS}
+            )
 
 
 def measure_peer(options: argparse.Namespace) -> None:
-    results = defaultdict(dict)
+    results, guesses = defaultdict(dict), defaultdict(dict)
     for method, config in METHODS.items():
         flags = ["--served-model-name", method, "--max-model-len", "2048", "--dtype", options.dtype]
         flags += ["--speculative-config", json.dumps(config)] if config else []
@@ -142,10 +154,12 @@ def measure_peer(options: argparse.Namespace) -> None:
                 continue
             ask(server, method, Workload(1, [], 8), QUESTIONS[0], 10**6)
             for name in options.workloads:
+                before = count_guesses(server, method)
                 results[name] |= run(server, [method], WORKLOADS[name], options.rounds)
+                guesses[name][method] = count_guesses(server, method) - before
     print("The peer")
     for name, found in results.items():
-        report(name, found)
+        report(name, found, guesses[name])
 
 
 def main() -> None:

@@ -129,6 +129,10 @@ def _check_engine(
         report.add("steps with graphs", steps.judge_answers(executor))
     with executor.graphs_off():
         report.add("steps without", steps.judge_answers(executor))
+    if executor.capacity.speculation:
+        report.add("steps with guesses", steps.judge_guesses(executor))
+    if executor.draft_runner:
+        report.add("steps with a draft", steps.judge_draft_model(executor))
 
     floor = Floor(runner, Loader(config, read_info(config), vision, ranks))
     print(f"\nThe device reads {floor.bytes_per_s / 1e9:,.0f} GB/s,", end=" ")

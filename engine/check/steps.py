@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
@@ -14,6 +15,11 @@ from engine.kernels.quantized import FP8
 from engine.kernels.twins.trials import Verdict
 from engine.messages import Generate, SamplingParams, ScoreKind, TokenBatch, TokenIds
 from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.slots import SlotTable
+from engine.scheduling.speculation.ngram import NgramProposer
+from engine.scheduling.speculation.proposer import Offer
+from engine.step.limits import Limits
+from engine.step.plan import Indices
 
 _PROMPT_LENGTHS, _OUTPUT_LENGTH = (3, 17, 64, 130, 600), 8
 # How far below the best a greedy token's log-probability may be when it is computed another way.
@@ -33,11 +39,36 @@ class StepShape(NamedTuple):
         return f"{self.sequences} decoding at {self.tokens} tokens"
 
 
+class _KnownAnswers(NgramProposer):
+    """Guesses the tokens of an earlier run, with the third of each step wrong."""
+
+    def __init__(self, running: SlotTable, texts: list[TokenIds]) -> None:
+        super().__init__(running, 1, 1)
+        self._texts = texts
+
+    def offer(self, slots: Indices, most: Indices) -> Offer:
+        return Offer(most, np.zeros(len(slots)))
+
+    def guess(self, slots: Indices, counts: Indices) -> list[Indices]:
+        guesses = []
+        for slot, count in zip(slots, counts, strict=True):
+            text = self._texts[self._running.sequence_id[slot]]
+            guesses.append(text[self._running.num_tokens[slot] :][:count].astype(np.int64))
+            guesses[-1][2:3] = guesses[-1][2:3] == 0
+        return guesses
+
+
 class _Driver:
     """A new engine on a warm executor. It has no prefix cache, so all work is really done."""
 
-    def __init__(self, executor: LocalExecutor) -> None:
-        self.engine = Engine(Scheduler(executor.capacity, False, executor=executor), executor)
+    def __init__(self, executor: LocalExecutor, guesses: bool = False) -> None:
+        """With `guesses`, it makes as many as it may, whether they pay or not."""
+        capacity, speculation = executor.capacity, None
+        if guesses and (speculation := capacity.speculation):
+            config = speculation.config.model_copy(update={"adaptive": False})
+            speculation = replace(speculation, config=config)
+        capacity = replace(capacity, speculation=speculation)
+        self.engine = Engine(Scheduler(capacity, False, executor=executor), executor)
         self._vocabulary = executor.runner.model.shape.vocab_size
         self._rng = np.random.default_rng(0)
 
@@ -63,9 +94,37 @@ class _Driver:
 
 def judge_answers(executor: LocalExecutor) -> Verdict:
     """Decode a mixed batch greedily, and then score each text in one pass with no graphs."""
-    runner, driver = executor.runner, _Driver(executor)
-    max_tokens = min(_OUTPUT_LENGTH, runner.limits.max_model_len // 3) or 1
-    longest = max(runner.limits.max_model_len - max_tokens - 1, 1)
+    return _judge_texts(executor, _decode(_Driver(executor)))
+
+
+def judge_guesses(executor: LocalExecutor) -> Verdict:
+    """The same with guesses. They are of known answers, as few others would be right."""
+    driver = _Driver(executor, guesses=True)
+    scheduler = driver.engine.scheduler
+    assert scheduler.speculator is not None
+    scheduler.speculator.proposer = _KnownAnswers(scheduler.running, _decode(_Driver(executor)))
+    return _judge_guessing(executor, driver)
+
+
+def judge_draft_model(executor: LocalExecutor) -> Verdict:
+    return _judge_guessing(executor, _Driver(executor, guesses=True))
+
+
+def _judge_guessing(executor: LocalExecutor, driver: _Driver) -> Verdict:
+    passed, finding = _judge_texts(executor, _decode(driver))
+    stats = driver.engine.snapshot.stats()
+    right = f"{stats['accepted_tokens']} of {stats['draft_tokens']} guesses were right"
+    return Verdict(passed, f"{finding}, and {right}")
+
+
+def _output_length(limits: Limits) -> int:
+    return min(_OUTPUT_LENGTH, limits.max_model_len // 3) or 1
+
+
+def _decode(driver: _Driver) -> list[TokenIds]:
+    """Each of some random prompts, with its output."""
+    max_tokens = _output_length(limits := driver.engine.scheduler.limits)
+    longest = max(limits.max_model_len - max_tokens - 1, 1)
     prompts = [driver.random_prompt(min(length, longest)) for length in _PROMPT_LENGTHS]
     batches: list[TokenBatch] = []
     outputs = defaultdict(list)
@@ -76,18 +135,21 @@ def judge_answers(executor: LocalExecutor) -> Verdict:
     for batch in (*batches, *iter(driver.next_batch, None)):
         for number, token in zip(batch.sequence_ids.tolist(), batch.token_ids, strict=True):
             outputs[number].append(token)
+    return [np.append(prompt, outputs[number]) for number, prompt in enumerate(prompts)]
 
-    shortfalls = []
+
+def _judge_texts(executor: LocalExecutor, texts: list[TokenIds]) -> Verdict:
+    runner, driver, shortfalls = executor.runner, _Driver(executor), []
     with executor.graphs_off():
-        for number, prompt in enumerate(prompts):
-            driver.add(number, np.append(prompt, outputs[number]), 1, scored=True)
+        for number, text in enumerate(texts):
+            driver.add(number, text, 1, scored=True)
             found = (batch.scores for batch in iter(driver.next_batch, None))
             scores = np.concatenate([some for some in found if some is not None])
             own, best = (
                 scores["logprob"][scores["kind"] == kind]
                 for kind in (ScoreKind.PROMPT_TOKEN, ScoreKind.ALTERNATIVE)
             )
-            shortfalls += (best - own)[-max_tokens:].tolist()
+            shortfalls += (best - own)[-_output_length(runner.limits) :].tolist()
     worst, limit = np.max(shortfalls), _TOLERANCES[runner.kv_spec.dtype]
     finding = f"{len(shortfalls)} greedy tokens are within {worst:.2g} of the best (limit {limit})"
     return Verdict(bool(worst <= limit), finding)

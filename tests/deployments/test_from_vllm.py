@@ -106,6 +106,27 @@ def test_a_value_means_the_same_as_a_flag_and_as_a_key(key, text, value):
 
 
 @pytest.mark.parametrize(
+    "line",
+    [
+        """-sc '{"method": "draft_model", "model": "d", "num_speculative_tokens": 3}'""",
+        "-sc.model d -sc.num_speculative_tokens 3",
+        "--spec-model d --spec-tokens 3",
+        "--speculative-model d --num-speculative-tokens=3",
+        """--spec-tokens 3 --speculative_config '{"model": "d", "revision": null}'""",
+    ],
+)
+def test_each_way_to_ask_for_a_draft_model_is_taken(line):
+    expected = Config(model="m", speculative_config={"model": "d", "num_speculative_tokens": 3})
+    assert config_of(f"m {line}") == expected
+
+
+def test_adapters_are_named_in_both_of_vllms_forms():
+    as_json = """'{"name": "b", "path": "org/b", "base_model_name": "m"}'"""
+    config = config_of(f"m --enable-lora --lora-modules a=/x=1 {as_json} --max-cpu-loras 9")
+    assert [(one.name, one.path) for one in config.lora_modules] == [("a", "/x=1"), ("b", "org/b")]
+
+
+@pytest.mark.parametrize(
     ("line", "settings"),
     [
         ("--kv-cache-memory 1K", {"kv_cache_memory_bytes": 1024}),

@@ -18,7 +18,7 @@ KINDS = [
     FEW,
     SEEDED | {"n": 2, "top_p": 0.9},
     FEW | SEEDED | {"frequency_penalty": 0.01, "stop": ["VVWXY"], "min_tokens": 150},
-    FEW | SEEDED | {"structured_outputs": {"regex": "(V[WX]Y?)+"}},
+    SEEDED | {"structured_outputs": {"regex": "(V[WX]Y?){150}"}, "ignore_eos": False},
 ]
 BODIES = [completion([5, 6, 7], 200, return_token_ids=True, **kind) for kind in KINDS]
 
@@ -56,7 +56,7 @@ def server(small_model, tuned, tmp_path_factory):
             engine_cpus=0.25,
             engine_threads=1,
             max_model_len=256,
-            num_gpu_blocks_override=50,
+            num_gpu_blocks_override=30,
         )
         wait_until(lambda: all(map(server.is_healthy, METHODS)), 180)
         yield server

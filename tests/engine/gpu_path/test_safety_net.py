@@ -1,5 +1,6 @@
 """A broken kernel costs speed and nothing else, and `rayloom check` finds it."""
 
+import re
 import sys
 from unittest.mock import patch
 
@@ -16,6 +17,8 @@ from engine.execution.cpu_graph import CpuGraph  # noqa: E402
 from engine.execution.startup.observing import observe  # noqa: E402
 from engine.kernels.twins.backend import TorchKernels  # noqa: E402
 from engine.kernels.twins.trials import judge, kernels_used  # noqa: E402
+from engine.scheduling.speculation.speculator import Speculator  # noqa: E402
+from tests.adapters import save_adapter  # noqa: E402
 from tests.engine.driving import generate, random_prompts, start  # noqa: E402
 from tests.families import save_family  # noqa: E402
 from tests.models import SERVABLE_VOCABULARY, save_tiny  # noqa: E402
@@ -160,10 +163,42 @@ def test_check_passes_on_this_cpu(small_model, capsys):
 def test_check_tries_the_kernels_of_experts_and_states(small_model, tmp_path, capsys):
     save_family(tmp_path, "qwen3_5_moe_text", vocab_size=SERVABLE_VOCABULARY)
     small_model.tokenizer.save_pretrained(tmp_path)
-    status, report = run_check(capsys, str(tmp_path), "-q", "int8", "--kv-cache-dtype", "fp8")
+    status, report = run_check(
+        capsys, str(tmp_path), "-q", "int8", "--kv-cache-dtype", "fp8", "--enable-lora"
+    )
     assert (status, report.splitlines()[-1]) == (0, "No faults.")
-    for line in ("route", "mix_experts", "convolve", "delta_rule", "steps with graphs"):
+    for line in (
+        "route",
+        "mix_experts",
+        "convolve",
+        "delta_rule",
+        "add_adapters",
+        "steps with graphs",
+    ):
         assert f"ok    {line} " in report
+
+
+def test_check_tries_guesses_and_fails_if_wrong_ones_are_kept(small_model, capsys, monkeypatch):
+    monkeypatch.setattr("engine.check.steps.timed_shapes", lambda _: [])
+    flags = small_model.name, "--dtype=float32", "--spec-model", small_model.name
+    status, report = run_check(capsys, *flags)
+    assert (status, report.splitlines()[-1]) == (0, "No faults.")
+    counts = re.findall(r"ok    steps with [ag].* (\d+) of (\d+) guesses were right", report)
+    [(known_right, known), (draft_right, drafted)] = [map(int, pair) for pair in counts]
+    assert (0 < known_right < known, 0 < draft_right == drafted) == (True, True)
+
+    monkeypatch.setattr(Speculator, "judge", lambda *_: None)
+    status, report = run_check(capsys, *flags)
+    assert (status, report.splitlines()[-1].startswith("Faults: steps with guesses")) == (1, True)
+
+
+def test_a_wrong_kernel_for_adapters_is_replaced(tiny_llama, like_a_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.kernels.gpu.adapters.add_adapters", lambda *_: None)
+    monkeypatch.setattr("engine.execution.startup.kernels.kernels_used", lambda _: ["add_adapters"])
+    tuned, job = save_adapter(tiny_llama, tmp_path), {"prompt": [5, 6, 7], "max_tokens": 6}
+    engine = start(tiny_llama.name, enable_lora=True)
+    assert engine.executor.fallbacks == ("add_adapters",)
+    assert generate(engine, [job | {"adapter": tuned.adapter}]) == [tuned.greedy(**job)]
 
 
 def test_check_fails_on_a_broken_kernel(small_model, two_broken_kernels, capsys, monkeypatch):
