@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.e2e.server import Server, wait_until
+from tests.engine.driving import generate, random_prompts, start
 from tests.models import SMOLLM
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -139,6 +140,28 @@ def measure_rayloom(options: argparse.Namespace) -> None:
             )
 
 
+def time_the_choice(options: argparse.Namespace) -> None:
+    """All that speculation costs a step without guesses. It is far below the noise of a server."""
+    sizes = {"block_size": 16, "max_model_len": 256, "dtype": options.dtype}
+    engine = start(options.model, speculative_config=METHODS["ngram"], **sizes)
+    guess, seconds = engine.scheduler.speculator.guess, []
+
+    def timed(*arguments):
+        began = time.perf_counter()
+        guessed = guess(*arguments)
+        seconds.append(time.perf_counter() - began)
+        return guessed
+
+    engine.scheduler.speculator.guess = timed
+    for users in (1, 32):
+        jobs = [{"prompt": one, "max_tokens": 16} for one in random_prompts([8] * users, 49000)]
+        seconds.clear()
+        began = time.perf_counter()
+        generate(engine, [job | {"temperature": 1} for job in jobs])
+        choosing, share = 1e3 * np.mean(seconds), sum(seconds) / (time.perf_counter() - began)
+        print(f"  {users} users: choosing the guesses takes {choosing:.2f} ms a step, {share:.2%}")
+
+
 def measure_peer(options: argparse.Namespace) -> None:
     results, guesses = defaultdict(dict), defaultdict(dict)
     for method, config in METHODS.items():
@@ -171,6 +194,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="Of each workload's prompts.")
     options = parser.parse_args()
     measure_rayloom(options)
+    time_the_choice(options)
     if options.peer:
         measure_peer(options)
 

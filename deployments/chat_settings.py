@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from deployments.config import Config
 from engine.config import StartupError
-from engine.models.files import one_line
+from engine.models.checkpoints.files import one_line
 from postprocess.markup.formats import CALL_FORMATS, REASONING_FORMATS
 from preprocess.prompts import RESERVED_TEMPLATE_VARIABLES
 

@@ -13,8 +13,8 @@ from deployments.garbage import collection_paused
 from deployments.tokenizer import load_tokenizer
 from engine.config import StartupError
 from engine.messages import Catalogue
-from engine.models.files import one_line, read_json
-from engine.models.overrides import read_config_fields
+from engine.models.checkpoints.files import one_line, read_json
+from engine.models.checkpoints.overrides import read_config_fields
 from preprocess.families import family_of
 from preprocess.families.family import Family
 from preprocess.prompts import PromptEncoder

@@ -3,7 +3,7 @@
 from deployments.config import Config
 from deployments.garbage import collection_paused
 from engine.config import StartupError
-from engine.models.files import one_line
+from engine.models.checkpoints.files import one_line
 
 with collection_paused():
     from transformers import AutoTokenizer, TokenizersBackend

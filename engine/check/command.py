@@ -25,7 +25,7 @@ from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.compiler.target import host_target
 from engine.kernels.twins.trials import Verdict, judge, kernels_used
 from engine.messages import VisionSpec
-from engine.models.files import one_line
+from engine.models.checkpoints.files import one_line
 from engine.models.info import read_info
 from engine.models.loading import Loader
 from engine.sharding.ranks import ALONE, Ranks

@@ -16,11 +16,11 @@ from engine.execution.startup.device import choose_dtype
 from engine.execution.startup.kernels import KernelChooser, first_kernels
 from engine.execution.startup.memory import check_weights_fit
 from engine.layers.context import Scope
+from engine.models.checkpoints.weights import open_weights
 from engine.models.classes import ModelClass
 from engine.models.formats import Floats
 from engine.models.info import ModelInfo, read_info
 from engine.models.loading import Loader
-from engine.models.weights import open_weights
 from engine.sharding.ranks import ALONE
 
 # It gives [rows, hidden size].

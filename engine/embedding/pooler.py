@@ -7,7 +7,7 @@ from torch.nn.functional import linear, normalize
 from engine.config import EngineConfig
 from engine.embedding.packing import PackedInputs
 from engine.embedding.recipe import Dense, Recipe
-from engine.models.weights import open_weights
+from engine.models.checkpoints.weights import open_weights
 
 
 class Pooler:

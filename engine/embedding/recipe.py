@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from engine.config import EngineConfig, StartupError
-from engine.models.files import read_json
+from engine.models.checkpoints.files import read_json
+from engine.models.checkpoints.overrides import read_config_fields
 from engine.models.info import longest_contexts, read_config
-from engine.models.overrides import read_config_fields
 from engine.models.refusals import refuse_unless
 
 # The switch that older files have for each mode, in the order in which their results are joined.

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from engine.config import EngineConfig, StartupError
+from engine.models.checkpoints.files import one_line
+from engine.models.checkpoints.weights import Checkpoint
 from engine.models.families import WRAPPERS
-from engine.models.files import one_line
 from engine.models.refusals import refuse_unless
-from engine.models.weights import Checkpoint
 
 _USES_SAFETENSORS = {"safetensors": True, "pt": False}
 # The ends of names that only a quantized layer has.
@@ -88,6 +88,8 @@ class ModelClass:
                 weights_only=True,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                # If peft is installed, it looks for an adapter's file, and not in `cache_dir`.
+                adapter_kwargs={"cache_dir": config.download_dir},
                 **config.hub_options,
             )
         except Exception as error:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.config import EngineConfig, StartupError
-from engine.models.files import read_json
+from engine.models.checkpoints.files import read_json
 from engine.models.info import ModelInfo, longest_contexts, read_config, read_info
 
 

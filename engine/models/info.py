@@ -7,10 +7,10 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from engine.config import EngineConfig, StartupError
+from engine.models.checkpoints.files import one_line
+from engine.models.checkpoints.overrides import read_config_fields
 from engine.models.families import FAMILIES, WRAPPERS, Family
-from engine.models.files import one_line
 from engine.models.formats import AT_LOAD, Floats, format_of
-from engine.models.overrides import read_config_fields
 from engine.models.refusals import refuse_unless
 
 

@@ -12,13 +12,13 @@ from engine.kernels.twins.backend import TorchKernels
 from engine.layers.adapters import AdapterStore, MatrixShape
 from engine.layers.context import Scope
 from engine.messages import VisionSpec
+from engine.models.checkpoints.weights import ShapesOnly, open_weights
 from engine.models.classes import ModelClass
 from engine.models.families import Family
 from engine.models.formats import AT_LOAD, Floats
 from engine.models.info import ModelInfo
 from engine.models.interface import Model
 from engine.models.tower import VisionTower
-from engine.models.weights import ShapesOnly, open_weights
 from engine.sharding.ranks import ALONE, Ranks
 
 # Where checkpoints keep the text model and its head.

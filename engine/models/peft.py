@@ -25,9 +25,9 @@ from engine.layers.adapters import (
     rank_limit,
 )
 from engine.layers.context import Shape
-from engine.models.files import MissingFile, model_file, read_json
+from engine.models.checkpoints.files import MissingFile, model_file, read_json
+from engine.models.checkpoints.weights import blaming, shapes_in
 from engine.models.loading import TEXT_MODELS
-from engine.models.weights import blaming, shapes_in
 
 CONFIG_FILE, WEIGHT_FILES = (
     "adapter_config.json",

@@ -16,7 +16,7 @@ from engine.kernels.interface import AttentionSpec
 from engine.layers.adapters import AdapterStore
 from engine.layers.context import ForwardContext
 from engine.layers.shape import ModelShape
-from engine.models.files import one_line
+from engine.models.checkpoints.files import one_line
 from engine.models.refusals import refuse_unless
 
 _NAME = "rayloom"

@@ -12,6 +12,9 @@ from tests.models import SERVABLE_VOCABULARY
 from tests.packing import pack
 from tests.vision import chat, noise
 
+# `tests/engine` checks all of this without a server.
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def served(small_model, tmp_path_factory):
@@ -51,7 +54,6 @@ def test_text_is_served_and_images_are_refused_by_name(served):
         create(model="", messages=chat(["Hello", noise(20, 20)]), max_tokens=3)
 
 
-@pytest.mark.long
 def test_a_stream_goes_on_after_its_engine_dies(served):
     (server, reference), [prompt], tokens = served, random_prompts([20], seed=2), []
     paced.set_shortest_step(server, 0.05)

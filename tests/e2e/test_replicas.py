@@ -173,6 +173,7 @@ def hit_rate_over_conversations(server, seed):
     return hits / queries
 
 
+@pytest.mark.long
 def test_two_engines_hit_their_caches_about_as_often_as_one(server):
     before = {engine["pid"]: engine["prefix_cache_hits"] for engine in server.engines()}
     with_two = hit_rate_over_conversations(server, seed=1)

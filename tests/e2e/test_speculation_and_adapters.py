@@ -103,6 +103,7 @@ def test_three_adapters_and_their_base_in_one_batch_equal_peft(server, small_mod
     assert found == [one.greedy([5, 6, 7], 40) for one in (*tuned[:3], small_model)]
 
 
+@pytest.mark.long
 def test_nothing_changes_when_the_engines_die_and_the_next_have_a_new_adapter(
     server, without, tuned
 ):

@@ -142,6 +142,12 @@ def test_a_crowd_is_unchanged(tiny_llama, speculation, without, settings, as_on_
     assert bool(engine.snapshot.stats()["preemptions"]) == bool(settings)
 
 
+def test_a_transformers_class_is_unchanged(tiny_llama, speculation, without):
+    engine = guessing(tiny_llama.name, speculation, model_impl="transformers")
+    assert answers(engine, JOBS[:5]) == {key: one for key, one in without.items() if key < 50}
+    assert accepted(engine) > 30
+
+
 def test_two_ranks_are_unchanged(tiny_llama, speculation, without):
     with sharded(tiny_llama.name, 2, None, TOKEN_BYTES, speculative_config=speculation) as engine:
         assert answers(engine, JOBS) == without

@@ -65,11 +65,11 @@ def test_samples_share_a_prefill_and_then_go_their_own_ways(engine, hybrid):
 def test_a_row_that_is_fed_again_for_a_late_mask_counts_once(engine, hybrid, monkeypatch):
     plan_masks, steps, skipped = scheduler.plan_masks, count(), []
 
-    def with_some_late(step, running, searches):
+    def with_some_late(step, running, *others):
         late = list(step.grammars.values()) if next(steps) % 3 == 1 else []
         for grammar in late:
             grammar.ready = False
-        masks = plan_masks(step, running, searches)
+        masks = plan_masks(step, running, *others)
         for grammar in late:
             grammar.ready = True
         skipped.extend(masks.skipped_samples)

@@ -10,7 +10,7 @@ import torch
 from engine.config import EngineConfig, StartupError
 from engine.kernels.cpu.compiler.target import host_target
 from engine.kernels.quantized import Encoding
-from engine.models.files import one_line
+from engine.models.checkpoints.files import one_line
 
 _log = logging.getLogger("rayloom")
 

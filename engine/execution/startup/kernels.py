@@ -18,7 +18,7 @@ from engine.kernels.twins.backend import TorchKernels
 from engine.kernels.twins.products import PlainProduct
 from engine.kernels.twins.trials import Verdict, judge, judge_product, kernels_used
 from engine.kernels.twins.workload import Workload
-from engine.models.files import one_line
+from engine.models.checkpoints.files import one_line
 from engine.models.interface import Model
 from engine.sharding.ranks import Ranks
 

@@ -20,8 +20,8 @@ from engine.kernels.quantized import FP8
 from engine.kernels.twins.trials import Verdict
 from engine.layers.shape import ModelShape
 from engine.messages import VisionSpec
+from engine.models.checkpoints.files import one_line
 from engine.models.draft import draft_config
-from engine.models.files import one_line
 from engine.models.info import ModelInfo, read_info
 from engine.models.interface import Model
 from engine.models.loading import Loader

@@ -84,9 +84,10 @@ def test_two_hundred_samples_of_varied_schemas_validate(server):
             jsonschema.validate(json.loads(choice.text), schema)
 
 
-def test_a_fuzzer_finds_no_5xx_and_no_answer_outside_the_description(server, tmp_path):
+@pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.long)])
+def test_a_fuzzer_finds_no_5xx_and_no_answer_outside_the_description(server, tmp_path, examples):
     before = server.total("generated_tokens")
-    fuzz(server, tmp_path, "--max-examples=60", "--exclude-path=/v1/embeddings")
+    fuzz(server, tmp_path, f"--max-examples={examples}", "--exclude-path=/v1/embeddings")
     assert server.total("generated_tokens") > before
 
 

@@ -47,7 +47,13 @@ def test_beams_equal_transformers(tiny_family, name):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_on_a_gpu.py captures real graphs")
-@pytest.mark.parametrize("name", ["gpt_oss", "olmo3", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "olmo3",
+        *(pytest.param(one, marks=pytest.mark.long) for one in ("gpt_oss", "qwen3_5_moe_text")),
+    ],
+)
 def test_triton_at_a_graphs_shapes_equals_transformers(tiny_family, name, triton_unchecked):
     reference = tiny_family(name)
     engine = start(reference.name, max_num_seqs=2, max_num_beams=1, max_num_batched_tokens=21)

@@ -18,7 +18,9 @@ from transformers.utils.hub import hf_api
 from deployments.config import Config
 from deployments.model_card import read_model
 from engine.config import StartupError
-from engine.models.files import read_json
+from engine.messages import Adapter
+from engine.models.checkpoints.files import read_json
+from tests.adapters import save_adapter
 from tests.engine.driving import generate, start
 
 # transformers keeps one for good, so it is made before any test changes the address.
@@ -116,6 +118,14 @@ def break_the_hub(request, hub, monkeypatch):
             yield lambda: setattr(hub, "failure", request.param)
         else:
             yield lambda: point_at(deaf.getsockname()[1], monkeypatch)
+
+
+def test_an_adapter_comes_from_the_hub_by_name(hub, small_model, tmp_path):
+    tuned = save_adapter(small_model, folder := tmp_path / "adapter")
+    hub.folder, job = folder, {"prompt": [5, 6], "max_tokens": 9}
+    read_model(Config(model=small_model.name, lora_modules=[f"tuned={NAME}"]))
+    engine = start(small_model.name, enable_lora=True, max_model_len=64)
+    assert generate(engine, [job | {"adapter": Adapter("tuned", NAME)}]) == [tuned.greedy(**job)]
 
 
 def served(**settings):

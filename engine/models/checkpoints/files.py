@@ -9,7 +9,7 @@ from huggingface_hub import is_offline_mode
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from engine.config import EngineConfig, StartupError
-from engine.models import hub
+from engine.models.checkpoints import hub
 
 
 class MissingFile(StartupError):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from engine.config import EngineConfig, StartupError
 from engine.layers.context import Shape, Weights
-from engine.models.files import MissingFile, is_on_disk, model_file, one_line, read_json
+from engine.models.checkpoints.files import MissingFile, is_on_disk, model_file, one_line, read_json
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 _FILES = {"auto": (_SAFETENSORS, _PICKLE), "safetensors": (_SAFETENSORS,), "pt": (_PICKLE,)}
