@@ -29,10 +29,8 @@ from engine.models.checkpoints.files import MissingFile, model_file, read_json
 from engine.models.checkpoints.weights import blaming, shapes_in
 from engine.models.loading import TEXT_MODELS
 
-CONFIG_FILE, WEIGHT_FILES = (
-    "adapter_config.json",
-    ("adapter_model.safetensors", "adapter_model.bin"),
-)
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"
 # Each of these makes an adapter more than a pair of matrices for each module.
 _LACKING = (
     *("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "layer_replication"),
@@ -98,7 +96,7 @@ class PeftAdapter:
                 raise StartupError(f"{module} has rank {pair.rank}, and max_lora_rank is {limit}")
             self._pairs[name].append(pair)
 
-    def read(self) -> tuple[dict[str, Callable[[], Factors]], bytes]:
+    def read(self) -> tuple[Mapping[str, Callable[[], Factors]], bytes]:
         """What makes each matrix's factors, and a digest that only equal adapters share."""
         with blaming(self._file):
             # Not mapped, or overwriting the file meanwhile would end this process.
@@ -111,9 +109,8 @@ class PeftAdapter:
             raise StartupError(f"{self._file.name} was changed while it was read")
         digest = hashlib.sha256(data)
         digest.update(self._scaling.model_dump_json().encode())
-        return {
-            name: partial(self._factors, name, tensors) for name in self._pairs
-        }, digest.digest()
+        makers = {name: partial(self._factors, name, tensors) for name in self._pairs}
+        return makers, digest.digest()
 
     def _place(self, module: str, a: str, b: str) -> tuple[str, _Pair]:
         """The matrix that a module's tensors are for."""
@@ -126,10 +123,8 @@ class PeftAdapter:
             # PEFT wraps the module once for each of its parameters, and does not say for which.
             down = self._shapes.get(f"{stack}.down_proj")
             parameter = "down_proj" if down and down[1:] == (outputs, inputs) else "gate_up_proj"
-            name, module = (
-                f"{stack}.{parameter}",
-                f"{module.replace('.base_layer', '')}.{parameter}",
-            )
+            module = f"{module.replace('.base_layer', '')}.{parameter}"
+            name = matrix_name(module)
         in_text_model = module.partition("layers.")[0].removesuffix(".") in ("", *TEXT_MODELS)
         if not in_text_model or (shape := self._shapes.get(name)) is None:
             raise StartupError(

@@ -12,7 +12,7 @@ from tests.models import SERVABLE_VOCABULARY
 from tests.packing import pack
 from tests.vision import chat, noise
 
-# `tests/engine` checks all of this without a server.
+# In CI, `tests/engine/test_states.py` checks such a model without a server.
 pytestmark = pytest.mark.long
 
 
