@@ -171,9 +171,10 @@ def test_serve_run_names_the_cause_of_an_engines_failed_start(small_model):
     [
         (["--max-num-seqs=0"], "rayloom: max_num_seqs: Input should be greater than"),
         (["--max-model-len=99999"], "rayloom: max_model_len is 99999, over the model's 16384"),
-        (
+        pytest.param(
             ["--kv-cache-memory-bytes=100k", "--max-model-len=500"],
             "rayloom: too little memory: the KV cache holds",
+            marks=pytest.mark.long,
         ),
     ],
     ids=["bad value", "bad for the model", "too little memory"],

@@ -186,6 +186,7 @@ def test_two_engines_hit_their_caches_about_as_often_as_one(server):
     assert with_two >= with_one - 0.1
 
 
+@pytest.mark.long
 def test_going_to_two_engines_and_back_breaks_no_stream(shared_server, small_model):
     server = with_replicas(shared_server, engines=1)
     go_to_two_replicas_and_back(

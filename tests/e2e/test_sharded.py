@@ -10,6 +10,9 @@ from tests.beams import assert_same_beams
 from tests.e2e.prompts import TEXTS
 from tests.e2e.server import Server
 
+# In CI, `tests/engine/sharding` runs several ranks without a server.
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def server(smollm):

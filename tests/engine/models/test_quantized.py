@@ -136,7 +136,7 @@ def test_random_weights_take_the_configs_format(tiny_family, tmp_path, format):
     tiny_family("mixtral").model.config.save_pretrained(tmp_path)
     edit_config(tmp_path, quantization_config=FORMATS[format][0])
     engine = start(tmp_path, load_format="dummy")
-    experts = engine.executor.runner.model.layers[0].mlp.down
+    experts = engine.executor.runner.model.layers[0].mlp.down.experts
     assert experts.packed.dtype == {"awq": torch.int32, "fp8-block": FP8}[format]
     assert len(set(generate(engine, [{"prompt": [5], "max_tokens": 12, "temperature": 1}])[0])) > 6
 
