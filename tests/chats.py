@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from deployments.config import Config
 from engine.snapshot import Room
-from tests.models import SMOLLM
+from harness.models.text import SMOLLM
 from tests.reading import Reading, setup_of
 
 SMOLLM3, GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"

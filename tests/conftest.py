@@ -18,7 +18,8 @@ if not torch.cuda.is_available():
 
         interpreter.speed_up()
 
-from tests import families, models, vision
+from harness.models import text, vision
+from tests import families
 
 settings.register_profile(
     "seeded",
@@ -42,7 +43,7 @@ def pytest_sessionfinish():
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
-    return models.save_tiny(tmp_path_factory.mktemp("llama"), "llama")
+    return text.save_tiny(tmp_path_factory.mktemp("llama"), "llama")
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +53,7 @@ def tiny_family(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm():
-    return models.Reference(models.SMOLLM)
+    return text.Reference(text.SMOLLM)
 
 
 @pytest.fixture(scope="session")
@@ -67,4 +68,4 @@ def tiny_vision(request, tiny_vision_models):
 
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
-    return models.save_servable(tmp_path_factory.mktemp("small"))
+    return text.save_servable(tmp_path_factory.mktemp("small"))

@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
-from tests.models import TINY, Reference, save_shaken, save_tiny
+from harness.models.text import TINY, Reference, save_shaken, save_tiny
 
 # transformers has the delta rule twice. In float32, its chunked form is up to 4e-4 away from its
 # plain loop in these models' logits, so the loop is the reference.

@@ -22,10 +22,10 @@ from deployments.transport.endpoint import Report
 from deployments.transport.fleet import Member, Peers
 from engine.embedding.core import EmbeddingEngine
 from engine.messages import Abort, VectorBatch
+from harness.engine.driving import start
 from postprocess.messages import Open
 from postprocess.table import StreamTable
 from postprocess.vocabulary import Vocabulary
-from tests.engine.driving import start
 from tests.reading import Reading, path_of, setup_of
 
 # Its replicas never answer, so that a dispatcher has only the members that a test gives it.

@@ -4,7 +4,7 @@ from itertools import count
 
 import torch
 
-from tests import answers
+from harness.models import answers
 
 
 def test_an_answer_is_worked_out_again_only_for_other_inputs_or_libraries(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from aiohttp import web
 
 @contextlib.contextmanager
 def scripted_server():
-    from tests.e2e.server import free_port, wait_until
+    from harness.serving.server import free_port, wait_until
 
     port = free_port()
 

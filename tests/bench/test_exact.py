@@ -6,8 +6,8 @@ import pytest
 from bench.errors import BenchError
 from bench.workload.counting import Ruler
 from bench.workload.exact import ExactPrompts
-from tests.bench.tokenizing import NAMES, as_served, tokenizer_of
-from tests.models import SMOLLM
+from harness.models.text import SMOLLM
+from harness.models.tokenizing import NAMES, as_served, tokenizer_of
 
 CASES = [(name, False) for name in NAMES] + [(SMOLLM, True), ("byte-fallback", True)]
 each_case = pytest.mark.parametrize(("name", "chat"), CASES)

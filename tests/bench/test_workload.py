@@ -9,9 +9,9 @@ from PIL import Image
 from bench.errors import BenchError
 from bench.workload import requests
 from deployments.cli import make_parser
-from tests.bench.tokenizing import as_served, tokenizer_of
-from tests.models import SMOLLM
-from tests.vision import SMOLVLM
+from harness.models.text import SMOLLM
+from harness.models.tokenizing import as_served, tokenizer_of
+from harness.models.vision import SMOLVLM
 
 TEXTS = ['Say "hi",\nplease.', "Qu'est-ce qu'un métier à tisser ?", "a\u2028b 🦜"]
 RECORDS = [{"prompt": text, "output_tokens": 5} for text in TEXTS]

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from harness.models.embedding import MINILM, sentence_transformer
+from harness.serving.server import Server, wait_until
 from tests.chats import SMOLLM3
-from tests.e2e.server import Server, wait_until
-from tests.embedding import MINILM, sentence_transformer
 
 agents = pytest.importorskip("agents")
 pydantic_ai = pytest.importorskip("pydantic_ai")

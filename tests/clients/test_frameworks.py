@@ -7,9 +7,9 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
+from harness.models.text import SMOLLM
+from harness.serving.server import Server
 from tests.e2e.prompts import TEXTS
-from tests.e2e.server import Server
-from tests.models import SMOLLM
 
 # Or LiteLLM fetches its price list on import.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"

@@ -1,7 +1,7 @@
 import pytest
 
 from engine.execution.outputs.pending import PendingResult
-from tests.engine.driving import capture_stand_in_graphs
+from harness.engine.driving import capture_stand_in_graphs
 from tests.pipeline import Pipeline
 
 

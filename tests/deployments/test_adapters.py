@@ -12,8 +12,8 @@ from deployments.model_card import read_model
 from deployments.transport.routing import hash_prefixes, with_adapter
 from engine.config import StartupError
 from engine.messages import Adapter
-from tests.adapters import save_adapter
-from tests.engine.driving import request
+from harness.engine.driving import request
+from harness.models.adapters import save_adapter
 from tests.pipeline import Pipeline, Refusal, app_of, call
 
 PROMPT, CHAT = [5, 6, 7, 8], [{"role": "user", "content": "Hello"}]

@@ -17,8 +17,8 @@ from deployments import cli
 from deployments.batch import journal, lines, sender
 from deployments.batch.command import run_batch
 from deployments.batch.lines import BatchError
-from tests.batches import command, line, results_in, run_until
-from tests.e2e.server import free_port
+from harness.inputs.batches import command, line, results_in, run_until
+from harness.serving.server import free_port
 
 KEY = "secret"
 

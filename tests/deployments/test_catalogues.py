@@ -8,7 +8,7 @@ import pytest
 from deployments.config import Config
 from deployments.model_card import read_model
 from engine.config import StartupError
-from tests.beams import ITEMS
+from harness.engine.beams import ITEMS
 from tests.pipeline import Pipeline, Refusal
 
 LONG = "a very long name " * 8

@@ -10,9 +10,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from deployments.api.jobs.body import parse_object
+from harness.models.text import SMOLLM
 from postprocess.messages import Markup, ResponseTemplate
 from tests.chats import OWN, call, chat_job, jobs_with, prompt_of, said, tool
-from tests.models import SMOLLM
 from tests.pipeline import Pipeline
 from tests.postprocess.test_markup import parse
 from tests.schemas import AGE, record

@@ -13,8 +13,8 @@ from deployments.local.environment import serve_settings
 from deployments.local.launch import check_port
 from deployments.model_card import read_model
 from engine.config import StartupError
-from tests.e2e.server import ROOT
-from tests.models import SMOLLM
+from harness.models.text import SMOLLM
+from harness.serving.server import ROOT
 
 
 def test_a_wrong_key_is_named_with_a_guess():

@@ -10,8 +10,8 @@ import pytest
 
 from engine.constraints.matchers import GrammarMatcher
 from engine.messages import Constraint
-from tests.beams import ITEMS, assert_same_beams, exhaustive
-from tests.engine.driving import request
+from harness.engine.beams import ITEMS, assert_same_beams, exhaustive
+from harness.engine.driving import request
 from tests.pipeline import Refusal
 from tests.schemas import SCHEMAS, record
 

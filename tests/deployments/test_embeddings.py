@@ -14,8 +14,8 @@ from transformers import AutoTokenizer
 
 from deployments.api.errors import ApiError
 from deployments.config import Config
-from tests.embedding import save_embedder, sentence_transformer, texts_of, write_json
-from tests.models import SMOLLM
+from harness.models.embedding import save_embedder, sentence_transformer, texts_of, write_json
+from harness.models.text import SMOLLM
 from tests.pipeline import Pipeline, app_of, call, serve
 from tests.protocols import QUESTION
 from tests.reading import Reading, setup_of

@@ -11,10 +11,10 @@ from PIL import Image
 from deployments.api.errors import ApiError
 from deployments.config import Config
 from deployments.transport.failures import QueueFull
+from harness.models.vision import as_file, chat, image_part, noise
 from preprocess.pictures import Picture
 from tests.deployments.loops import in_event_loop
 from tests.imaging import load, loader_of, prepare
-from tests.vision import as_file, chat, image_part, noise
 
 PHOTO = noise(60, 40)
 FILE = as_file(PHOTO)

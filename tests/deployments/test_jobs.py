@@ -14,8 +14,8 @@ from deployments.api.requests.sampling import ModelDefaults
 from deployments.api.routes import ROUTES
 from deployments.config import Config
 from deployments.model_card import read_model
+from harness.models.text import SMOLLM
 from preprocess.prompts import PromptEncoder
-from tests.models import SMOLLM
 from tests.reading import Reading, path_of
 
 CONFIG = Config(model=SMOLLM, max_model_len=100)

@@ -13,9 +13,9 @@ from deployments.app import build
 from deployments.config.models import parse_models, with_limits
 from deployments.postprocess import PostprocessActor
 from engine.config import StartupError
-from tests.e2e.server import ROOT
-from tests.embedding import save_embedder
-from tests.models import save_tiny
+from harness.models.embedding import save_embedder
+from harness.models.text import save_tiny
+from harness.serving.server import ROOT
 from tests.pipeline import Pipeline
 from tests.reading import Reading
 

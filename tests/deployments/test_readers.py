@@ -20,8 +20,8 @@ from deployments.api.reading.readers import Readers
 from deployments.api.reading.tasks import Outlook, Task, TaskRunner
 from deployments.config import Config
 from engine.snapshot import Room
+from harness.inputs.deep_grammars import SHAPES, chained_refs, chained_rules
 from postprocess.vocabulary import Vocabulary
-from tests.deep_grammars import SHAPES, chained_refs, chained_rules
 from tests.reading import path_of, setup_of
 
 # It renders a chat that starts with "hang" for hours.

@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 
 from engine.execution.outputs import scorer
-from tests.engine.driving import random_prompts, request, start
-from tests.models import SERVABLE_VOCABULARY
+from harness.engine.driving import random_prompts, request, start
+from harness.models.text import SERVABLE_VOCABULARY
 
 SCORING = {"echo": True, "logprobs": 3, "return_tokens_as_token_ids": True, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Héllo 🦜"}]

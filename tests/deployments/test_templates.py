@@ -10,6 +10,7 @@ from deployments.api.errors import ApiError
 from deployments.config import Config
 from deployments.model_card import read_model
 from engine.config import StartupError
+from harness.models.text import SMOLLM
 from postprocess.markup.formats import CALL_FORMATS, THINK
 from tests.chats import (
     GRANITE,
@@ -23,7 +24,6 @@ from tests.chats import (
     template,
     tool,
 )
-from tests.models import SMOLLM
 from tests.postprocess.test_markup import parse
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer", "default": 3, "enum": [3, 7]}

@@ -14,8 +14,8 @@ from deployments.engines.actor import EngineActor
 from deployments.engines.rank import Placement
 from deployments.transport.endpoint import Claim
 from deployments.transport.routing import Remember
+from harness.engine.driving import request
 from tests.deployments.loops import in_event_loop
-from tests.engine.driving import request
 
 
 async def started_actor(model, **settings):

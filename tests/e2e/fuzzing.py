@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from tests.e2e.server import BIN
+from harness.serving.server import BIN
 
 
 def fuzz(server, folder, *flags):

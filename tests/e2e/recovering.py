@@ -4,8 +4,8 @@ import contextlib
 
 import psutil
 
-from tests.e2e.load import completion, in_background, run_users
-from tests.e2e.server import wait_until
+from harness.serving.load import completion, in_background, run_users
+from harness.serving.server import wait_until
 
 SECRET = "a prompt that must stay out of the log"
 SEEDED = {"temperature": 1, "seed": 7}

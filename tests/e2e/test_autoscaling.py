@@ -4,10 +4,10 @@ from itertools import count, repeat
 
 import pytest
 
-from tests.e2e.cluster import Cluster
-from tests.e2e.load import completion, in_background
-from tests.e2e.server import wait_until
-from tests.engine.driving import random_prompts
+from harness.engine.driving import random_prompts
+from harness.serving.cluster import Cluster
+from harness.serving.load import completion, in_background
+from harness.serving.server import wait_until
 
 DEPLOYMENTS = ("Postprocess", "Engine", "Ingress")
 

@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
+from harness.models.text import SMOLLM
+from harness.serving.server import BIN, free_port
 from tests.bench.running import bench, result_of
 from tests.bench.scripted import scripted_server
-from tests.e2e.server import BIN, free_port
-from tests.models import SMOLLM
 
 VLLM_KEYS = """date backend label model_id tokenizer_id num_prompts request_rate burstiness
     max_concurrency duration completed failed total_input_tokens total_output_tokens

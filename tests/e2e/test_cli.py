@@ -11,8 +11,8 @@ import sys
 import openai
 import pytest
 
-from tests.e2e import paced
-from tests.e2e.server import ROOT, Server, living, wait_until
+from harness.serving import paced
+from harness.serving.server import ROOT, Server, living, wait_until
 
 
 @pytest.fixture(scope="module")

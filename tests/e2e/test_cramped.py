@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from harness.serving.server import Server, wait_until
 from tests.bench.running import result_of
 from tests.e2e.prompts import TEXTS
-from tests.e2e.server import Server, wait_until
 
 
 @pytest.fixture(scope="module")

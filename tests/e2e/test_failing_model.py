@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.server import Server, wait_until
+from harness.serving.server import Server, wait_until
 
 
 @pytest.mark.long

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from harness.serving.server import Server, wait_until
 from tests.e2e import broken_kernel
-from tests.e2e.server import Server, wait_until
 
 
 @pytest.mark.gpu

@@ -3,14 +3,14 @@
 import openai
 import pytest
 
-from tests.e2e import paced
+from harness.engine.driving import random_prompts
+from harness.models.text import SERVABLE_VOCABULARY
+from harness.models.vision import chat, noise
+from harness.serving import paced
+from harness.serving.server import Server
 from tests.e2e.recovering import busiest
-from tests.e2e.server import Server
-from tests.engine.driving import random_prompts
 from tests.families import save_family
-from tests.models import SERVABLE_VOCABULARY
 from tests.packing import pack
-from tests.vision import chat, noise
 
 # In CI, `tests/engine/test_states.py` checks such a model without a server.
 pytestmark = pytest.mark.long

@@ -6,9 +6,9 @@ import signal
 import psutil
 import pytest
 
-from tests.batches import assert_whole, command, mixed_batch, wait_for_results
-from tests.e2e.server import Server, living, wait_until
-from tests.embedding import MINILM
+from harness.inputs.batches import assert_whole, command, mixed_batch, wait_for_results
+from harness.models.embedding import MINILM
+from harness.serving.server import Server, living, wait_until
 
 
 @pytest.mark.long

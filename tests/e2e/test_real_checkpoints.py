@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.e2e.server import Server
-from tests.models import Reference
+from harness.models.text import Reference
+from harness.serving.server import Server
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 QUESTIONS = "What is a loom?", "Write a Python function that reverses a list.", "Wie geht es dir?"

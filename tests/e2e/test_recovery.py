@@ -6,12 +6,13 @@ import openai
 import psutil
 import pytest
 
-from tests.e2e import paced, recovering
-from tests.e2e.cluster import Cluster
-from tests.e2e.load import completion, in_background
-from tests.e2e.poison import POISON
+from harness.serving import paced
+from harness.serving.cluster import Cluster
+from harness.serving.load import completion, in_background
+from harness.serving.poison import POISON
+from harness.serving.server import wait_until
+from tests.e2e import recovering
 from tests.e2e.recovering import SECRET, busiest
-from tests.e2e.server import wait_until
 
 # Such a cluster takes minutes to start. `test_replicas.py` kills actors on a single node.
 pytestmark = pytest.mark.long

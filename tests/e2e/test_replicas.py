@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e import paced
-from tests.e2e.load import completion, run_users
+from harness.engine.driving import random_prompts
+from harness.models.text import SERVABLE_VOCABULARY
+from harness.serving import paced
+from harness.serving.load import completion, run_users
+from harness.serving.server import Server, wait_until
 from tests.e2e.recovering import busiest, in_mid_stream, undisturbed_answers
-from tests.e2e.server import Server, wait_until
-from tests.engine.driving import random_prompts
-from tests.models import SERVABLE_VOCABULARY
 
 PROMPTS = random_prompts([3, 9, 20, 40, 5, 17], vocabulary=SERVABLE_VOCABULARY)
 ENDLESS = 16000

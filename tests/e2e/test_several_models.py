@@ -8,10 +8,10 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.batches import assert_whole, command, mixed_batch, run_until
+from harness.inputs.batches import assert_whole, command, mixed_batch, run_until
+from harness.models.embedding import MINILM, sentence_transformer, texts_of
+from harness.serving.server import Server, wait_until
 from tests.e2e.fuzzing import fuzz
-from tests.e2e.server import Server, wait_until
-from tests.embedding import MINILM, sentence_transformer, texts_of
 
 KEY, TEXTS = "secret", texts_of(8, 40)
 # It keeps the engine busy for several seconds.

@@ -6,9 +6,9 @@ from itertools import combinations
 
 import pytest
 
-from tests.beams import assert_same_beams
+from harness.engine.beams import assert_same_beams
+from harness.serving.server import Server
 from tests.e2e.prompts import TEXTS
-from tests.e2e.server import Server
 
 # In CI, `tests/engine/sharding` runs several ranks without a server.
 pytestmark = pytest.mark.long

@@ -6,11 +6,11 @@ from itertools import count, repeat
 import psutil
 import pytest
 
+from harness.engine.driving import random_prompts
+from harness.serving.cluster import Cluster
+from harness.serving.load import completion, in_background
+from harness.serving.server import living, wait_until
 from tests.e2e import recovering
-from tests.e2e.cluster import Cluster
-from tests.e2e.load import completion, in_background
-from tests.e2e.server import living, wait_until
-from tests.engine.driving import random_prompts
 
 pytestmark = pytest.mark.long
 SHARDED = {"dtype": "float32", "tensor_parallel_size": 2}

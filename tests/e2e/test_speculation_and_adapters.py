@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.adapters import save_adapter
-from tests.e2e import paced
-from tests.e2e.load import completion, in_background, run_users
-from tests.e2e.server import Server, wait_until
+from harness.models.adapters import save_adapter
+from harness.serving import paced
+from harness.serving.load import completion, in_background, run_users
+from harness.serving.server import Server, wait_until
 from tests.pipeline import Pipeline
 
 METHODS = "ngram", "draft"

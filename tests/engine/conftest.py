@@ -3,7 +3,7 @@ import pytest
 from engine.execution.outputs.pending import PendingResult
 from engine.kernels.twins.backend import TorchKernels
 from engine.kernels.twins.trials import Verdict
-from tests.engine.driving import capture_stand_in_graphs, start
+from harness.engine.driving import capture_stand_in_graphs, start
 
 
 @pytest.fixture(params=["in step", "running ahead", "padded as for graphs"])

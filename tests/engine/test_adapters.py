@@ -9,9 +9,9 @@ import torch
 
 from engine.layers.adapters import AdapterStore
 from engine.messages import Finish
-from tests.adapters import save_adapter, save_tensors
-from tests.beams import assert_same_beams, scored, search
-from tests.engine.driving import assert_every_row_equals, generate, random_prompts, request, start
+from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.driving import assert_every_row_equals, generate, random_prompts, request, start
+from harness.models.adapters import save_adapter, save_tensors
 from tests.engine.sharding.test_models import HEADS
 from tests.engine.sharding.threads import sharded
 from tests.families import FAMILIES, WRAPPERS, save_family

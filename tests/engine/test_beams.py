@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from engine.execution.outputs import selector
-from tests.beams import assert_same_beams, messages, plain_search, scored, search
-from tests.engine.driving import generate, random_prompts, request, start
-from tests.models import save_tiny
-from tests.postprocess.decoding import after_any_text, encode
+from harness.engine.beams import assert_same_beams, messages, plain_search, scored, search
+from harness.engine.driving import generate, random_prompts, request, start
+from harness.models.decoding import after_any_text, encode
+from harness.models.text import save_tiny
 
 [PROMPT] = random_prompts([21])
 LETTERS = encode("byte-level", "a b c d e".replace(" ", "\n"))[::2]

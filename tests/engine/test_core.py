@@ -9,7 +9,7 @@ import torch
 from engine.execution.outputs.pending import PendingResult
 from engine.execution.startup.kernels import first_kernels
 from engine.messages import Abort, Finish
-from tests.engine.driving import generate, random_prompts, request, start
+from harness.engine.driving import generate, random_prompts, request, start
 
 PROMPTS = random_prompts([1, 7, 8, 9, 16, 33, 70, 150])
 GREEDY = [{"prompt": prompt, "max_tokens": 30} for prompt in PROMPTS]

@@ -8,9 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.compiler.target import host_target
-from tests.engine.driving import generate, logits_seen, random_prompts, start
+from harness.engine.driving import generate, logits_seen, random_prompts, start
+from harness.models.text import save_tiny
 from tests.engine.kernels.conftest import CPU_TARGETS
-from tests.models import save_tiny
 
 TEXT = (
     "A loom holds one set of threads under tension, so that a second set can be woven across "

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.beams import assert_same_beams, scored, search
-from tests.engine.driving import generate, logits_seen, request, start
+from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.driving import generate, logits_seen, request, start
+from harness.models.vision import chat, noise
 from tests.imaging import prepare
-from tests.vision import chat, noise
 
 A, B, C = (noise(50 + 9 * seed, 40, seed) for seed in range(3))
 SEVERAL = chat(["Look\n", A, B, "\n"], ["a cat"], [C, A, "And these?"])

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from engine.execution.outputs.pending import PendingResult
 from engine.messages import Abort, Finish, SearchParams
-from tests.engine.driving import capture_stand_in_graphs, generate, random_prompts, request, start
+from harness.engine.driving import capture_stand_in_graphs, generate, random_prompts, request, start
 
 POISON = 1
 [PREFIX] = random_prompts([20])

@@ -8,7 +8,7 @@ import pytest
 from engine.constraints.matchers import BadWordsMatcher
 from engine.execution.outputs.pending import PendingResult
 from engine.messages import Constraint, ScoreKind, SearchParams
-from tests.engine.driving import random_prompts, request, start
+from harness.engine.driving import random_prompts, request, start
 
 TOKEN_BYTES = [b"%d" % token for token in range(211)]
 PROMPTS = random_prompts([9, 12, 7, 20])

@@ -11,7 +11,7 @@ from engine.constraints.matchers import FixedMatcher
 from engine.constraints.states import Grammars, Move
 from engine.masks import mask_of
 from engine.messages import Constraint
-from tests.engine.driving import request
+from harness.engine.driving import request
 
 PLAIN, HEAVY = 0, 1
 

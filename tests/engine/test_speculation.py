@@ -13,8 +13,7 @@ from engine.execution.outputs.pending import PendingResult
 from engine.messages import Constraint, Finish, ScoreKind, SearchParams
 from engine.models.draft import draft_config
 from engine.models.info import read_info
-from tests.adapters import save_adapter
-from tests.engine.driving import (
+from harness.engine.driving import (
     FLAT_COSTS,
     capture_on,
     config_for,
@@ -23,10 +22,11 @@ from tests.engine.driving import (
     request,
     start,
 )
+from harness.models.adapters import save_adapter
+from harness.models.text import Reference, save_tiny
 from tests.engine.sharding.threads import sharded
 from tests.engine.test_not_finite import POISON, poisoned  # noqa: F401
 from tests.families import save_family
-from tests.models import Reference, save_tiny
 
 TOKEN_BYTES = [bytes([token]) for token in range(211)]
 PROMPTS = random_prompts([1, 7, 8, 16, 33, 70])

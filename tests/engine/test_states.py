@@ -9,7 +9,7 @@ from engine.config import StartupError
 from engine.execution.outputs.pending import PendingResult
 from engine.messages import Constraint, Finish
 from engine.scheduling import scheduler
-from tests.engine.driving import (
+from harness.engine.driving import (
     assert_every_row_equals,
     capture_stand_in_graphs,
     generate,

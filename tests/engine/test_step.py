@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from engine.messages import Abort, SearchParams
-from tests.engine.driving import capture_stand_in_graphs, generate, random_prompts, request, start
+from harness.engine.driving import capture_stand_in_graphs, generate, random_prompts, request, start
+from harness.models.vision import chat, noise
 from tests.imaging import prepare
 from tests.pipeline import Pipeline
-from tests.vision import chat, noise
 
 
 class Pickling:

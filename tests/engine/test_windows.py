@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.kv_cache import LayerGroups
-from tests.engine.driving import assert_every_row_equals, generate, random_prompts, request, start
+from harness.engine.driving import assert_every_row_equals, generate, random_prompts, request, start
 from tests.engine.scheduling.device import Device, audit, limits_of, scheduler_of
 from tests.families import save_family
 

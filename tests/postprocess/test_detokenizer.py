@@ -5,10 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
-from postprocess.detokenizer import Detokenizer
-from postprocess.messages import TextParams
-from postprocess.vocabulary import Vocabulary
-from tests.postprocess.decoding import (
+from harness.models.decoding import (
     KINDS,
     after_any_text,
     any_ids,
@@ -17,6 +14,9 @@ from tests.postprocess.decoding import (
     in_context,
     vocabulary_of,
 )
+from postprocess.detokenizer import Detokenizer
+from postprocess.messages import TextParams
+from postprocess.vocabulary import Vocabulary
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from engine.messages import ALTERNATIVE, CANDIDATE, BeamStep, BeamSteps, Finish, TokenBatch
+from harness.models.decoding import encode, vocabulary_of
 from postprocess.messages import Open, RankingParams, TextParams
 from postprocess.table import StreamTable
-from tests.postprocess.decoding import encode, vocabulary_of
 
 ENGINE, INGRESS = 7, 8
 ONE, TWO, END = encode("byte-level", " one two.")

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.messages import Finish, TokenBatch
+from harness.models.decoding import KINDS, after_any_text, any_ids, encode, vocabulary_of
 from postprocess.messages import Close, Open, TextParams
 from postprocess.stops import StopStrings
 from postprocess.table import StreamTable
-from tests.postprocess.decoding import KINDS, after_any_text, any_ids, encode, vocabulary_of
 
 ENGINE, INGRESS = 7, 8
 

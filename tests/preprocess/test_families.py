@@ -10,8 +10,8 @@ from transformers import AutoProcessor, Idefics3ImageProcessorPil
 from deployments.config import Config
 from deployments.model_card import load_preprocessing
 from deployments.tokenizer import load_tokenizer
+from harness.models.vision import SMOLVLM, chat, noise
 from tests.imaging import prepare
-from tests.vision import SMOLVLM, chat, noise
 
 A, B = noise(50, 37), noise(9, 120, seed=1)
 CHATS = {

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
+from harness.models.vision import as_file, noise
 from preprocess.pictures import Picture, PictureError
-from tests.vision import as_file, noise
 
 PHOTO = noise(96, 64)
 GREY = PHOTO.convert("L")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from harness.models.text import SMOLLM
 from preprocess.prompts import PromptEncoder, PromptError, PromptTooLong
-from tests.models import SMOLLM
 
 
 def encoder_for(name):

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from harness.models.text import SMOLLM
 from preprocess.prompts import PromptEncoder, PromptError
 from preprocess.updates import TargetMissing, Update, apply_updates
-from tests.models import SMOLLM
 
 
 def plain(tokens, updates):

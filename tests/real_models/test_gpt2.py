@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.beams import assert_same_beams
+from harness.engine.beams import assert_same_beams
+from harness.models.text import Reference
 from tests.e2e.prompts import TEXTS
-from tests.models import Reference
 from tests.pipeline import Pipeline
 
 GPT2 = "openai-community/gpt2"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.embedding import MINILM, sentence_transformer, texts_of
+from harness.models.embedding import MINILM, sentence_transformer, texts_of
 from tests.pipeline import Pipeline
 
 

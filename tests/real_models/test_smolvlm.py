@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from tests.beams import assert_same_beams, scored, search
-from tests.engine.driving import generate, start
+from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.driving import generate, start
+from harness.models.vision import CHATS, SMOLVLM, WIDE, VisionReference, chat
 from tests.imaging import prepare
-from tests.vision import CHATS, SMOLVLM, WIDE, VisionReference, chat
 
 
 @pytest.fixture(scope="module")

@@ -74,8 +74,8 @@ def size_caches(config: EngineConfig, runner: Runner) -> Capacity:
     A block has one number on every rank, so the rank with least memory decides for all.
     """
     limits, block_bytes = runner.limits, runner.kv_spec.block_bytes
-    activations = 0 if runner.device.type == "cpu" else _activation_bytes(runner)
-    own_budget = config.kv_cache_memory_bytes or _kv_budget(config, runner, activations)
+    activations = _activation_bytes(runner)
+    own_budget = _kv_budget(config, runner, activations)
     budget = max(min(runner.ranks.poll(own_budget)), 0)
     free = max(min(runner.ranks.poll(_free_to_rank(config, runner.device) - activations)), 0)
     num_states = states_bytes = 0
@@ -98,8 +98,7 @@ def size_caches(config: EngineConfig, runner: Runner) -> Capacity:
 
 def size_draft_cache(config: EngineConfig, runner: Runner) -> Capacity:
     """A sequence that finds no room in it has no guesses, so any size will do."""
-    activations = 0 if runner.device.type == "cpu" else _activation_bytes(runner)
-    budget = config.kv_cache_memory_bytes or _kv_budget(config, runner, activations)
+    budget = _kv_budget(config, runner, _activation_bytes(runner))
     limits, groups = runner.limits, len(runner.limits.windows)
     affordable = int(max(budget, 0) * _DRAFT_KV_SHARE) // runner.kv_spec.block_bytes // groups
     return Capacity(
@@ -153,6 +152,8 @@ def _fit_context(
 
 
 def _kv_budget(config: EngineConfig, runner: Runner, activations: int) -> int:
+    if config.kv_cache_memory_bytes:
+        return config.kv_cache_memory_bytes
     if runner.device.type == "cpu":
         return int(_free_to_rank(config, runner.device) * _HOST_KV_SHARE)
     # Graphs keep their activations in memory of their own.
@@ -161,7 +162,9 @@ def _kv_budget(config: EngineConfig, runner: Runner, activations: int) -> int:
 
 
 def _activation_bytes(runner: Runner) -> int:
-    """What steps need beyond weights and KV, from a rehearsal of the largest."""
+    """What a GPU's steps need beyond weights and KV, from a rehearsal of the largest."""
+    if runner.device.type == "cpu":
+        return 0
     torch.cuda.reset_peak_memory_stats()
     limits = runner.limits
     runner.rehearse(0, limits.max_step_tokens, limits.max_samples, limits.max_beams)

@@ -82,9 +82,8 @@ class GroupTable:
         limits, first, end = self._limits, int(self._first[slot]), int(self._end[slot])
         in_reach = first + limits.blocks_in_group(num_tokens, self.window)
         new_end = min(limits.blocks_for(num_tokens), in_reach, end + most_blocks)
-        self._table[slot, end:new_end] = self._allocator.allocate(new_end - end)
-        self._end[slot] = new_end
-        return new_end * limits.block_size
+        self.extend(slot, covered := new_end * limits.block_size)
+        return covered
 
     def count_missing(self, slot: int, num_tokens: int) -> int:
         return max(self._limits.blocks_for(num_tokens) - int(self._end[slot]), 0)

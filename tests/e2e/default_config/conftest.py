@@ -1,6 +1,6 @@
 import pytest
 
-from tests.e2e.server import Server
+from harness.serving.server import Server
 
 
 @pytest.fixture(scope="package")

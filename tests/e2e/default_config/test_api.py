@@ -6,7 +6,7 @@ import openai
 import pytest
 from scipy.stats import chisquare
 
-from tests.models import SMOLLM
+from harness.models.text import SMOLLM
 
 COUNTING = "1, 2, 3, 4,"
 

@@ -3,9 +3,9 @@
 import openai
 import pytest
 
-from tests.beams import assert_same_beams
-from tests.e2e.server import wait_until
-from tests.models import SMOLLM
+from harness.engine.beams import assert_same_beams
+from harness.models.text import SMOLLM
+from harness.serving.server import wait_until
 
 MESSAGES = [{"role": "user", "content": "Name one fruit. Answer with a single word."}]
 BEAMS = {"use_beam_search": True}

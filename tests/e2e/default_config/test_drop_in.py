@@ -10,10 +10,10 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.beams import ITEMS, assert_same_beams, exhaustive
+from harness.engine.beams import ITEMS, assert_same_beams, exhaustive
+from harness.models.text import SMOLLM
+from harness.serving.server import BIN
 from tests.e2e.prompts import TEXTS
-from tests.e2e.server import BIN
-from tests.models import SMOLLM
 
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 GREEDY = {"model": SMOLLM, "temperature": 0, "max_tokens": 80}

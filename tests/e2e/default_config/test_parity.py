@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from harness.models.text import SMOLLM
 from tests.e2e.prompts import TEXTS
-from tests.models import SMOLLM
 
 
 def check(server, smollm, text):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.e2e.server import wait_until
+from harness.serving.server import wait_until
 
 
 def test_it_runs_behind_haproxy(server):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.e2e import paced
-from tests.e2e.server import Server
-from tests.vision import save_servable_vision
+from harness.models.vision import save_servable_vision
+from harness.serving import paced
+from harness.serving.server import Server
 
 KEY, ORIGIN = "a-key-that-stays-out-of-logs", "http://app.test"
 

@@ -11,9 +11,9 @@ import openai
 import psutil
 import pytest
 
+from harness.inputs.limits import cap_memory, over_the_limits
 from tests.e2e.fuzzing import fuzz
 from tests.e2e.guarded.conftest import KEY, ORIGIN
-from tests.e2e.limits import cap_memory, over_the_limits
 from tests.schemas import SCHEMAS
 
 

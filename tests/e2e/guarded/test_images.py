@@ -5,10 +5,10 @@ import json
 import openai
 import pytest
 
-from tests.beams import assert_same_beams
-from tests.e2e import paced
-from tests.e2e.server import wait_until
-from tests.vision import CHATS, TALL, WIDE, as_file, chat, image_part
+from harness.engine.beams import assert_same_beams
+from harness.models.vision import CHATS, TALL, WIDE, as_file, chat, image_part
+from harness.serving import paced
+from harness.serving.server import wait_until
 
 
 def ask(server, messages, max_tokens, stream=False, **fields):

@@ -6,9 +6,9 @@ import socket
 import openai
 import pytest
 
-from tests.deep_grammars import chained_refs
+from harness.inputs.deep_grammars import chained_refs
+from harness.serving.server import wait_until
 from tests.e2e.guarded.conftest import KEY
-from tests.e2e.server import wait_until
 
 
 def test_a_grammar_that_crashes_its_compiler_leaves_the_ingress_and_its_streams(server, reference):

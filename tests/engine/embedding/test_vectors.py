@@ -16,7 +16,7 @@ from engine.embedding.packing import PackedInputs
 from engine.embedding.pooler import Pooler
 from engine.embedding.recipe import gives_embeddings, read_recipe
 from engine.messages import Abort, Embed
-from tests.embedding import save_embedder, sentence_transformer, texts_of, write_json
+from harness.models.embedding import save_embedder, sentence_transformer, texts_of, write_json
 
 MEAN = {"pooling_mode_mean_tokens": True}
 TEXTS = [*texts_of(24, 30), "", "a [PAD] in the text", *["the same length"] * 3]

@@ -18,9 +18,9 @@ from triton.runtime import JITFunction, driver
 from triton.runtime.errors import OutOfResources
 
 from engine.kernels.gpu.attention import tuning
-from tests.adapters import save_zero_adapter
-from tests.engine.gpu_path.meta_card import meta_card
-from tests.engine.gpu_path.shapes import save_config
+from harness.engine.meta_card import meta_card
+from harness.models.adapters import save_zero_adapter
+from harness.models.shapes import save_config
 from tests.engine.gpu_path.traffic import run_every_kind, token_bytes
 
 _run = JITFunction.run

@@ -17,9 +17,10 @@ from engine.execution.startup.kernels import load_triton
 from engine.execution.startup.observing import observe
 from engine.kernels.gpu.attention import tuning
 from engine.kernels.gpu.attention.paged import TileChoice
-from tests.engine.driving import start
-from tests.engine.gpu_path.meta_card import GIB, NO_VALUES, meta_card
-from tests.engine.gpu_path.shapes import save_config
+from engine.models.checkpoints.weights import ShapesOnly
+from harness.engine.driving import start
+from harness.engine.meta_card import GIB, meta_card
+from harness.models.shapes import save_config
 from tests.engine.gpu_path.traffic import run_every_kind, token_bytes
 
 CUDA = torch.device("cuda")
@@ -98,7 +99,7 @@ def start_with_memory(folder, monkeypatch, free_at_first, free_once_loaded, **se
 
         def load(*_):
             card.free, card.reserved = free_once_loaded * GIB, 3 * GIB
-            return NO_VALUES
+            return ShapesOnly()
 
         with monkeypatch.context() as patches:
             patches.setattr("engine.models.loading.open_weights", load)

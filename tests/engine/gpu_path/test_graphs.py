@@ -9,9 +9,8 @@ import torch
 
 from engine.execution import graphs
 from engine.kernels.gpu.attention.tasks import TaskPlanner
-from tests.adapters import save_adapter
-from tests.beams import assert_same_beams, scored, search
-from tests.engine.driving import (
+from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.driving import (
     FLAT_COSTS,
     capture_stand_in_graphs,
     generate,
@@ -19,9 +18,10 @@ from tests.engine.driving import (
     random_prompts,
     start,
 )
+from harness.models.adapters import save_adapter
+from harness.models.text import save_tiny
+from harness.models.vision import chat, noise
 from tests.imaging import prepare
-from tests.models import save_tiny
-from tests.vision import chat, noise
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="test_on_a_gpu.py captures real ones"),

@@ -10,10 +10,10 @@ from engine.execution.runner import Runner  # noqa: E402
 from engine.kernels.gpu.launching import FUSED_ARITHMETIC  # noqa: E402
 from engine.kernels.twins.trials import Verdict  # noqa: E402
 from engine.messages import SearchParams  # noqa: E402
-from tests.adapters import save_zero_adapter  # noqa: E402
-from tests.engine.driving import random_prompts, request  # noqa: E402
-from tests.engine.gpu_path.meta_card import META, meta_card  # noqa: E402
-from tests.engine.gpu_path.shapes import save_config  # noqa: E402
+from harness.engine.driving import random_prompts, request  # noqa: E402
+from harness.engine.meta_card import META, meta_card  # noqa: E402
+from harness.models.adapters import save_zero_adapter  # noqa: E402
+from harness.models.shapes import save_config  # noqa: E402
 from tests.engine.gpu_path.traffic import run_every_kind, token_bytes  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("few_graphs")

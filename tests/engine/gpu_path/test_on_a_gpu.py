@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from engine.execution.outputs.stage import OutputStage
-from tests.adapters import save_adapter
-from tests.beams import assert_same_beams, scored, search
-from tests.engine.driving import generate, random_prompts, start
+from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.driving import generate, random_prompts, start
+from harness.models.adapters import save_adapter
+from harness.models.text import save_tiny
+from harness.models.vision import chat, noise
 from tests.families import FAMILIES, save_family
 from tests.imaging import prepare
-from tests.models import save_tiny
 from tests.packing import FORMATS, pack
 from tests.pipeline import Pipeline
-from tests.vision import chat, noise
 
 pytestmark = [
     pytest.mark.gpu,

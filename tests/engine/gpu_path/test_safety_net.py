@@ -18,10 +18,10 @@ from engine.execution.startup.observing import observe  # noqa: E402
 from engine.kernels.twins.backend import TorchKernels  # noqa: E402
 from engine.kernels.twins.trials import judge, kernels_used  # noqa: E402
 from engine.scheduling.speculation.speculator import Speculator  # noqa: E402
-from tests.adapters import save_adapter  # noqa: E402
-from tests.engine.driving import generate, random_prompts, start  # noqa: E402
+from harness.engine.driving import generate, random_prompts, start  # noqa: E402
+from harness.models.adapters import save_adapter  # noqa: E402
+from harness.models.text import SERVABLE_VOCABULARY, save_tiny  # noqa: E402
 from tests.families import save_family  # noqa: E402
-from tests.models import SERVABLE_VOCABULARY, save_tiny  # noqa: E402
 from tests.packing import pack  # noqa: E402
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="see test_on_a_gpu.py")

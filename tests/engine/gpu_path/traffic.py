@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine.messages import Constraint, SearchParams
-from tests.engine.driving import random_prompts, request
+from harness.engine.driving import random_prompts, request
 
 _PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 1, "logit_bias": {3: 1.0}}
 _ENDINGS = {"min_tokens": 2, "stop_token_ids": (7,)}

@@ -16,7 +16,7 @@ from engine.kernels.cpu.compiler.control import spans
 from engine.kernels.cpu.compiler.functions import exp2
 from engine.kernels.cpu.compiler.target import host_target, target_for
 from engine.kernels.cpu.launcher import Grid, Kernel, Launcher
-from tests.engine.driving import start
+from harness.engine.driving import start
 from tests.engine.kernels.conftest import CPU_TARGETS
 
 

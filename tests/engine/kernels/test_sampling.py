@@ -22,7 +22,7 @@ from engine.messages import NO_TOKEN
 from engine.scheduling.planning.sampling import adjustments_of, sampler_setups
 from engine.scheduling.sequence import Sequence
 from engine.sharding.ranks import ALONE
-from tests.engine.driving import request
+from harness.engine.driving import request
 
 CPU = CpuKernels(torch.float32)
 PROMPT = [1, 2, 2, 3]

@@ -6,10 +6,10 @@ import torch
 
 from engine.config import StartupError
 from engine.layers.decoder import Decoder
-from tests.engine.driving import generate, logits_seen, random_prompts, start
-from tests.engine.gpu_path.meta_card import meta_card
-from tests.engine.gpu_path.shapes import save_config
-from tests.models import save_tiny
+from harness.engine.driving import generate, logits_seen, random_prompts, start
+from harness.engine.meta_card import meta_card
+from harness.models.shapes import save_config
+from harness.models.text import save_tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
 YARN["original_max_position_embeddings"] = 64

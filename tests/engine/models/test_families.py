@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from engine.layers.decoder import Decoder
 from engine.models import families
-from tests.beams import assert_same_beams, scored, search
-from tests.engine.driving import (
+from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.driving import (
     assert_every_row_equals,
     capture_stand_in_graphs,
     generate,

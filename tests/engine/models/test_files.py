@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from engine.config import StartupError
-from tests.engine.driving import generate, start
+from harness.engine.driving import generate, start
 
 JOB = {"prompt": [5, 6, 7], "max_tokens": 6}
 BOTH_PATHS = pytest.mark.parametrize("model_impl", ["native", "transformers"])

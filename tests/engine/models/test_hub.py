@@ -20,8 +20,8 @@ from deployments.model_card import read_model
 from engine.config import StartupError
 from engine.messages import Adapter
 from engine.models.checkpoints.files import read_json
-from tests.adapters import save_adapter
-from tests.engine.driving import generate, start
+from harness.engine.driving import generate, start
+from harness.models.adapters import save_adapter
 
 # transformers keeps one for good, so it is made before any test changes the address.
 transformers_client = hf_api()

@@ -6,8 +6,8 @@ import torch
 
 from engine.config import EngineConfig, StartupError
 from engine.models.info import read_info
-from tests.engine.driving import logits_seen, random_prompts, start
-from tests.models import TINY, Reference
+from harness.engine.driving import logits_seen, random_prompts, start
+from harness.models.text import TINY, Reference
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
 LINEAR = {"rope_type": "linear", "factor": 2.0}

@@ -11,9 +11,9 @@ from engine.config import StartupError
 from engine.models.info import read_info
 from engine.models.loading import adapter_shapes
 from engine.models.peft import PeftAdapter
-from tests.adapters import save_adapter, save_tensors
-from tests.engine.driving import config_for, generate, start
-from tests.models import save_tiny
+from harness.engine.driving import config_for, generate, start
+from harness.models.adapters import save_adapter, save_tensors
+from harness.models.text import save_tiny
 
 MODULE = "model.layers.0.self_attn.q_proj"
 PAIR = {f"{MODULE}.lora_A.weight": torch.ones(2, 96), f"{MODULE}.lora_B.weight": torch.ones(96, 2)}

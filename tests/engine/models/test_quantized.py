@@ -10,17 +10,17 @@ from engine.config import StartupError
 from engine.kernels.cpu.compiler.target import host_target
 from engine.kernels.cpu.products.integers import ROUND_INPUTS
 from engine.kernels.quantized import FP8
-from tests.engine.driving import (
+from harness.engine.driving import (
     assert_every_row_equals,
     generate,
     logits_seen,
     random_prompts,
     start,
 )
+from harness.models.text import Reference
+from harness.models.vision import chat, noise
 from tests.imaging import prepare
-from tests.models import Reference
 from tests.packing import FORMATS, edit_config, pack, pack_mxfp4
-from tests.vision import chat, noise
 
 JOBS = [{"prompt": one, "max_tokens": 4} for one in random_prompts([40, 3])]
 WRITTEN_BY_TOOLS = sorted(Path(__file__).parent.glob("written_by_tools/*/config.json"))

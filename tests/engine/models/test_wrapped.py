@@ -7,9 +7,9 @@ import torch
 
 from engine.config import StartupError
 from engine.models.wrapped import WrappedDecoder
-from tests.beams import assert_same_beams, scored, search
-from tests.engine.driving import generate, logits_seen, random_prompts, start
-from tests.models import save_tiny
+from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.driving import generate, logits_seen, random_prompts, start
+from harness.models.text import save_tiny
 from tests.packing import edit_config
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}

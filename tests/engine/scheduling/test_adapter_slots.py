@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from engine.messages import Adapter
 from engine.scheduling.scheduler import Scheduler
 from engine.step.limits import Capacity
-from tests.engine.driving import request
+from harness.engine.driving import request
 from tests.engine.scheduling.device import (
     STOP,
     Device,

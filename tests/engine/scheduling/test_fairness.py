@@ -9,7 +9,7 @@ import pytest
 from engine.messages import Finish, Image, SearchParams, VisionSpec
 from engine.scheduling.scheduler import Scheduler
 from engine.step.limits import Capacity, ImageTileLimits
-from tests.engine.driving import request
+from harness.engine.driving import request
 from tests.engine.scheduling.device import Device, audit, limits_of, next_token, scheduler_of
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from engine.scheduling.kv.manager import KVManager
 from engine.scheduling.sequence import Sequence
 from engine.step.limits import Capacity
-from tests.engine.driving import request
+from harness.engine.driving import request
 from tests.engine.scheduling.device import Device, audit_blocks, limits_of
 
 FAMILIES, WIDTH, MAX_LENGTH = 3, 4, 48

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from engine.messages import Finish, SearchParams
 from engine.scheduling.sequence import Status
-from tests.engine.driving import request
+from harness.engine.driving import request
 from tests.engine.scheduling.device import (
     STOP,
     Device,

@@ -12,7 +12,7 @@ from engine.config import SpeculativeConfig
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.speculation.ngram import find_continuations
 from engine.step.limits import Capacity, DraftModel, Speculation, StepCosts
-from tests.engine.driving import FLAT_COSTS, request
+from harness.engine.driving import FLAT_COSTS, request
 from tests.engine.scheduling.device import (
     STOP,
     VOCABULARY,

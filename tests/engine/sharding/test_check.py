@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from tests.e2e.server import BIN
+from harness.serving.server import BIN
 
 ON_GPUS = [
     pytest.mark.gpu,

@@ -5,7 +5,7 @@ import pytest
 
 from engine.config import StartupError
 from engine.models.info import read_info
-from tests.engine.driving import config_for, random_prompts, request, start
+from harness.engine.driving import config_for, random_prompts, request, start
 from tests.engine.sharding.threads import sharded
 from tests.families import FAMILIES, WRAPPERS, save_family
 from tests.packing import FORMATS, pack, pack_mxfp4

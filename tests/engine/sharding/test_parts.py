@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from engine.kernels.quantized import Encoding, Part, quantize, take_part
 from engine.sharding.shard import Shard
-from tests.engine.driving import start
+from harness.engine.driving import start
+from harness.engine.footprint import bytes_held
 from tests.engine.sharding.threads import on_each_rank, sharded
 from tests.families import save_family
-from tests.footprint import bytes_held
 from tests.packing import pack
 
 GROUP_SIZES = st.sampled_from([None, 8, 24, 32, 128])

@@ -12,8 +12,8 @@ from engine.execution.outputs.pending import PendingResult
 from engine.execution.startup import memory
 from engine.messages import Constraint, Finish
 from engine.sharding.group import Group
-from tests.beams import assert_same_beams, scored, search
-from tests.engine.driving import capture_on, generate, random_prompts, request, start
+from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.driving import capture_on, generate, random_prompts, request, start
 from tests.engine.gpu_path.traffic import token_bytes
 from tests.engine.sharding.threads import sharded
 from tests.engine.test_images import SEVERAL, greedy, job_for

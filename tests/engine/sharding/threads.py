@@ -15,7 +15,7 @@ from engine.execution.sharded import Follower
 from engine.models.classes import ModelClass
 from engine.sharding.group import Group
 from engine.sharding.shard import Shard
-from tests.engine.driving import config_for
+from harness.engine.driving import config_for
 
 
 def _in_thread(work, *arguments):

@@ -1,0 +1,1 @@
+"""Engines that run in the calling process, with no Ray."""

@@ -1,0 +1,219 @@
+"""torch's `meta` device as a stand-in for a GPU, which notes all that a real one would object to.
+
+Its tensors have shapes but no values, so the real runner starts on it at any size within seconds.
+It cannot see wrong numbers, races, or a wait that is hidden inside one of torch's operators.
+"""
+
+import inspect
+import pickle
+import traceback
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime import JITFunction
+from triton.runtime.interpreter import InterpretedFunction
+
+from engine.config import EngineConfig
+from engine.core import Engine
+from engine.kernels.gpu.attention.paged import TileChoice
+from engine.kernels.twins import trials
+from engine.models.checkpoints.weights import ShapesOnly
+from engine.sharding.group import GpuGroup
+from engine.sharding.ranks import ALONE
+from engine.sharding.shard import Shard
+
+GIB = 2**30
+META = torch.device("meta")
+_aten = torch.ops.aten
+_WAITING = (_aten._local_scalar_dense, _aten.item, _aten.is_nonzero, _aten.nonzero, _aten.equal)
+_NO_KERNEL = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten.empty_strided)
+_32_BITS = (int, tl.int32)
+
+
+def _caller():
+    ours = [frame for frame in traceback.extract_stack() if "/engine/" in frame.filename]
+    frame = next(one for one in reversed(ours) if one.filename != __file__)
+    return f"{frame.filename.rpartition('/engine/')[2]}:{frame.lineno}"
+
+
+class LoneRank(GpuGroup):
+    """One rank of several. It makes the real calls of NCCL, which the card stands in for."""
+
+    def __init__(self, shard):
+        self.shard, self.announced = shard, []
+
+    def poll(self, own):
+        return [own] * self.shard.size
+
+    def announce(self, message):
+        self.announced.append(pickle.dumps(message))
+
+
+class MetaCard(TorchDispatchMode):
+    def __init__(self, total=80 * GIB):
+        super().__init__()
+        self.total = self.free = total
+        # What this process holds. A test sets it, as it does `free`.
+        self.reserved = 0
+        # Pairs of a kind and a place.
+        self.faults = set()
+        # What the host has asked of the card: kernels, copies and replays of graphs.
+        self.launches = Counter()
+        self.captures = 0
+        self._watching = self._capturing = False
+
+    def start(self, model, token_bytes=(), rank=0, **settings):
+        """A start may wait and copy as it likes, except in a capture. Steps may not."""
+        self._watching = False
+        config = EngineConfig(model=str(model), load_format="dummy", **settings)
+        size = config.tensor_parallel_size
+        engine = Engine.start(
+            config, None, token_bytes, LoneRank(Shard(rank, size)) if size > 1 else ALONE
+        )
+        self._watching = True
+        return engine
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs, kind = kwargs or {}, operator.overloadpacket
+        tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+        on_card = [one.is_meta for one in tensors]
+        if kind in (_aten._to_copy, _aten.to):
+            given = (one for one in args if isinstance(one, torch.device))
+            target = kwargs.get("device") or next(given, args[0].device)
+            if target.type != args[0].device.type:
+                self._cross(args[0], kwargs.get("non_blocking") or args[3:4] == (True,))
+                return torch.zeros_like(args[0], device=target, dtype=kwargs.get("dtype"))
+        elif kind is _aten.copy_ and on_card[0] != on_card[1]:
+            self._cross(args[1], args[2:3] == (True,))
+            return args[0]
+        elif kind is _aten._has_compatible_shallow_copy_type:
+            return False
+        elif any(on_card) and kind in _WAITING:
+            self._fault("host sync")
+            return tensors[0] if kind is _aten.nonzero else 0
+        elif any(on_card) and any(one.dim() and not one.is_meta for one in tensors):
+            self._fault("mixed devices")
+            return tensors[0]
+        if kind is _aten.index_put_ and tensors[1].dtype == torch.bool and on_card[1]:
+            self._fault("host sync")
+        result = operator(*args, **kwargs)
+        if any(on_card) and not operator.is_view and kind not in _NO_KERNEL:
+            self.launches["torch"] += 1
+        return result
+
+    def launch(self, function, args, kwargs):
+        self.launches["triton"] += 1
+        parameters = inspect.signature(function).parameters
+        for name, value in (dict(zip(parameters, args, strict=False)) | kwargs).items():
+            if isinstance(value, torch.Tensor):
+                if not value.is_meta:
+                    self._fault("mixed devices", always=True)
+                if value.storage_offset() * value.itemsize % 16:
+                    self._fault("unaligned pointer", always=True)
+            elif name in parameters and parameters[name].annotation in _32_BITS and value >= 2**31:
+                self._fault("32-bit overflow", always=True)
+        if kwargs.get("enable_fp_fusion") is not True:
+            self._fault("fusion left to Triton's default", always=True)
+
+    def collective(self, *tensors):
+        self.launches["collective"] += 1
+        tensors = tree_leaves(tensors)
+        if not all(one.is_meta and one.is_contiguous() for one in tensors):
+            self._fault("a tensor that NCCL refuses", always=True)
+        if len({(one.shape, one.dtype) for one in tensors}) > 1:
+            self._fault("a tensor that NCCL refuses", always=True)
+
+    def capture(self, work, _memory):
+        self._capturing, before = True, self.launches.copy()
+        try:
+            work()
+        finally:
+            self._capturing, self.launches = False, before
+        self.captures += 1
+        return SimpleNamespace(replay=lambda: self.launches.update(graph=1), pool=int)
+
+    def _cross(self, source, non_blocking):
+        self.launches["copy"] += 1
+        if self._capturing:
+            self._fault("copy in a capture")
+        elif not non_blocking or not (source.is_meta or getattr(source, "pinned", False)):
+            self._fault("host sync")
+
+    def _fault(self, kind, always=False):
+        if self._watching or self._capturing or always:
+            self.faults.add((kind, _caller()))
+
+
+def _pinned(tensor):
+    tensor.pinned = True
+    return tensor
+
+
+def _int4_product(x, tiles, group_size, scales_and_offsets):
+    """torch's own rule for this operator works only on its fake tensors."""
+    outputs, inputs = 8 * tiles.shape[0], 32 * tiles.shape[1] * tiles.shape[3]
+    assert (x.shape[1], x.dtype, x.is_contiguous()) == (inputs, torch.bfloat16, True)
+    assert scales_and_offsets.shape == (inputs // group_size, outputs, 2)
+    return x.new_empty(len(x), outputs)
+
+
+def _no_random_values(workload, *shape, seed=0):
+    return torch.empty(shape, dtype=workload.dtype, device=META)
+
+
+def _judge_without_values(kernel, backend, workload):
+    trials._TRIALS[kernel](backend, workload)
+    return trials.Verdict(True, "was launched")
+
+
+@contextmanager
+def meta_card(compile_kernel=None, **options):
+    """`compile_kernel` gets each launch too. Only with it are tiles tuned."""
+    card, empty = MetaCard(**options), torch.empty
+
+    def run(kernel, *args, grid, warmup, **kwargs):
+        card.launch(kernel.fn, args, kwargs)
+        if max(grid[1:], default=0) > 65535:
+            card._fault("grid too large", always=True)
+        if compile_kernel:
+            compile_kernel(kernel, *args, grid=grid, **kwargs)
+
+    def empty_maybe_pinned(*args, pin_memory=False, **kwargs):
+        return _pinned(empty(*args, **kwargs)) if pin_memory else empty(*args, **kwargs)
+
+    stand_ins = {
+        "engine.execution.startup.runner.choose_device": lambda _: META,
+        "engine.execution.startup.kernels.judge": _judge_without_values,
+        "engine.execution.graphs.capture": card.capture,
+        "engine.execution.outputs.pending.Milestone.is_reached": lambda _: False,
+        "engine.models.loading.open_weights": lambda *_: ShapesOnly(),
+        "engine.kernels.twins.workload.Workload.random": _no_random_values,
+        "torch.Tensor.pin_memory": lambda tensor: _pinned(tensor.clone()),
+        "torch.distributed.all_reduce": card.collective,
+        "torch.distributed.all_gather": card.collective,
+        "torch.empty": empty_maybe_pinned,
+        "torch._weight_int4pack_mm": _int4_product,
+        "torch.cuda.is_bf16_supported": lambda **_: True,
+        "torch.cuda.mem_get_info": lambda: (card.free, card.total),
+        "torch.cuda.memory_reserved": lambda: card.reserved,
+        "torch.cuda.memory_allocated": lambda: card.reserved,
+        "torch.cuda.max_memory_allocated": lambda: card.reserved,
+        "torch.cuda.reset_peak_memory_stats": lambda: None,
+        "torch.cuda.set_sync_debug_mode": lambda _: None,
+    }
+    if compile_kernel is None:
+        stand_ins["torch.cuda.get_device_capability"] = lambda: (9, 0)
+        stand_ins["engine.kernels.gpu.attention.tuning.choose_tiles"] = lambda _: TileChoice()
+    with ExitStack() as patches:
+        for name, stand_in in stand_ins.items():
+            patches.enter_context(patch(name, stand_in))
+        for kind in (JITFunction, InterpretedFunction):
+            patches.enter_context(patch.object(kind, "run", run))
+        with card:
+            yield card

@@ -1,0 +1,1 @@
+"""Requests and files that are large, deep or past a limit."""

@@ -1,0 +1,1 @@
+"""Tiny and real models, and their reference libraries' answers."""

@@ -1,0 +1,150 @@
+"""Vision models for the tests, and transformers' answers for them."""
+
+import base64
+import io
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, TokenizersBackend
+
+from harness.models.text import SERVABLE_VOCABULARY, TINY, Reference, save_shaken
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "patch_size": 4}
+_TOWER |= {"num_attention_heads": 2, "image_size": 32}
+_SPECIAL = ["<s>", "</s>", "<image>", "<start_of_image>", "<end_of_image>", "<global-img>"]
+_SPECIAL += ["<fake_token_around_image>", "<end_of_utterance>"]
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:\n{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else 'MARKER' }}{% endfor %}{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def noise(width, height, seed=0):
+    """Smooth blotches, so that any wrong crop, turn or resize shows."""
+    coarse = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def as_file(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def image_part(source):
+    """From a picture, a file's bytes or a URL."""
+    source = as_file(source) if isinstance(source, Image.Image) else source
+    if isinstance(source, bytes):
+        source = "data:image/png;base64," + base64.b64encode(source).decode()
+    return {"type": "image_url", "image_url": {"url": source}}
+
+
+def chat(*turns):
+    """Each turn is a list of strings and pictures. The user speaks first."""
+    return [
+        {
+            "role": "assistant" if number % 2 else "user",
+            "content": [
+                {"type": "text", "text": part} if isinstance(part, str) else image_part(part)
+                for part in turn
+            ],
+        }
+        for number, turn in enumerate(turns)
+    ]
+
+
+# Strips, because SmolVLM cuts a square image into 17 tiles, and each takes a CPU over a second.
+WIDE, TALL = noise(333, 71), noise(61, 301, seed=1)
+CHATS = {
+    "one": chat([WIDE, "What colours are these?"]),
+    "several in an earlier turn": chat(["Compare", WIDE, "with", TALL], ["They differ."], ["How?"]),
+    "none": chat(["What is a loom?"]),
+}
+
+
+class VisionReference(Reference):
+    auto_class = AutoModelForImageTextToText
+
+    def __init__(self, name):
+        super().__init__(name)
+        self.processor = AutoProcessor.from_pretrained(name, backend="pil")
+
+    def inputs(self, messages):
+        """The prompt's ids, and the model's other inputs."""
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = self.processor.apply_chat_template(messages, add_generation_prompt=True, **options)
+        del inputs["attention_mask"]
+        return inputs.pop("input_ids")[0].tolist(), dict(inputs)
+
+
+def _tiny_tokenizer():
+    """Llama's and Gemma's kind: byte fallback, a BOS, and tokens for runs of newlines."""
+    pieces = [*_SPECIAL, *(f"<0x{byte:02X}>" for byte in range(128)), "▁", "a", "▁a"]
+    pieces += ["\n" * count for count in range(1, 7)]
+    merges = [("\n" * left, "\n" * right) for left in (1, 2, 3) for right in (1, 2, 3)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, [*merges, ("▁", "a")], byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    backend.add_special_tokens(_SPECIAL)
+    named = {"image_token": "<image>", "boi_token": _SPECIAL[3], "eoi_token": _SPECIAL[4]}
+    return TokenizersBackend(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", extra_special_tokens=named
+    )
+
+
+def save_servable_vision(folder, text_tokenizer):
+    """A tiny LLaVA behind the tokenizer of `save_servable`, which can spell any text."""
+    # LLaVA's image token is number 2, as in the tiny tokenizer.
+    serialized = text_tokenizer.backend_tokenizer.to_str().replace("<|im_end|>", "<image>")
+    tokenizer = TokenizersBackend(
+        tokenizer_object=Tokenizer.from_str(serialized), eos_token="<|endoftext|>"
+    )
+    sizes = {"vocab_size": SERVABLE_VOCABULARY, "max_position_embeddings": 2048}
+    return save_tiny_vision(folder, "llava", tokenizer, eos_token_id=0, **sizes)
+
+
+def save_tiny_vision(folder, family, tokenizer=None, **text_changes):
+    text = TINY | {"max_position_embeddings": 1536, "pad_token_id": None} | text_changes
+    square = {"height": 32, "width": 32}
+    shared = {
+        "tokenizer": tokenizer or _tiny_tokenizer(),
+        "chat_template": _TEMPLATE.replace("MARKER", "<image>"),
+    }
+    if family == "llava":
+        tower = _TOWER | {"model_type": "clip_vision_model"}
+        fields = {"text_config": text | {"model_type": "llama"}, "image_token_index": 2}
+        processor = transformers.LlavaProcessor(
+            transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=square),
+            patch_size=4,
+            vision_feature_select_strategy="default",
+            num_additional_image_tokens=1,
+            **shared,
+        )
+    elif family == "gemma3":
+        tower, kinds = _TOWER, ["sliding_attention", "full_attention"]
+        text |= {"head_dim": 16, "sliding_window": 12, "layer_types": kinds}
+        fields = {"text_config": text | {"query_pre_attn_scalar": 24}, "mm_tokens_per_image": 16}
+        fields |= {"image_token_index": 2, "boi_token_index": 3, "eoi_token_index": 4}
+        # Tied to its scaled embeddings, a random head would only repeat the last token.
+        fields["tie_word_embeddings"] = fields["text_config"]["tie_word_embeddings"] = False
+        shared["chat_template"] = "<s>" + _TEMPLATE.replace("MARKER", "<start_of_image>")
+        resizer = transformers.Gemma3ImageProcessorPil(size=square)
+        processor = transformers.Gemma3Processor(resizer, image_seq_length=16, **shared)
+    else:
+        tower = _TOWER
+        fields = {"text_config": text | {"model_type": "llama"}, "image_token_id": 2}
+        fields |= {"scale_factor": 2, "pad_token_id": 1}
+        sizes = {"size": {"longest_edge": 80}, "max_image_size": {"longest_edge": 32}}
+        resizer = transformers.Idefics3ImageProcessorPil(**sizes)
+        processor = transformers.Idefics3Processor(resizer, image_seq_len=16, **shared)
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, vision_config=tower, **fields)
+    save_shaken(AutoModelForImageTextToText.from_config(config), folder)
+    processor.save_pretrained(folder)
+    return VisionReference(folder)

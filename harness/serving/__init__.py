@@ -1,0 +1,1 @@
+"""Real servers and clusters on loopback, and load to send them."""

@@ -1,0 +1,1 @@
+"""Rayloom's own measurements of speed and memory. docs/performance.md has the results."""
