@@ -1,5 +1,5 @@
-# A Ray cluster for Rayloom on AWS. From the checkout: ray up cluster.yaml
-# It passes Ray's validation, and has never been launched. See docs/deployment.md.
+# A Ray cluster for Rayloom on AWS. docs/clusters.md has the steps, which begin before `ray up`.
+# It passes Ray's validation, and has never been launched.
 
 cluster_name: rayloom
 max_workers: 18
@@ -10,8 +10,16 @@ provider:
   type: aws
   region: us-west-2
   cache_stopped_nodes: false
+  # The launcher adds SSH from anywhere, and all traffic between the nodes.
+  security_group:
+    GroupName: rayloom
+    IpPermissions:
+      - IpProtocol: tcp
+        FromPort: 8000
+        ToPort: 8000
+        # Private addresses only, since the nodes have public ones too.
+        IpRanges: [{CidrIp: 10.0.0.0/8}, {CidrIp: 172.16.0.0/12}, {CidrIp: 192.168.0.0/16}]
 
-# The launcher picks a Deep Learning AMI, which has the NVIDIA driver and Docker.
 auth:
   ssh_user: ubuntu
 
@@ -30,6 +38,7 @@ docker:
     - --env RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S=40
     - --env RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=deployments.api.edge.middlewares
     - --env RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
+    - --env RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S=2
     - --env RAY_AUTH_MODE=token
     - --env RAY_AUTH_TOKEN_PATH=/home/ray/auth_token
     - --env RAY_USAGE_STATS_ENABLED=0
@@ -37,10 +46,13 @@ docker:
 head_node_type: head
 available_node_types:
   head:
-    # Offers no CPUs to replicas: it runs Ray's control plane, HAProxy and the metrics ledger.
+    # Offers no CPUs to replicas: it runs Ray's control plane, one HAProxy and the metrics ledger.
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.2xlarge
+      # EC2 looks up AWS's newest Deep Learning base image, which has Docker and NVIDIA's driver.
+      # The launcher's own choice is Ubuntu 18.04, whose driver is too old for torch's CUDA 13.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 250, VolumeType: gp3}
@@ -51,6 +63,7 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g6e.2xlarge  # one L40S, 48 GB
+      ImageId: *image
       BlockDeviceMappings: *disk
   # Started only for engines that fit no other node: those with a tensor_parallel_size over 1.
   multi_gpu_worker:
@@ -59,6 +72,7 @@ available_node_types:
     resources: {CPU: 192, GPU: 8}
     node_config:
       InstanceType: p5.48xlarge  # eight H100s, 80 GB each, with NVLink
+      ImageId: *image
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 1000, VolumeType: gp3}
@@ -68,12 +82,15 @@ available_node_types:
     resources: {CPU: 8, cpu_worker: 8}
     node_config:
       InstanceType: m7i.2xlarge
+      ImageId: *image
       BlockDeviceMappings: *disk
 
 file_mounts:
   /home/ray/rayloom: .
   # Make it with: ray get-auth-token --generate
   /home/ray/auth_token: ~/.ray/auth_token
+  # It exports RAYLOOM_API_KEY, and HF_TOKEN if the model is gated.
+  /home/ray/secrets.sh: ~/.ray/rayloom-secrets.sh
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 
@@ -83,8 +100,8 @@ setup_commands:
 
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --object-manager-port=8076 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - . ~/secrets.sh && ray start --head --port=6379 --object-manager-port=8076 --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
+  - . ~/secrets.sh && ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076

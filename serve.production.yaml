@@ -1,8 +1,9 @@
-# Rayloom on the cluster that cluster.yaml starts. docs/deployment.md explains the choices.
+# Rayloom on the cluster that cluster.yaml starts. docs/clusters.md explains the choices.
 # On the head node: serve deploy serve.production.yaml
 
-# One address for clients. The head's HAProxy sends each connection to an ingress replica.
-proxy_location: HeadOnly
+# The head and each node that has a replica run an HAProxy, and any of them answers any request.
+# Put a load balancer in front, which checks /-/healthz on port 8000 of each node.
+proxy_location: EveryNode
 
 http_options:
   # The ingress replicas bind this address too, and HAProxy must reach them from another node.
@@ -21,6 +22,7 @@ controller_options:
       RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "40"
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.api.edge.middlewares
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "2"
 
 applications:
   - name: rayloom

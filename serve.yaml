@@ -29,6 +29,8 @@ controller_options:
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "1"
       # Serve gives a proxy three times this long to start, and `serve run` fails if it is late.
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
+      # Serve calls deprecated parts of Ray, and warns of it at every start.
+      PYTHONWARNINGS: "ignore::DeprecationWarning"
       # By default, Ray's housekeeping and every other program come before the engine.
       RAY_worker_niceness: "0"
       # Slower timers and less bookkeeping, since Ray shares its cores with a CPU engine.

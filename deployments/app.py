@@ -11,6 +11,7 @@ from ray import serve
 from deployments.config import Config
 from deployments.config.models import engine_name, parse_models
 from deployments.config.replicas import EngineReplicaConfig, PoolConfig
+from deployments.engines.log_lines import ModelLabel
 from deployments.engines.replica import Engine
 from deployments.ingress import Ingress, ModelEntry
 from deployments.local.home import Home
@@ -19,6 +20,8 @@ from deployments.postprocess import Postprocess
 from deployments.scaling import by_load
 from deployments.transport.endpoint import PEER_TIMEOUT_S
 from engine.config import StartupError
+from engine.execution.startup.device import choose_device
+from engine.execution.startup.preflight import fetch_and_check_weights
 from postprocess.vocabulary import Vocabulary
 
 # How long a replica that is being removed may take to finish its streams.
@@ -36,9 +39,6 @@ def build(args: dict[str, Any]) -> serve.Application:
 def with_device_chosen(config: Config) -> Config:
     if config.device != "auto":
         return config
-    # Imported late, so that `model_card` loads torch first, with garbage collection paused.
-    from engine.execution.startup.device import choose_device
-
     return config.model_copy(update={"device": choose_device(config).type})
 
 
@@ -47,7 +47,7 @@ def assemble(configs: Sequence[Config], home: Home | None = None) -> serve.Appli
     entries, engines, is_templated = [], [], False
     for_pool: list[bytes] = []
     for config in configs:
-        entry, tokenizer = _read_entry(config, is_alone=len(configs) == 1)
+        entry, tokenizer = _read_entry(config, is_alone=len(configs) == 1, is_local=bool(home))
         if not entry.card.embedding:
             # Serialized here, because loading it by name would bring transformers, and so torch,
             # into the pool. Compressed, because Serve keeps arguments in each of its checkpoints.
@@ -61,7 +61,12 @@ def assemble(configs: Sequence[Config], home: Home | None = None) -> serve.Appli
         entries.append(entry)
         engines.append(
             engine_deployment(config, engine_name(config, configs)).bind(
-                config.only(EngineReplicaConfig), card.model_id, card.vision, packed_tokens, home
+                config.only(EngineReplicaConfig),
+                card.model_id,
+                ModelLabel(card.name, card.tool_format),
+                card.vision,
+                packed_tokens,
+                home,
             )
         )
 
@@ -97,14 +102,17 @@ def _for_shared_deployments(configs: Sequence[Config]) -> Config:
     return max(configs, key=lambda config: config.device == "cuda").model_copy(update=delays)
 
 
-def _read_entry(config: Config, is_alone: bool) -> tuple[ModelEntry, Any]:
+def _read_entry(config: Config, is_alone: bool, is_local: bool) -> tuple[ModelEntry, Any]:
+    """On a cluster, only the engines' own nodes download the weights."""
     config = config.with_key_from_environment().with_gpu_memory_shared()
     try:
         card, tokenizer = read_model(config)
+        runner = "pooling" if card.embedding else "generate"
+        config = with_device_chosen(config).model_copy(update={"runner": runner})
+        if is_local:
+            fetch_and_check_weights(config, card.vision)
     except StartupError as error:
         raise error if is_alone else StartupError(f"{config.model_names[0]}: {error}") from None
-    runner = "pooling" if card.embedding else "generate"
-    config = with_device_chosen(config).model_copy(update={"runner": runner})
     return ModelEntry(config, card, b""), tokenizer
 
 

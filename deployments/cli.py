@@ -4,7 +4,10 @@ import argparse
 import os
 import signal
 import sys
+from importlib.metadata import version
 from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
 
 from bench import commands as bench
 from bench.errors import BenchError
@@ -16,10 +19,9 @@ from deployments.from_vllm.parser import ServeParser, spellings_of
 from deployments.from_vllm.settings import json_or_text, takes_json_object
 from deployments.garbage import collection_paused
 from deployments.local.launch import local_configs, prepared
+from deployments.local.listener import Listener
 from deployments.local.supervisor import supervise
 from engine.config import EngineConfig, StartupError
-
-_ADDRESS = {"host": "127.0.0.1", "port": 8000}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -31,18 +33,19 @@ def make_parser() -> argparse.ArgumentParser:
         "serve",
         help="serve a model on this machine",
         epilog="A flag of `vllm serve` is taken too, unless it asks for what Rayloom lacks.",
-        fallbacks=_ADDRESS,
+        takes_config=True,
     )
+    for command in (parser, serve):
+        command.add_argument("-v", "--version", action="version", version=version("rayloom"))
     serve.add_argument(
         "model", metavar="MODEL", nargs="?", help=Config.model_fields["model"].description
     )
-    serve.add_argument("--host", help=f"Default: {_ADDRESS['host']}.")
-    serve.add_argument("--port", type=int, help=f"Default: {_ADDRESS['port']}.")
+    _add_config_flags(serve, Listener)
     run_batch = commands.add_parser(
         "run-batch",
         help="answer a file of requests in OpenAI's batch format",
         epilog="Run the same command again to go on after Ctrl-C or a kill.",
-        fallbacks={},
+        takes_config=True,
     )
     run_batch.add_argument("model", metavar="MODEL", nargs="?", help="The model to start.")
     batch.add_flags(run_batch)
@@ -50,7 +53,9 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument("--models", metavar="JSON", help="In place of MODEL: a list of them.")
         _add_config_flags(command, Config)
     check = commands.add_parser(
-        "check", help="check the driver, the kernels and whole steps on this machine", fallbacks={}
+        "check",
+        help="check the driver, the kernels and whole steps on this machine",
+        takes_config=True,
     )
     check.add_argument(
         "model", metavar="MODEL", nargs="?", help="Default: a built-in one with random weights."
@@ -59,12 +64,11 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _command_parser(**options: Any) -> argparse.ArgumentParser:
-    """The commands that take config keys are those with `fallbacks` for them."""
-    return (ServeParser if "fallbacks" in options else argparse.ArgumentParser)(**options)
+def _command_parser(takes_config: bool = False, **options: Any) -> argparse.ArgumentParser:
+    return (ServeParser if takes_config else argparse.ArgumentParser)(**options)
 
 
-def _add_config_flags(command: argparse.ArgumentParser, keys: type[EngineConfig]) -> None:
+def _add_config_flags(command: argparse.ArgumentParser, keys: type[BaseModel]) -> None:
     for name, field in keys.model_fields.items():
         if field.is_required():
             continue
@@ -106,9 +110,8 @@ def main() -> None:
 
 def _check(options: argparse.Namespace) -> int:
     # A --config file that was written for `serve` may have an address.
-    settings = {
-        key: value for key, value in vars(options).items() if key not in ("command", *_ADDRESS)
-    }
+    settings = Listener.other_than_its_own(vars(options))
+    del settings["command"]
     config = Config.parse({"model": "built-in"} | settings)
     with collection_paused():
         from deployments.model_card import read_model
@@ -128,12 +131,11 @@ def _check(options: argparse.Namespace) -> int:
 
 def _serve(settings: dict[str, Any]) -> None:
     del settings["command"]
-    host, port = settings.pop("host"), settings.pop("port")
     try:
         if not settings.keys() & {"model", "models"}:
             raise StartupError("name a model, as in `rayloom serve MODEL`")
-        configs = local_configs(settings)
-        with prepared(configs, host, port) as (drive, home):
+        configs = local_configs(Listener.other_than_its_own(settings))
+        with prepared(configs, Listener.parse(settings)) as (drive, home, _):
             sys.exit(supervise(drive, home, configs[0].shutdown_timeout_s))
     except StartupError as error:
         sys.exit(f"rayloom: {error}")

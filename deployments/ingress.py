@@ -1,6 +1,7 @@
 """The `Ingress` deployment."""
 
 import asyncio
+import contextlib
 import os
 import sys
 from dataclasses import replace
@@ -30,7 +31,7 @@ from engine.config import StartupError
 
 _FAST_PATH = ("RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_THROUGHPUT_OPTIMIZED")
 _EDGE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
-_CONNECT_S = 5.0
+_CONNECT_S, _LAST_SPANS_S = 5.0, 2.0
 
 
 class ModelEntry(NamedTuple):
@@ -109,11 +110,19 @@ class Ingress:
         incoming, outgoing = await asyncio.open_unix_connection(str(home.drain_socket))
         await incoming.read()
         await self._api.open_requests.drain(self._config.shutdown_timeout_s)
+        await self._send_last_spans()
         outgoing.close()
+
+    async def _send_last_spans(self) -> None:
+        if tracing := self._api.tracing:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.to_thread(tracing.flush), _LAST_SPANS_S)
 
     async def __del__(self) -> None:
         if hasattr(self, "_readers"):
             self._readers.close()
+        if hasattr(self, "_api"):
+            await self._send_last_spans()
         if hasattr(self, "_dispatchers"):
             await asyncio.gather(*(dispatcher.close() for dispatcher in self._dispatchers))
             await self._reporter.close()

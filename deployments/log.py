@@ -8,5 +8,13 @@ import sys
 
 _handler = logging.StreamHandler(sys.__stderr__)
 _handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s rayloom -- %(message)s"))
-log = logging.getLogger("rayloom")
-log.addHandler(_handler)
+
+
+def include_in_log(name: str, level: int) -> logging.Logger:
+    logger = logging.getLogger(name)
+    logger.setLevel(level)
+    logger.addHandler(_handler)
+    return logger
+
+
+log = include_in_log("rayloom", logging.INFO)

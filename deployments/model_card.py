@@ -1,5 +1,6 @@
 """Reads the `ModelCard`, once when the app is built, and loads what prepares prompts."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -10,6 +11,7 @@ from deployments.api.jobs.forms.catalogues import Items, read_items
 from deployments.api.requests.sampling import ModelDefaults
 from deployments.config import Config
 from deployments.garbage import collection_paused
+from deployments.log import log
 from deployments.tokenizer import load_tokenizer
 from engine.config import StartupError
 from engine.messages import Catalogue
@@ -23,6 +25,7 @@ with collection_paused():
     from tokenizers import normalizers
     from transformers import TokenizersBackend
 
+    from deployments.api.jobs.chats import Chats
     from deployments.chat_settings import check_chat_settings, read_chat_template
     from engine.embedding.recipe import gives_embeddings, read_recipe
     from engine.layers.adapters import MatrixShape
@@ -103,7 +106,15 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
             for name, path in config.catalogues.items()
         },
     )
-    return card, tokenizer
+    if not (card.chat_template or tokenizer.chat_template):
+        return replace(card, tool_format="none, as the model has no chat template"), tokenizer
+    dialect = Chats(config, card, encoder, family).dialect
+    if dialect.has_unknown_calls:
+        log.warning(
+            "The chat template's way of calling tools is unknown, so the model is told to call "
+            "them as Hermes does. Set tool_call_parser if it has one of those formats."
+        )
+    return replace(card, tool_format=dialect.tool_format), tokenizer
 
 
 def _check_adapters(config: Config, info: ModelInfo) -> dict[str, MatrixShape]:

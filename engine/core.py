@@ -13,6 +13,7 @@ from engine.scheduling.outbox import BatchesByDestination
 from engine.scheduling.planning.builder import ScheduledStep
 from engine.scheduling.scheduler import Scheduler
 from engine.sharding.ranks import ALONE, Ranks
+from engine.snapshot import EngineSummary
 from engine.step.executor import Executor, PendingForward, PendingStep
 
 
@@ -50,6 +51,10 @@ class Engine:
     @property
     def fallbacks(self) -> tuple[str, ...]:
         return self.executor.fallbacks
+
+    @property
+    def summary(self) -> EngineSummary:
+        return self.executor.summarize()
 
     @property
     def idle(self) -> bool:

@@ -151,6 +151,8 @@ class Generate:
     # The same for all prompts of one client request, which get one share of an engine between them.
     # They must have the same priority. By default, `first_id`.
     shared_owner: int | None = None
+    # Whether to report how long its queueing and its prefill took.
+    is_timed: bool = False
 
     @property
     def owner(self) -> int:
@@ -232,6 +234,9 @@ class ScoreKind(IntEnum):
     OUTPUT_TOKEN = 2
     # One of the likeliest tokens in the place of the last one scored.
     ALTERNATIVE = 3
+    # These two come with the first token of a timed request. `logprob` holds the seconds.
+    QUEUE_TIME = 4
+    PREFILL_TIME = 5
 
 
 TOKEN_SCORE = np.dtype(
@@ -325,7 +330,7 @@ class TokenBatch:
     finishes: NDArray[np.uint8]
     # A search has no rows but the one that confirms its abort, which follows its steps.
     beams: BeamSteps | None = None
-    # Log-probabilities and prefix cache hits. They are to be read before the rows and steps.
+    # Log-probabilities, cache hits and times. They are to be read before the rows and steps.
     scores: TokenScores | None = None
 
     @classmethod
@@ -360,6 +365,7 @@ class VectorBatch:
 
     request_ids: NDArray[np.int64]
     indices: NDArray[np.int64]
+    queue_seconds: NDArray[np.float64]
     vectors: NDArray[np.float32]
 
     @classmethod
@@ -367,6 +373,7 @@ class VectorBatch:
         return cls(
             request_ids=np.concatenate([batch.request_ids for batch in batches]),
             indices=np.concatenate([batch.indices for batch in batches]),
+            queue_seconds=np.concatenate([batch.queue_seconds for batch in batches]),
             vectors=np.concatenate([batch.vectors for batch in batches]),
         )
 
@@ -374,9 +381,11 @@ class VectorBatch:
         return VectorBatch(
             request_ids=self.request_ids[rows],
             indices=self.indices[rows],
+            queue_seconds=self.queue_seconds[rows],
             vectors=self.vectors[rows],
         )
 
     @property
     def nbytes(self) -> int:
-        return self.request_ids.nbytes + self.indices.nbytes + self.vectors.nbytes
+        parts = self.request_ids, self.indices, self.queue_seconds, self.vectors
+        return sum(part.nbytes for part in parts)

@@ -14,6 +14,19 @@ class Room(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class EngineSummary:
+    """What an engine turned out to be, once it has started. It is for the operator."""
+
+    device: str
+    dtype: str
+    # Of the matrices, on one rank.
+    weight_bytes: int
+    max_model_len: int
+    kv_tokens: int = 0
+    full_length_requests: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Timing:
     """The seconds that a sequence spent in each stage of its life."""
 

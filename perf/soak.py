@@ -1,6 +1,7 @@
 """Kills the processes of a cluster under mixed load: python -m perf.soak
 
-It fails if an answer differs from an undisturbed run's, or if anything is left afterwards.
+Its clients try the nodes in turn. It fails if one of them is not served, if an answer differs from
+an undisturbed run's, or if anything is left afterwards.
 """
 
 import random
@@ -65,17 +66,15 @@ def kill(cluster: Cluster, kind: str) -> None:
         youngest.kill()
 
 
-def is_serving(ingress: psutil.Process) -> bool:
-    listening = (one for one in ingress.net_connections() if one.status == psutil.CONN_LISTEN)
-    return any(30000 <= one.laddr.port <= 31000 for one in listening)
-
-
 def wait_for_the_healing(cluster: Cluster) -> None:
     time.sleep(2)
     wait_until(lambda: cluster.processes("controller"))
     # The actors count a dead ingress among their holders for another half minute.
-    wait_until(lambda: sum(map(is_serving, cluster.processes("ingress"))) == 2, 240)
+    wait_until(
+        lambda: sum(one.port in cluster.replica_ports for one in cluster.listening()) == 2, 240
+    )
     cluster.wait_until_whole(2)
+    cluster.wait_for_every_proxy()
 
 
 def accepted(outcomes: list[Outcome]) -> int:
@@ -89,7 +88,7 @@ def main() -> None:
         replicas = {f"{name}_replicas": 2 for name in ("ingress", "engine", "postprocess")}
         model = save_servable(Path(folder)).name
         cluster.start(engine_nodes=2, model=model, dtype="float32", **replicas)
-        cluster.wait_until_whole(2)
+        wait_for_the_healing(cluster)
         expected = {one.body["user"]: one.answer for one in run_users(cluster.url, bodies, 1)}
         run_users(cluster.url, bodies * 4, USERS)
         # The KV cache takes up memory only as it is written.
@@ -106,30 +105,34 @@ def main() -> None:
         leaving = ({"hang_up_after": 2} if rng.random() < 0.1 else {} for _ in cycle([0]))
         traffic = map(dict.__or__, cycle(bodies), leaving)
         excused = []
-        with in_background(cluster.url, traffic, USERS, pause_s=0.05) as outcomes:
+        with in_background(cluster.urls, traffic, USERS, pause_s=0.05) as outcomes:
             for kinds in islice(cycle(VICTIMS), KILLS):
                 began = time.monotonic()
                 for kind in kinds:
                     kill(cluster, kind)
                 killed_at = time.monotonic()
                 wait_for_the_healing(cluster)
-                if "proxy" in kinds or "ingress" in kinds:
-                    # Until a proxy is back nothing can connect. Another ingress takes over at once.
-                    excused.append((began, time.monotonic() if "proxy" in kinds else killed_at + 1))
+                if {"proxy", "ingress", "node"}.intersection(kinds):  # A node has a proxy.
+                    excused.append((began, killed_at + 1))
                 sizes = [f"{one.memory_info().rss >> 20}" for _, one in memory if one.is_running()]
                 print(f"killed: {kinds}; {accepted(outcomes)} requests; MiB:", *sizes, flush=True)
             # The deadline is for each hundred, so that it catches a stall on any machine.
             for count in range(100, REQUESTS + 1, 100):
                 wait_until(lambda count=count: accepted(outcomes) >= count)
 
-        def verdict(one) -> str:
-            if one.broken and any(one.began < end and one.ended > start for start, end in excused):
-                return "lost with an ingress or proxy" if one.status else "found no proxy"
+        def is_excused(cut: Outcome) -> bool:
+            return any(cut.began < end and cut.ended > start for start, end in excused)
+
+        def verdict(one: Outcome) -> str:
+            if not all(is_excused(earlier) for earlier in one.earlier if earlier.status):
+                return "FAILED: cut off while its proxy and ingress lived"
             if one.error:
                 return f"FAILED: {one.error:.100}"
             if one.hung_up:
                 return "hung up"
-            return "right" if one.answer == expected[one.body["user"]] else "FAILED: wrong"
+            if one.answer != expected[one.body["user"]]:
+                return "FAILED: wrong"
+            return "right, at a later node" if one.earlier else "right"
 
         verdicts = Counter(map(verdict, outcomes))
         print(dict(verdicts), "recoveries:", cluster.metric("rayloom:recoveries_total"))

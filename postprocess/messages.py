@@ -210,6 +210,8 @@ class Delta(NamedTuple):
     prompt: PromptReport | None = None
     reasoning: str = ""
     calls: tuple[CallDelta, ...] = ()
+    # With the first delta of a timed request: how long its queueing and its prefill took.
+    seconds: tuple[float, ...] = ()
 
     @staticmethod
     def empty(sequence_id: int, finish_reason: FinishReason | None = None) -> "Delta":

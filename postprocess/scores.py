@@ -15,6 +15,7 @@ ScoreRow = tuple[int, int, int, int, float, int]
 _CACHED = int(ScoreKind.CACHED)
 _PROMPT_TOKEN = int(ScoreKind.PROMPT_TOKEN)
 _ALTERNATIVE = int(ScoreKind.ALTERNATIVE)
+_TIMES = int(ScoreKind.QUEUE_TIME), int(ScoreKind.PREFILL_TIME)
 
 
 def floored(logprob: float) -> float:
@@ -27,6 +28,7 @@ class ScoreSheet:
         self._vocabulary = vocabulary
         self._request = request
         self._cached_tokens = 0
+        self._seconds: tuple[float, ...] = ()
         self._prompt = PackedLogprobs()
         self._ahead: deque[TokenLogprob] = deque()
         self._output: list[TokenLogprob] = []
@@ -41,6 +43,8 @@ class ScoreSheet:
                 self._latest.top.append((raw, floored(logprob), token))
             elif kind == _CACHED:
                 self._cached_tokens = position
+            elif kind in _TIMES:
+                self._seconds += (logprob,)
             else:
                 self._latest: TokenLogprob = TokenLogprob(raw, floored(logprob), 0, [], token, rank)
                 if kind != _PROMPT_TOKEN:
@@ -59,6 +63,10 @@ class ScoreSheet:
     def take_output(self) -> list[TokenLogprob]:
         output, self._output = self._output, []
         return output
+
+    def take_seconds(self) -> tuple[float, ...]:
+        seconds, self._seconds = self._seconds, ()
+        return seconds
 
     def take_report(self) -> PromptReport | None:
         if not (self._prompt or self._cached_tokens):

@@ -89,7 +89,9 @@ class TextSearch:
 
     def take_delta(self, sequence_id: int) -> Delta:
         delta = Delta.empty(sequence_id, self.finish_reason)
-        return delta._replace(stop_reason=self._failure, beams=self._beams)
+        return delta._replace(
+            stop_reason=self._failure, beams=self._beams, seconds=self._sheet.take_seconds()
+        )
 
     def _new_text(self) -> TextStream:
         return TextStream(self._vocabulary, self.request, self._stops)

@@ -113,7 +113,11 @@ class TextStream:
             sequence_id, text, token_ids, self._total_tokens, self.finish_reason, self._stop_reason
         )
         if sheet := self._sheet:
-            delta = delta._replace(logprobs=sheet.take_output(), prompt=sheet.take_report())
+            delta = delta._replace(
+                logprobs=sheet.take_output(),
+                prompt=sheet.take_report(),
+                seconds=sheet.take_seconds(),
+            )
             self._sheet = sheet if self._params.logprobs else None
         return self._parser.sort(delta) if self._parser else delta
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -28,11 +29,17 @@ from deployments.api.replies.reply import Reply
 from deployments.api.replies.writer import ReplyWriter
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
+from deployments.api.telemetry.record import DISCONNECTED, RequestRecord
 from deployments.config import Config
+from deployments.log import log
 from deployments.metrics.reporter import Reporter
+from deployments.transport.flight import Flight
 from deployments.transport.job import Job
 from engine.messages import Adapter
 from preprocess.families.family import Size
+
+if TYPE_CHECKING:
+    from deployments.api.telemetry.tracing import Tracing
 
 
 class _Deferred(Response):
@@ -68,6 +75,9 @@ class _Exchange:
     model: ServedModel | None = None
     adapter: Adapter | None = None
     reply: Reply | None = None
+    flight: Flight[Any] | None = None
+    # Until it is answered or refused.
+    status: int = DISCONNECTED
 
 
 class Api:
@@ -78,6 +88,8 @@ class Api:
         config = models[0].config  # for the keys that all share
         self._keys = Keys(config.api_key)
         self._uploads = Uploads(config)
+        self._logs_requests = config.enable_log_requests
+        self.tracing = _start_tracing(config.otlp_traces_endpoint)
         # This bounds the requests that are still being read, too.
         self.open_requests = OpenRequests(self._most_open_requests(), reporter.tally_of(None))
         self._pages = Pages(models, self.open_requests, reporter)
@@ -106,7 +118,10 @@ class Api:
             if route.page:
                 return await getattr(self._pages, route.page)(http)
         except ApiError as error:
-            return route.errors.response(self._record(exchange, error))
+            answer = self._record(exchange, error)
+            if not route.page:
+                self._tell_of(exchange)
+            return route.errors.response(answer)
         return _Deferred(partial(self._respond, exchange))
 
     async def _respond(self, exchange: _Exchange, _: Scope, __: Receive, send: Send) -> None:
@@ -125,6 +140,7 @@ class Api:
                     else:
                         assert isinstance(outcome, bytes)
                         await writer.json([outcome])
+            exchange.status = 200
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -133,6 +149,8 @@ class Api:
                 await writer.break_off(exchange.reply.failure(answer))
             else:
                 await writer.refuse(exchange.route.errors.response(answer))
+        finally:
+            self._tell_of(exchange)
 
     async def _read(
         self, exchange: _Exchange, request: OpenRequest, until_the_end: ExitStack
@@ -184,9 +202,10 @@ class Api:
         assert exchange.model is not None
         job, reply = prepared
         exchange.reply = reply
-        if exchange.adapter and isinstance(job, Job):
-            job = replace(job, adapter=exchange.adapter)
+        if isinstance(job, Job) and (exchange.adapter or self.tracing):
+            job = replace(job, adapter=exchange.adapter, is_timed=bool(self.tracing))
         async with exchange.model.dispatcher.run(exchange.id, job, exchange.arrived_at) as flight:
+            exchange.flight = flight
             if reply.is_streamed:
                 await writer.begin_stream()
                 async for updates in flight:
@@ -200,6 +219,7 @@ class Api:
     def _record(self, exchange: _Exchange, error: Exception) -> ApiError:
         """Count an error, and word it for the route's protocol."""
         answer = as_api_error(error, exchange.id)
+        exchange.status = answer.status
         _let_go(error)
         exchange.route.name_field_of(answer)
         tally = self._reporter.tally_of(
@@ -207,6 +227,36 @@ class Api:
         )
         tally.add("rayloom:request_errors", label=str(answer.status))
         return answer
+
+    def _tell_of(self, exchange: _Exchange) -> None:
+        # The flight has the request's prompts and pixels, which must not wait for a collection.
+        flight, exchange.flight = exchange.flight, None
+        if not (self._logs_requests or self.tracing):
+            return
+        served = exchange.adapter or (exchange.model and exchange.model.card)
+        record = RequestRecord(
+            id=exchange.id,
+            path=exchange.route.path,
+            headers=exchange.http.headers,
+            status=exchange.status,
+            arrived_at=exchange.arrived_at,
+            ended_at=time.monotonic(),
+            model=served.name if served else None,
+            flight=flight,
+        )
+        if self._logs_requests:
+            log.info("%s", record.line())
+        if self.tracing and exchange.route.needs_engine:
+            self.tracing.trace(record)
+
+
+def _start_tracing(endpoint: str | None) -> "Tracing | None":
+    if endpoint is None:
+        return None
+    # Imported late, because most servers do without it.
+    from deployments.api.telemetry.tracing import Tracing
+
+    return Tracing(endpoint)
 
 
 async def _answer_unrouted(http: Request, error: Exception) -> Response:

@@ -32,6 +32,8 @@ class ModelCard:
     vocabulary: int = 0
     eos_token_ids: tuple[int, ...] = ()
     defaults: ModelDefaults = field(default_factory=ModelDefaults.model_construct)
+    # How it is to call tools, in words for the log.
+    tool_format: str = ""
     vision: VisionSpec | None = None
     # The `model_type` of a vision model that is served for its text alone.
     missing_tower: str | None = None

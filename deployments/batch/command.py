@@ -5,7 +5,6 @@ import contextlib
 import os
 import resource
 import secrets
-import socket
 import sys
 import time
 from argparse import ArgumentParser, Namespace
@@ -18,6 +17,7 @@ from deployments.batch.lines import BatchError
 from deployments.batch.sender import Sender, Target
 from deployments.config import Config
 from deployments.local.launch import local_configs, prepared
+from deployments.local.listener import Listener
 from deployments.local.supervisor import running
 
 # Twice the slots of an engine on a GPU, so that its queue is never empty.
@@ -45,9 +45,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run_batch(options: Namespace) -> int:
     # A --config file that was written for `serve` may have an address.
-    settings = {
-        key: one for key, one in vars(options).items() if key not in ("command", "host", "port")
-    }
+    settings = Listener.other_than_its_own(vars(options))
+    del settings["command"]
     source, output = settings.pop("input_file", None), settings.pop("output_file", None)
     concurrency = settings.pop("max_concurrency", _CONCURRENCY)
     if not (source and output):
@@ -84,14 +83,15 @@ def _server(settings: dict[str, Any]) -> contextlib.AbstractContextManager[Targe
 
 @contextlib.contextmanager
 def _own_server(configs: list[Config], key: str) -> Iterator[Target]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        host, port = listener.getsockname()
-    with prepared(configs, host, port) as (drive, home), running(drive, home) as (driver, _):
+    with (
+        prepared(configs, Listener.parse({"port": 0})) as (drive, home, listener),
+        running(drive, home) as (driver, _),
+    ):
         while not home.ready_note.exists():
             if not driver.is_alive():
                 raise BatchError("the server did not start")
             time.sleep(0.1)
-        yield Target(f"http://{host}:{port}", key, driver.is_alive)
+        yield Target(listener.url, key, driver.is_alive)
 
 
 def _within_open_files(concurrency: int) -> int:

@@ -1,6 +1,7 @@
 """The keys behind `serve.yaml`'s `args` and the flags of `rayloom serve`."""
 
 import os
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Literal, NamedTuple, Self, TypeVar
@@ -16,6 +17,17 @@ _Slice = TypeVar("_Slice", bound=BaseModel)
 
 _CORES_PER_REPLICA = {"Ingress": 4, "Postprocess": 8}
 _MOST_CORES_FOR_TEXT = 16
+# By protocol: the form of a collector's address, and an example.
+_OTLP_ENDPOINTS = {
+    "grpc": (r"((grpc|https?)://)?[^/\s]+/?", "grpc://127.0.0.1:4317"),
+    "http/protobuf": (r"https?://[^/\s]+/\S+", "http://127.0.0.1:4318/v1/traces"),
+}
+
+
+def otlp_protocol() -> str:
+    """By OpenTelemetry's own variables. The default is vLLM's."""
+    general = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    return os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or general or "grpc"
 
 
 class Sizing(NamedTuple):
@@ -102,6 +114,12 @@ class Config(HttpLimits, PoolConfig, ModelConfig):
         [], description="Clients must send one of these. RAYLOOM_API_KEY keeps it out of ps."
     )
     allowed_origins: list[str] = Field([], description="Web origins that may call the API.")
+    enable_log_requests: bool = Field(
+        False, description="Log a line for each request, with none of its text."
+    )
+    otlp_traces_endpoint: str | None = Field(
+        None, description="Send OpenTelemetry spans to this collector, as grpc://HOST:4317."
+    )
 
     ingress_replicas: int | None = Field(
         None,
@@ -132,6 +150,18 @@ class Config(HttpLimits, PoolConfig, ModelConfig):
         if isinstance(keys, list) and any(not str(key).strip() for key in keys):
             raise ValueError("a key may not be empty")
         return keys
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _usable_collector(cls, endpoint: str | None) -> str | None:
+        if endpoint is None:
+            return None
+        if (protocol := otlp_protocol()) not in _OTLP_ENDPOINTS:
+            raise ValueError(f"OpenTelemetry's protocol is {protocol!r}; use grpc or http/protobuf")
+        pattern, example = _OTLP_ENDPOINTS[protocol]
+        if not re.fullmatch(pattern, endpoint):
+            raise ValueError(f"must look like {example}, as OpenTelemetry's protocol is {protocol}")
+        return endpoint
 
     def with_key_from_environment(self) -> Self:
         found = (os.environ.get(name, "").strip() for name in ("RAYLOOM_API_KEY", "VLLM_API_KEY"))

@@ -36,6 +36,7 @@ class EngineReplicaConfig(EngineConfig):
     inline_batch_bytes: int = Field(
         1024, ge=0, description="Smaller token batches skip the object store. 0: none do."
     )
+    disable_log_stats: bool = Field(False, description="Do not log an engine's traffic every 10 s.")
 
     @field_validator("engine_gpus")
     @classmethod

@@ -1,6 +1,7 @@
 """The actor that runs an engine's scheduler and its step loop. It is rank 0."""
 
 import asyncio
+import os
 import pickle
 import threading
 import time
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from deployments.config.replicas import EngineReplicaConfig
+from deployments.engines.log_lines import TRAFFIC_PERIOD_S, ModelLabel, summary_lines, traffic_line
 from deployments.engines.rank import Placement, start_rank
 from deployments.garbage import collection_paused
 from deployments.log import log
@@ -63,12 +65,13 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         self,
         address: int,
         config: EngineReplicaConfig,
+        label: ModelLabel,
         vision: VisionSpec | None,
         packed_tokens: bytes,
         placement: Placement,
     ) -> None:
         super().__init__()
-        self._config = config
+        self._config, self._label = config, label
         self._start_engine = partial(
             start_rank, config, 0, placement, partial(_start_engine, config, vision, packed_tokens)
         )
@@ -82,11 +85,15 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
 
     async def start(self) -> None:
         warm: Future[None] = Future()
-        loop = asyncio.get_running_loop()
+        loop, began = asyncio.get_running_loop(), time.monotonic()
         # It frees grammars, which llguidance also does by recursion.
         with stacks_of(ENGINE_STACK_BYTES):
             threading.Thread(target=self._run, args=(loop, warm), name="steps", daemon=True).start()
         await asyncio.wrap_future(warm)
+        seconds = time.monotonic() - began
+        log.info("%s", summary_lines(self._label, os.getpid(), self._engine.summary, seconds))
+        if not self._config.disable_log_stats:
+            self._traffic_logger = asyncio.create_task(self._log_traffic_forever())
         await super().start()
 
     async def check_health(self) -> None:
@@ -133,6 +140,13 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
             return await super().stats()
         batches = {"stored_batches": self._stored_batches, "inline_batches": self._inline_batches}
         return await super().stats() | self._engine.snapshot.stats() | batches
+
+    async def _log_traffic_forever(self) -> None:
+        while True:
+            before, began = self._engine.snapshot, time.monotonic()
+            await asyncio.sleep(TRAFFIC_PERIOD_S)
+            if line := traffic_line(before, self._engine.snapshot, time.monotonic() - began):
+                log.info("Engine %d of %s: %s.", os.getpid(), self._label.name, line)
 
     def _has_news(self, claim: Claim) -> bool:
         return (

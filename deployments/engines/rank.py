@@ -26,13 +26,15 @@ if TYPE_CHECKING:
 Started = TypeVar("Started")
 
 _FEW_CORES = 4
-_TORCH_SETTINGS = {
+_LIBRARY_SETTINGS = {
     # Its threads would spin for milliseconds after each operation, on cores that our kernels need.
     "GOMP_SPINCOUNT": "2000",
     # Two caches keep a kernel for each shape that a transformers class multiplies, and would grow
     # past 300 MiB.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
     "LRU_CACHE_CAPACITY": "64",
+    # transformers would draw its bars into the log.
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 
 
@@ -56,7 +58,7 @@ def start_rank(
     start: "Callable[[Ranks], Started]",
 ) -> Started:
     """Load torch, meet the other ranks, and `start`."""
-    os.environ.update(_TORCH_SETTINGS | os.environ)
+    os.environ.update(_LIBRARY_SETTINGS | os.environ)
     if placement.gpus is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = placement.gpus
     with collection_paused():
@@ -126,7 +128,7 @@ class FollowerActor:
 
             return Follower(config, vision, group)
 
-        # Rank 0 gives the same warnings.
+        # Rank 0 logs the same progress and warnings.
         log.setLevel(logging.ERROR)
         try:
             follower = start_rank(config, rank, placement, start)

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig
 from deployments.engines.actor import EngineActor
+from deployments.engines.log_lines import ModelLabel
 from deployments.engines.rank import FollowerActor, Placement, reserved_gpus
 from deployments.local.home import Home
 from deployments.log import log
@@ -27,6 +28,7 @@ class Engine(ActorHost):
         self,
         config: EngineReplicaConfig,
         model_id: str,
+        label: ModelLabel,
         vision: VisionSpec | None,
         packed_tokens: bytes,
         home: Home | None,
@@ -36,7 +38,9 @@ class Engine(ActorHost):
         try:
             placement = await self._place_ranks(config, home)
             await asyncio.gather(
-                self._launch(model_id, EngineActor, config, vision, packed_tokens, placement),
+                self._launch(
+                    model_id, EngineActor, config, label, vision, packed_tokens, placement
+                ),
                 *(
                     follower.start.remote(config, vision, rank, placement)
                     for rank, follower in enumerate(self._followers, 1)

@@ -343,15 +343,15 @@ _LACKS: dict[str, dict[str, Any]] = {
         "disable_frontend_multiprocessing": _EITHER,
     },
     "Rayloom speaks only HTTP over TCP": {"grpc": False, "grpc_port": None, "uds": None},
-    "Rayloom has no TLS or path prefix, so put a proxy in front of it": {
+    "Rayloom has TLS only in `rayloom serve`, so on a cluster end it at the load balancer": {
         "ssl_keyfile": None,
         "ssl_certfile": None,
         "ssl_ca_certs": None,
         "enable_ssl_refresh": False,
         "ssl_cert_reqs": 0,
         "ssl_ciphers": None,
-        "root_path": "/",
     },
+    "Rayloom has no path prefix, so put a proxy in front of it": {"root_path": "/"},
     "Rayloom has no CORS settings but allowed_origins": {
         "allow_credentials": False,
         "allowed_methods": ["*"],
@@ -362,18 +362,16 @@ _LACKS: dict[str, dict[str, Any]] = {
         "h11_max_header_count": 256,
     },
     # Logs and metrics
-    "Rayloom does not log requests or their text": {
-        "enable_log_requests": False,
+    "Rayloom logs no request's text, and has no flag for its lines but enable_log_requests": {
         "disable_log_requests": True,
         "enable_log_outputs": False,
         "enable_log_deltas": _EITHER,
         "disable_uvicorn_access_log": _EITHER,
     },
-    "Rayloom has no settings for its log": {
+    "Rayloom has no such setting for its log": {
         "logging_config": None,
         "log_config_file": None,
         "log_error_stack": _EITHER,
-        "disable_log_stats": _EITHER,
         "aggregate_engine_logging": _EITHER,
         "enable_logging_iteration_details": False,
         "fail_on_environ_validation": False,
@@ -388,8 +386,7 @@ _LACKS: dict[str, dict[str, Any]] = {
         "cudagraph_metrics": False,
         "enable_mfu_metrics": False,
     },
-    "Rayloom has no tracing or profiler": {
-        "otlp_traces_endpoint": None,
+    "Rayloom has no profiler, and no traces but those of otlp_traces_endpoint": {
         "collect_detailed_traces": [],
         "enable_layerwise_nvtx_tracing": False,
         "ray_workers_use_nsight": False,
@@ -415,9 +412,9 @@ WITHOUT_EFFECT = {
     "swap_space": "a preempted sequence is computed again",
     "max_cpu_loras": "an adapter is read from its file when it is swapped in",
     "max_seq_len_to_capture": "graphs serve any length",
-    "log_level": "the log has one level",
-    "uvicorn_log_level": "there is no access log",
-    "disable_access_log_for_endpoints": "there is no access log",
+    "log_level": "the log has no level to choose",
+    "uvicorn_log_level": "the log has no level to choose",
+    "disable_access_log_for_endpoints": "GET requests are never logged",
     "max_log_len": "prompts are not logged",
 }
 

@@ -23,11 +23,12 @@ def spellings_of(key: str) -> list[str]:
 
 
 class ServeParser(argparse.ArgumentParser):
-    """Its result has only what was given, over `fallbacks`. `Config.parse` judges the values."""
+    """Its result has only what was given. `Config.parse` judges the values."""
 
-    def __init__(self, fallbacks: dict[str, Any], **options: Any) -> None:
-        super().__init__(argument_default=argparse.SUPPRESS, allow_abbrev=False, **options)
-        self._fallbacks = fallbacks
+    def __init__(self, **options: Any) -> None:
+        # A command may have a flag of its own in place of one that the others lack.
+        options |= {"conflict_handler": "resolve", "allow_abbrev": False}
+        super().__init__(argument_default=argparse.SUPPRESS, **options)
         self.add_argument("--model", dest="model_flag", metavar="MODEL", help="In place of MODEL.")
         self.add_argument("--config", metavar="FILE", help="Settings in YAML. A flag overrides it.")
         for key in flags.NAMES:
@@ -48,7 +49,7 @@ class ServeParser(argparse.ArgumentParser):
         if named and given.setdefault("model", named) != named:
             self.error(f"two models were given: {given['model']!r} and {named!r}")
         from_file = self._read_file(given.pop("config")) if "config" in given else {}
-        settings = self._fallbacks | from_file | given
+        settings = from_file | given
         # In `--served-model-name NAME MODEL`, the flag has taken both words.
         if "model" not in settings and len(given.get("served_model_name", ())) > 1:
             settings["model"] = given["served_model_name"].pop()

@@ -2,10 +2,11 @@
 
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 import ray
@@ -16,6 +17,8 @@ from ray.exceptions import RayError
 from deployments.app import assemble, reserved_cpus
 from deployments.config import Config
 from deployments.local.home import Home
+from deployments.local.listener import Listener
+from deployments.local.proxy import Certificates, http_options
 from deployments.log import log
 from engine.config import StartupError
 from engine.execution.startup.device import choose_device
@@ -23,14 +26,14 @@ from engine.execution.startup.device import choose_device
 _APP = "rayloom"
 # Ray restarts its other processes, and Serve its replicas, but nothing restarts these.
 _VITAL_PROCESSES = ("gcs_server", "raylet")
-_WATCH_PERIOD_S, _STATUS_PERIOD_S = 0.25, 5
+_WATCH_PERIOD_S, _STATUS_PERIOD_S, _TLS_PERIOD_S = 0.25, 5, 2
 
 
 class ServerLost(Exception):
     """The message is one line, for the operator."""
 
 
-def serve_forever(configs: Sequence[Config], host: str, port: int, home: Home) -> NoReturn:
+def serve_forever(configs: Sequence[Config], listener: Listener, home: Home) -> NoReturn:
     """The supervisor ends Ray's processes, whether this raises or is killed."""
     # This machine is the whole cluster, so a GPU that it lacks can be refused at once.
     configs = [one.model_copy(update={"device": choose_device(one).type}) for one in configs]
@@ -41,7 +44,10 @@ def serve_forever(configs: Sequence[Config], host: str, port: int, home: Home) -
     )
     if round(gpus, 4) > torch.cuda.device_count():
         raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")
+    options, certificates = http_options(listener), Certificates(listener, home)
     app = assemble(configs, home)
+    log.info("Starting Ray.")
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     # Exactly the CPUs that the replicas reserve, so none waits for ever to be placed.
     ray.init(
         address="local",
@@ -58,10 +64,12 @@ def serve_forever(configs: Sequence[Config], host: str, port: int, home: Home) -
     def refuse(cause: str) -> None:
         raise StartupError(cause)
 
-    _watch(thread.submit(_deploy, app, host, port), vital, home, on_engine_failure=refuse)
+    _watch(thread.submit(_deploy, app, options), vital, home, on_engine_failure=refuse)
     home.ready_note.touch()
     names = ", ".join(config.model_names[0] for config in configs)
-    print(f"Serving {names} at http://{host}:{port}/v1", flush=True)
+    print(f"Serving {names} at {listener.url}/v1", flush=True)
+    if listener.enable_ssl_refresh:
+        threading.Thread(target=_keep_fresh, args=(certificates,), daemon=True).start()
     _watch(thread.submit(_until_serve_gives_up), vital, home, _log_engine_failure)
     raise ServerLost("Serve has given up restarting a replica; its log has the cause")
 
@@ -93,12 +101,18 @@ def _is_running(process: psutil.Process) -> bool:
         return False
 
 
-def _deploy(app: serve.Application, host: str, port: int) -> None:
+def _deploy(app: serve.Application, options: dict[str, Any]) -> None:
     try:
-        serve.start(http_options={"host": host, "port": port})
+        serve.start(http_options=options)
         serve.run(app, name=_APP)
     except RuntimeError as error:
         raise StartupError(str(error)) from None
+
+
+def _keep_fresh(certificates: Certificates) -> NoReturn:
+    while True:
+        time.sleep(_TLS_PERIOD_S)
+        certificates.refresh()
 
 
 def _until_serve_gives_up() -> None:

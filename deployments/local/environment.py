@@ -2,6 +2,7 @@
 
 import os
 import resource
+import secrets
 import site
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ def serve_settings() -> dict[str, str]:
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
         "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
         "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.api.edge.middlewares",
+        "PYTHONWARNINGS": "ignore::DeprecationWarning",
         "RAY_worker_niceness": "0",
         "RAY_event_stats": "0",
         "RAY_task_events_report_interval_ms": "0",
@@ -59,6 +61,18 @@ def quiet_node_settings() -> dict[str, str]:
     }
 
 
+def plain_log_settings() -> dict[str, str]:
+    """Has Ray pass on each line of its workers' logs as it is, except for Serve's banner."""
+    banner = r".*Throughput optimized Ray Serve enabled|  • |$"
+    return {
+        "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+        "RAY_COLOR_PREFIX": "0",
+        # Ray would otherwise hold back lines that differ only in their numbers.
+        "RAY_DEDUP_LOGS_ALLOW_REGEX": f"^(?!{banner})",
+        "RAY_DEDUP_LOGS_SKIP_REGEX": f"^({banner})",
+    }
+
+
 def isolated_environment(home: Path) -> dict[str, str]:
     """Variables that keep Ray on loopback, with its own home folder and no look-ups.
 
@@ -66,6 +80,10 @@ def isolated_environment(home: Path) -> dict[str, str]:
     unless its home folder has a bootstrap config. The caches stay in the real home folder.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    # Ray would make its token by itself, and say so in the log.
+    (home / ".ray").mkdir(0o700, exist_ok=True)
+    (home / ".ray" / "auth_token").touch(0o600)
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
     triton_cache = os.environ.get("TRITON_CACHE_DIR", Path.home() / ".triton" / "cache")
     return {
         "HOME": str(home),

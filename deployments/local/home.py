@@ -22,6 +22,11 @@ class Home:
         return self.folder / "ready"
 
     @property
+    def haproxy_socket(self) -> Path:
+        """HAProxy takes commands on this Unix socket, which `haproxy.sh` names too."""
+        return self.folder / "haproxy"
+
+    @property
     def drain_socket(self) -> Path:
         """Each ingress replica connects to this Unix socket, and neither side ever sends.
 

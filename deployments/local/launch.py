@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import sys
 import tempfile
 import traceback
@@ -16,8 +15,17 @@ from pydantic import BaseModel
 from deployments.config import Config
 from deployments.config.models import parse_models
 from deployments.garbage import collection_paused
-from deployments.local.environment import isolated_environment, quiet_node_settings, serve_settings
+from deployments.local.environment import (
+    isolated_environment,
+    plain_log_settings,
+    quiet_node_settings,
+    serve_settings,
+)
 from deployments.local.home import Home
+from deployments.local.listener import Listener
+from deployments.local.ports import own_ports
+from deployments.local.proxy import haproxy_settings, uses_haproxy
+from deployments.log import log
 from engine.config import StartupError
 
 
@@ -27,25 +35,32 @@ def local_configs(settings: dict[str, Any]) -> list[Config]:
 
 @contextlib.contextmanager
 def prepared(
-    configs: Sequence[Config], host: str, port: int
-) -> Iterator[tuple[Callable[[], None], Home]]:
+    configs: Sequence[Config], wanted: Listener
+) -> Iterator[tuple[Callable[[], None], Home, Listener]]:
     """Gives what the driver is to run. Inside it, this process has another folder and home."""
-    check_port(host, port)
-    with tempfile.TemporaryDirectory(prefix="rayloom-") as folder, contextlib.chdir(folder):
+    with (
+        wanted.claimed() as listener,
+        own_ports() as ports,
+        tempfile.TemporaryDirectory(prefix="rayloom-") as folder,
         # Ray's workers import from the driver's folder, where a user's own engine.py would hide
         # ours. This one is empty.
-        defaults = serve_settings() | quiet_node_settings()
+        contextlib.chdir(folder),
+    ):
+        defaults = serve_settings() | quiet_node_settings() | plain_log_settings() | ports
         home = Home(Path(folder))
         os.environ.update(defaults | os.environ | isolated_environment(home.folder))
-        yield partial(_drive, configs, host, port, home), home
+        if uses_haproxy(os.environ):
+            os.environ.update(haproxy_settings(listener))
+        yield partial(_drive, configs, listener, home), home, listener
 
 
-def _drive(configs: Sequence[Config], host: str, port: int, home: Home) -> NoReturn:
+def _drive(configs: Sequence[Config], listener: Listener, home: Home) -> NoReturn:
+    log.info("Reading %s.", ", ".join(config.model for config in configs))
     with collection_paused():
         from deployments.local.driver import ServerLost, serve_forever
 
     try:
-        serve_forever(configs, host, port, home)
+        serve_forever(configs, listener, home)
     except (StartupError, ServerLost) as error:
         print(f"rayloom: {error}", file=sys.stderr, flush=True)
     except Exception:
@@ -82,12 +97,3 @@ def _with_folder(settings: BaseModel, field: str) -> BaseModel:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
-
-
-def check_port(host: str, port: int) -> None:
-    # HAProxy would share a port with another HAProxy and say nothing.
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except (OSError, OverflowError, TypeError) as error:  # a file can give any type
-        raise StartupError(f"cannot listen on {host}:{port}: {error}") from error

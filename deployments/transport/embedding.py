@@ -15,7 +15,7 @@ TOKENS_PER_SEQUENCE = 512
 
 class Embedding(Flight[VectorBatch]):
     def __init__(self, request_id: str, job: EmbeddingJob, arrived_at: float, tally: Tally) -> None:
-        super().__init__(request_id, arrived_at, tally)
+        super().__init__(request_id, len(job.token_ids), arrived_at, tally)
         self._job = job
         self._is_unfinished = np.ones(len(job.lengths), bool)
         self._tokens_left = len(job.token_ids)
@@ -27,9 +27,6 @@ class Embedding(Flight[VectorBatch]):
     @property
     def num_ids(self) -> int:
         return 1
-
-    def count_admission(self) -> None:
-        self._tally.add("vllm:prompt_tokens", len(self._job.token_ids))
 
     def start(self, placement: Placement) -> list[int]:
         self.placement = placement
@@ -60,6 +57,8 @@ class Embedding(Flight[VectorBatch]):
         """`batch` has this request's rows alone."""
         assert self.placement is not None
         lengths, before = self._job.lengths[batch.indices].tolist(), self.load
+        if (attempt := self.attempts[-1]).queue_s is None:
+            attempt.queue_s = float(batch.queue_seconds.min())
         self._is_unfinished[batch.indices] = False
         self._tokens_left -= sum(lengths)
         self._book(self.placement, before, self.load)

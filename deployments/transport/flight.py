@@ -1,5 +1,6 @@
 """A request in flight, with all that it takes to go on with it on other actors."""
 
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -23,11 +24,28 @@ class Placement:
     pool: Member | None
 
 
+@dataclass(slots=True)
+class Attempt:
+    """The times of one placement, for a trace."""
+
+    began_at: float
+    ended_at: float = 0.0
+    # As the engine tells them, for the first sequence that gives output.
+    queue_s: float | None = None
+    prefill_s: float | None = None
+
+
 class Flight(Generic[_Update]):
-    def __init__(self, request_id: str, arrived_at: float, tally: Tally) -> None:
+    def __init__(
+        self, request_id: str, prompt_tokens: int, arrived_at: float, tally: Tally
+    ) -> None:
         self.request_id = request_id
         self.arrived_at = arrived_at
         self.placement: Placement | None = None
+        self.prompt_tokens, self.output_tokens = prompt_tokens, 0
+        self.first_output_at: float | None = None
+        self.finish_reasons: set[str] = set()
+        self.attempts: list[Attempt] = []
         self.losses = self.engine_losses = 0
         # Of what has come since the reader last waited for more. A burst is not the client's fault.
         self.buffered_bytes = 0
@@ -49,7 +67,7 @@ class Flight(Generic[_Update]):
         return None
 
     def count_admission(self) -> None:
-        raise NotImplementedError
+        self._tally.add("vllm:prompt_tokens", self.prompt_tokens)
 
     def start(self, placement: Placement) -> list[int]:
         """Ask for what is left. Returns the ids under which it will come."""
@@ -73,6 +91,11 @@ class Flight(Generic[_Update]):
                 raise items[-1]
 
     def _book(self, placement: Placement, before: int, after: int) -> None:
+        """Note a change in its load on these actors. That is 0 before an attempt, and after it."""
+        if not before:
+            self.attempts.append(Attempt(time.monotonic()))
+        if not after:
+            self.attempts[-1].ended_at = time.monotonic()
         placement.engine.open_sequences += after - before
         placement.engine.backlog.resize(before, after)
         if placement.pool:

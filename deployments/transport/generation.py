@@ -26,7 +26,8 @@ class _Progress:
 
 class Generation(Flight[Update]):
     def __init__(self, request_id: str, job: Job, arrived_at: float, tally: Tally) -> None:
-        super().__init__(request_id, arrived_at, tally)
+        prompt_tokens = sum(len(one.token_ids) for one in job.prompts)
+        super().__init__(request_id, prompt_tokens, arrived_at, tally)
         self.job = job
         self.unfinished = {index: _Progress() for index in range(job.sequences)}
         self._begun = False
@@ -41,9 +42,6 @@ class Generation(Flight[Update]):
 
     def fingerprint(self) -> TokenIds:
         return with_adapter(self.job.prompts[0].fingerprint(), self.job.adapter)
-
-    def count_admission(self) -> None:
-        self._tally.add("vllm:prompt_tokens", sum(len(one.token_ids) for one in self.job.prompts))
 
     def start(self, placement: Placement) -> list[int]:
         """Each unfinished sequence goes on from its last delivered token.
@@ -75,6 +73,8 @@ class Generation(Flight[Update]):
     def receive(self, delta: Delta, now: float) -> None:
         assert self.placement is not None
         index = delta.sequence_id - self.placement.first_id
+        if delta.seconds and (attempt := self.attempts[-1]).queue_s is None:
+            attempt.queue_s, attempt.prefill_s = delta.seconds
         if delta.beams is None:
             self._deliver(index, self.unfinished[index], delta, now)
         else:
@@ -90,8 +90,10 @@ class Generation(Flight[Update]):
         else:
             self._tally.observe("vllm:time_to_first_token_seconds", now - self.arrived_at)
             choice.first_at = now
+            self.first_output_at = self.first_output_at or now
         choice.last_at = now
         choice.delivered += delta.token_ids
+        self.output_tokens += len(delta.token_ids)
         self._tally.add("vllm:generation_tokens", len(delta.token_ids))
         self._inbox.put((index, delta))
         if not self._reader_waits:
@@ -121,6 +123,7 @@ class Generation(Flight[Update]):
             priority=job.priority,
             salt=job.salt,
             shared_owner=placement.first_id,
+            is_timed=job.is_timed,
         )
         opening = Open(
             first_id=first_id,
@@ -145,6 +148,7 @@ class Generation(Flight[Update]):
     def _count_finish(self, index: int, choice: _Progress, reason: str) -> None:
         tally = self._tally
         prompt, tokens = self.job.prompts[index // self.job.n], len(choice.delivered)
+        self.finish_reasons.add(reason)
         tally.add("vllm:request_success", label=reason)
         tally.observe("vllm:e2e_request_latency_seconds", choice.last_at - self.arrived_at)
         tally.observe("vllm:request_prompt_tokens", len(prompt.token_ids))

@@ -47,6 +47,7 @@ class Job:
     adapter: Adapter | None = None
     # The model's place among those whose vocabularies the pool has.
     vocabulary: int = 0
+    is_timed: bool = False
 
     @property
     def sequences_per_prompt(self) -> int:

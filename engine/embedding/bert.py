@@ -27,6 +27,12 @@ def is_plain_bert(source: Any) -> bool:
     )
 
 
+def count_parameters(source: Any) -> int:
+    """Of its matrices, which are all but a sliver."""
+    layer = 4 * source.hidden_size + 2 * source.intermediate_size
+    return (source.vocab_size + source.num_hidden_layers * layer) * source.hidden_size
+
+
 class _LayerNorm:
     def __init__(self, scope: Scope, source: Any, dtype: torch.dtype) -> None:
         # The first checkpoints have TensorFlow's names.

@@ -1,5 +1,6 @@
 """The embedding engine. An engine actor drives it as it does `engine.core.Engine`."""
 
+import logging
 import time
 from collections.abc import Sequence
 
@@ -13,9 +14,11 @@ from engine.embedding.packing import PackedInputs
 from engine.embedding.pooler import Pooler
 from engine.embedding.queue import InputQueue
 from engine.embedding.recipe import read_recipe
-from engine.execution.startup.device import choose_device
+from engine.execution.startup.device import choose_device, describe_device, name_of
 from engine.messages import Abort, Embed, TokenIds, VectorBatch
-from engine.snapshot import EngineSnapshot, Room, Timing
+from engine.snapshot import EngineSnapshot, EngineSummary, Room, Timing
+
+_log = logging.getLogger("rayloom")
 
 # Inputs and tokens per step. A CPU is fastest while a step's activations fit its caches.
 _DEFAULT_STEP = {"cuda": (1024, 32768), "cpu": (128, 1024)}
@@ -32,14 +35,22 @@ class EmbeddingEngine:
         self._room = Room(recipe.max_model_len, max_beams=0, kv_blocks=0)
         self._queue = InputQueue()
         self._num_steps = self._num_embedded = 0
+        _log.info("Loading the weights of %s.", config.model)
         try:
-            self._encoder, self.fallbacks = load_encoder(config, recipe, self._device)
+            loaded = load_encoder(config, recipe, self._device)
+            self._encoder, self.fallbacks = loaded.encoder, loaded.fallbacks
             self._pooler = Pooler(config, recipe, self._device)
             self._warm_up()
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 "too little memory on the GPU: lower max_num_batched_tokens or max_model_len"
             ) from error
+        self.summary = EngineSummary(
+            device=describe_device(self._device),
+            dtype=name_of(loaded.dtype),
+            weight_bytes=loaded.weight_bytes,
+            max_model_len=recipe.max_model_len,
+        )
         self._publish()
 
     @property
@@ -67,12 +78,15 @@ class EmbeddingEngine:
         batch = VectorBatch(
             request_ids=np.array([one.request.id for one in inputs]),
             indices=np.array([one.place for one in inputs]),
+            queue_seconds=np.array([began - one.queued_at for one in inputs]),
             vectors=self._embed([one.token_ids for one in inputs]),
         )
         seconds = time.monotonic() - began
         self._num_steps += 1
         self._num_embedded += len(inputs)
-        timings = (Timing(queue=began - one.queued_at, prefill=seconds, decode=0) for one in inputs)
+        timings = (
+            Timing(queue=one, prefill=seconds, decode=0) for one in batch.queue_seconds.tolist()
+        )
         self._publish(timings=tuple(timings))
         destinations = np.array([one.request.destination for one in inputs])
         return {one: batch.take(destinations == one) for one in set(destinations.tolist())}

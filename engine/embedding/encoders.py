@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.config import EngineConfig, StartupError
-from engine.embedding.bert import Bert, is_plain_bert
+from engine.embedding.bert import Bert, count_parameters, is_plain_bert
 from engine.embedding.decoder import hidden_states, refuse_unless_plain_attention
 from engine.embedding.packing import SHORTEST_SHARE_IN_TRANSFORMERS, PackedInputs
 from engine.embedding.recipe import Recipe
@@ -27,10 +27,15 @@ from engine.sharding.ranks import ALONE
 Encoder = Callable[[PackedInputs], Tensor]
 
 
-def load_encoder(
-    config: EngineConfig, recipe: Recipe, device: torch.device
-) -> tuple[Encoder, list[str]]:
-    """Also gives the names of the GPU kernels that failed their trial."""
+class LoadedEncoder(NamedTuple):
+    encoder: Encoder
+    dtype: torch.dtype
+    weight_bytes: int
+    # The names of the GPU kernels that failed their trial.
+    fallbacks: tuple[str, ...] = ()
+
+
+def load_encoder(config: EngineConfig, recipe: Recipe, device: torch.device) -> LoadedEncoder:
     source = recipe.source
     config = config.model_copy(update={"runner": "pooling", "max_model_len": recipe.max_model_len})
     is_quantized = bool(config.quantization or getattr(source, "quantization_config", None))
@@ -40,10 +45,12 @@ def load_encoder(
     dtype = choose_dtype(config, device, source.model_type)
     if is_bert:
         kernels = first_kernels(device, dtype, dtype)
-        return Bert(Scope(open_weights(config, device), Floats(), kernels), source), []
+        bert = Bert(Scope(open_weights(config, device), Floats(), kernels), source)
+        return LoadedEncoder(bert, dtype, count_parameters(source) * dtype.itemsize)
     model = ModelClass(config, source, takes_images=False).load(dtype).to(device)
     model.config.use_cache = False
-    return partial(_through_transformers, model), []
+    weight_bytes = model.num_parameters() * dtype.itemsize
+    return LoadedEncoder(partial(_through_transformers, model), dtype, weight_bytes)
 
 
 def _native_decoder(config: EngineConfig, is_quantized: bool) -> ModelInfo | None:
@@ -62,18 +69,18 @@ def _native_decoder(config: EngineConfig, is_quantized: bool) -> ModelInfo | Non
     return info
 
 
-def _load_decoder(
-    config: EngineConfig, info: ModelInfo, device: torch.device
-) -> tuple[Encoder, list[str]]:
+def _load_decoder(config: EngineConfig, info: ModelInfo, device: torch.device) -> LoadedEncoder:
     assert info.native is not None
     loader = Loader(config, info, vision=None)
     dtype = choose_dtype(config, device, info.native.config.model_type, info.format.encoding)
     sizes = loader.weight_bytes(device, dtype)
-    check_weights_fit(config, device, ALONE, sum(sizes) - sizes.embedding)
+    check_weights_fit(config, device, ALONE, weight_bytes := sum(sizes) - sizes.embedding)
     chooser = KernelChooser(config, kernels := first_kernels(device, dtype, dtype))
     model = loader.load_without_head(info.native, kernels)
     chooser.adopt_kernels(model, ALONE)
-    return partial(hidden_states, model), chooser.fallbacks
+    return LoadedEncoder(
+        partial(hidden_states, model), dtype, weight_bytes, tuple(chooser.fallbacks)
+    )
 
 
 def _through_transformers(model: Any, inputs: PackedInputs) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from engine.kernels.gpu.attention.tasks import TaskPlanner
 from engine.kernels.interface import TaskCounts, upload_into
+from engine.progress import Progress
 from engine.step.limits import Limits
 from engine.step.plan import Indices
 
@@ -59,7 +60,7 @@ class _GraphsBySize:
         self._sizes = sizes
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         # Largest first, so that the smaller graphs fit in the memory that it has reserved.
-        for size in reversed(sizes):
+        for size in Progress(sizes[::-1], desc=f"Capturing {len(sizes)} CUDA graphs"):
             self._graphs[size] = capture(partial(work, size), memory)
             memory = self._graphs[size].pool()
         self.memory = memory

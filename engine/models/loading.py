@@ -12,7 +12,7 @@ from engine.kernels.twins.backend import TorchKernels
 from engine.layers.adapters import AdapterStore, MatrixShape
 from engine.layers.context import Scope
 from engine.messages import VisionSpec
-from engine.models.checkpoints.weights import ShapesOnly, open_weights
+from engine.models.checkpoints.weights import HeadersOnly, ShapesOnly, open_weights
 from engine.models.classes import ModelClass
 from engine.models.families import Family
 from engine.models.formats import AT_LOAD, Floats
@@ -73,7 +73,8 @@ class Loader:
     def load(self, kernels: Kernels, dtype: torch.dtype) -> tuple[Model, VisionTower | None]:
         vision = self._vision
         if family := self._info.native:
-            decoder = self._load_native(family, kernels)
+            store = _adapter_store(self._config, kernels)
+            decoder = self._load_native(family, replace(self._open(kernels), adapters=store))
             model = self._class.load_without_text(dtype).to(kernels.device) if vision else None
         else:
             # Imported late, because transformers' model code takes seconds to load.
@@ -81,6 +82,14 @@ class Loader:
 
             decoder = WrappedDecoder(model := self._class.load(dtype).to(kernels.device))
         return decoder, VisionTower(model, vision, self._config, dtype) if vision else None
+
+    def check_checkpoint(self) -> None:
+        """Download it, and refuse what its headers show to be wrong. This takes no memory."""
+        headers = HeadersOnly(self._config)
+        # Unpacking a quantized format can depend on its values.
+        if (family := self._info.native) and self._info.format.encoding is None:
+            kernels = TorchKernels(torch.device("meta"), torch.float32)
+            self._load_native(family, Scope(headers, Floats(), kernels))
 
     def load_without_head(self, family: Family, kernels: Kernels) -> Model:
         """For its hidden states alone. Such a checkpoint may have its tensors at the top."""
@@ -102,8 +111,7 @@ class Loader:
             root = replace(root, expert_encoding=self._expert_encoding, encoding=self._encoding)
         return replace(root, format=Floats()) if is_random else root
 
-    def _load_native(self, family: Family, kernels: Kernels) -> Model:
-        root = replace(self._open(kernels), adapters=_adapter_store(self._config, kernels))
+    def _load_native(self, family: Family, root: Scope) -> Model:
         model = _text_model(root)
         head = next((root / name for name in _HEADS if (root / name).exists), None)
         # A vision model's two configs may disagree about the tie, so its files settle it.

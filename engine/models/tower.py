@@ -22,6 +22,7 @@ class VisionTower:
         self.spec = spec
         self._model = model
         self._dtype = dtype
+        self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self._device = device = model.device
         self.tiles_per_step = config.max_encoder_tiles or _DEFAULT_TILES_PER_STEP[device.type]
         self._mean, self._std = torch.tensor([spec.mean, spec.std], device=device)[..., None, None]

@@ -1,11 +1,22 @@
 """Sorts what a step has produced into one batch for each postprocess actor."""
 
+import time
 from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import BeamStep, BeamSteps, Finish, TokenBatch, TokenIds, TokenScores
+from engine.messages import (
+    TOKEN_SCORE,
+    BeamStep,
+    BeamSteps,
+    Finish,
+    ScoreKind,
+    TokenBatch,
+    TokenIds,
+    TokenScores,
+)
+from engine.scheduling.sequence import Sequence
 from engine.step.plan import Indices
 
 # A destination is the address of a postprocess actor.
@@ -18,6 +29,25 @@ class Outbox:
         self.scores: dict[int, list[TokenScores]] = defaultdict(list)
         # The ids of the sequences that end because their logits are not finite.
         self.not_finite: dict[int, list[int]] = defaultdict(list)
+
+    def note_first_token(self, sequence: Sequence) -> None:
+        """Stop the prefill's clock, and tell the pool what was cached and how long it all took."""
+        if sequence.has_first_token:
+            return
+        sequence.has_first_token, sequence.first_token_at = True, time.monotonic()
+        request = sequence.request
+        if sequence.num_cached_tokens and sequence.id == request.first_id:
+            self._note(sequence, ScoreKind.CACHED, position=sequence.num_cached_tokens)
+        if request.is_timed:
+            timing = sequence.timing()
+            self._note(sequence, ScoreKind.QUEUE_TIME, seconds=timing.queue)
+            self._note(sequence, ScoreKind.PREFILL_TIME, seconds=timing.prefill)
+
+    def _note(self, sequence: Sequence, kind: int, position: int = 0, seconds: float = 0) -> None:
+        note = np.zeros(1, TOKEN_SCORE)
+        note["sequence"], note["kind"] = sequence.id, kind
+        note["position"], note["logprob"] = position, seconds
+        self.scores[sequence.request.destination].append(note)
 
     def batches(
         self,

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.constraints.states import Grammars, GrammarState, Move
-from engine.messages import NO_TOKEN, TOKEN_SCORE, Finish, Generate, ScoreKind, TokenBatch, TokenIds
+from engine.messages import NO_TOKEN, Finish, Generate, TokenBatch, TokenIds
 from engine.scheduling.adapters import AdapterTable
 from engine.scheduling.admission import Admission, Admitted
 from engine.scheduling.kv.manager import KVManager
@@ -175,7 +175,7 @@ class Scheduler:
         self._commit_scores(step, result, outbox)
         for sequence in step.starting:
             if sequence.status is Status.DECODING:
-                _note_first_token(sequence, outbox)
+                outbox.note_first_token(sequence)
         finishes = self._commit_tokens(slots, positions, tokens)
         self._commit_searches(step, result, outbox)
         return outbox.batches(
@@ -493,7 +493,7 @@ class Scheduler:
             if not self.searches.is_running(search) or search.phase is Phase.MASK_LATE:
                 continue
             sequence = search.sequence
-            _note_first_token(sequence, outbox)
+            outbox.note_first_token(sequence)
             beam_step = self.searches.commit(search, found)
             outbox.beam_steps[sequence.request.destination].append(beam_step)
             if not self.searches.is_running(search):
@@ -535,24 +535,4 @@ class Scheduler:
         self._shares.remove(sequence)
         self._num_requested_beams -= sequence.request.width
         if sequence.has_first_token:
-            self._timings.append(_timing(sequence))
-
-
-def _note_first_token(sequence: Sequence, outbox: Outbox) -> None:
-    """Stop the prefill's clock, and tell the pool how much of the prompt was cached."""
-    if sequence.has_first_token:
-        return
-    sequence.has_first_token, sequence.first_token_at = True, time.monotonic()
-    if sequence.num_cached_tokens and sequence.id == sequence.request.first_id:
-        note = np.zeros(1, TOKEN_SCORE)
-        note["sequence"], note["kind"] = sequence.id, ScoreKind.CACHED
-        note["position"] = sequence.num_cached_tokens
-        outbox.scores[sequence.request.destination].append(note)
-
-
-def _timing(sequence: Sequence) -> Timing:
-    return Timing(
-        queue=sequence.admitted_at - sequence.arrived_at,
-        prefill=sequence.first_token_at - sequence.admitted_at,
-        decode=time.monotonic() - sequence.first_token_at,
-    )
+            self._timings.append(sequence.timing())

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from engine.constraints.states import GrammarState
 from engine.messages import Generate, TokenIds
+from engine.snapshot import Timing
 
 
 class Status(Enum):
@@ -74,6 +75,14 @@ class Sequence:
         """The alternatives to give with each prompt token, or None if it scores no prompt."""
         unscored = self.id == self.request.first_id and not self.has_output
         return self.request.sampling.prompt_logprobs if unscored else None
+
+    def timing(self) -> Timing:
+        """Up to now. It must have had its first token."""
+        return Timing(
+            queue=self.admitted_at - self.arrived_at,
+            prefill=self.first_token_at - self.admitted_at,
+            decode=time.monotonic() - self.first_token_at,
+        )
 
     @property
     def awaits_mask(self) -> bool:

@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from engine.messages import Adapter
+from engine.snapshot import EngineSummary
 from engine.step.limits import Capacity
 from engine.step.plan import MaskPlan, StepPlan
 from engine.step.result import StepResult
@@ -33,6 +34,9 @@ class Executor(Protocol):
     capacity: Capacity
     # What runs more slowly than it should: kernels that their twins replace, and "graphs".
     fallbacks: tuple[str, ...]
+
+    def summarize(self) -> EngineSummary:
+        """For the log."""
 
     def submit(self, plan: StepPlan) -> PendingStep:
         """Queue a step behind the earlier ones, without waiting for their results."""

@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import urllib.request
 
 import psutil
 import yaml
@@ -22,6 +23,7 @@ TITLES = {
     "controller": "ray::ServeController",
     "proxy": "bin/haproxy",
 }
+_NODE_PORTS = "WORKER_PROXY_HTTP", "HAPROXY_METRICS"
 
 
 class Cluster(Server):
@@ -46,6 +48,12 @@ class Cluster(Server):
         if poisonous:
             self.run_in_every_process(poison)
 
+        ports, self.replica_ports = self.reserve_ports()
+        self.environment |= ports
+        # The nodes share one address, so each proxy needs ports of its own.
+        self._spare_ports = iter(self.reserve_ports()[1])
+        # Of each node's proxy, which runs while the node has a replica. The list is kept current.
+        self.urls, self._url_of = [self.url], {}
         self._nodes_added = 0
         self.launch(sys.executable, "-m", "harness.serving.nodes", stdin=subprocess.PIPE)
         self.add_node("cpu_worker")
@@ -57,7 +65,11 @@ class Cluster(Server):
     def add_node(self, resource):
         self._nodes_added += 1
         cpus = self._ranks if resource == "engine_worker" else 1
-        self._command("add", f"{resource}-{self._nodes_added}", resource, cpus)
+        name = f"{resource}-{self._nodes_added}"
+        ports = {f"RAY_SERVE_{kind}_PORT": str(next(self._spare_ports)) for kind in _NODE_PORTS}
+        self._command("add", name, resource, cpus, ports)
+        self._url_of[name] = f"http://127.0.0.1:{ports['RAY_SERVE_WORKER_PROXY_HTTP_PORT']}"
+        self.urls.append(self._url_of[name])
 
     def node_of(self, pid):
         """The node's raylet."""
@@ -65,12 +77,31 @@ class Cluster(Server):
 
     def kill_node_of(self, pid):
         raylet = self.node_of(pid)
-        [name] = [word for word in raylet.cmdline() if word.startswith("--node-name=")]
+        [flag] = [word for word in raylet.cmdline() if word.startswith("--node-name=")]
         inhabitants = raylet.children(recursive=True)
         for process in inhabitants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        self._command("remove", name.removeprefix("--node-name="))
+        self._command("remove", name := flag.removeprefix("--node-name="))
+        self.urls.remove(self._url_of.pop(name))
+
+    def proxy_at(self, url):
+        """The newest HAProxy that listens there."""
+        port = int(url.rpartition(":")[2])
+        for process in sorted(self.processes("proxy"), key=psutil.Process.create_time)[::-1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if any(one.laddr.port == port for one in process.net_connections()):
+                    return process
+        return None
+
+    def wait_for_every_proxy(self):
+        def all_answer():
+            with contextlib.suppress(OSError):
+                for url in self.urls:
+                    urllib.request.urlopen(f"{url}/health", timeout=10).close()
+                return True
+
+        wait_until(all_answer, 240)
 
     def processes(self, kind):
         return self.descendants(TITLES[kind])

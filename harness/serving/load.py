@@ -28,6 +28,8 @@ class Outcome:
     token_ids: dict = field(default_factory=lambda: defaultdict(list))
     finishes: list = field(default_factory=list)
     tokens: int = 0
+    # The attempts at other nodes that broke before this one.
+    earlier: list = field(default_factory=list)
 
     @property
     def answer(self):
@@ -95,13 +97,23 @@ async def _read_stream(reply, outcome):
 
 
 def run_users(url, bodies, users, outcomes=None, pause_s=0, refused_wait_s=0):
-    """Each user sends the next body when its last is answered. `outcomes` fills as they go."""
+    """Each user sends the next body when its last is answered. `outcomes` fills as they go.
+
+    With a list of URLs, requests take them in turn, and one that breaks is sent to the next.
+    """
+    urls = [url] if isinstance(url, str) else url
     bodies, outcomes = iter(bodies), [] if outcomes is None else outcomes
 
     async def user(session):
         for body in bodies:
+            place, first = len(outcomes), len(outcomes) % len(urls)
             outcomes.append(outcome := Outcome(body))
-            await send(session, url, outcome)
+            for node in urls[first:] + urls[:first]:
+                if outcome.broken:
+                    outcomes[place] = outcome = Outcome(body, earlier=[*outcome.earlier, outcome])
+                await send(session, node, outcome)
+                if not outcome.broken:
+                    break
             wait_s = refused_wait_s if outcome.status == 429 else pause_s
             await asyncio.sleep(0.5 if outcome.broken else wait_s)
 

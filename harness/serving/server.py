@@ -22,6 +22,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.local.environment import isolated_environment
+from deployments.local.ports import own_ports
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -50,12 +51,18 @@ def living(processes):
 
 
 class Server:
-    def __init__(self, show_log=True, api_key="none"):
-        self._show_log = show_log
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+    def __init__(self, show_log=True, api_key="none", host="127.0.0.1", tls=None):
+        """`tls` is the clients' `SSLContext`, for a server that is to speak HTTPS."""
+        self._show_log, self._tls = show_log, tls
+        self._reservations = contextlib.ExitStack()
+        self.host, self.port = host, free_port()
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
         self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=180
+            base_url=f"{self.url}/v1",
+            api_key=api_key,
+            max_retries=0,
+            timeout=180,
+            http_client=tls and openai.DefaultHttpxClient(verify=tls),
         )
         self.anthropic_client = anthropic.Anthropic(
             base_url=self.url, api_key=api_key, max_retries=0, timeout=180
@@ -79,6 +86,13 @@ class Server:
             if failure or self._show_log:
                 print(self.log[-6000:])
         self._folder.cleanup()
+        self._reservations.close()
+
+    def reserve_ports(self):
+        """Ray's variables for ports that no other server has, and the replicas' range of them."""
+        settings = self._reservations.enter_context(own_ports())
+        ends = (settings[f"RAY_SERVE_DIRECT_INGRESS_{end}_HTTP_PORT"] for end in ("MIN", "MAX"))
+        return settings, range(*map(int, ends))
 
     def run_in_every_process(self, module):
         """Call before the launch. The module's file runs under the name `sitecustomize`."""
@@ -105,6 +119,8 @@ class Server:
         self.config["http_options"]["port"] = self.port
         self.config["applications"][0]["args"] |= {"device": "cpu", **args}
         self.config["controller_options"]["runtime_env"]["env_vars"].update(ray_settings)
+        ports, self.replica_ports = self.reserve_ports()
+        self.environment |= ports
         if not fast_path:
             del self.config["controller_options"]
             self.environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "30"
@@ -169,6 +185,15 @@ class Server:
                     found.append(process)
         return found
 
+    def listening(self):
+        """The address of each TCP port that its processes have open, and that process's title."""
+        found = {}
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sockets = (one for one in process.net_connections() if one.status == "LISTEN")
+                found |= {one.laddr: " ".join(process.cmdline()) for one in sockets}
+        return found
+
     @property
     def log(self):
         return (self.home / "log").read_text(errors="replace")
@@ -179,7 +204,9 @@ class Server:
         headers = {"Authorization": f"Bearer {self.client.api_key}"} | dict(headers)
         try:
             reply = urllib.request.urlopen(
-                urllib.request.Request(self.url + path, data, headers), timeout=180
+                urllib.request.Request(self.url + path, data, headers),
+                timeout=180,
+                context=self._tls,
             )
         except urllib.error.HTTPError as error:
             reply = error
@@ -190,8 +217,10 @@ class Server:
         """A request's connection, unread. As from most clients, the body follows its headers."""
         data, connection = (
             json.dumps(body).encode(),
-            http.client.HTTPConnection("127.0.0.1", self.port),
+            http.client.HTTPConnection(self.host, self.port),
         )
+        if self._tls:
+            connection = http.client.HTTPSConnection(self.host, self.port, context=self._tls)
         connection.request("POST", path, headers={"Content-Length": len(data)} | dict(headers))
         time.sleep(0.1)
         connection.send(data)

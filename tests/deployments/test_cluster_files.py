@@ -1,7 +1,8 @@
 """The files that operators copy, checked offline. None of this has met a cloud."""
 
-import re
 import shlex
+import tomllib
+from ipaddress import ip_network
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,14 +24,52 @@ def load(name):
 
 
 def ray_service():
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
-    return next(yaml.safe_load(block) for block in blocks if "kind: RayService" in block)["spec"]
+    _, service = yaml.safe_load_all((ROOT / "rayservice.yaml").read_text())
+    return service["spec"]
+
+
+def pod_specs():
+    cluster = ray_service()["rayClusterConfig"]
+    groups = cluster["headGroupSpec"], *cluster["workerGroupSpecs"]
+    return [group["template"]["spec"] for group in groups]
 
 
 def test_cluster_yaml_passes_the_launchers_validation():
     config = prepare_config(load("cluster.yaml"))
     validate_config(config)
     assert "GPU" not in config["available_node_types"][config["head_node_type"]]["resources"]
+
+
+def test_every_node_has_an_image_and_port_8000_is_open_only_to_private_addresses():
+    config = load("cluster.yaml")
+    assert all(node["node_config"]["ImageId"] for node in config["available_node_types"].values())
+    [rule] = config["provider"]["security_group"]["IpPermissions"]
+    assert (
+        rule["FromPort"] == rule["ToPort"] == load("serve.production.yaml")["http_options"]["port"]
+    )
+    networks = [ip_network(one["CidrIp"]) for one in rule["IpRanges"]]
+    assert all(network.is_private for network in networks)
+    assert any(ip_network("172.31.0.0/16").subnet_of(one) for one in networks), "the default VPC"
+
+
+def test_kubernetes_sends_clients_only_to_pods_with_a_proxy_and_guards_rays_own_api():
+    spec = ray_service()
+    assert yaml.safe_load(spec["serveConfigV2"])["proxy_location"] == "EveryNode"
+    assert spec["rayClusterConfig"]["authOptions"] == {"mode": "token"}
+    assert spec["rayClusterDeletionDelaySeconds"] >= 600
+    for pod in pod_specs():
+        [container] = pod["containers"]
+        assert "readinessProbe" not in container, "KubeRay's own is the one that checks the proxy"
+        [mount] = container["volumeMounts"]
+        assert f"HF_HOME={mount['mountPath']}/" in (ROOT / "Dockerfile").read_text()
+        secrets = {one["name"] for one in container["env"] if "valueFrom" in one}
+        assert secrets == {"RAYLOOM_API_KEY", "HF_TOKEN"}
+
+
+def test_the_image_gets_every_package_of_the_wheel():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    wanted = {*project["tool"]["mypy"]["packages"], "pyproject.toml", project["project"]["readme"]}
+    assert {f"!{name}" for name in wanted} <= set((ROOT / ".dockerignore").read_text().split())
 
 
 @pytest.mark.parametrize("name", ["serve.yaml", "serve.production.yaml"])
@@ -92,11 +131,11 @@ def test_the_launcher_and_kuberay_set_what_the_serve_config_does():
     settings = production["controller_options"]["runtime_env"]["env_vars"]
     options = shlex.split(" ".join(load("cluster.yaml")["docker"]["run_options"]))
     assert {f"{key}={value}" for key, value in settings.items()} <= set(options)
-    assert yaml.safe_load(spec["serveConfigV2"])["applications"] == production["applications"]
-    cluster = spec["rayClusterConfig"]
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        [container] = group["template"]["spec"]["containers"]
-        assert {one["name"]: one["value"] for one in container["env"]} == settings
+    del production["controller_options"]
+    assert yaml.safe_load(spec["serveConfigV2"]) == production
+    for pod in pod_specs():
+        [container] = pod["containers"]
+        assert {one["name"]: one["value"] for one in container["env"] if "value" in one} == settings
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-import socket
 
 import pytest
 import yaml
@@ -10,7 +9,7 @@ from deployments import cli
 from deployments.api.routes import ROUTES
 from deployments.config import Config
 from deployments.local.environment import serve_settings
-from deployments.local.launch import check_port
+from deployments.local.listener import Listener
 from deployments.model_card import read_model
 from engine.config import StartupError
 from harness.models.text import SMOLLM
@@ -31,7 +30,7 @@ def test_flags_and_keys_give_the_same_config():
     settings = vars(cli.make_parser().parse_args([*flags.split(), "--load-format=dummy"]))
     keys = {"model": "m", "max_model_len": 99, "enable_prefix_caching": False}
     keys |= {"enforce_eager": True, "block_size": 32, "load_format": "dummy"}
-    assert (settings.pop("command"), settings.pop("host"), settings.pop("port"))[2] == 8000
+    assert (settings.pop("command"), Listener.parse(settings).url)[1] == "http://127.0.0.1:8000"
     assert Config.parse(settings) == Config.parse(keys)
 
 
@@ -51,13 +50,6 @@ def test_text_replicas_take_spare_cores_beside_a_gpu(cores, settings, replicas, 
     assert tuple(sizing.fewest for sizing in sizings) == replicas
 
 
-def test_a_port_in_use_is_refused():
-    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
-        port = taken.getsockname()[1]
-        with pytest.raises(StartupError, match=f"cannot listen on 127.0.0.1:{port}"):
-            check_port("127.0.0.1", port)
-
-
 def test_serve_yaml_is_local_and_sets_what_the_command_does():
     config = yaml.safe_load((ROOT / "serve.yaml").read_text())
     assert config["http_options"] == {"host": "127.0.0.1", "port": 8000}
@@ -68,7 +60,9 @@ def test_serve_yaml_is_local_and_sets_what_the_command_does():
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     first_cells = re.findall(r"^\| (.*?) \|", manual, re.MULTILINE)
-    assert set(Config.model_fields) <= set(re.findall(r"`(\w+)`", " ".join(first_cells)))
+    assert {*Config.model_fields, *Listener.model_fields} <= set(
+        re.findall(r"`(\w+)`", " ".join(first_cells))
+    )
 
 
 def test_a_missing_model_is_named(tmp_path):

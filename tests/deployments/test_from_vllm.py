@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 import sys
+from importlib.metadata import version
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,7 @@ from deployments.config import Config
 from deployments.from_vllm import flags
 from deployments.from_vllm.parser import flag_of
 from deployments.local import launch
+from deployments.local.listener import Listener
 from engine.config import StartupError
 
 PLAIN = Config(model="m")
@@ -21,7 +23,8 @@ PARSER = cli.make_parser()
 
 def config_of(line, command="serve"):
     settings = vars(PARSER.parse_args([command, *shlex.split(line)]))
-    return Config.parse({k: v for k, v in settings.items() if k not in ("command", "host", "port")})
+    del settings["command"]
+    return Config.parse(Listener.other_than_its_own(settings))
 
 
 def refusal_of(line, capsys):
@@ -30,13 +33,32 @@ def refusal_of(line, capsys):
     with (
         patch.object(sys, "argv", argv),
         patch.object(signal, "signal"),
-        patch.object(launch, "check_port", side_effect=AssertionError("it was not refused")),
+        patch.object(Listener, "claimed", side_effect=AssertionError("it was not refused")),
         pytest.raises(SystemExit) as ending,
     ):
         cli.main()
     assert ending.value.code
     [message] = (capsys.readouterr().err or ending.value.code).splitlines()
     return message
+
+
+@pytest.mark.parametrize("line", ["--version", "-v", "serve --version"])
+def test_the_version(line, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        PARSER.parse_args(line.split())
+    assert capsys.readouterr().out == f"{version('rayloom')}\n"
+
+
+def test_the_flags_for_logs_and_traces():
+    config = config_of("m --enable-log-requests --disable-log-stats --otlp-traces-endpoint c:4317")
+    assert (config.enable_log_requests, config.disable_log_stats) == (True, True)
+    assert config.otlp_traces_endpoint == "c:4317"
+
+
+def test_tls_is_for_rayloom_serve_and_is_refused_in_a_serve_config(capsys):
+    assert "ssl_certfile and ssl_keyfile must be" in refusal_of("m --ssl_certfile none.pem", capsys)
+    with pytest.raises(StartupError, match="ssl_certfile: Rayloom has TLS only in `rayloom serve`"):
+        Config.parse({"model": "m", "ssl_certfile": "server.pem"})
 
 
 def test_the_quickstart_command_is_taken():
@@ -202,8 +224,9 @@ def test_every_listed_flag_is_taken_at_its_harmless_values_and_else_refused_by_n
                 expected = Config(model="m", runner="pooling") if value == "embed" else PLAIN
                 assert config_of(line) == Config.parse({"model": "m", key: value}) == expected
                 continue
+            is_for_a_config = key in Listener.model_fields  # The command has these flags itself.
             with pytest.raises(StartupError) as refusal:
-                config_of(line)
+                Config.parse({"model": "m", key: value}) if is_for_a_config else config_of(line)
             assert str(refusal.value) == f"{key}: {message}"
 
 

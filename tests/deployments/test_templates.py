@@ -66,6 +66,15 @@ def test_its_call_format_is_found(name):
         chat_job(jobs_with(template(name)), tools=[WEATHER]).text.markup.calls
         in CALL_FORMATS[PARSERS[name]]
     )
+    named_in_the_log = jobs_with(template(name)).builder._chats.dialect.tool_format.split(",")[0]
+    assert CALL_FORMATS[named_in_the_log] == CALL_FORMATS[PARSERS[name]]
+
+
+def test_an_unknown_way_of_calling_is_warned_of_once_when_the_app_is_built(caplog):
+    odd = "{% for m in messages %}{{ m.content }}{{ m.tool_calls }}{% endfor %}{{ tools }}"
+    card, _ = read_model(Config(model=SMOLLM, chat_template=odd))
+    assert card.tool_format == "hermes, as Rayloom's prompt asks"
+    assert caplog.text.count("way of calling tools is unknown") == 1
 
 
 @each_template

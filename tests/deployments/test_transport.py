@@ -11,6 +11,7 @@ import torch
 
 from deployments.config import Config
 from deployments.engines.actor import EngineActor
+from deployments.engines.log_lines import ModelLabel
 from deployments.engines.rank import Placement
 from deployments.transport.endpoint import Claim
 from deployments.transport.routing import Remember
@@ -21,7 +22,8 @@ from tests.deployments.loops import in_event_loop
 async def started_actor(model, **settings):
     settings |= {"device": "cpu", "engine_threads": torch.get_num_threads()}
     config = Config(model=model.name, num_gpu_blocks_override=99, **settings)
-    actor = EngineActor(1, config, None, zlib.compress(pickle.dumps([])), Placement(None, None))
+    no_tokens = zlib.compress(pickle.dumps([]))
+    actor = EngineActor(1, config, ModelLabel("m"), None, no_tokens, Placement(None, None))
     await actor.start()
     gc.unfreeze()  # An actor has its process to itself, and a test does not.
     return actor

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,12 @@ import pytest
 
 from harness.serving import paced
 from harness.serving.server import ROOT, Server, living, wait_until
+from tests.certificates import Authority
+from tests.collector import TRACEPARENT, Collector
+
+# On loopback too, but not where the rest of the server listens.
+HOST = "127.0.0.2"
+DEPLOYMENTS = ["Engine", "Ingress", "Postprocess"]
 
 
 @pytest.fixture(scope="module")
@@ -58,12 +65,17 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
 ):
     (tmp_path / "engine.py").write_text("raise SystemExit('the wrong engine was imported')")
     os.symlink(small_model.name, tmp_path / "my model")
-    with Server() as server:
+    authority = Authority(tmp_path, HOST)
+    (tmp_path / "tls.yaml").write_text(
+        f"host: {HOST}\nssl-certfile: {authority.certfile.name}\nssl_keyfile: {authority.keyfile}\n"
+    )
+    with Server(host=HOST, tls=authority.client()) as server, Collector() as collector:
         server.run_in_every_process(paced)
         # In vLLM's spellings. The cache holds 512 tokens of the model's 16,384.
         flags = "--max_model_len auto --num-gpu-blocks-override 32 --device=cpu --dtype float "
         flags += "-tp 1 --enable-auto-tool-choice --seed 0 --max-num-batched-tokens 1k "
-        flags += "--shutdown-timeout 4"
+        flags += "--shutdown-timeout 4 --config tls.yaml --enable-log-requests "
+        flags += f"--otlp-traces-endpoint {collector.endpoints['grpc']}"
         names = ["--model", "my model", "--served-model-name", "my model", "team/alias"]
         origins = ["--allowed-origins", '["*"]']
         launch(server, installed, *names, *origins, *flags.split(), cwd=tmp_path)
@@ -76,6 +88,8 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         wait_until(lambda: "The context is 512 tokens" in server.log)
         assert server.complete([5, 6], 9).choices[0].token_ids == small_model.greedy([5, 6], 9)
         assert server.descendants("bin/haproxy")
+        assert_only_the_clients_port_is_open(server)
+        _, _, reply = server.send("/v1/completions", {"prompt": [5], "max_tokens": 3}, TRACEPARENT)
         [raylet] = server.descendants("raylet/raylet")
         assert os.path.exists(f"{raylet.environ()['HOME']}/ray_bootstrap_config.yaml")
 
@@ -93,7 +107,29 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
             list(endless)
         assert json.load(unstreamed.getresponse())["error"]["code"] == 503
         assert (server.process.wait(60), living(family)) == (0, [])
-        assert "Traceback" not in server.log
+        request, stages = collector.request_and_stages()
+        assert request.attributes["gen_ai.request.id"] == json.loads(reply)["id"]
+        assert [stage.name for stage in stages] == ["queue", "prefill", "decode"]
+        assert f"Request {json.loads(reply)['id']}: 200 from /v1/completions" in server.log
+        assert_the_log_has_only_our_lines(server)
+
+
+def assert_only_the_clients_port_is_open(server):
+    listening = server.listening()
+    assert "haproxy" in listening.pop((HOST, server.port))
+    elsewhere = [title for at, title in listening.items() if not at.ip.endswith("127.0.0.1")]
+    # Serve opens one port of each replica, for its gRPC calls, and takes no address for it.
+    assert sorted(title.split(":")[-1].strip() for title in elsewhere) == DEPLOYMENTS
+
+
+def assert_the_log_has_only_our_lines(server):
+    ours = r"(INFO|WARNING|ERROR) [-\d]+ [\d:,]+ rayloom -- |  \w[\w ]{11}\S|Serving |Stopping\. "
+    assert [line for line in server.log.split("\n")[:-1] if not re.match(ours, line)] == []
+    progress = "Starting Ray", "Loading the weights", "Compiling"
+    summary = "Device", "float32", "GiB", "enough for 1 request of 512 tokens", "Tool calls  hermes"
+    in_order = *progress, *summary, f"at {server.url}/v1"
+    assert re.search(".*".join(map(re.escape, in_order)), server.log, re.DOTALL)
+    assert "\x1b" not in server.log
 
 
 @pytest.mark.parametrize(
@@ -170,18 +206,21 @@ def test_serve_run_names_the_cause_of_an_engines_failed_start(small_model):
     ("arguments", "message"),
     [
         (["--max-num-seqs=0"], "rayloom: max_num_seqs: Input should be greater than"),
-        (["--max-model-len=99999"], "rayloom: max_model_len is 99999, over the model's 16384"),
+        (['--hf-overrides={"intermediate_size": 8}'], "rayloom: model.layers.0.mlp."),
         pytest.param(
             ["--kv-cache-memory-bytes=100k", "--max-model-len=500"],
             "rayloom: too little memory: the KV cache holds",
             marks=pytest.mark.long,
         ),
     ],
-    ids=["bad value", "bad for the model", "too little memory"],
+    ids=["bad value", "weights of another model", "too little memory"],
 )
 def test_a_failed_start_exits_with_one_line(installed, small_model, tmp_path, arguments, message):
     with Server() as server:
         launch(server, installed, small_model.name, "--device=cpu", *arguments, cwd=tmp_path)
         assert server.process.wait(240) == 1
         assert server.log.splitlines()[-1].startswith(message)
+        assert (server.home / "ray").exists() == ("KV cache" in message), (
+            "only an engine knows that"
+        )
         assert "Traceback" not in server.log

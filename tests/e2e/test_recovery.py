@@ -1,6 +1,7 @@
 """Each kind of process dies in mid-stream, on a cluster with two replicas of everything."""
 
 import re
+from itertools import repeat
 
 import openai
 import psutil
@@ -82,6 +83,33 @@ def test_a_request_that_kills_engines_gets_an_error_and_its_neighbours_go_on(clu
     wait_until(lambda: f"Request {request_id} failed" in cluster.log)
     assert cluster.metric("rayloom:request_errors_total", status="500") == 1
     assert SECRET not in cluster.log
+
+
+def test_a_client_that_tries_the_nodes_in_turn_is_served_while_each_proxy_dies(
+    cluster, small_model
+):
+    def served_more(count):
+        wanted = len(outcomes) + count
+        wait_until(lambda: len(outcomes) >= wanted)
+
+    cluster.wait_until_whole(2)
+    cluster.wait_for_every_proxy()
+    assert len(cluster.urls) == 4
+    bodies = repeat(completion([5, 6], 60, return_token_ids=True))
+    with in_background(cluster.urls, bodies, users=8) as outcomes:
+        for number, url in enumerate(cluster.urls):
+            served_more(16)
+            turned_away = sum(bool(one.earlier) for one in outcomes)
+            proxy = cluster.proxy_at(url)
+            # Every other time, the actor that Serve manages it through dies too.
+            for victim in (proxy.parent(), proxy) if number % 2 else (proxy,):
+                victim.kill()
+            served_more(16)
+            cluster.wait_for_every_proxy()
+            assert sum(bool(one.earlier) for one in outcomes) > turned_away
+    answers = {(one.error, *one.token_ids[0]) for one in outcomes}
+    assert answers == {(None, *small_model.greedy([5, 6], 60))}
+    cluster.wait_until_idle(seconds=60)
 
 
 @pytest.mark.parametrize("kind", ["proxy", "ingress"])

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from engine.execution.outputs.pending import PendingResult
@@ -32,3 +34,10 @@ def like_a_gpu(monkeypatch):
 def triton_unchecked(like_a_gpu, monkeypatch):
     """Every Triton kernel is adopted, so that no twin can stand in for one that is wrong."""
     monkeypatch.setattr("engine.execution.startup.kernels.judge", lambda *_: Verdict(True, ""))
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Only warnings, unless a test asks for the lines that tell of a start's progress too."""
+    caplog.set_level(logging.WARNING, "rayloom")
+    return caplog

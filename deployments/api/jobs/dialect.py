@@ -6,7 +6,6 @@ from typing import Any
 
 from deployments.chat_settings import uses_response_template
 from deployments.config import Config
-from deployments.log import log
 from postprocess.markup.formats import (
     CALL_FORMATS,
     HERMES,
@@ -35,6 +34,22 @@ class Dialect:
     reasoning: ReasoningFormat | None
     # The checkpoint's own description of its messages, if it has one that is to be used.
     response_template: dict[str, Any] | None
+    # Whether its calls are Hermes's only because the prompt asks for those.
+    is_taught: bool = False
+    # Whether that is in place of a way of the template's own, which no format here describes.
+    has_unknown_calls: bool = False
+
+    @property
+    def tool_format(self) -> str:
+        """By the name that `tool_call_parser` has for it."""
+        if self.response_template and "tool_calls" in self.response_template["fields"]:
+            return "hf, which is the tokenizer's response_template"
+        # Some names share formats, and the first of each is the one that it is named for.
+        name = min(
+            (name for name, forms in CALL_FORMATS.items() if self.calls in forms),
+            key=lambda name: self.calls != CALL_FORMATS[name][0],
+        )
+        return f"{name}, as Rayloom's prompt asks" if self.is_taught else name
 
     def taught(self) -> "Dialect":
         """For when its own calls cannot be read or enforced: it is told of Hermes's instead."""
@@ -44,6 +59,7 @@ class Dialect:
             traits=replace(self.traits, **plain),
             traits_with_tools=replace(self.traits, **plain),
             calls=HERMES,
+            is_taught=True,
             response_template=None,
         )
 
@@ -74,12 +90,7 @@ def find_dialect(config: Config, render: Render, response_template: Any) -> Dial
     )
     if calls or (response_template and "tool_calls" in response_template["fields"]):
         return dialect
-    if traits.tools or traits.calls:
-        log.warning(
-            "The chat template's way of calling tools is unknown, so the model is told to call "
-            "them as Hermes does. Set tool_call_parser if it has one of those formats."
-        )
-    return dialect.taught()
+    return replace(dialect.taught(), has_unknown_calls=traits.tools or traits.calls)
 
 
 def _find_call_format(

@@ -61,6 +61,18 @@ def choose_device(config: EngineConfig) -> torch.device:
     return torch.device("cpu")
 
 
+def describe_device(device: torch.device, ranks: int = 1) -> str:
+    threads = torch.get_num_threads()
+    kind = f"{threads} thread{'s' * (threads != 1)}"
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
+    return f"{device.type}, {kind}" + f", for each of {ranks} ranks" * (ranks > 1)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def choose_dtype(
     config: EngineConfig, device: torch.device, model_type: str, encoding: Encoding | None = None
 ) -> torch.dtype:

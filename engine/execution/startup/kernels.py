@@ -20,6 +20,7 @@ from engine.kernels.twins.trials import Verdict, judge, judge_product, kernels_u
 from engine.kernels.twins.workload import Workload
 from engine.models.checkpoints.files import one_line
 from engine.models.interface import Model
+from engine.progress import Progress
 from engine.sharding.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ class KernelChooser:
             )
             return None
         replaced = set()
-        for kernel in kernels_used(workload):
+        for kernel in Progress(kernels_used(workload), desc="Compiling and trying the kernels"):
             own = _surviving(kernel, partial(_tune_and_judge, kernel, triton, workload), triton)
             if self._accepts(kernel, min(ranks.poll(own), key=lambda verdict: verdict.passed)):
                 kernels.adopt(kernel, triton)

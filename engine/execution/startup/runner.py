@@ -42,6 +42,7 @@ class Started(NamedTuple):
     verdicts: dict[str, Verdict]
     # The names among those that the runner does without.
     fallbacks: tuple[str, ...]
+    weight_bytes: int
     # Only rank 0 has the draft model, and has it whole.
     draft_runner: Runner | None = None
 
@@ -54,6 +55,7 @@ class _Loaded(NamedTuple):
     kernels: Kernels
     chooser: KernelChooser
     planner: TaskPlanner | None
+    weight_bytes: int
 
 
 def start_runner(config: EngineConfig, vision: VisionSpec | None, ranks: Ranks = ALONE) -> Started:
@@ -62,7 +64,7 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None, ranks: Ranks =
     info = read_info(config)
     for_draft = draft_config(config, info) if ranks.shard.rank == 0 else None
     try:
-        model, tower, kernels, _, _ = loaded = _load(config, info, vision, ranks)
+        model, tower, kernels, *_ = loaded = _load(config, info, vision, ranks)
         limits = _limits(config, kernels.device, info.max_model_len, model.shape, vision)
         # Before the served model's cache takes all the memory that is left.
         draft = _start_draft(for_draft, limits) if for_draft and limits.max_guesses else None
@@ -90,11 +92,17 @@ def _load(
     device, loader = choose_device(config), Loader(config, info, vision, ranks)
     model_type = info.source.get_text_config().model_type
     dtype = choose_dtype(config, device, model_type, info.format.encoding)
-    check_weights_fit(config, device, ranks, sum(loader.weight_bytes(device, dtype)))
+    weight_bytes = sum(loader.weight_bytes(device, dtype))
+    check_weights_fit(config, device, ranks, weight_bytes)
+    _log.info("Loading the weights of %s.", config.model)
     kernels = first_kernels(device, dtype, FP8 if config.kv_cache_dtype == "fp8" else dtype)
     chooser = KernelChooser(config, kernels)
     model, tower = loader.load(kernels, dtype)
-    return _Loaded(model, tower, kernels, chooser, chooser.adopt_kernels(model, ranks))
+    if tower and info.native:  # A transformers class has been counted whole.
+        weight_bytes += tower.weight_bytes
+    _log.info("Compiling the kernels. Later starts find them in a cache.")
+    planner = chooser.adopt_kernels(model, ranks)
+    return _Loaded(model, tower, kernels, chooser, planner, weight_bytes)
 
 
 def _make_ready(
@@ -112,7 +120,7 @@ def _make_ready(
     if not config.enforce_eager and (failure := _capture_graphs(runner, loaded.planner, is_native)):
         verdicts["graphs"] = Verdict(False, failure)
         fallbacks.append("graphs")
-    return Started(runner, capacity, verdicts, tuple(fallbacks))
+    return Started(runner, capacity, verdicts, tuple(fallbacks), loaded.weight_bytes)
 
 
 def _start_draft(config: EngineConfig, target: Limits) -> Started:
@@ -123,6 +131,7 @@ def _start_draft(config: EngineConfig, target: Limits) -> Started:
 
 
 def _with_speculation(config: SpeculativeConfig, target: Started, draft: Started | None) -> Started:
+    _log.info("Timing some steps, to know when guessing pays.")
     speculation = Speculation(config=config, costs=measure_costs(target.runner))
     if draft:
         vocab_size = min(one.runner.model.shape.vocab_size for one in (target, draft))
@@ -179,6 +188,7 @@ def _capture_graphs(runner: Runner, planner: TaskPlanner | None, is_native: bool
         return None
     if not is_native and runner.decode_waits_for_the_device():
         return None
+    _log.info("Capturing CUDA graphs.")
     try:
         runner.capture_graphs(planner)
     except RuntimeError as error:  # also for too little memory

@@ -1,7 +1,9 @@
 """Files from the Hugging Face hub. One that it lacks is told apart from one that it cannot give."""
 
 import contextlib
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import (
     _CACHED_NO_EXIST,
@@ -18,6 +20,7 @@ from huggingface_hub.errors import (
 )
 
 from engine.config import EngineConfig
+from engine.progress import Progress
 
 
 def download(config: EngineConfig, name: str) -> Path | None:
@@ -25,8 +28,9 @@ def download(config: EngineConfig, name: str) -> Path | None:
     # Asked first, because the hub's client retries for half a minute when it has no network.
     if (exists := _exists_by_the_cache(config, name)) is False:
         return None
+    progress: Any = partial(_download_progress, name)
     try:
-        return Path(hf_hub_download(config.model, name, **config.hub_location))
+        return Path(hf_hub_download(config.model, name, tqdm_class=progress, **config.hub_location))
     except RemoteEntryNotFoundError:
         pass
     except LocalEntryNotFoundError as error:
@@ -44,6 +48,13 @@ def download(config: EngineConfig, name: str) -> Path | None:
 def cached(config: EngineConfig, name: str) -> Path | None:
     found = try_to_load_from_cache(config.model, name, **config.hub_location)
     return Path(found) if isinstance(found, str) else None
+
+
+def _download_progress(file: str, /, **options: Any) -> Progress:
+    size = f" ({total / 2**30:.3g} GiB)" if (total := options.get("total")) else ""
+    # The client may open a second bar, for putting the downloaded chunks together.
+    is_second = bool(options.get("position"))
+    return Progress(**options | {"desc": f"Downloading {file}{size}", "disable": is_second})
 
 
 def _exists_by_the_cache(config: EngineConfig, name: str) -> bool | None:

@@ -1,6 +1,7 @@
 """Where weights come from. Each source is a `Weights`, which layers read by name."""
 
 import ctypes
+import math
 import pickle
 import posixpath
 import zipfile
@@ -17,6 +18,7 @@ from torch import Tensor
 from engine.config import EngineConfig, StartupError
 from engine.layers.context import Shape, Weights
 from engine.models.checkpoints.files import MissingFile, is_on_disk, model_file, one_line, read_json
+from engine.progress import Progress
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 _FILES = {"auto": (_SAFETENSORS, _PICKLE), "safetensors": (_SAFETENSORS,), "pt": (_PICKLE,)}
@@ -76,16 +78,11 @@ class Checkpoint:
         }
         self._open: tuple[Path, Callable[[str], Tensor]] | None = None
         self._bytes_read = 0
+        self._numbers_left = sum(math.prod(one.shape) for one in self._stored.values())
+        self._progress = Progress(desc="Loading the weights", total=self._numbers_left)
 
     def read(self, name: str, shape: Shape) -> Tensor:
-        if name not in self._stored:
-            raise StartupError(f"the checkpoint lacks the tensor {name}")
-        file, stored_shape = self._stored[name]
-        if stored_shape != shape:
-            raise StartupError(
-                f"{name} has shape {list(stored_shape)} in {file.name}, "
-                f"but config.json implies {list(shape)}"
-            )
+        file = self._file_of(name, shape)
         with blaming(file):
             if self._open is None or self._open[0] != file:
                 _return_freed_memory()
@@ -94,13 +91,35 @@ class Checkpoint:
         self._bytes_read += tensor.nbytes
         if self._bytes_read > _BYTES_PER_OPENING and _is_mapped(file):
             self._open = None
+        # A few tensors are read more than once.
+        self._progress.update(numbers := min(tensor.numel(), self._numbers_left))
+        self._numbers_left -= numbers
         return tensor
+
+    def _file_of(self, name: str, shape: Shape) -> Path:
+        if name not in self._stored:
+            raise StartupError(f"the checkpoint lacks the tensor {name}")
+        file, stored_shape = self._stored[name]
+        if stored_shape != shape:
+            raise StartupError(
+                f"{name} has shape {list(stored_shape)} in {file.name}, "
+                f"but config.json implies {list(shape)}"
+            )
+        return file
 
     def shape_of(self, name: str) -> Shape | None:
         return self._stored[name].shape if name in self._stored else None
 
     def has_module(self, name: str) -> bool:
         return name in self._modules
+
+
+class HeadersOnly(Checkpoint):
+    """Refuses a missing tensor or a wrong shape as a load would, but reads no values."""
+
+    def read(self, name: str, shape: Shape) -> Tensor:
+        self._file_of(name, shape)
+        return torch.empty(shape, device="meta")
 
 
 def open_weights(config: EngineConfig, device: torch.device, folder: str = "") -> Weights:

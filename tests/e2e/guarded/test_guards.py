@@ -22,7 +22,7 @@ def test_a_key_is_needed_on_the_replicas_own_port_too(server):
     listening = {
         one.laddr.port for one in ingress.net_connections() if one.status == psutil.CONN_LISTEN
     }
-    for port in (server.port, min(listening & set(range(30000, 31001)))):
+    for port in (server.port, min(listening & set(server.replica_ports))):
         client = server.client.with_options(base_url=f"http://127.0.0.1:{port}/v1")
         assert client.completions.create(model="", prompt="a", max_tokens=1).choices
         for wrong in ("none", KEY[:-1], KEY + "a"):

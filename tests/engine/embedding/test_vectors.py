@@ -142,7 +142,7 @@ def test_a_gpus_step_mixes_no_devices_and_waits_for_nothing(tmp_path, monkeypatc
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**36, 2**36))
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     recipe, device = read_recipe(config), torch.device("meta")
-    encoder, _ = encoders.load_encoder(config, recipe, device)
+    encoder = encoders.load_encoder(config, recipe, device).encoder
     inputs = PackedInputs([np.zeros(length, np.int32) for length in (9, 8, 3)], device)
     vectors = Pooler(config, recipe, device)(encoder(inputs), inputs)
     assert (vectors.shape, vectors.dtype, vectors.device) == ((3, 48), torch.float32, device)

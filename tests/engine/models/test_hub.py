@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import re
 import shutil
 import socket
 import threading
@@ -17,6 +19,7 @@ from transformers.utils.hub import hf_api
 
 from deployments.config import Config
 from deployments.model_card import read_model
+from engine import progress
 from engine.config import StartupError
 from engine.messages import Adapter
 from engine.models.checkpoints.files import read_json
@@ -182,3 +185,10 @@ def test_offline_a_file_that_was_left_out_of_the_download_is_an_error(hub, monke
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(StartupError, match=f"did not give its {GENERATION}"):
         read_model(Config(model=NAME))
+
+
+def test_a_slow_download_shows_its_progress(hub, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_PERIOD_S", 1e-9)
+    caplog.set_level(logging.INFO, "rayloom")
+    start(NAME)
+    assert re.search(r"Downloading model\.safetensors \([\d.]+ GiB\): 100%", caplog.text)

@@ -1,0 +1,10 @@
+#!/bin/sh
+# Ray Serve runs this in place of HAProxy, as `haproxy.sh -db -f CONFIG ...`. See proxy.py.
+# HAProxy itself fills in ${HOME}, which is the server's own folder.
+set -e
+sed -i \
+  -e "/^frontend http_frontend/,/bind /s|bind .*|bind $RAYLOOM_HAPROXY_BIND|" \
+  -e 's|bind \*\{0,1\}:|bind 127.0.0.1:|' \
+  -e '/^global$/a stats socket "${HOME}/haproxy" level admin' \
+  "$3"
+exec "$RAYLOOM_HAPROXY" "$@"
