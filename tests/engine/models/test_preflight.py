@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -81,3 +82,16 @@ def test_slow_loading_shows_its_progress_in_plain_lines(tiny_llama, monkeypatch,
     lines = [line for line in caplog.messages if "%" in line]
     assert (len(lines) > 5, lines[-1]) == (True, "Loading the weights: 100%, 00:00 left.")
     assert "\r" not in capfd.readouterr().err
+
+
+def test_on_gpus_the_weights_must_fit_the_engines_share_of_its_cards(tiny_llama, monkeypatch):
+    def check_on_gpus(ranks):
+        settings = {"dtype": "float32", "device": "cuda", "tensor_parallel_size": ranks}
+        preflight.fetch_and_check_weights(EngineConfig(model=tiny_llama.name, **settings), None)
+
+    card = SimpleNamespace(total_memory=tiny_llama.model.get_memory_footprint())
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: card)
+    with pytest.raises(StartupError, match="tensor_parallel_size spreads them over more GPUs"):
+        check_on_gpus(1)
+    check_on_gpus(2)
