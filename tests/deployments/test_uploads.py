@@ -10,7 +10,7 @@ from deployments.api.open_requests import OpenRequests
 from deployments.api.reading.uploads import Uploads
 from deployments.config import Config
 from deployments.metrics.tally import Tally
-from tests.deployments.loops import in_event_loop
+from tests.deployments.loops import in_simulated_time
 
 MIB = 2**20
 
@@ -46,7 +46,7 @@ class Front:
         return asyncio.create_task(handle())
 
 
-@in_event_loop
+@in_simulated_time
 async def test_a_body_that_stalls_or_trickles_gets_a_408_and_a_steady_one_may_take_longer():
     front = Front(body_timeout_s=0.5)
     sent = [
@@ -60,7 +60,7 @@ async def test_a_body_that_stalls_or_trickles_gets_a_408_and_a_steady_one_may_ta
 
 
 @pytest.mark.parametrize("held", [[bytes(MIB)] * 3, []], ids=["large", "empty"])
-@in_event_loop
+@in_simulated_time
 async def test_stalled_uploads_make_way_for_new_ones(held):
     front = Front(max_body_bytes=3 * MIB, max_body_bytes_in_flight=8 * MIB)
     stalled = [front.send(*held, ends=False) for _ in range(100)]
@@ -76,7 +76,7 @@ async def test_stalled_uploads_make_way_for_new_ones(held):
     assert front.uploads.bytes_in_flight == 0
 
 
-@in_event_loop
+@in_simulated_time
 async def test_a_drain_admits_none_lets_some_finish_and_ends_the_rest():
     front = Front()
     brief, endless = front.send(b"a", b"b", pause_s=0.02), front.send(ends=False)

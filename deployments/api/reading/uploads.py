@@ -5,10 +5,9 @@ for room. When the budget is spent, the body that is most to blame is refused.
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from starlette.requests import Request
 
@@ -25,10 +24,10 @@ _CONNECTION_BYTES = 2**17
 @dataclass(slots=True, eq=False)
 class _Upload:
     request: OpenRequest
+    began: float
     charged_bytes: int = 0
     # Whether it is neither still coming nor waiting for its model.
     is_moving_on: bool = False
-    began: float = field(default_factory=time.monotonic)
 
     def blame(self, now: float) -> float:
         """Its size, and more for each second that it has kept us waiting."""
@@ -49,7 +48,7 @@ class Uploads:
     @asynccontextmanager
     async def body_of(self, http: Request, request: OpenRequest) -> AsyncIterator[bytes]:
         """The body counts against the budget until the block is left."""
-        upload = self._uploads[request] = _Upload(request)
+        upload = self._uploads[request] = _Upload(request, began=_now())
         try:
             yield await self._receive(http, upload)
         finally:
@@ -67,8 +66,8 @@ class Uploads:
                     self._charge(upload, len(chunk))
                     if size == declared:
                         continue
-                    overdue = time.monotonic() - upload.began - size / _SLOWEST_RATE
-                    now = asyncio.get_running_loop().time()
+                    now = _now()
+                    overdue = now - upload.began - size / _SLOWEST_RATE
                     deadline.reschedule(now + patience - max(overdue, 0))
         except TimeoutError:
             problem = f"The request body paused for {patience:g} s, or came too slowly."
@@ -89,7 +88,7 @@ class Uploads:
         # Any one body must fit.
         largest = self.config.max_body_bytes + _CONNECTION_BYTES
         while self.bytes_in_flight > max(self.config.max_body_bytes_in_flight, largest):
-            now = time.monotonic()
+            now = _now()
             victim = max(self._uploads.values(), key=lambda one: (one.blame(now), one.began))
             problem = "The server is receiving too many request bodies. Try again shortly."
             victim.request.interrupt(_closing(ApiError(problem, status=429)))
@@ -98,6 +97,11 @@ class Uploads:
     def _drop(self, upload: _Upload) -> None:
         if self._uploads.pop(upload.request, None):
             self.bytes_in_flight -= upload.charged_bytes
+
+
+def _now() -> float:
+    """By the clock that the deadlines are on."""
+    return asyncio.get_running_loop().time()
 
 
 def _closing(error: ApiError) -> ApiError:
