@@ -8,7 +8,7 @@ import random
 import tempfile
 import time
 from collections import Counter
-from itertools import cycle, islice
+from itertools import cycle, filterfalse, islice
 from pathlib import Path
 
 import psutil
@@ -104,7 +104,8 @@ def main() -> None:
 
         leaving = ({"hang_up_after": 2} if rng.random() < 0.1 else {} for _ in cycle([0]))
         traffic = map(dict.__or__, cycle(bodies), leaving)
-        excused = []
+        # When a kill may cut an answer off, and when a node may refuse connections.
+        cutting, refusing = [], []
         with in_background(cluster.urls, traffic, USERS, pause_s=0.05) as outcomes:
             for kinds in islice(cycle(VICTIMS), KILLS):
                 began = time.monotonic()
@@ -113,19 +114,23 @@ def main() -> None:
                 killed_at = time.monotonic()
                 wait_for_the_healing(cluster)
                 if {"proxy", "ingress", "node"}.intersection(kinds):  # A node has a proxy.
-                    excused.append((began, killed_at + 1))
+                    cutting.append((began, killed_at + 1))
+                # Serve also stops the proxy of a node whose only replica has died.
+                if {"proxy", "node", "engine actor", "engine replica"}.intersection(kinds):
+                    refusing.append((began, time.monotonic()))
                 sizes = [f"{one.memory_info().rss >> 20}" for _, one in memory if one.is_running()]
                 print(f"killed: {kinds}; {accepted(outcomes)} requests; MiB:", *sizes, flush=True)
             # The deadline is for each hundred, so that it catches a stall on any machine.
             for count in range(100, REQUESTS + 1, 100):
                 wait_until(lambda count=count: accepted(outcomes) >= count)
 
-        def is_excused(cut: Outcome) -> bool:
-            return any(cut.began < end and cut.ended > start for start, end in excused)
+        def is_excused(attempt: Outcome) -> bool:
+            periods = cutting if attempt.status else cutting + refusing
+            return any(attempt.began < end and attempt.ended > start for start, end in periods)
 
         def verdict(one: Outcome) -> str:
-            if not all(is_excused(earlier) for earlier in one.earlier if earlier.status):
-                return "FAILED: cut off while its proxy and ingress lived"
+            for attempt in filterfalse(is_excused, one.earlier):
+                return f"FAILED: a node that was whole gave {attempt.error:.100}"
             if one.error:
                 return f"FAILED: {one.error:.100}"
             if one.hung_up:
