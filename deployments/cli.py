@@ -41,11 +41,13 @@ def make_parser() -> argparse.ArgumentParser:
         "model", metavar="MODEL", nargs="?", help=Config.model_fields["model"].description
     )
     _add_config_flags(serve, Listener)
+    # A --config file that was written for `serve` may say where to listen, and these do not.
+    serves_none: dict[str, Any] = {"takes_config": True, "skipped_in_file": Listener.model_fields}
     run_batch = commands.add_parser(
         "run-batch",
         help="answer a file of requests in OpenAI's batch format",
         epilog="Run the same command again to go on after Ctrl-C or a kill.",
-        takes_config=True,
+        **serves_none,
     )
     run_batch.add_argument("model", metavar="MODEL", nargs="?", help="The model to start.")
     batch.add_flags(run_batch)
@@ -55,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     check = commands.add_parser(
         "check",
         help="check the driver, the kernels and whole steps on this machine",
-        takes_config=True,
+        **serves_none,
     )
     check.add_argument(
         "model", metavar="MODEL", nargs="?", help="Default: a built-in one with random weights."
@@ -93,13 +95,12 @@ def _add_config_flags(command: argparse.ArgumentParser, keys: type[BaseModel]) -
 def main() -> None:
     options = make_parser().parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if options.command == "serve":
+    name = vars(options).pop("command")
+    if name == "serve":
         _serve(vars(options))
         return
     try:
-        command = {"chat": chat.chat, "check": _check, "run-batch": batch.run_batch}.get(
-            options.command
-        )
+        command = {"chat": chat.chat, "check": _check, "run-batch": batch.run_batch}.get(name)
         command = command or getattr(bench, options.action)
         sys.exit(command(options))
     except (BenchError, OSError, StartupError) as error:
@@ -109,9 +110,7 @@ def main() -> None:
 
 
 def _check(options: argparse.Namespace) -> int:
-    # A --config file that was written for `serve` may have an address.
-    settings = Listener.other_than_its_own(vars(options))
-    del settings["command"]
+    settings = vars(options)
     config = Config.parse({"model": "built-in"} | settings)
     with collection_paused():
         from deployments.model_card import read_model
@@ -130,7 +129,6 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _serve(settings: dict[str, Any]) -> None:
-    del settings["command"]
     try:
         if not settings.keys() & {"model", "models"}:
             raise StartupError("name a model, as in `rayloom serve MODEL`")

@@ -44,9 +44,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run_batch(options: Namespace) -> int:
-    # A --config file that was written for `serve` may have an address.
-    settings = Listener.other_than_its_own(vars(options))
-    del settings["command"]
+    settings = dict(vars(options))
     source, output = settings.pop("input_file", None), settings.pop("output_file", None)
     concurrency = settings.pop("max_concurrency", _CONCURRENCY)
     if not (source and output):

@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,7 +25,8 @@ def spellings_of(key: str) -> list[str]:
 class ServeParser(argparse.ArgumentParser):
     """Its result has only what was given. `Config.parse` judges the values."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, skipped_in_file: Container[str] = (), **options: Any) -> None:
+        self._skipped_in_file = skipped_in_file
         # A command may have a flag of its own in place of one that the others lack.
         options |= {"conflict_handler": "resolve", "allow_abbrev": False}
         super().__init__(argument_default=argparse.SUPPRESS, **options)
@@ -100,7 +101,8 @@ class ServeParser(argparse.ArgumentParser):
             self.error(f"cannot read --config: {' '.join(str(error).split())}")
         if not isinstance(settings, dict) or "applications" in settings:
             self.error("--config takes lines of `key: value`; a Serve config is for `serve run`")
-        return {key_of(name): value for name, value in settings.items()}
+        keyed = {key_of(name): value for name, value in settings.items()}
+        return {key: value for key, value in keyed.items() if key not in self._skipped_in_file}
 
 
 def _form_of(key: str) -> dict[str, Any]:

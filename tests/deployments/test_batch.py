@@ -73,7 +73,9 @@ def run(server, folder, text=None, *flags):
     if text is not None:
         source.write_bytes(text)
     arguments = command(source, output, f"--url={server.url}/v1/", f"--api-key={KEY}", *flags)
-    assert run_batch(cli.make_parser().parse_args(list(map(str, arguments[1:])))) == 0
+    options = cli.make_parser().parse_args(list(map(str, arguments[1:])))
+    del options.command
+    assert run_batch(options) == 0
     results = results_in(output)
     return {one["custom_id"] or one["error"]["line"]: one for one in results}
 

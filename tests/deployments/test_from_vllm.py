@@ -24,12 +24,12 @@ PARSER = cli.make_parser()
 def config_of(line, command="serve"):
     settings = vars(PARSER.parse_args([command, *shlex.split(line)]))
     del settings["command"]
-    return Config.parse(Listener.other_than_its_own(settings))
+    return Config.parse(Listener.other_than_its_own(settings) if command == "serve" else settings)
 
 
-def refusal_of(line, capsys):
-    """The one line that `rayloom serve` exits with."""
-    argv = ["rayloom", "serve", *shlex.split(line)]
+def refusal_of(line, capsys, command="serve"):
+    """The one line that the command exits with."""
+    argv = ["rayloom", *command.split(), *shlex.split(line)]
     with (
         patch.object(sys, "argv", argv),
         patch.object(signal, "signal"),
@@ -200,6 +200,17 @@ def test_flags_override_a_config_file(tmp_path):
     assert PARSER.parse_args(["serve", "--config", str(file)]).port == 9
     expected = Config(model="m", max_model_len=5, dtype="float16")
     assert config_of(f"--max-model-len 5 --config {file}") == expected
+
+
+@pytest.mark.parametrize("command", ["check", "run-batch -i in -o out"])
+def test_a_command_with_no_clients_skips_a_files_address_and_refuses_the_flags(
+    command, tmp_path, capsys
+):
+    file = tmp_path / "vllm.yaml"
+    file.write_text("model: m\nhost: 0.0.0.0\nport: 9\nssl-certfile: c.pem\n")
+    assert config_of(f"--config {file}", command.split()[0]) == PLAIN
+    assert "TLS only in `rayloom serve`" in refusal_of("m --ssl-certfile c.pem", capsys, command)
+    assert "unknown flag --port" in refusal_of("m --port 9", capsys, command)
 
 
 def test_settings_without_effect_are_named_in_one_line(caplog):
