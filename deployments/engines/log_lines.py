@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from engine.sizes import gib
 from engine.snapshot import EngineSnapshot, EngineSummary
 
 TRAFFIC_PERIOD_S = 10.0
@@ -21,7 +22,7 @@ def summary_lines(label: ModelLabel, pid: int, summary: EngineSummary, seconds: 
     rows = {
         "Device": summary.device,
         "dtype": summary.dtype,
-        "Weights": f"{summary.weight_bytes / 2**30:.3g} GiB",
+        "Weights": gib(summary.weight_bytes),
         "Context": context,
     }
     if summary.kv_tokens:

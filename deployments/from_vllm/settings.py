@@ -15,7 +15,7 @@ from deployments.from_vllm import flags
 from deployments.log import log
 from engine.config import StartupError
 
-_UNSET = (None, "", "None", ["None"])
+UNSET = (None, "", "None", ["None"])
 _MULTIPLIED = re.compile(r"([0-9]+(?:\.[0-9]+)?)([kmgt])", re.IGNORECASE)
 # vLLM takes an API key as it is, so that list is not among these.
 _JSON_LISTS = ("allowed_origins", "allowed_media_domains", "lora_modules", "lora_target_modules")
@@ -50,14 +50,14 @@ def in_our_terms(settings: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -
                 if key in ("task", "convert") and value == "embed":
                     ours = {"runner": "pooling"} | ours
             elif key in flags.WITHOUT_EFFECT:
-                if value not in _UNSET:
+                if value not in UNSET:
                     notes.append(f"{key} ({flags.WITHOUT_EFFECT[key]})")
             elif key == flags.MEDIA_LIMITS:
                 ours = _image_limit(value) | ours
             elif key not in fields:
                 ours[key] = value
             # An empty key is a mistake in a script, and must not open the server.
-            elif value not in _UNSET or key in ("model", "api_key"):
+            elif value not in UNSET or key in ("model", "api_key"):
                 ours[key] = _our_value(key, value, fields[key])
         except ValueError as error:
             problems.append(f"{key}: {error}")
@@ -73,7 +73,7 @@ def _gather_speculation(given: dict[str, Any]) -> None:
     values = {
         field: given.pop(key) for key, field in flags.SPECULATION_FIELDS.items() if key in given
     }
-    fields = {field: value for field, value in values.items() if value not in (*_UNSET, 0, "0")}
+    fields = {field: value for field, value in values.items() if value not in (*UNSET, 0, "0")}
     whole = json_or_text(given.get("speculative_config")) or {}
     if fields and isinstance(whole, dict):
         given["speculative_config"] = whole | fields
@@ -83,7 +83,7 @@ def _refuse_unless_harmless(lack: flags.Lack, value: Any, given: Mapping[str, An
     harmless = [
         given.get(one.key) if isinstance(one, flags.SameAs) else one for one in lack.harmless_values
     ]
-    if _comparable(value) not in map(_comparable, (*harmless, *_UNSET, [], {})):
+    if _comparable(value) not in map(_comparable, (*harmless, *UNSET, [], {})):
         raise ValueError(lack.message)
 
 
@@ -136,7 +136,7 @@ def _from_json(text: str, kind: type) -> Any:
 
 def _image_limit(limits: Any) -> dict[str, Any]:
     """Limits on audio and video hold anyway, since Rayloom takes none."""
-    if limits in _UNSET:
+    if limits in UNSET:
         return {}
     if isinstance(limits, str):
         # Older releases of vLLM wrote image=2,video=0.

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from deployments.from_vllm.settings import UNSET
 from engine.config import StartupError
 
 
@@ -42,7 +43,7 @@ class Listener(BaseModel):
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> Self:
         """Reads its own among these settings."""
-        given = {key: value for key, value in settings.items() if value not in (None, "", "None")}
+        given = {key: value for key, value in settings.items() if value not in UNSET}
         try:
             listener = cls.model_validate(given)
         except ValidationError as error:

@@ -18,7 +18,7 @@ from engine.execution.runner import Runner
 from engine.execution.sharded import ShardedExecutor
 from engine.execution.startup.device import listed_gpus, why_no_gpu
 from engine.execution.startup.kernels import load_triton
-from engine.execution.startup.memory import free_bytes, gib
+from engine.execution.startup.memory import free_bytes
 from engine.execution.startup.observing import observe
 from engine.execution.startup.runner import start_runner
 from engine.kernels.cpu.backend import CpuKernels
@@ -29,6 +29,7 @@ from engine.models.checkpoints.files import one_line
 from engine.models.info import read_info
 from engine.models.loading import Loader
 from engine.sharding.ranks import ALONE, Ranks
+from engine.sizes import gib
 
 # With random weights: the shape of Llama 3.2 1B on a GPU, and of SmolLM2-135M on a CPU.
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")

@@ -48,8 +48,7 @@ class Cluster(Server):
         if poisonous:
             self.run_in_every_process(poison)
 
-        ports, self.replica_ports = self.reserve_ports()
-        self.environment |= ports
+        self.use_own_ports()
         # The nodes share one address, so each proxy needs ports of its own.
         self._spare_ports = iter(self.reserve_ports()[1])
         # Of each node's proxy, which runs while the node has a replica. The list is kept current.

@@ -94,6 +94,10 @@ class Server:
         ends = (settings[f"RAY_SERVE_DIRECT_INGRESS_{end}_HTTP_PORT"] for end in ("MIN", "MAX"))
         return settings, range(*map(int, ends))
 
+    def use_own_ports(self):
+        ports, self.replica_ports = self.reserve_ports()
+        self.environment |= ports
+
     def run_in_every_process(self, module):
         """Call before the launch. The module's file runs under the name `sitecustomize`."""
         with (self.home / "sitecustomize.py").open("a") as file:
@@ -119,8 +123,7 @@ class Server:
         self.config["http_options"]["port"] = self.port
         self.config["applications"][0]["args"] |= {"device": "cpu", **args}
         self.config["controller_options"]["runtime_env"]["env_vars"].update(ray_settings)
-        ports, self.replica_ports = self.reserve_ports()
-        self.environment |= ports
+        self.use_own_ports()
         if not fast_path:
             del self.config["controller_options"]
             self.environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "30"

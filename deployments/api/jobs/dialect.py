@@ -40,9 +40,13 @@ class Dialect:
     has_unknown_calls: bool = False
 
     @property
+    def has_templated_calls(self) -> bool:
+        return bool(self.response_template and "tool_calls" in self.response_template["fields"])
+
+    @property
     def tool_format(self) -> str:
         """By the name that `tool_call_parser` has for it."""
-        if self.response_template and "tool_calls" in self.response_template["fields"]:
+        if self.has_templated_calls:
             return "hf, which is the tokenizer's response_template"
         # Some names share formats, and the first of each is the one that it is named for.
         name = min(
@@ -88,7 +92,7 @@ def find_dialect(config: Config, render: Render, response_template: Any) -> Dial
         reasoning=reasoning,
         response_template=response_template,
     )
-    if calls or (response_template and "tool_calls" in response_template["fields"]):
+    if calls or dialect.has_templated_calls:
         return dialect
     return replace(dialect.taught(), has_unknown_calls=traits.tools or traits.calls)
 

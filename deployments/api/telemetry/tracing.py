@@ -21,6 +21,9 @@ from deployments.log import include_in_log
 from deployments.transport.flight import Attempt
 from deployments.transport.generation import Generation
 
+# Its name, and when it began and ended.
+_Stage = tuple[str, float, float]
+
 
 class Tracing:
     def __init__(self, endpoint: str) -> None:
@@ -46,14 +49,15 @@ class Tracing:
         )
         if not span.is_recording():
             return
-        span.set_attributes(_attributes(record))
+        attempts = record.flight.attempts if record.flight else ()
+        stages = [stage for attempt in attempts for stage in _stages(attempt)]
+        span.set_attributes(_attributes(record, stages))
         if record.status >= 500:
             span.set_status(StatusCode.ERROR)
         inside = set_span_in_context(span)
-        for attempt in record.flight.attempts if record.flight else ():
-            for name, began, ended in _stages(attempt):
-                stage = self._tracer.start_span(name, inside, start_time=nanoseconds(began))
-                stage.end(nanoseconds(ended))
+        for name, began, ended in stages:
+            stage = self._tracer.start_span(name, inside, start_time=nanoseconds(began))
+            stage.end(nanoseconds(ended))
         span.end(nanoseconds(record.ended_at))
 
     def flush(self) -> None:
@@ -70,7 +74,7 @@ def _exporter(endpoint: str) -> SpanExporter:
     return http.OTLPSpanExporter(endpoint)
 
 
-def _stages(attempt: Attempt) -> Iterator[tuple[str, float, float]]:
+def _stages(attempt: Attempt) -> Iterator[_Stage]:
     """An engine tells its times with the first output. Until then, all counts as the queue."""
     began, ended = attempt.began_at, attempt.ended_at
     if attempt.queue_s is None:
@@ -84,7 +88,7 @@ def _stages(attempt: Attempt) -> Iterator[tuple[str, float, float]]:
         yield "decode", prefilled, ended
 
 
-def _attributes(record: RequestRecord) -> dict[str, Any]:
+def _attributes(record: RequestRecord, stages: list[_Stage]) -> dict[str, Any]:
     found: dict[str, Any] = {
         "http.route": record.path,
         "http.response.status_code": record.status,
@@ -94,9 +98,8 @@ def _attributes(record: RequestRecord) -> dict[str, Any]:
     }
     if flight := record.flight:
         seconds = dict.fromkeys(("queue", "prefill", "decode"), 0.0)
-        for attempt in flight.attempts:
-            for name, began, ended in _stages(attempt):
-                seconds[name] += ended - began
+        for name, began, ended in stages:
+            seconds[name] += ended - began
         first = flight.first_output_at
         found |= {
             "gen_ai.usage.prompt_tokens": flight.prompt_tokens,

@@ -9,6 +9,7 @@ import torch
 from engine.config import EngineConfig, StartupError
 from engine.execution.runner import Runner
 from engine.sharding.ranks import Ranks
+from engine.sizes import gib
 from engine.step.limits import Capacity, Limits
 
 _log = logging.getLogger("rayloom")
@@ -27,10 +28,6 @@ _CONTEXT_BYTES = 768 * 2**20
 _GRAPH_BYTES_PER_LAYER = 16 * 2**20
 # What stays free on a card that others fill, for code that CUDA loads only when it is first used.
 _SPARE_BYTES = 512 * 2**20
-
-
-def gib(size: float) -> str:
-    return f"{size / 2**30:.3g} GiB"
 
 
 def free_bytes(device: torch.device) -> int:
@@ -57,8 +54,15 @@ def _room_left(config: EngineConfig, device: torch.device) -> int:
 def check_weights_fit(
     config: EngineConfig, device: torch.device, ranks: Ranks, weight_bytes: int
 ) -> None:
-    if weight_bytes > (room := min(ranks.poll(_room_left(config, device)))):
-        each = " on each rank" if ranks.shard.size > 1 else ""
+    room = min(ranks.poll(_room_left(config, device)))
+    refuse_weights_over(room, weight_bytes, device, per_rank=ranks.shard.size > 1)
+
+
+def refuse_weights_over(
+    room: float, weight_bytes: int, device: torch.device, per_rank: bool = False
+) -> None:
+    if weight_bytes > room:
+        each = " on each rank" if per_rank else ""
         remedy = (
             ". tensor_parallel_size spreads them over more GPUs" if device.type != "cpu" else ""
         )

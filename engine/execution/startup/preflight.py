@@ -2,8 +2,8 @@
 
 import torch
 
-from engine.config import EngineConfig, StartupError
-from engine.execution.startup.memory import free_bytes, gib
+from engine.config import EngineConfig
+from engine.execution.startup.memory import free_bytes, refuse_weights_over
 from engine.messages import VisionSpec
 from engine.models.checkpoints.weights import open_weights
 from engine.models.draft import draft_config
@@ -20,12 +20,7 @@ def fetch_and_check_weights(config: EngineConfig, vision: VisionSpec | None) -> 
     loader = Loader(config, info := read_info(config), vision)
     # The least that they can take, whichever dtype the engine chooses.
     dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
-    if (size := sum(loader.weight_bytes(device, dtype))) > (room := _room(config, device)):
-        remedy = ". tensor_parallel_size spreads them over more GPUs" * (device.type != "cpu")
-        raise StartupError(
-            f"too little memory: the weights take {gib(size)}, "
-            f"and the engine's {device.type} memory is {gib(room)}{remedy}"
-        )
+    refuse_weights_over(_room(config, device), sum(loader.weight_bytes(device, dtype)), device)
     if config.load_format != "dummy":
         loader.check_checkpoint()
     if draft := draft_config(config, info):

@@ -21,6 +21,7 @@ from huggingface_hub.errors import (
 
 from engine.config import EngineConfig
 from engine.progress import Progress
+from engine.sizes import gib
 
 
 def download(config: EngineConfig, name: str) -> Path | None:
@@ -51,7 +52,7 @@ def cached(config: EngineConfig, name: str) -> Path | None:
 
 
 def _download_progress(file: str, /, **options: Any) -> Progress:
-    size = f" ({total / 2**30:.3g} GiB)" if (total := options.get("total")) else ""
+    size = f" ({gib(total)})" if (total := options.get("total")) else ""
     # The client may open a second bar, for putting the downloaded chunks together.
     is_second = bool(options.get("position"))
     return Progress(**options | {"desc": f"Downloading {file}{size}", "disable": is_second})
