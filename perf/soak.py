@@ -4,18 +4,20 @@ Its clients try the nodes in turn. It fails if one of them is not served, if an 
 an undisturbed run's, or if anything is left afterwards.
 """
 
+import math
 import random
 import tempfile
 import time
 from collections import Counter
-from itertools import cycle, filterfalse, islice
+from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from harness.engine.driving import random_prompts
 from harness.models.text import SERVABLE_VOCABULARY, save_servable
-from harness.serving.cluster import Cluster
+from harness.serving.cluster import TITLES, Cluster
 from harness.serving.load import Outcome, completion, in_background, run_users
 from harness.serving.server import wait_until
 
@@ -54,7 +56,35 @@ def mixed_bodies(rng: random.Random) -> list[dict]:
     return bodies
 
 
-def kill(cluster: Cluster, kind: str) -> None:
+class Kill(NamedTuple):
+    kinds: list[str]
+    began: float
+    dead_at: float
+    healed_at: float
+
+    def explains(self, attempt: Outcome) -> bool:
+        """Whether it may have broken this attempt."""
+        kinds, until = set(self.kinds), -math.inf
+        if kinds & {"proxy", "ingress", "node"}:  # A node has a proxy.
+            until = self.dead_at + 1
+        # Serve also stops the proxy of a node whose only replica has died. A new proxy answers 404
+        # until it has its routes.
+        replaces_a_proxy = kinds & {"proxy", "node", "engine actor", "engine replica"}
+        if replaces_a_proxy and attempt.status in (None, 404):
+            until = self.healed_at
+        return attempt.began < until and attempt.ended > self.began
+
+
+def kill_and_heal(cluster: Cluster, kinds: list[str]) -> Kill:
+    began = time.monotonic()
+    # On a busy machine, a killed process can keep its sockets for seconds.
+    psutil.wait_procs([kill(cluster, kind) for kind in kinds], timeout=10)
+    dead_at = time.monotonic()
+    wait_for_the_healing(cluster)
+    return Kill(kinds, began, dead_at, healed_at=time.monotonic())
+
+
+def kill(cluster: Cluster, kind: str) -> psutil.Process:
     """Always the youngest, so that the eldest lives through the run and shows any growth."""
     processes = cluster.processes("engine actor" if kind == "node" else kind)
     # An actor is as old as its replica, so both kinds spare the same pair.
@@ -64,17 +94,36 @@ def kill(cluster: Cluster, kind: str) -> None:
         cluster.add_node("engine_worker")
     else:
         youngest.kill()
+    return youngest
 
 
 def wait_for_the_healing(cluster: Cluster) -> None:
-    time.sleep(2)
+    def both_ingresses_listen() -> bool:
+        time.sleep(1)  # Looking is costly, and takes the CPU from the replica that is starting.
+        addresses = cluster.listening(TITLES["ingress"])
+        return sum(one.port in cluster.replica_ports for one in addresses) == 2
+
+    time.sleep(1)
     wait_until(lambda: cluster.processes("controller"))
     # The actors count a dead ingress among their holders for another half minute.
-    wait_until(
-        lambda: sum(one.port in cluster.replica_ports for one in cluster.listening()) == 2, 240
-    )
+    wait_until(both_ingresses_listen, 240)
     cluster.wait_until_whole(2)
     cluster.wait_for_every_proxy()
+
+
+def verdict(outcome: Outcome, expected: dict[str, tuple], kills: list[Kill]) -> str:
+    for attempt in outcome.earlier:
+        if not any(one.explains(attempt) for one in kills):
+            last = next((one for one in kills[::-1] if one.began < attempt.ended), kills[0])
+            when = f"{attempt.began - last.dead_at:.1f} s after the death of {last.kinds}"
+            return f"FAILED: an attempt that began {when} got {attempt.error:.100}"
+    if outcome.error:
+        return f"FAILED: {outcome.error:.100}"
+    if outcome.hung_up:
+        return "hung up"
+    if outcome.answer != expected[outcome.body["user"]]:
+        return "FAILED: wrong"
+    return "right, at a later node" if outcome.earlier else "right"
 
 
 def accepted(outcomes: list[Outcome]) -> int:
@@ -104,42 +153,21 @@ def main() -> None:
 
         leaving = ({"hang_up_after": 2} if rng.random() < 0.1 else {} for _ in cycle([0]))
         traffic = map(dict.__or__, cycle(bodies), leaving)
-        # When a kill may cut an answer off, and when a node may refuse connections.
-        cutting, refusing = [], []
+        kills = []
+
+        def judge() -> Counter[str]:
+            return Counter(verdict(one, expected, kills) for one in outcomes if one.ended)
+
         with in_background(cluster.urls, traffic, USERS, pause_s=0.05) as outcomes:
             for kinds in islice(cycle(VICTIMS), KILLS):
-                began = time.monotonic()
-                for kind in kinds:
-                    kill(cluster, kind)
-                killed_at = time.monotonic()
-                wait_for_the_healing(cluster)
-                if {"proxy", "ingress", "node"}.intersection(kinds):  # A node has a proxy.
-                    cutting.append((began, killed_at + 1))
-                # Serve also stops the proxy of a node whose only replica has died.
-                if {"proxy", "node", "engine actor", "engine replica"}.intersection(kinds):
-                    refusing.append((began, time.monotonic()))
+                kills.append(kill_and_heal(cluster, kinds))
                 sizes = [f"{one.memory_info().rss >> 20}" for _, one in memory if one.is_running()]
-                print(f"killed: {kinds}; {accepted(outcomes)} requests; MiB:", *sizes, flush=True)
+                print(f"killed: {kinds}; {dict(judge())}; MiB:", *sizes, flush=True)
             # The deadline is for each hundred, so that it catches a stall on any machine.
             for count in range(100, REQUESTS + 1, 100):
                 wait_until(lambda count=count: accepted(outcomes) >= count)
 
-        def is_excused(attempt: Outcome) -> bool:
-            periods = cutting if attempt.status else cutting + refusing
-            return any(attempt.began < end and attempt.ended > start for start, end in periods)
-
-        def verdict(one: Outcome) -> str:
-            for attempt in filterfalse(is_excused, one.earlier):
-                return f"FAILED: a node that was whole gave {attempt.error:.100}"
-            if one.error:
-                return f"FAILED: {one.error:.100}"
-            if one.hung_up:
-                return "hung up"
-            if one.answer != expected[one.body["user"]]:
-                return "FAILED: wrong"
-            return "right, at a later node" if one.earlier else "right"
-
-        verdicts = Counter(map(verdict, outcomes))
+        verdicts = judge()
         print(dict(verdicts), "recoveries:", cluster.metric("rayloom:recoveries_total"))
         cluster.wait_until_idle(60)
         wait_until(lambda: not cluster.total("unclaimed") + cluster.metric("rayloom:open_requests"))

@@ -188,10 +188,10 @@ class Server:
                     found.append(process)
         return found
 
-    def listening(self):
+    def listening(self, title=""):
         """The address of each TCP port that its processes have open, and that process's title."""
         found = {}
-        for process in self.descendants():
+        for process in self.descendants(title):
             with contextlib.suppress(psutil.NoSuchProcess):
                 sockets = (one for one in process.net_connections() if one.status == "LISTEN")
                 found |= {one.laddr: " ".join(process.cmdline()) for one in sockets}
