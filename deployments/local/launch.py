@@ -4,11 +4,10 @@ import contextlib
 import os
 import sys
 import tempfile
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -54,7 +53,7 @@ def prepared(
         yield partial(_drive, configs, listener, home), home, listener
 
 
-def _drive(configs: Sequence[Config], listener: Listener, home: Home) -> NoReturn:
+def _drive(configs: Sequence[Config], listener: Listener, home: Home) -> None:
     log.info("Reading %s.", ", ".join(config.model for config in configs))
     with collection_paused():
         from deployments.local.driver import ServerLost, serve_forever
@@ -63,11 +62,6 @@ def _drive(configs: Sequence[Config], listener: Listener, home: Home) -> NoRetur
         serve_forever(configs, listener, home)
     except (StartupError, ServerLost) as error:
         print(f"rayloom: {error}", file=sys.stderr, flush=True)
-    except Exception:
-        traceback.print_exc()
-    finally:
-        # Not by Python's own way out, which would wait for threads that are waiting for Ray.
-        os._exit(1)
 
 
 def _with_absolute_paths(config: Config) -> Config:

@@ -8,12 +8,16 @@ import contextlib
 import multiprocessing
 import os
 import selectors
+import shutil
 import signal
 import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import NoReturn
 
 import psutil
 
@@ -46,7 +50,7 @@ def running(
 ) -> Iterator[tuple[multiprocessing.Process, socket.socket]]:
     """Gives the driver, and the socket that the ingress replicas connect to. Then ends them all."""
     listener = socket.create_server(str(home.drain_socket), family=socket.AF_UNIX, backlog=4096)
-    driver = multiprocessing.Process(target=_run_in_own_session, args=(drive,))
+    driver = multiprocessing.Process(target=_run_in_own_session, args=(drive, home))
     try:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.default_int_handler)
@@ -81,18 +85,29 @@ def _drain(listener: socket.socket, seconds: float) -> None:
     time.sleep(_FLUSH_S)
 
 
-def _run_in_own_session(drive: Callable[[], None]) -> None:
+def _run_in_own_session(drive: Callable[[], None], home: Home) -> NoReturn:
     os.setsid()
-    threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
-    drive()
-
-
-def _end_with_the_supervisor() -> None:
-    """It may be killed outright, or lose its terminal."""
     supervisor = multiprocessing.parent_process()
     assert supervisor is not None
+    cleanup = threading.Thread(target=_clean_up_after, args=(supervisor, home), daemon=True)
+    cleanup.start()
+    try:
+        drive()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        # `drive` gives up when the cleanup kills the first of Ray's processes, before the others.
+        if not supervisor.is_alive():
+            cleanup.join()
+        # Not by Python's own way out, which would wait for threads that are waiting for Ray.
+        os._exit(1)
+
+
+def _clean_up_after(supervisor: BaseProcess, home: Home) -> NoReturn:
+    """It may be killed outright, or lose its terminal."""
     supervisor.join()
     _end_session(os.getpid())
+    shutil.rmtree(home.folder, ignore_errors=True)  # It may hold a copy of the TLS key.
     os._exit(1)
 
 
