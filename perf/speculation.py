@@ -107,7 +107,7 @@ def count_guesses(server: Server, model: str) -> np.ndarray:
     """Those that were right, and all."""
     time.sleep(2)  # for the engine's next report
     names = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
-    return np.array([server.metric(name, model_name=model) for name in names])
+    return np.array(server.metrics(*names, model_name=model))
 
 
 def report(name: str, results: dict[str, list], guesses: dict[str, np.ndarray]) -> None:

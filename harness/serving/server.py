@@ -272,8 +272,13 @@ class Server:
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
-        named = (sample for sample in self.samples() if sample.name == name)
-        return sum(one.value for one in named if one.labels.items() >= labels.items())
+        [value] = self.metrics(name, **labels)
+        return value
+
+    def metrics(self, *names, **labels):
+        """From one scrape. An engine may report between two, and then their counts disagree."""
+        matching = [one for one in self.samples() if one.labels.items() >= labels.items()]
+        return [sum(one.value for one in matching if one.name == name) for name in names]
 
     def replicas(self):
         named = (sample for sample in self.samples() if sample.name == "rayloom:replicas")

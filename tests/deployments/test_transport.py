@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import pickle
+import threading
 import time
 import zlib
 
@@ -112,7 +113,10 @@ async def test_one_ingress_at_a_time_may_try_suspects(tiny_llama):
 
 @pytest.mark.parametrize(
     ("launch", "report"),
-    [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: time.sleep(2), "a step has run for more")],
+    [
+        (lambda _: 1 / 0, "ZeroDivisionError"),
+        (lambda _: threading.Event().wait(), "a step has run for more"),
+    ],
     ids=["crashed", "hung"],
 )
 @in_event_loop

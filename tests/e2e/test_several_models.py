@@ -52,9 +52,7 @@ def embedder(server):
 def test_both_answer_at_once_and_each_has_its_own_metrics(server, small_model):
     def counts():
         names = "vllm:prompt_tokens_total", "vllm:generation_tokens_total"
-        return np.array(
-            [server.metric(name, model_name=one) for one in ("chat", "embedder") for name in names]
-        )
+        return np.ravel([server.metrics(*names, model_name=one) for one in ("chat", "embedder")])
 
     assert [model.id for model in server.client.models.list()] == ["chat", "embedder"]
     before, library = counts(), sentence_transformer(MINILM)

@@ -90,10 +90,9 @@ def test_output_is_unchanged_alone_and_in_a_crowd_that_is_preempted(server, with
     for users in (1, len(bodies)):
         assert choices_of(run_users(server.url, bodies, users)) == without
     wait_until(lambda: server.metric("vllm:num_preemptions_total", model_name=method), 10)
-    drafts, guessed, accepted = (
-        server.metric(f"vllm:spec_decode_num_{name}_total", model_name=method)
-        for name in ("drafts", "draft_tokens", "accepted_tokens")
-    )
+    kinds = "drafts", "draft_tokens", "accepted_tokens"
+    names = [f"vllm:spec_decode_num_{kind}_total" for kind in kinds]
+    drafts, guessed, accepted = server.metrics(*names, model_name=method)
     assert 100 < accepted < guessed <= 5 * drafts
 
 
