@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.accepting import accept_in_bursts
 from deployments.api.app import Api
 from deployments.api.card import ModelCard
 from deployments.api.reading.readers import Readers
@@ -80,6 +81,7 @@ class Ingress:
         if home is not None:
             self._drainer = asyncio.create_task(self._drain_when_asked(home))
         collect_rarely()
+        accept_in_bursts()
         # A replica that joins a running app should not get requests before it has found the
         # actors. One that starts before them goes on after this, and its requests wait.
         connections = (one.wait_until_ready(_CONNECT_S) for one in self._dispatchers)

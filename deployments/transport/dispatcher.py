@@ -157,9 +157,6 @@ class Dispatcher:
 
     async def _take_deltas(self, rows: list[tuple[Any, ...]]) -> None:
         self._route(list(map(Delta._make, rows)))
-        # uvloop accepts one connection a turn. After a long turn, let in those that have come.
-        for _ in range(len(rows) // 2):
-            await asyncio.sleep(0)
 
     def _route(self, deltas: list[Delta]) -> None:
         now, buffer_limit = time.monotonic(), self.config.max_stream_buffer_bytes
