@@ -26,6 +26,9 @@ from engine.messages import VectorBatch
 from engine.snapshot import Room
 from postprocess.messages import Delta
 
+# Between fetches from a pool actor. Its streams stand still meanwhile, and after PEER_TIMEOUT_S it
+# would take this replica for dead.
+_LONGEST_PAUSE_S = 0.25
 _NOT_FINITE = (
     "The model's output for this input is not finite. Its weights may be damaged, or they overflow "
     "in this dtype."
@@ -157,6 +160,12 @@ class Dispatcher:
 
     async def _take_deltas(self, rows: list[tuple[Any, ...]]) -> None:
         self._route(list(map(Delta._make, rows)))
+        # A pause lets the next batch grow. Larger batches take fewer writes for each token.
+        deadline = time.monotonic() + _LONGEST_PAUSE_S
+        for _ in range(len(rows) // 2):
+            await asyncio.sleep(0)
+            if time.monotonic() > deadline:
+                break
 
     def _route(self, deltas: list[Delta]) -> None:
         now, buffer_limit = time.monotonic(), self.config.max_stream_buffer_bytes

@@ -209,3 +209,21 @@ async def test_a_request_with_logits_that_are_not_finite_is_not_tried_again():
         stage.emit(generation, finish="broken")
         with pytest.raises(RetriesExhausted):
             await read_all(generation)
+
+
+@in_event_loop
+async def test_slow_turns_of_the_loop_do_not_put_off_the_next_fetch():
+    turns = 0
+
+    async def keep_the_loop_busy():
+        nonlocal turns
+        while True:
+            turns += 1
+            time.sleep(0.02)  # noqa: ASYNC251
+            await asyncio.sleep(0)
+
+    async with Stage() as stage:
+        busy = asyncio.create_task(keep_the_loop_busy())
+        await stage.dispatcher._take_deltas([Delta(0, "x", [7], 1, None, None)] * 400)
+        busy.cancel()
+        assert 1 <= turns <= 13
