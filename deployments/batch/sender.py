@@ -76,7 +76,7 @@ class Sender:
         url, patience = f"{self._target.url}/v1/models", aiohttp.ClientTimeout(total=60)
         try:
             async with self._session.get(url, timeout=patience) as reply:
-                if reply.status != 200 and reply.status not in _BUSY_STATUSES:
+                if reply.status != 200 and not _says_busy(reply):
                     hint = "; set --api-key" * (reply.status == 401)
                     raise BatchError(f"{url} answers {reply.status}{hint}")
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -129,7 +129,7 @@ class Sender:
                 trouble = f"it answers {status}"
                 if status == 401:
                     raise BatchError("the server refuses the API key")
-                if status not in _BUSY_STATUSES:
+                if not _says_busy(reply):
                     is_final = status < 500 or reply.headers.get("x-should-retry") == "false"
                     if is_final or (num_faults := num_faults + 1) > _RETRIES_AFTER_A_FAULT:
                         return status, _json_or_text(data)
@@ -146,6 +146,13 @@ class Sender:
         is_at_work = len(self._refused_at) < self._num_open
         if not is_at_work and time.monotonic() - max(self._last_answer_at, refused_at) > PATIENCE_S:
             raise BatchError(f"the server has taken no line for {PATIENCE_S:g} s: {trouble}")
+
+
+def _says_busy(reply: aiohttp.ClientResponse) -> bool:
+    # Serve has HAProxy send one page of its own, a 500, in place of every 502, 503 and 504. An
+    # application's 500 is JSON, or text that names its charset.
+    is_serves_page = reply.status == 500 and reply.headers.get("Content-Type") == "text/plain"
+    return is_serves_page or reply.status in _BUSY_STATUSES
 
 
 def _json_or_text(data: bytes) -> Any:

@@ -41,6 +41,8 @@ class Scripted:
         self.num_open -= 1
         statuses = body.get("statuses", [200])
         status = statuses[min(self.asked[body["prompt"]], len(statuses)) - 1]
+        if isinstance(status, str):
+            return web.Response(status=500, body=b"Error", headers={"Content-Type": status})
         if status == 0:
             request.transport.abort()
         return web.json_response({"id": "cmpl-1", "echo": body["prompt"]}, status=status or 200)
@@ -143,13 +145,21 @@ def test_only_a_lines_own_failure_is_its_result(server, tmp_path):
         "flaky": [500, 200],
         "bad": [400],
         "broken": [500],
+        "no replica": ["text/plain"] * 5 + [200],
+        "crash": ["text/plain; charset=utf-8"],
     }
     text = b"".join(line(name, prompt=name, statuses=one) for name, one in scripts.items())
     found = {
         name: one["response"]["status_code"] for name, one in run(server, tmp_path, text).items()
     }
-    assert found == {"busy": 200, "flaky": 200, "bad": 400, "broken": 500}
-    assert server.asked == {"busy": 8, "flaky": 2, "bad": 1, "broken": 3}
+    assert {name: (found[name], server.asked[name]) for name in scripts} == {
+        "busy": (200, 8),
+        "flaky": (200, 2),
+        "bad": (400, 1),
+        "broken": (500, 3),
+        "no replica": (200, 6),
+        "crash": (500, 3),
+    }
 
 
 def test_a_server_that_takes_nothing_ends_the_run_but_a_slow_one_does_not(
