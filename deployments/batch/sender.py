@@ -135,7 +135,8 @@ class Sender:
                         return status, _json_or_text(data)
             except (aiohttp.ClientError, TimeoutError) as error:
                 trouble = str(error) or type(error).__name__
-            self._give_up_if_stalled(self._refused_at.setdefault(number, time.monotonic()), trouble)
+            refused_at = self._refused_at.setdefault(number, time.monotonic())
+            self._give_up_if_stalled(refused_at, f"{trouble} (line {number})")
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 

@@ -152,7 +152,8 @@ def test_only_a_lines_own_failure_is_its_result(server, tmp_path):
     found = {
         name: one["response"]["status_code"] for name, one in run(server, tmp_path, text).items()
     }
-    assert {name: (found[name], server.asked[name]) for name in scripts} == {
+    assert set(found) == set(server.asked)
+    assert {name: (status, server.asked[name]) for name, status in found.items()} == {
         "busy": (200, 8),
         "flaky": (200, 2),
         "bad": (400, 1),
@@ -167,7 +168,7 @@ def test_a_server_that_takes_nothing_ends_the_run_but_a_slow_one_does_not(
 ):
     monkeypatch.setattr(sender, "PATIENCE_S", 0.1)
     text = line("slow", prompt="a", seconds=0.5) + line("refused", prompt="b", statuses=[429])
-    with pytest.raises(BatchError, match=r"taken no line for 0\.1 s: it answers 429"):
+    with pytest.raises(BatchError, match=r"taken no line for 0\.1 s: it answers 429 \(line 2\)"):
         run(server, tmp_path, text)
     assert [one["custom_id"] for one in results_in(tmp_path / "out.jsonl")] == ["slow"]
 
