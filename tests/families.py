@@ -40,6 +40,12 @@ FAMILIES = {
     "granite": _GRANITE,
     "granitemoe": _GRANITE | _EXPERTS,
     "llama": {},
+    "ministral3": {
+        "head_dim": 16,
+        "rope_parameters": _YARN
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+        | {"original_max_position_embeddings": 16, "factor": 16.0},
+    },
     "mistral": {"sliding_window": 19},
     "mixtral": _EXPERTS | {"sliding_window": 25},
     "olmo2": {},

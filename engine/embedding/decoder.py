@@ -30,6 +30,7 @@ class _UncachedAttention:
 
     def __init__(self, inputs: PackedInputs, num_kv_heads: int) -> None:
         self._inputs, self._num_kv_heads = inputs, num_kv_heads
+        self.positions = inputs.positions
 
     def paged(self, place: tuple[int, int]) -> tuple["_UncachedAttention", None]:
         return self, None
@@ -37,9 +38,7 @@ class _UncachedAttention:
     def rotate_and_store(
         self, heads: Tensor, rope_table: Tensor | None, norms: HeadNorms | None, cache: None
     ) -> Tensor:
-        parts = split_and_rotate(
-            heads, self._num_kv_heads, rope_table, norms, self._inputs.positions
-        )
+        parts = split_and_rotate(heads, self._num_kv_heads, rope_table, norms, self.positions)
         queries, self._keys, self._values = (part.to(heads.dtype) for part in parts)
         return queries
 

@@ -165,7 +165,7 @@ class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, AdapterKernels,
     def change_rows(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
         """Run torch code that changes, in place, the output of an earlier kernel.
 
-        It is how a collective gets into a pass that the CPU records.
+        It is how a collective, or a scaling that few models need, gets into a recorded pass.
         """
 
     def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> Attention:

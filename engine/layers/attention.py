@@ -1,12 +1,15 @@
 """The attention part of a decoder layer."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from engine.kernels.interface import AttentionSpec, HeadNorms
+from engine.kernels.quantized import FP8
+from engine.layers.cache_scales import CacheScales
 from engine.layers.context import ForwardContext, Scope
 from engine.layers.linear import HeadsOutput, Linear, Projection, indices_of
 from engine.layers.rope import Rope
@@ -50,6 +53,7 @@ class SelfAttention:
         self._place, self._spec = place, spec
         self._head_dim = head_dim = shape.head_dim
         self._rope_table = rope.table if rope else None
+        self._query_scales = rope.query_scales if rope else None
         order = rope.head_order if rope else torch.arange(head_dim)
 
         qkv, gate = _read_qkv(scope, shape, projections, order)
@@ -66,8 +70,14 @@ class SelfAttention:
         if projections.sinks:
             self._sinks = scope.read_floats("sinks", shape.num_heads)[as_slice(own)].clone()
 
-        def read_norm(name: str, heads: int) -> Tensor:
-            weight = (scope / name).read_floats("weight", heads * head_dim) + norm_offset
+        # The kernels know of no scales. Keys and values are divided by theirs ahead of the cache,
+        # and the queries and the output are multiplied by them, which undoes that.
+        scales = CacheScales.read(scope) if scope.kernels.cache_dtype == FP8 else CacheScales()
+        self._value_scale, self._qkv_factors = scales.value, None
+        factors = [scales.key, 1 / scales.key, 1 / scales.value]
+
+        def read_norm(name: str, heads: int, factor: float) -> Tensor:
+            weight = ((scope / name).read_floats("weight", heads * head_dim) + norm_offset) * factor
             return weight[_elements(scope.ranks.shard.heads(heads), order).to(weight.device)]
 
         # The kernel applies a norm, unless that takes in the heads of other ranks.
@@ -75,19 +85,32 @@ class SelfAttention:
         if projections.norms:
             across = projections.norms == "across heads"
             heads = (shape.num_heads, shape.num_kv_heads) if across else (1, 1)
-            query, key = map(read_norm, ("q_norm", "k_norm"), heads)
+            query, key = map(read_norm, ("q_norm", "k_norm"), heads, factors)
+            # A norm would cancel a factor that came before it, so its weight has taken that in.
+            factors[:2] = 1.0, 1.0
             self._norms = HeadNorms(query, key, norm_eps, across)
             if across and scope.ranks.shard.size > 1:
                 self._norms, self._norms_across_ranks = None, self._norms
+        if factors != [1, 1, 1]:
+            own_kv = scope.ranks.shard.heads(shape.num_kv_heads)
+            widths = torch.tensor([len(own), len(own_kv), len(own_kv)]) * head_dim
+            self._qkv_factors = torch.tensor(factors).repeat_interleave(widths)
+            self._qkv_factors = self._qkv_factors.to(scope.kernels.device)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         attention, cache = context.paged(self._place)
         heads = self._qkv(x, context)
+        if (factors := self._qkv_factors) is not None:
+            self._kernels.change_rows(heads, partial(_multiply, factors))
         if self._norms_across_ranks:
             self._kernels.change_rows(heads, self._normalise_across_ranks)
         heads = heads.unflatten(1, (-1, self._head_dim))
         queries = attention.rotate_and_store(heads, self._rope_table, self._norms, cache)
+        if (scales := self._query_scales) is not None:
+            self._kernels.change_rows(queries, partial(_scale_queries, scales, context.positions))
         attended = attention.attend(queries, cache, self._spec, self._sinks).flatten(1)
+        if self._value_scale != 1:
+            self._kernels.change_rows(attended, partial(_multiply, self._value_scale))
         if self._gate:
             attended = self._kernels.sigmoid_multiply(attended, self._gate(x, context))
         return self._output(attended, context)
@@ -101,6 +124,15 @@ class SelfAttention:
         scales = (squares / self._ranks.shard.size + eps).rsqrt()[:, :, None]
         queries.copy_(queries * scales[0] * query)
         keys.copy_(keys * scales[1] * key)
+
+
+def _multiply(factors: Tensor | float, x: Tensor) -> None:
+    x.mul_(factors)
+
+
+def _scale_queries(scales: Tensor, positions: Tensor, queries: Tensor) -> None:
+    """A pass that the CPU replays has more positions than a step has rows."""
+    queries.mul_(scales.index_select(0, positions[: len(queries)])[:, None, None])
 
 
 def _read_qkv(

@@ -21,6 +21,8 @@ class Rope(NamedTuple):
     table: Tensor
     # Which of the checkpoint's elements comes in each place of a head.
     head_order: Tensor
+    # [positions] in float32: what a query is multiplied by, if that depends on its position.
+    query_scales: Tensor | None = None
 
 
 def short_context(parameters: dict[str, Any], max_model_len: int) -> int | None:

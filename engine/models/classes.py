@@ -9,10 +9,11 @@ import torch
 import transformers
 
 from engine.config import EngineConfig, StartupError
+from engine.layers.cache_scales import KEY_SCALE_NAMES
 from engine.models.checkpoints.files import one_line
-from engine.models.checkpoints.weights import Checkpoint
+from engine.models.checkpoints.weights import TRAINED, Checkpoint
 from engine.models.families import WRAPPERS
-from engine.models.refusals import refuse_unless
+from engine.models.refusals import refuse_unless, refuse_unused
 
 _USES_SAFETENSORS = {"safetensors": True, "pt": False}
 # The ends of names that only a quantized layer has.
@@ -41,7 +42,14 @@ class ModelClass:
         return model.num_parameters()
 
     def load(self, dtype: torch.dtype) -> Any:
-        return self._load(self._source, dtype)[0]
+        model, unread = self._load(self._source, dtype)
+        layers = tuple(f"{name}." for name, _ in model.named_modules() if name[-1:].isdigit())
+        for name in unread:
+            if name.startswith(layers) and name.endswith(TRAINED):
+                refuse_unused(name)
+            if self._config.kv_cache_dtype == "fp8" and name.endswith(KEY_SCALE_NAMES):
+                raise StartupError(f"an FP8 cache with the scale {name} needs a native family")
+        return model
 
     def load_without_text(self, dtype: torch.dtype) -> Any:
         """For a model whose text runs on native layers, and so may be quantized."""

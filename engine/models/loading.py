@@ -12,10 +12,11 @@ from engine.kernels.twins.backend import TorchKernels
 from engine.layers.adapters import AdapterStore, MatrixShape
 from engine.layers.context import Scope
 from engine.messages import VisionSpec
-from engine.models.checkpoints.weights import HeadersOnly, ShapesOnly, open_weights
+from engine.models.checkpoints.weights import Checkpoint, HeadersOnly, ShapesOnly, open_weights
 from engine.models.classes import ModelClass
 from engine.models.families import Family
 from engine.models.formats import AT_LOAD, Floats
+from engine.models.formats.floats import FLOATS
 from engine.models.info import ModelInfo
 from engine.models.interface import Model
 from engine.models.tower import VisionTower
@@ -48,6 +49,9 @@ class Loader:
         # What the matrices are in memory: those of experts, and the others.
         self._expert_encoding = info.format.encoding or AT_LOAD.get(config.quantization or "")
         self._encoding = None if info.format.only_experts else self._expert_encoding
+        # Whether one matrix is both the embedding and the head. The files have the last word.
+        configs = info.source, info.source.get_text_config()
+        self._is_tied = any(getattr(one, "tie_word_embeddings", False) for one in configs)
 
     def weight_bytes(self, device: torch.device, dtype: torch.dtype) -> WeightBytes:
         """On this rank. Also refuses a class that cannot be served, before any download."""
@@ -64,7 +68,7 @@ class Loader:
 
         head = size(len(shape.tokens) * shape.hidden_size, None)
         return WeightBytes(
-            embedding=0 if self._declares_tie else head,
+            embedding=0 if self._is_tied else head,
             head=head,
             experts=size(shape.expert_parameters, self._expert_encoding),
             other_layers=size(shape.layer_parameters - shape.expert_parameters, self._encoding),
@@ -74,7 +78,10 @@ class Loader:
         vision = self._vision
         if family := self._info.native:
             store = _adapter_store(self._config, kernels)
-            decoder = self._load_native(family, replace(self._open(kernels), adapters=store))
+            decoder = self._load_native(
+                family, root := replace(self._open(kernels), adapters=store)
+            )
+            _refuse_unread(family, root)
             model = self._class.load_without_text(dtype).to(kernels.device) if vision else None
         else:
             # Imported late, because transformers' model code takes seconds to load.
@@ -92,15 +99,11 @@ class Loader:
             self._load_native(family, Scope(headers, Floats(), kernels))
 
     def load_without_head(self, family: Family, kernels: Kernels) -> Model:
-        """For its hidden states alone. Such a checkpoint may have its tensors at the top."""
+        """For its hidden states alone."""
         root = self._open(kernels)
-        return family.load(root if (root / "embed_tokens").exists else _text_model(root), None)
-
-    @property
-    def _declares_tie(self) -> bool:
-        source = self._info.source
-        configs = source, source.get_text_config()
-        return any(getattr(config, "tie_word_embeddings", False) for config in configs)
+        decoder = family.load(_text_model(root), None)
+        _refuse_unread(family, root)
+        return decoder
 
     def _open(self, kernels: Kernels) -> Scope:
         weights, encoding = open_weights(self._config, kernels.device), self._expert_encoding
@@ -113,11 +116,11 @@ class Loader:
 
     def _load_native(self, family: Family, root: Scope) -> Model:
         model = _text_model(root)
-        head = next((root / name for name in _HEADS if (root / name).exists), None)
-        # A vision model's two configs may disagree about the tie, so its files settle it.
-        if self._declares_tie and (head is None or family.config is self._info.source):
-            return family.load(model, None)
-        return family.load(model, head or root / "lm_head")
+        head = next((root / name for name in _HEADS if (root / name).exists), root / "lm_head")
+        stored = [one for one in (model / "embed_tokens", head) if one.exists]
+        # As in transformers, a tie yields to a head that differs. Merged fine-tunes have one.
+        self._is_tied = self._is_tied and (len(stored) < 2 or _are_equal(*stored))
+        return family.load(model, None, *stored[:1]) if self._is_tied else family.load(model, head)
 
 
 def adapter_shapes(config: EngineConfig, family: Family) -> dict[str, MatrixShape]:
@@ -139,5 +142,21 @@ def _adapter_store(config: EngineConfig, kernels: Kernels) -> AdapterStore | Non
 
 
 def _text_model(root: Scope) -> Scope:
-    models = (root / name for name in TEXT_MODELS)
-    return next((one for one in models if (one / "embed_tokens").exists), root / "model")
+    """A checkpoint that has no head may have its tensors at the top."""
+    models = root, *(root / name for name in TEXT_MODELS)
+    return next((one for one in models if (one / "layers").exists), root / "model")
+
+
+def _are_equal(one: Scope, other: Scope) -> bool:
+    """False if either is quantized, or if only their headers are at hand."""
+    if (shape := one.shape_of("weight")) is None or shape != other.shape_of("weight"):
+        return False
+    pair = one.read("weight", *shape), other.read("weight", *shape)
+    return all(each.dtype in FLOATS and not each.is_meta for each in pair) and torch.equal(*pair)
+
+
+def _refuse_unread(family: Family, root: Scope) -> None:
+    # Only the first rank reads the bias of a matrix whose product the ranks add up.
+    if isinstance(root.weights, Checkpoint) and root.ranks.shard.rank == 0:
+        layers = _text_model(root) / "layers"
+        root.weights.refuse_unread_in(tuple(f"{layers.prefix}{one}." for one in family.layers))

@@ -92,12 +92,13 @@ def _load(
     device, loader = choose_device(config), Loader(config, info, vision, ranks)
     model_type = info.source.get_text_config().model_type
     dtype = choose_dtype(config, device, model_type, info.format.encoding)
-    weight_bytes = sum(loader.weight_bytes(device, dtype))
-    check_weights_fit(config, device, ranks, weight_bytes)
+    check_weights_fit(config, device, ranks, sum(loader.weight_bytes(device, dtype)))
     _log.info("Loading the weights of %s.", config.model)
     kernels = first_kernels(device, dtype, FP8 if config.kv_cache_dtype == "fp8" else dtype)
     chooser = KernelChooser(config, kernels)
     model, tower = loader.load(kernels, dtype)
+    # Counted again, since only the files tell whether the embedding is also the head.
+    weight_bytes = sum(loader.weight_bytes(device, dtype))
     if tower and info.native:  # A transformers class has been counted whole.
         weight_bytes += tower.weight_bytes
     _log.info("Compiling the kernels. Later starts find them in a cache.")

@@ -146,7 +146,8 @@ class Launcher:
     def run(self, program: Program, rows: int) -> None:
         first = 0
         for end, function, x in program.calls:
-            self._run_launches(program, slice(first, end), rows)
+            if end > first:
+                self._run_launches(program, slice(first, end), rows)
             function(x[:rows])
             first = end
         self._run_launches(program, slice(first, None), rows)

@@ -18,6 +18,7 @@ from torch import Tensor
 from engine.config import EngineConfig, StartupError
 from engine.layers.context import Shape, Weights
 from engine.models.checkpoints.files import MissingFile, is_on_disk, model_file, one_line, read_json
+from engine.models.refusals import refuse_unused
 from engine.progress import Progress
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
@@ -25,6 +26,8 @@ _FILES = {"auto": (_SAFETENSORS, _PICKLE), "safetensors": (_SAFETENSORS,), "pt":
 # What has been read stays in memory until its file is closed. Opening takes time, and a model with
 # experts has tens of thousands of tensors, so a file is opened anew only after so many bytes.
 _BYTES_PER_OPENING = 32 * 2**20
+# The ends of names that a layer was trained with. Its other tensors are caches and calibrations.
+TRAINED = ".weight", "proj.bias"
 
 
 class RandomWeights:
@@ -78,6 +81,7 @@ class Checkpoint:
         }
         self._open: tuple[Path, Callable[[str], Tensor]] | None = None
         self._bytes_read = 0
+        self._unread = set(self._stored)
         self._numbers_left = sum(math.prod(one.shape) for one in self._stored.values())
         self._progress = Progress(desc="Loading the weights", total=self._numbers_left)
 
@@ -88,6 +92,7 @@ class Checkpoint:
                 _return_freed_memory()
                 self._open, self._bytes_read = (file, _reader_of(file)), 0
             tensor = self._open[1](name)
+        self._unread.discard(name)
         self._bytes_read += tensor.nbytes
         if self._bytes_read > _BYTES_PER_OPENING and _is_mapped(file):
             self._open = None
@@ -95,6 +100,13 @@ class Checkpoint:
         self._progress.update(numbers := min(tensor.numel(), self._numbers_left))
         self._numbers_left -= numbers
         return tensor
+
+    def refuse_unread_in(self, layers: tuple[str, ...]) -> None:
+        """GPTQ's writers give each matrix a bias of zeros, which may stay unread."""
+        for name in sorted(self._unread):
+            is_needed = name.startswith(layers) and name.endswith(TRAINED)
+            if is_needed and self.read(name, self._stored[name].shape).float().any():
+                refuse_unused(name)
 
     def _file_of(self, name: str, shape: Shape) -> Path:
         if name not in self._stored:

@@ -6,6 +6,7 @@ from engine.models.families.glm4 import Glm4, Glm4Moe
 from engine.models.families.gpt_oss import GptOss
 from engine.models.families.granite import Granite, GraniteMoe
 from engine.models.families.llama import Llama
+from engine.models.families.ministral3 import Ministral3
 from engine.models.families.mistral import Mistral
 from engine.models.families.mixtral import Mixtral
 from engine.models.families.olmo import Olmo2, Olmo3
@@ -26,6 +27,7 @@ FAMILIES: dict[str, type[Family]] = {
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "llama": Llama,
+    "ministral3": Ministral3,
     "mistral": Mistral,
     "mixtral": Mixtral,
     "olmo2": Olmo2,

@@ -123,11 +123,14 @@ class Family:
 
     # Its layers
 
-    def load(self, model: Scope, lm_head: Scope | None) -> Decoder:
-        """`lm_head` is None if the embedding serves as the head."""
+    def load(self, model: Scope, lm_head: Scope | None, table: Scope | None = None) -> Decoder:
+        """`lm_head` is None if the embedding serves as the head.
+
+        `table` is where the embedding is kept, if that is not the usual place.
+        """
         sizes = self.shape.vocab_size, self.shape.hidden_size
         # First, while the copies that loading makes of the largest matrices add to nothing else.
-        embedding = Embedding(model / "embed_tokens", *sizes)
+        embedding = Embedding(table or model / "embed_tokens", *sizes)
         head = Head(lm_head, *sizes) if lm_head else embedding
         ropes = {kind: self.rope(model, kind) for kind in set(self.kinds) & set(WINDOWED)}
         layers = [

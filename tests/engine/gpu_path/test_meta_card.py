@@ -9,6 +9,7 @@ triton = pytest.importorskip("triton")
 from engine.execution.runner import Runner  # noqa: E402
 from engine.kernels.gpu.launching import FUSED_ARITHMETIC  # noqa: E402
 from engine.kernels.twins.trials import Verdict  # noqa: E402
+from engine.layers.cache_scales import CacheScales  # noqa: E402
 from engine.messages import SearchParams  # noqa: E402
 from harness.engine.driving import random_prompts, request  # noqa: E402
 from harness.engine.meta_card import META, meta_card  # noqa: E402
@@ -61,6 +62,16 @@ def test_nor_does_one_with_experts_states_or_codes(
         assert run_every_kind(engine) > 20
     assert (card.faults, engine.executor.fallbacks, tried) == (set(), (), products)
     assert bool(card.launches["graph"]) != ("enforce_eager" in settings)
+
+
+def test_nor_does_one_that_scales_its_queries_and_its_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(CacheScales, "read", lambda _: CacheScales(0.02, 0.01))
+    AutoConfig.for_model("ministral3", num_hidden_layers=2).save_pretrained(tmp_path)
+    with meta_card() as card:
+        engine = card.start(tmp_path, token_bytes(2**17), kv_cache_dtype="fp8", max_model_len=2**15)
+        assert run_every_kind(engine) > 20
+    assert (card.faults, engine.executor.fallbacks) == (set(), ())
+    assert card.launches["graph"]
 
 
 @pytest.mark.parametrize(

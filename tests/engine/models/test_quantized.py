@@ -19,6 +19,7 @@ from harness.engine.driving import (
 )
 from harness.models.text import Reference
 from harness.models.vision import chat, noise
+from tests.families import FAMILIES, save_family
 from tests.imaging import prepare
 from tests.packing import FORMATS, edit_config, pack, pack_mxfp4
 
@@ -110,6 +111,19 @@ def test_a_float_checkpoint_is_rounded_by_output_as_it_loads(
             codes = (weight / scales).round() if setting == "int8" else (weight / scales).to(FP8)
             weight.data = codes.float() * scales
     assert_every_row_equals(rounded, start(rounded.name, quantization=setting), JOBS)
+
+
+def test_ministral_3s_fp8_files_run_as_their_makers_write_them(tmp_path):
+    reference = save_family(tmp_path, "mistral3", model_type="ministral3", **FAMILIES["ministral3"])
+    floats, file = pack(reference, tmp_path, "fp8-tensor"), tmp_path / "packed/model.safetensors"
+    tensors = load_file(file)
+    for name in [name for name in tensors if name.endswith("weight_scale")]:
+        tensors[f"{name}_inv"] = tensors.pop(name)
+        tensors[name.replace("weight_scale", "activation_scale")] = torch.tensor(0.1)
+    save_file(tensors, file)
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    edit_config(file.parent, quantization_config=settings)
+    assert_packed_equals(floats, tmp_path)
 
 
 def test_an_fp8_cache_takes_one_byte_a_number_and_equals_rounded_keys_and_values(
