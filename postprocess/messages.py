@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 from postprocess.markup.formats import CallFormat, ReasoningFormat
+from postprocess.stops import Stops
 
 # What response templates call a message's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -64,6 +65,8 @@ class Markup:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TextParams:
     stop: tuple[str, ...] = ()
+    # The special tokens that a stop spells and that the text does not show, by their spelling.
+    hidden_in_stops: Mapping[str, int] = field(default_factory=dict)
     include_stop_str_in_output: bool = False
     min_tokens: int = 0
     skip_special_tokens: bool = True
@@ -74,6 +77,10 @@ class TextParams:
     logprobs: bool = False
     # Otherwise a delta has all the tokens that came in one batch.
     delta_per_token: bool = False
+
+    def stops(self) -> Stops:
+        form = self.markup and self.markup.reasoning
+        return Stops(self.stop, self.hidden_in_stops, form.closer if form else "")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -17,7 +17,6 @@ from postprocess.messages import (
     TokenLogprob,
 )
 from postprocess.scores import ScoreRow, ScoreSheet, floored
-from postprocess.stops import StopStrings
 from postprocess.stream import FAILURES, TextStream
 from postprocess.vocabulary import Vocabulary
 
@@ -33,7 +32,7 @@ class TextSearch:
         self.finish_reason: FinishReason | None = None
         self._vocabulary = vocabulary
         self._params = params
-        self._stops = StopStrings(request.text.stop)
+        self._stops = request.text.stops()
         self._failure: str | None = None
         self._beams: list[Delta] | None = None
         # The best beams that have no text yet, once the search is over. The last is next.

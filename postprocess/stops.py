@@ -1,10 +1,14 @@
 """Stop strings over text that arrives in pieces."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
+
+# Half a surrogate pair is in no decoded text and in no request, so it can stand for a token.
+_FIRST_MARK = 0xD800
 
 
 class StopStrings:
-    """A request's stop strings. Its sequences share one, since it holds no progress."""
+    """Holds no progress, so any number of texts can share one."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
@@ -37,3 +41,32 @@ class StopStrings:
                 if after < len(self._sorted) and self._sorted[after].startswith(ending):
                     return ending
         return ""
+
+
+class Stops:
+    """A request's stop strings, which its sequences share.
+
+    A special token that a stop spells may be hidden from the text. The text that is searched then
+    has a mark of one letter in its place, which only a stop that spells it whole can match.
+    """
+
+    def __init__(self, stops: tuple[str, ...], hidden: Mapping[str, int], closer: str) -> None:
+        """`closer` is the tag that ends the model's reasoning, if it has one."""
+        self.marks = {token: chr(_FIRST_MARK + at) for at, token in enumerate(hidden.values())}
+        self._unmarking = dict.fromkeys(map(ord, self.marks.values()))
+        # Each stop as it was given, by each text that matches it, in the order of the list.
+        self.given: dict[str, str] = {}
+        longest_first = sorted(hidden, key=len, reverse=True)
+        for stop in stops:
+            marked = stop
+            for spelling in longest_first:
+                marked = marked.replace(spelling, self.marks[hidden[spelling]])
+            # A model can also spell a special token with ordinary ones.
+            self.given |= {stop: stop, marked: stop}
+        self.in_answer = StopStrings(tuple(self.given))
+        # These do not lie inside the reasoning, but ask for the reply to end with it.
+        closing = (text for text, stop in self.given.items() if closer and closer in stop)
+        self.before_answer = StopStrings(tuple(closing))
+
+    def unmarked(self, text: str) -> str:
+        return text.translate(self._unmarking) if self.marks else text

@@ -5,11 +5,12 @@ from copy import copy
 from typing import Self
 
 from engine.messages import Finish
+from postprocess.answer import AnswerFinder
 from postprocess.detokenizer import Detokenizer
 from postprocess.markup.message import parser_for
 from postprocess.messages import Delta, FinishReason, Open
 from postprocess.scores import ScoreRow, ScoreSheet
-from postprocess.stops import StopStrings
+from postprocess.stops import Stops, StopStrings
 from postprocess.vocabulary import Vocabulary
 
 # Plain ints, since looking up an enum member costs as much as decoding a token.
@@ -30,6 +31,7 @@ FAILURES: dict[int, tuple[FinishReason, str]] = {
 class TextStream:
     __slots__ = (
         "_detokenizer",
+        "_finder",
         "_held",
         "_params",
         "_parser",
@@ -45,7 +47,7 @@ class TextStream:
     )
 
     def __init__(
-        self, vocabulary: Vocabulary, request: Open, stops: StopStrings, scores_prompt: bool = False
+        self, vocabulary: Vocabulary, request: Open, stops: Stops, scores_prompt: bool = False
     ) -> None:
         self.request = request
         self.finish_reason: FinishReason | None = None
@@ -61,7 +63,11 @@ class TextStream:
         self._vocabulary = vocabulary
         scored = scores_prompt or request.text.logprobs
         self._sheet = ScoreSheet(vocabulary, request, scores_prompt) if scored else None
-        self._parser = parser_for(request.text.markup) if request.text.markup else None
+        markup = request.text.markup
+        self._parser = parser_for(markup) if markup else None
+        self._finder: AnswerFinder | None = None
+        if request.text.stop and markup and (markup.thinking or markup.template):
+            self._finder = AnswerFinder(markup)
 
     def note(self, scores: Iterable[ScoreRow]) -> None:
         self._sheet = self._sheet or ScoreSheet(self._vocabulary, self.request, False)
@@ -77,6 +83,7 @@ class TextStream:
         """A stream that goes on from here, without the text that this one has ready."""
         twin = copy(self)
         twin._detokenizer, twin._ready, twin._token_ids = self._detokenizer.fork(), "", []
+        twin._finder = self._finder and self._finder.fork()
         return twin
 
     def push(self, token_id: int, finish: int) -> None:
@@ -87,27 +94,28 @@ class TextStream:
         self._token_ids.append(token_id)
         shown = finish != _STOP_TOKEN or self._params.include_stop_str_in_output
         text = self._detokenizer.step(token_id) if shown else ""
-        if finish:
+        mark = self._stops.marks.get(token_id, "")
+        if finish or mark:
             text += self._detokenizer.flush()
         if self._sheet:
             self._sheet.count(text)
 
-        if self._params.stop and (self._held or self._stops.could_start_in(text)):
-            self._watch_for_stops(text)
+        if self._params.stop:
+            self._watch_for_stops(text + mark, bool(finish))
         else:
             self._ready += text
         if finish and not self.finish_reason:
             if not self._params.include_stop_str_in_output:
                 self._ready += self._held
             self.finish_reason = "length" if finish == _LENGTH else "stop"
-            if finish == _STOP_TOKEN and token_id not in self._params.eos_token_ids:
-                self._stop_reason = token_id
+        if finish == _STOP_TOKEN and not (shown and self._stop_reason):
+            self._stop_reason = None if token_id in self._params.eos_token_ids else token_id
 
     def fail(self, cause: str) -> None:
         self.finish_reason, self._stop_reason = "error", cause
 
     def take_delta(self, sequence_id: int) -> Delta:
-        text, token_ids = self._ready, self._token_ids
+        text, token_ids = self._stops.unmarked(self._ready), self._token_ids
         self._ready, self._token_ids = "", []
         delta = Delta(
             sequence_id, text, token_ids, self._total_tokens, self.finish_reason, self._stop_reason
@@ -121,15 +129,27 @@ class TextStream:
             self._sheet = sheet if self._params.logprobs else None
         return self._parser.sort(delta) if self._parser else delta
 
-    def _watch_for_stops(self, text: str) -> None:
+    def _watch_for_stops(self, text: str, is_last: bool) -> None:
+        if self._finder:
+            reasoning, text = self._finder.split(text, is_last)
+            self._match(reasoning, self._stops.before_answer)
+            if self.finish_reason or not self._finder.is_found:
+                return
+            self._finder = None
+        self._match(text, self._stops.in_answer)
+
+    def _match(self, text: str, stops: StopStrings) -> None:
+        if not (self._held or stops.could_start_in(text)):
+            self._ready += text
+            return
         seen, window = len(self._held), self._held + text
         # A stop string that will be shown need not be held back, only remembered.
         shown = self._params.include_stop_str_in_output
         counts = self._total_tokens > self._params.min_tokens
-        if counts and (match := self._stops.first_match(window, seen)):
+        if counts and (match := stops.first_match(window, seen)):
             start, stop = match
             self._ready += window[seen : start + len(stop)] if shown else window[:start]
-            self.finish_reason, self._stop_reason = "stop", stop
+            self.finish_reason, self._stop_reason = "stop", self._stops.given[stop]
         else:
-            self._held = self._stops.open_ending(window)
+            self._held = stops.open_ending(window)
             self._ready += text if shown else window[: len(window) - len(self._held)]

@@ -11,7 +11,6 @@ from engine.messages import BeamStep, BeamSteps, Finish, Survivors, TokenBatch
 from postprocess.messages import Close, Delta, Open
 from postprocess.scores import ScoreRow
 from postprocess.search import TextSearch
-from postprocess.stops import StopStrings
 from postprocess.stream import TextStream
 from postprocess.vocabulary import Vocabulary
 
@@ -60,7 +59,7 @@ class StreamTable:
         if request.ranking:
             self._register(request.first_id, TextSearch(vocabulary, request, request.ranking))
             return
-        stops = StopStrings(request.text.stop)
+        stops = request.text.stops()
         outputs = request.outputs or dict.fromkeys(range(request.n), ())
         for sample, delivered in outputs.items():
             scores_prompt = request.scored_prompt_start is not None and not (sample or delivered)

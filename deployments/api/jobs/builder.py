@@ -210,6 +210,7 @@ class JobBuilder:
         has_logprobs = sampling.logprobs is not None and not request.search
         text = TextParams(
             stop=tuple(request.stop),
+            hidden_in_stops=self._hidden_in_stops(request, sampling, markup or Markup()),
             include_stop_str_in_output=settings.include_stop_str_in_output,
             min_tokens=settings.min_tokens,
             skip_special_tokens=settings.skip_special_tokens,
@@ -227,6 +228,17 @@ class JobBuilder:
             salt=(settings.cache_salt or "").encode(),
             vocabulary=card.vocabulary,
         )
+
+    def _hidden_in_stops(
+        self, request: GenerationRequest, sampling: SamplingParams, markup: Markup
+    ) -> dict[str, int]:
+        settings = request.sampling
+        unshown = () if settings.include_stop_str_in_output else sampling.stop_token_ids
+        return {
+            spelling: token
+            for spelling, token in self._encoder.special_tokens_in(request.stop).items()
+            if token in unshown or (settings.skip_special_tokens and token not in markup.tag_ids)
+        }
 
     @contextmanager
     def _blaming(self, field: str, output: int) -> Iterator[None]:
