@@ -5,6 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+SchedulingPolicy = Literal["fair", "priority", "fcfs"]
+
 
 class StartupError(Exception):
     """The server cannot start as configured. The message is one line, for the operator."""
@@ -138,6 +140,9 @@ class EngineConfig(BaseModel):
     )
     max_num_beams: int = Field(
         1024, ge=1, description="Beams per step, beside the sequences. No search may be wider."
+    )
+    scheduling_policy: SchedulingPolicy = Field(
+        "fair", description="priority lets a request preempt others. fcfs goes by arrival alone."
     )
     block_size: Literal[8, 16, 32, 64, 128] = Field(16, description="Tokens per KV block.")
     enable_prefix_caching: bool = Field(True, description="Reuse the KV of known prefixes.")

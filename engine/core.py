@@ -46,7 +46,8 @@ class Engine:
         kind = LocalExecutor if ranks is ALONE else ShardedExecutor
         executor = kind.start(config, vision, ranks)
         grammars, caching = Grammars(token_bytes), config.enable_prefix_caching
-        return cls(Scheduler(executor.capacity, caching, grammars, executor), executor)
+        policy = config.scheduling_policy
+        return cls(Scheduler(executor.capacity, caching, grammars, executor, policy), executor)
 
     @property
     def fallbacks(self) -> tuple[str, ...]:

@@ -213,7 +213,6 @@ _LACKS: dict[str, dict[str, Any]] = {
     },
     "Rayloom cannot stop planning a step ahead": {"async_scheduling": True},
     "Rayloom has no limits on a step but max_num_seqs and max_num_batched_tokens": {
-        "scheduling_policy": ("fcfs", "priority"),
         "max_num_scheduled_tokens": SameAs("max_num_batched_tokens"),
         "max_num_active_seqs": SameAs("max_num_seqs"),
         "max_num_partial_prefills": 1,

@@ -33,7 +33,7 @@ class EmbeddingEngine:
         self._max_inputs = config.max_num_seqs or inputs
         self._max_tokens = config.max_num_batched_tokens or tokens
         self._room = Room(recipe.max_model_len, max_beams=0, kv_blocks=0)
-        self._queue = InputQueue()
+        self._queue = InputQueue(config.scheduling_policy)
         self._num_steps = self._num_embedded = 0
         _log.info("Loading the weights of %s.", config.model)
         try:

@@ -1,13 +1,14 @@
 """Which inputs go into the next step. Requests take turns, so a large one holds up no other."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from engine.config import SchedulingPolicy
 from engine.messages import Embed, TokenIds
+from engine.scheduling.line import Line
 
 
 class Input(NamedTuple):
@@ -38,48 +39,43 @@ class _Waiting:
 
 
 class InputQueue:
-    def __init__(self) -> None:
-        # For each priority, its requests by id, in the order of their turns.
-        self._lines: dict[int, OrderedDict[int, _Waiting]] = {}
-        self._priority_of: dict[int, int] = {}
+    def __init__(self, policy: SchedulingPolicy) -> None:
+        self._line = Line[_Waiting](policy)
         self.num_inputs = self.num_tokens = 0
 
     @property
     def num_requests(self) -> int:
-        return len(self._priority_of)
+        return len(self._line)
 
     def requests(self) -> Iterator[Embed]:
-        return (one.request for line in self._lines.values() for one in line.values())
+        return (one.request for one in self._line)
 
     def add(self, request: Embed) -> None:
-        self._lines.setdefault(request.priority, OrderedDict())[request.id] = _Waiting(request)
-        self._priority_of[request.id] = request.priority
+        self._line.add(request.id, _Waiting(request), request.priority)
         self.num_inputs += len(request.lengths)
         self.num_tokens += len(request.token_ids)
 
     def remove(self, request_ids: Iterable[int]) -> None:
-        for request_id in self._priority_of.keys() & request_ids:
-            priority = self._priority_of.pop(request_id)
-            waiting = self._lines[priority].pop(request_id)
+        for request_id in filter(self._line.__contains__, request_ids):
+            waiting = self._line.remove(request_id)
             self.num_inputs -= len(waiting.left)
             self.num_tokens -= int(waiting.request.lengths[waiting.left].sum())
-            if not self._lines[priority]:
-                del self._lines[priority]
 
     def take_step(self, max_inputs: int, max_tokens: int) -> list[Input]:
         """An input is never cut, so one that is over `max_tokens` gets a step to itself."""
         step: list[Input] = []
         room = max_tokens
-        while self._lines and len(step) < max_inputs:
-            line = self._lines[min(self._lines)]
-            request_id, waiting = next(iter(line.items()))
+        while self._line and len(step) < max_inputs:
+            waiting = next(iter(self._line))
             if step and waiting.next_length > room:
                 break
             step.append(taken := waiting.take())
             room -= len(taken.token_ids)
             self.num_inputs -= 1
             self.num_tokens -= len(taken.token_ids)
-            line.move_to_end(request_id)
-            if not waiting.left:
-                self.remove([request_id])
+            self._line.note_served(waiting.request.id)
+            if waiting.left:
+                self._line.send_to_back(waiting.request.id, had_its_share=False)
+            else:
+                self._line.remove(waiting.request.id)
         return step

@@ -141,6 +141,8 @@ class Admission:
         return max(for_tokens, tiles / self._tiles_per_step)
 
     def _most_steps_to_pass(self, prefilling: list[Sequence]) -> float:
+        if self._waiting.policy == "fcfs":
+            return 0
         computed = self._running.num_computed
         left = min((self._steps(one, int(computed[one.slot])) for one in prefilling), default=0)
         return left * _MUCH_SHORTER if left > _LONG_PREFILL_STEPS else 0

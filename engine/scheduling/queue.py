@@ -1,20 +1,22 @@
-"""A queue of sequences: the lowest priority value first, and within a priority by owner.
+"""A queue of sequences, by owner.
 
 An owner is one client request, which may have many sequences. Each owner has one place in the
-queue, so the scheduler can look past it without walking through all of its sequences.
+line, so the scheduler can look past it without walking through all of its sequences.
 """
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
+from engine.config import SchedulingPolicy
+from engine.scheduling.line import Line
 from engine.scheduling.sequence import Sequence
-
-_SequencesById = OrderedDict[int, Sequence]
 
 
 class Queue:
-    def __init__(self) -> None:
-        self._by_priority: dict[int, OrderedDict[int, _SequencesById]] = defaultdict(OrderedDict)
+    def __init__(self, policy: SchedulingPolicy) -> None:
+        self.policy = policy
+        # Each owner's sequences, by id.
+        self._line = Line[OrderedDict[int, Sequence]](policy)
         self._length = 0
         # The tokens that wait to be prefilled. The samples of one prompt share one array and one
         # prefill, so each array counts once.
@@ -26,24 +28,22 @@ class Queue:
 
     def heads(self) -> Iterator[Sequence]:
         """The first sequence of each owner. The queue must not change while this is in use."""
-        for priority in sorted(self._by_priority):
-            for sequences in self._by_priority[priority].values():
-                yield next(iter(sequences.values()))
+        return (next(iter(sequences.values())) for sequences in self._line)
 
     def head_with_owner_of(self, sequence: Sequence) -> Sequence | None:
-        owners = self._by_priority.get(sequence.priority)
-        sequences = owners.get(sequence.owner) if owners else None
-        return next(iter(sequences.values())) if sequences else None
+        is_waiting = sequence.owner in self._line
+        return next(iter(self._line[sequence.owner].values())) if is_waiting else None
 
     def count_with_owner_of(self, sequence: Sequence) -> int:
-        return len(self._by_priority[sequence.priority][sequence.owner])
+        return len(self._line[sequence.owner])
 
     def add(self, sequence: Sequence, first: bool) -> None:
-        owners = self._by_priority[sequence.priority]
-        sequences = owners.setdefault(sequence.owner, OrderedDict())
+        if sequence.owner not in self._line:
+            self._line.add(sequence.owner, OrderedDict(), sequence.request.priority)
+        sequences = self._line[sequence.owner]
         sequences[sequence.id] = sequence
         if first:
-            owners.move_to_end(sequence.owner, last=False)
+            self._line.bring_to_front(sequence.owner)
             sequences.move_to_end(sequence.id, last=False)
         self._length += 1
         array = id(sequence.tokens)
@@ -52,16 +52,15 @@ class Queue:
         self._users_by_array[array] += 1
 
     def send_to_back(self, sequence: Sequence) -> None:
-        """Its owner goes behind the others of its priority."""
-        self._by_priority[sequence.priority].move_to_end(sequence.owner)
+        """Its owner has had its share."""
+        if sequence.owner in self._line:
+            self._line.send_to_back(sequence.owner, had_its_share=True)
 
     def remove(self, sequence: Sequence) -> None:
-        owners = self._by_priority[sequence.priority]
-        del owners[sequence.owner][sequence.id]
-        if not owners[sequence.owner]:
-            del owners[sequence.owner]
-        if not owners:
-            del self._by_priority[sequence.priority]
+        self._line.note_served(sequence.owner)
+        del self._line[sequence.owner][sequence.id]
+        if not self._line[sequence.owner]:
+            self._line.remove(sequence.owner)
         self._length -= 1
         array = id(sequence.tokens)
         self._users_by_array[array] -= 1

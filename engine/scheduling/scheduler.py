@@ -19,6 +19,7 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.config import SchedulingPolicy
 from engine.constraints.states import Grammars, GrammarState, Move
 from engine.messages import NO_TOKEN, Finish, Generate, TokenBatch, TokenIds
 from engine.scheduling.adapters import AdapterTable
@@ -59,6 +60,7 @@ class Scheduler:
         prefix_caching: bool,
         grammars: Grammars | None = None,
         executor: Executor | None = None,
+        policy: SchedulingPolicy = "fair",
     ) -> None:
         """The executor is for work outside the plans, which is to load adapters and to draft."""
         self.limits = limits = capacity.limits
@@ -66,9 +68,9 @@ class Scheduler:
         self.grammars = grammars or Grammars([])
         # Every sequence that has not finished, by id. Its status says where else it is.
         self.sequences: dict[int, Sequence] = {}
-        self.waiting = Queue()
+        self.waiting = Queue(policy)
         self.running = SlotTable(limits)
-        self.searches = SearchTable(limits, self.kv, self.grammars)
+        self.searches = SearchTable(limits, self.kv, self.grammars, policy)
         self.adapters = AdapterTable(limits.max_adapters, executor)
         self._image_tiles = ImageTileCache(capacity.image_tiles) if capacity.image_tiles else None
         self._room = Room(limits.max_model_len, limits.max_beams, capacity.num_whole_blocks)
@@ -99,9 +101,8 @@ class Scheduler:
             if output:
                 tokens = np.append(tokens, np.array(output, np.int32))
             sequence = Sequence(id=request.first_id + sample, request=request, tokens=tokens)
-            # A sequence starts again when it grows long. The beams of a search cannot.
-            length = len(tokens) + (request.sampling.max_tokens - 1 if request.search else 0)
-            sequence.is_long = length > (self.limits.short_context or length)
+            sequence.priority = request.priority if self.waiting.policy == "priority" else 0
+            sequence.is_long = self.limits.is_long(len(tokens))
             self.sequences[sequence.id] = sequence
             self._shares.add(sequence)
             self._num_requested_beams += request.width
@@ -498,6 +499,8 @@ class Scheduler:
             outbox.beam_steps[sequence.request.destination].append(beam_step)
             if not self.searches.is_running(search):
                 self._finish(sequence)
+            elif not sequence.is_long and self.limits.is_long(search.num_tokens):
+                self._start_again_as_long(sequence)
 
     # Entering and leaving a slot
 

@@ -5,11 +5,14 @@ decode row. Which beams fork depends on a step's result, so the engine commits a
 a search before it plans the next.
 """
 
+from collections import defaultdict
+from copy import deepcopy
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
 
+from engine.config import SchedulingPolicy
 from engine.constraints.states import Grammars, Move
 from engine.messages import CANDIDATE, BeamStep, Candidates, Finish, Generate, Survivors
 from engine.scheduling.kv.manager import KVManager
@@ -70,9 +73,13 @@ class Search:
         return len(self.sequence.request.prompt)
 
     @property
+    def num_tokens(self) -> int:
+        return self.num_prompt_tokens + self.length
+
+    @property
     def positions(self) -> Indices:
         """For each live beam, the position of its last token, which the next step feeds."""
-        return np.full(len(self.beams), self.num_prompt_tokens + self.length - 1)
+        return np.full(len(self.beams), self.num_tokens - 1)
 
     def join_step(self, first_row: int) -> SearchPlan:
         self.phase = Phase.IN_STEP
@@ -91,19 +98,22 @@ class Search:
 
 
 class SearchTable:
-    def __init__(self, limits: Limits, kv: KVManager, grammars: Grammars) -> None:
+    def __init__(
+        self, limits: Limits, kv: KVManager, grammars: Grammars, policy: SchedulingPolicy
+    ) -> None:
         self._limits = limits
         self._kv = kv
         self._grammars = grammars
         self._vacant = list(range(limits.spare_slot + 1, limits.num_slots))
         # Searches wait for beam slots here, so that they hold up nobody in the scheduler's queue.
-        self.queued = Queue()
+        self.queued = Queue(policy)
         self.running: dict[int, Search] = {}
         self.num_running_beams = 0
-        # These three are by sequence id, and last through a preemption.
+        # These four are by sequence id, and last through a preemption.
         self._slots: dict[int, Indices] = {}
         self._holders: dict[int, Sequence] = {}
         self._blocks_reached: dict[int, int] = {}
+        self._short_results: dict[int, list[SearchResult]] = defaultdict(list)
 
     def can_ever_run(self, request: Generate) -> bool:
         width, limits = request.width, self._limits
@@ -123,8 +133,8 @@ class SearchTable:
             self._slots[sequence.id] = np.array(self._vacant[-width:])
             self._holders[sequence.id] = sequence
             del self._vacant[-width:]
-            self.queued.send_to_back(sequence)
             self.queued.remove(sequence)
+            self.queued.send_to_back(sequence)
             granted.append(sequence)
         return granted
 
@@ -181,6 +191,7 @@ class SearchTable:
 
     def commit(self, search: Search, result: SearchResult) -> BeamStep:
         """Choose the beams that go on, or ask the pool to. The search ends if there are none."""
+        result = self._as_first_found(search, result)
         request, candidates = search.sequence.request, result.candidates
         search.length += 1
         _mark_finishes(candidates, request, search.length)
@@ -225,6 +236,24 @@ class SearchTable:
             self._release(search)
         self.take_back_slots(sequence)
         self._blocks_reached.pop(sequence.id, None)
+        self._short_results.pop(sequence.id, None)
+
+    def _as_first_found(self, search: Search, result: SearchResult) -> SearchResult:
+        """With longrope, a search that outgrows the short context starts again, for other KV.
+
+        Up to that length, it must make the choices that it made with the short factors.
+        """
+        sequence = search.sequence
+        if not self._limits.is_long(
+            search.num_prompt_tokens + sequence.request.sampling.max_tokens
+        ):
+            return result
+        earlier = self._short_results[sequence.id]
+        if search.length < len(earlier):
+            return deepcopy(earlier[search.length])
+        if not sequence.is_long:
+            earlier.append(deepcopy(result))
+        return result
 
     def _fork(self, search: Search, survivors: Candidates) -> None:
         parents, tokens = survivors["parent"].astype(np.int64), survivors["token"]

@@ -36,6 +36,8 @@ class Sequence:
     id: int
     request: Generate
     status: Status = Status.WAITING
+    # It may preempt those with a higher value. All have 0, except under the `priority` policy.
+    priority: int = 0
     # What a prefill must cover: the prompt, and any output made before a preemption.
     tokens: TokenIds
     # Meaningful only while it is prefilling or decoding.
@@ -61,10 +63,6 @@ class Sequence:
     @property
     def owner(self) -> int:
         return self.request.owner
-
-    @property
-    def priority(self) -> int:
-        return self.request.priority
 
     @property
     def has_output(self) -> bool:

@@ -4,12 +4,13 @@ An owner is one client request. Its share is an equal part of the slots, and of 
 may use more while nobody else wants it. With 128 slots, a request for 200 samples runs 128 at a
 time. When a second request comes, the first gives up as many slots as that needs, down to 64.
 
-Priority comes before shares: a sequence may displace any that has a worse priority.
+Under the `priority` policy, a sequence may displace any that has a worse priority, whatever their
+shares. Under `fcfs` there are no shares.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 
 import numpy as np
@@ -49,6 +50,9 @@ class Shares:
         """Each owner's next sequence. Those whose owner has its share of the slots come last."""
         share, slots_of = self._slot_share, self._running.count_with_owner_of
         heads = (head for head in self._waiting.heads() if not head.awaits_mask)
+        if self._waiting.policy == "fcfs":
+            yield from islice(heads, 1)
+            return
         for _, of_one_priority in groupby(heads, attrgetter("priority")):
             served = []
             for head in of_one_priority:
@@ -92,7 +96,8 @@ class Shares:
 
     @property
     def _parts(self) -> int:
-        return min(len(self._unfinished_by_owner), MOST_PARTS) or 1
+        most = 1 if self._waiting.policy == "fcfs" else MOST_PARTS
+        return min(len(self._unfinished_by_owner), most) or 1
 
     @property
     def _slot_share(self) -> int:

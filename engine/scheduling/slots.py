@@ -75,7 +75,7 @@ class SlotTable:
         self.sequence_id[slot] = sequence.id
         self.destination[slot] = request.destination
         self.slots_by_owner[request.owner] += 1
-        self.owner[slot], self.priority[slot] = request.owner, request.priority
+        self.owner[slot], self.priority[slot] = request.owner, sequence.priority
         self.arrived_at[slot] = sequence.arrived_at
         self.num_shared_tokens[slot] = len(request.prompt) if request.n > 1 else 0
         self.constrained[slot] = sequence.grammar is not None

@@ -69,6 +69,9 @@ class Limits:
         """Of a prefill. Chunks shrink in a long context, to keep the other sequences' pace."""
         return self.max_step_tokens * _LONG_CONTEXT // max(start, _LONG_CONTEXT) or 1
 
+    def is_long(self, num_tokens: int) -> bool:
+        return self.short_context is not None and num_tokens > self.short_context
+
     def blocks_for(self, num_tokens: int) -> int:
         """In one group that keeps them all."""
         return -(-num_tokens // self.block_size)

@@ -59,7 +59,7 @@ def test_what_others_write_behind_a_window_is_never_read(tiny_family):
 
 def test_prefills_that_share_their_windows_blocks_cannot_lock_each_other_out():
     limits = limits_of(200, 4, 4, 2, windows=(4,))
-    scheduler, device = scheduler_of(limits, 11, prefix_caching=True), Device(limits)
+    scheduler, device = scheduler_of(limits, 11, True, policy="priority"), Device(limits)
     for number, length in enumerate([150, 30, 9, 140]):
         scheduler.add(request([1] * length, 3, first_id=number, priority=-number))
         step = scheduler.schedule()

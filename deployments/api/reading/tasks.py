@@ -185,6 +185,8 @@ class TaskRunner:
         if isinstance(reply := body.reply(heading, made), dict):
             return orjson.dumps(reply)
         assert isinstance(made, Job | EmbeddingJob)
+        if made.priority and model.config.scheduling_policy == "fcfs":
+            raise invalid("priority", "must be 0, as this server's scheduling_policy is fcfs")
         reply.size.check(_sure_output(request, made))
         return Prepared(made, reply)
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from engine.layers.decoder import Decoder
 from engine.models import families
-from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.beams import assert_same_beams, plain_search, scored, search
 from harness.engine.driving import (
     assert_every_row_equals,
     capture_stand_in_graphs,
@@ -113,3 +113,10 @@ def test_longropes_beams_equal_transformers(longrope, length):
     job = {"prompt": random_prompts([length])[0], "width": 4, "max_tokens": 8}
     [beams] = search(start(longrope.name), [job])
     assert_same_beams(scored(beams), longrope.beams(**job))
+
+
+@pytest.mark.parametrize(("length", "stop"), [(33, ()), (37, ("never there",)), (40, ())])
+def test_longropes_beams_take_the_long_factors_only_once_they_are_long(longrope, length, stop):
+    job = {"prompt": random_prompts([length])[0], "width": 3, "max_tokens": 10, "stop": stop}
+    [beams] = search(start(longrope.name), [job], lag=1)
+    assert_same_beams(scored(beams), plain_search(longrope, **job))

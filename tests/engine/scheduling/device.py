@@ -35,9 +35,9 @@ def limits_of(max_model_len, max_sequences, max_step_tokens, block_size, max_bea
     )
 
 
-def scheduler_of(limits, num_blocks, prefix_caching, num_states=0):
+def scheduler_of(limits, num_blocks, prefix_caching, num_states=0, policy="fair"):
     capacity = Capacity(limits=limits, num_blocks=num_blocks, num_states=num_states)
-    return Scheduler(capacity, prefix_caching)
+    return Scheduler(capacity, prefix_caching, policy=policy)
 
 
 # The windows of a model's groups of layers, and how many states it has beyond one for each slot.

@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from itertools import count
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,10 +29,12 @@ def adapter(number):
 class Run(Transcript):
     """It is also the executor, whose loads take a few steps."""
 
-    def __init__(self, max_adapters, sequences=4, blocks=100, steps_per_load=2):
+    def __init__(self, max_adapters, sequences=4, blocks=100, steps_per_load=2, policy="fair"):
         super().__init__()
         limits = limits_of(32, sequences, 16, 2, max_adapters=max_adapters)
-        self.scheduler = Scheduler(Capacity(limits=limits, num_blocks=blocks), True, executor=self)
+        self.scheduler = Scheduler(
+            Capacity(limits=limits, num_blocks=blocks), True, executor=self, policy=policy
+        )
         self.device, self.steps_per_load = Device(limits), steps_per_load
         self.loaded, self._loads, self.now = [], [], 0
 
@@ -96,13 +99,14 @@ def test_a_rare_adapter_gets_its_turn_beside_busy_ones_and_stops_no_stream():
         assert (rare in run.finishes) or now < 20 + 8 + 2 + 1
 
 
-def test_the_best_priority_is_loaded_first_and_the_least_recent_adapter_goes():
-    run = Run(max_adapters=1)
+@pytest.mark.parametrize(("policy", "order"), [("priority", [3, 1, 2]), ("fair", [1, 2, 3])])
+def test_the_policy_says_which_is_loaded_first_and_the_least_recent_adapter_goes(policy, order):
+    run = Run(max_adapters=1, policy=policy)
     for number, priority in ((1, 0), (2, 0), (3, -1)):
         run.scheduler.add(request([1], 2, 1, number, adapter=adapter(number), priority=priority))
     while run.scheduler.sequences:
         run.step()
-    assert run.loaded == [3, 1, 2]
+    assert run.loaded == order
 
     run = Run(max_adapters=2)
     for sequence_id, number in enumerate([1, 2, 1, 3, 1]):

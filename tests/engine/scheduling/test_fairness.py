@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from engine.messages import Finish, Image, SearchParams, VisionSpec
+from engine.scheduling.line import MOST_PASSES
 from engine.scheduling.scheduler import Scheduler
 from engine.step.limits import Capacity, ImageTileLimits
 from harness.engine.driving import request
@@ -59,9 +60,11 @@ class Run:
                 assert self.outputs[message.first_id + sample] == expected
 
 
-def run_of(slots=16, step_tokens=32, blocks=1000, length=400, beams=0, ahead=0, caching=True):
+def run_of(
+    slots=16, step_tokens=32, blocks=1000, length=400, beams=0, ahead=0, caching=True, policy="fair"
+):
     limits = limits_of(length, slots, step_tokens, 4, beams)
-    return Run(scheduler_of(limits, blocks, caching), ahead)
+    return Run(scheduler_of(limits, blocks, caching, policy=policy), ahead)
 
 
 @pytest.mark.parametrize("as_prompts", [False, True], ids=["samples", "prompts"])
@@ -112,7 +115,7 @@ def test_a_newcomer_gets_blocks_from_a_request_that_fills_the_cache():
 
 @pytest.mark.parametrize("scarce", [{"slots": 2}, {"blocks": 24}], ids=["slots", "blocks"])
 def test_a_better_priority_preempts_and_an_equal_one_waits(scarce):
-    run = run_of(**scarce)
+    run = run_of(**scarce, policy="priority")
     run.add([1] * 30, 40)
     run.add([2] * 30, 40)
     run.step(5)
@@ -125,13 +128,58 @@ def test_a_better_priority_preempts_and_an_equal_one_waits(scarce):
 
 
 def test_a_better_priority_takes_the_beam_slots_of_a_search():
-    run = run_of(beams=4)
+    run = run_of(beams=4, policy="priority")
     slow = run.add([1], 50, search=SearchParams(4))
     run.step(3)
     urgent = run.add([2], 3, search=SearchParams(3), priority=-1)
     run.step(4)
     assert (run.beam_steps[urgent], slow in run.scheduler.sequences) == (3, True)
     run.finish_rightly()
+
+
+@pytest.mark.parametrize("scarce", [{"slots": 2}, {"blocks": 24}], ids=["slots", "blocks"])
+def test_by_default_a_priority_goes_first_in_line_but_preempts_nobody(scarce):
+    run = run_of(**scarce)
+    run.add([1] * 30, 8)
+    run.add([2] * 30, 12)
+    run.step(3)
+    equal = run.add([3] * 28, 2)
+    urgent = run.add([4] * 28, 2, priority=-(2**31))
+    run.finish_rightly()
+    assert list(run.outputs)[2:] == [urgent, equal]
+    assert run.scheduler.take_snapshot().counters["preemptions"] == 0
+
+
+@pytest.mark.parametrize("search", [None, SearchParams(4)], ids=["samples", "beams"])
+def test_by_default_a_flood_of_better_priorities_starves_nobody(search):
+    run = run_of(slots=1, beams=4)
+    ordinary = [run.add([1], 1, search=search) for _ in range(3)]
+    for number in range(3 * (MOST_PASSES + 1) + 1):
+        for _ in range(2):
+            run.add([2], 1, search=search, priority=-1 - number)
+        run.step()
+    assert not run.scheduler.sequences.keys() & ordinary
+
+
+def test_by_default_a_priority_gets_no_more_than_its_share():
+    run = run_of()
+    greedy = run.add([1], 30, n=40, priority=-(2**31))
+    run.step(2)
+    other = run.add([2], 30, n=40)
+    run.step(3)
+    assert run.slots() == {greedy: 8, other: 8}
+    run.finish_rightly()
+
+
+def test_under_fcfs_nothing_starts_before_what_came_earlier():
+    run = run_of(slots=4, step_tokens=16, policy="fcfs")
+    run.add([1], 6, n=9)
+    run.step(2)
+    run.add([2] * 200, 1)
+    run.add([3], 1)
+    run.finish_rightly()
+    assert list(run.outputs) == list(range(11))
+    assert run.scheduler.take_snapshot().counters["preemptions"] == 0
 
 
 def test_a_search_need_not_wait_for_all_the_prompts_of_another():
@@ -228,8 +276,9 @@ def test_chunks_shrink_far_into_a_long_prompt():
     assert max(len(chunk) * chunk[0] for chunk in chunks) <= 512 * 16384
 
 
+@pytest.mark.parametrize("policy", ["fair", "priority", "fcfs"])
 @pytest.mark.parametrize("seed", range(60))
-def test_any_mix_of_owners_priorities_and_lengths_ends_rightly(seed):
+def test_any_mix_of_owners_priorities_and_lengths_ends_rightly(seed, policy):
     rng = random.Random(seed)
     slots = rng.randint(1, 8)
     run = run_of(
@@ -240,6 +289,7 @@ def test_any_mix_of_owners_priorities_and_lengths_ends_rightly(seed):
         beams=4,
         ahead=seed % 2,
         caching=rng.random() < 0.7,
+        policy=policy,
     )
     for owner in range(12):
         fields = {"owner": -1 - owner, "priority": rng.choice([0, 0, 0, -1, 1])}
@@ -254,16 +304,17 @@ def test_any_mix_of_owners_priorities_and_lengths_ends_rightly(seed):
 
 
 @pytest.mark.parametrize("case", ["behind a long prefill", "a priority that finds too few blocks"])
-def test_room_is_not_made_and_taken_back_in_every_step(case):
+@pytest.mark.parametrize("policy", ["fair", "priority"])
+def test_room_is_not_made_and_taken_back_in_every_step(case, policy):
     if case == "behind a long prefill":
-        run = run_of(slots=8, step_tokens=16)
+        run = run_of(slots=8, step_tokens=16, policy=policy)
         run.add([1], 99, n=20)
         run.step()
         run.add([2] * 320, 1)
         run.step()
         run.add([3] * 320, 1)
     else:
-        run = run_of(blocks=40)
+        run = run_of(blocks=40, policy=policy)
         for first in range(3):
             run.add([first] * 80, 50, priority=-1, owner=999)
         run.add([5], 50)
