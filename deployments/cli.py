@@ -77,7 +77,9 @@ def _add_config_flags(command: argparse.ArgumentParser, keys: type[BaseModel]) -
         flags = spellings_of(name)
         default = "" if field.default in (None, [], {}) else f" Default: {field.default}."
         text = f"{field.description}{default}"
-        if field.annotation is bool:
+        if name == "hf_token":  # In vLLM it takes a token too, which is refused by name.
+            command.add_argument(*flags, nargs="?", const=True, metavar="BOOL", help=text)
+        elif field.annotation is bool:
             command.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
         elif list in map(get_origin, (field.annotation, *get_args(field.annotation))):
             command.add_argument(*flags, nargs="+", metavar="VALUE", help=text)

@@ -97,9 +97,9 @@ class Ingress:
         try:
             configs = with_limits([setup.config for setup in self._setups], limits)
         except StartupError as error:
-            # Serve would end a replica that raised, and a typing mistake would stop the service.
-            log.error("The ingress keeps its limits, as its user_config is not valid: %s", error)
-            return
+            # Raising is the only way to fail the deploy. Serve then changes no more replicas.
+            log.error(cause := f"The ingress's user_config is not valid: {error}")
+            raise StartupError(cause) from None
         self._limits = limits
         self._api.reconfigure(configs)
         pairs = zip(self._setups, configs, strict=True)
@@ -132,6 +132,8 @@ class Ingress:
 
 def _load(entry: ModelEntry) -> ModelSetup:
     config, card, packed_tokens = entry
+    # The node that built the app may have lacked the variable.
+    config = config.with_key_from_environment()
     encoder, family = load_preprocessing(config, load_tokenizer(config))
     return ModelSetup(
         config=config, card=card, encoder=encoder, family=family, packed_tokens=packed_tokens

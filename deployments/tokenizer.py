@@ -12,8 +12,8 @@ with collection_paused():
 def load_tokenizer(config: Config) -> TokenizersBackend:
     source = config.tokenizer or config.model
     options = config.hub_options
-    if config.tokenizer:
-        options["revision"] = None
+    if config.tokenizer or config.tokenizer_revision:
+        options["revision"] = config.tokenizer_revision
     try:
         # Where mistral-common is installed, transformers prefers it to `tokenizers`.
         tokenizer = AutoTokenizer.from_pretrained(source, mistral_format=False, **options)

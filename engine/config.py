@@ -92,6 +92,7 @@ class EngineConfig(BaseModel):
     download_dir: str | None = Field(
         None, min_length=1, description="Where hub files are kept. Default: Hugging Face's cache."
     )
+    hf_token: bool = Field(True, description="Send the hub the token that its client has.")
     hf_overrides: dict[str, Any] = Field({}, description="Fields that replace config.json's.")
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = Field(
         "auto", description="pt reads .bin files. dummy gives random weights, for speed runs."
@@ -106,6 +107,9 @@ class EngineConfig(BaseModel):
     )
     runner: Literal["auto", "generate", "pooling"] = Field(
         "auto", description="pooling serves embeddings. auto goes by the checkpoint's files."
+    )
+    convert: Literal["auto", "none"] = Field(
+        "auto", description="none never takes embeddings from a model of a class that generates."
     )
     pooler_config: dict[str, Any] = Field(
         {}, description="pooling_type and normalize, in place of what the checkpoint says."
@@ -183,6 +187,13 @@ class EngineConfig(BaseModel):
         [], description="Keep memory for adapters only on these, such as q_proj. Default: on all."
     )
 
+    @field_validator("hf_token", mode="before")
+    @classmethod
+    def _is_no_token(cls, value: Any) -> Any:
+        if str(value).lower() not in ("true", "false"):
+            raise ValueError("must be true or false; put the token itself in HF_TOKEN")
+        return value
+
     @field_validator("kv_cache_dtype")
     @classmethod
     def _is_fp8_or_the_dtype(cls, value: str, others: ValidationInfo) -> str:
@@ -195,9 +206,13 @@ class EngineConfig(BaseModel):
         return bool(self.enable_lora or self.lora_modules or self.lora_dir)
 
     @property
-    def hub_location(self) -> dict[str, Any]:
-        """For any call that fetches one of the model's files."""
+    def cache_location(self) -> dict[str, Any]:
         return {"revision": self.revision, "cache_dir": self.download_dir}
+
+    @property
+    def hub_location(self) -> dict[str, Any]:
+        """For any call that fetches one of the model's files. True would demand a token."""
+        return self.cache_location | {"token": None if self.hf_token else False}
 
     @property
     def hub_options(self) -> dict[str, Any]:

@@ -72,6 +72,8 @@ class _Exchange:
     http: Request
     id: str
     arrived_at: float = field(default_factory=time.monotonic)
+    # Requests with other keys share no cache, or a hit would tell one what the other has sent.
+    cache_partition: bytes = b""
     model: ServedModel | None = None
     adapter: Adapter | None = None
     reply: Reply | None = None
@@ -114,7 +116,7 @@ class Api:
         exchange = _Exchange(route, http, route.id_prefix + secrets.token_hex(16))
         try:
             if route.needs_key:
-                self._keys.check(http.headers)
+                exchange.cache_partition = self._keys.check(http.headers)
             if route.page:
                 return await getattr(self._pages, route.page)(http)
         except ApiError as error:
@@ -167,6 +169,8 @@ class Api:
                 exchange.model = self._models[number]
                 if adapter:
                     exchange.adapter = await exchange.model.adapters.find(adapter)
+                if exchange.cache_partition and isinstance(outcome, Prepared):
+                    return outcome.in_partition(exchange.cache_partition)
                 return outcome
 
             outcome = await read()

@@ -15,15 +15,20 @@ class Keys:
         # Digests have one length, so a comparison's time tells nothing of a key's.
         self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]
 
-    def check(self, headers: Mapping[str, str]) -> None:
-        """OpenAI's clients send a bearer token, and Anthropic's send `x-api-key`."""
+    def check(self, headers: Mapping[str, str]) -> bytes:
+        """Returns what tells the client's key from the others, and is empty if there are none.
+
+        OpenAI's clients send a bearer token, and Anthropic's send `x-api-key`.
+        """
         if not self._digests:
-            return
+            return b""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
         digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in offered]
-        if not sum(hmac.compare_digest(*pair) for pair in product(digests, self._digests)):
+        known = [pair[0] for pair in product(digests, self._digests) if hmac.compare_digest(*pair)]
+        if not known:
             advice = "Send a valid API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             error = ApiError(advice, status=401)
             error.headers["WWW-Authenticate"] = "Bearer"
             raise error
+        return known[0]

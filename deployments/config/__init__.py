@@ -23,6 +23,22 @@ _OTLP_ENDPOINTS = {
     "http/protobuf": (r"https?://[^/\s]+/\S+", "http://127.0.0.1:4318/v1/traces"),
 }
 
+# What is left of a variable or a template that nothing has filled in.
+_UNEXPANDED = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|^(\$[A-Za-z_]\w*|%\w+%|None|null)$")
+
+
+def _usable_key(key: Any) -> SecretStr:
+    """A mistake in a script must not open the server. No message shows the key."""
+    if not isinstance(key, str | None):
+        raise ValueError("a key must be text, so put it in quotes")
+    if not (key := (key or "").strip()):
+        raise ValueError("a key may not be empty; leave the setting out to serve without one")
+    if _UNEXPANDED.search(key):
+        raise ValueError("a key looks like a variable that was not expanded; give its value")
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError("a key must be printable ASCII, as clients can send nothing else")
+    return SecretStr(key)
+
 
 def otlp_protocol() -> str:
     """By OpenTelemetry's own variables. The default is vLLM's."""
@@ -44,6 +60,9 @@ class ModelConfig(ModelLimits, EngineReplicaConfig):
         None, description="The model's names in the API. Replies have the first. Default: as given."
     )
     tokenizer: str | None = Field(None, description="A name or folder. Default: the model's.")
+    tokenizer_revision: str | None = Field(
+        None, description="Its branch, tag or commit. Default: revision, if it is the model's."
+    )
     generation_config: Literal["auto", "vllm"] = Field(
         "auto", description="vllm drops the sampling defaults of generation_config.json."
     )
@@ -55,6 +74,12 @@ class ModelConfig(ModelLimits, EngineReplicaConfig):
     )
     tool_call_parser: str = Field(
         "auto", description="How the model writes tool calls. auto tries its chat template."
+    )
+    enable_auto_tool_choice: bool = Field(
+        True, description="Let the model choose whether to call a tool."
+    )
+    enable_prompt_tokens_details: bool = Field(
+        True, description="Give cached_tokens in the usage of completions and chats."
     )
     reasoning_parser: str = Field(
         "auto", description="How the model marks its reasoning. auto tries its chat template."
@@ -146,10 +171,8 @@ class Config(HttpLimits, PoolConfig, ModelConfig):
     @field_validator("api_key", mode="before")
     @classmethod
     def _usable_keys(cls, keys: Any) -> Any:
-        keys = [keys] if isinstance(keys, str) else keys
-        if isinstance(keys, list) and any(not str(key).strip() for key in keys):
-            raise ValueError("a key may not be empty")
-        return keys
+        keys = keys if isinstance(keys, list) else [keys]
+        return [_usable_key(key) for key in keys or [""]]
 
     @field_validator("otlp_traces_endpoint")
     @classmethod
@@ -164,8 +187,14 @@ class Config(HttpLimits, PoolConfig, ModelConfig):
         return endpoint
 
     def with_key_from_environment(self) -> Self:
-        found = (os.environ.get(name, "").strip() for name in ("RAYLOOM_API_KEY", "VLLM_API_KEY"))
-        keys = self.api_key or [SecretStr(key) for key in found if key]
+        if self.api_key:
+            return self
+        keys = []
+        for name in filter(os.environ.__contains__, ("RAYLOOM_API_KEY", "VLLM_API_KEY")):
+            try:
+                keys.append(_usable_key(os.environ[name]))
+            except ValueError as error:
+                raise StartupError(f"{name}: {error}") from None
         return self.model_copy(update={"api_key": keys})
 
     def with_gpu_memory_shared(self) -> Self:

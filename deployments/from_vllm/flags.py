@@ -15,13 +15,13 @@ class SameAs(NamedTuple):
 _EITHER = (False, True)
 
 # What Rayloom lacks, the flags that ask for it, and each flag's value that does not. A tuple holds
-# several. The first also gives the flag's form: a bool is a switch, a list takes several words, and
-# any other takes one. None and an empty value never ask for anything.
+# several, and the log then says that the choice has no effect. The first also gives the flag's
+# form: a bool is a switch, a list takes several words, and any other takes one. None and an empty
+# value never ask for anything.
 _LACKS: dict[str, dict[str, Any]] = {
     # The model
     "Rayloom generates text and gives embeddings, with no classifying, scoring or diffusion": {
-        "task": ("auto", "generate", "embed"),
-        "convert": ("auto", "none", "embed"),
+        "task": "auto",
         "diffusion_config": None,
         "enable_flash_late_interaction": _EITHER,
     },
@@ -34,12 +34,10 @@ _LACKS: dict[str, dict[str, Any]] = {
         "config_format": ("auto", "hf"),
     },
     "Rayloom cannot run without a tokenizer": {"skip_tokenizer_init": False, "tokens_only": False},
-    "Rayloom has no separate source for a model's config, code or tokenizer": {
+    "Rayloom has no separate source for a model's config or code": {
         "hf_config_path": SameAs("model"),
         "code_revision": SameAs("revision"),
-        "tokenizer_revision": SameAs("revision"),
     },
-    "Rayloom has no flag for the hub's token, so set HF_TOKEN": {"hf_token": ("True", "False")},
     "Rayloom has no flag of this name, so put the field in hf_overrides": {
         "rope_scaling": None,
         "rope_theta": None,
@@ -299,12 +297,11 @@ _LACKS: dict[str, dict[str, Any]] = {
         "exclude_tools_when_tool_choice_none": False,
     },
     "Rayloom has no settings for tools but tool_call_parser": {
-        "enable_auto_tool_choice": _EITHER,
         "tool_strict_level": "auto",
         "tool_server": None,
     },
     "Rayloom has no settings for reasoning but reasoning_parser": {
-        "enable_reasoning": _EITHER,
+        "enable_reasoning": True,
         "reasoning_config": None,
     },
     "Rayloom has no back end for structured output but llguidance": {
@@ -317,7 +314,6 @@ _LACKS: dict[str, dict[str, Any]] = {
         "enable_force_include_usage": False,
     },
     "Rayloom has no such addition to its replies": {
-        "enable_prompt_tokens_details": _EITHER,
         "enable_per_request_metrics": False,
         "enable_request_id_headers": False,
         "sse_keep_alive_interval": 0,
@@ -403,6 +399,14 @@ LACKING = {
     name: Lack(message, values if type(values) is tuple else (values,))
     for message, flags in _LACKS.items()
     for name, values in flags.items()
+}
+
+# A flag's value that stands for a value of another key.
+IMPLYING = {
+    ("task", "generate"): ("runner", "generate"),
+    ("task", "embed"): ("runner", "pooling"),
+    ("convert", "embed"): ("runner", "pooling"),
+    ("enable_reasoning", "false"): ("reasoning_parser", "none"),
 }
 
 # These are taken at any value, with a note that says why they change nothing.

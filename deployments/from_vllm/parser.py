@@ -109,10 +109,7 @@ def _form_of(key: str) -> dict[str, Any]:
     usual = flags.LACKING[key].harmless_values[0] if key in flags.LACKING else None
     if isinstance(usual, bool):
         return {"action": argparse.BooleanOptionalAction}
-    if isinstance(usual, list):
-        return {"nargs": "+"}
-    # Bare, it asks for the token of `hf auth login`, which is used anyway.
-    return {"nargs": "?", "const": True} if key == "hf_token" else {}
+    return {"nargs": "+"} if isinstance(usual, list) else {}
 
 
 def _set_field(fields: dict[str, Any], path: list[str], text: str) -> None:

@@ -42,13 +42,16 @@ def in_our_terms(settings: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -
     given = {key_of(name): value for name, value in settings.items()}
     _gather_speculation(given)
     ours: dict[str, Any] = {}
+    implied_values: dict[str, str] = {}
     problems, notes = [], []
     for key, value in given.items():
         try:
-            if key in flags.LACKING:
-                _refuse_unless_harmless(flags.LACKING[key], value, given)
-                if key in ("task", "convert") and value == "embed":
-                    ours = {"runner": "pooling"} | ours
+            if implied := flags.IMPLYING.get((key, str(value).lower())):
+                _imply(*implied, given, implied_values)
+            elif lack := flags.LACKING.get(key):
+                _refuse_unless_harmless(lack, value, given)
+                if len(lack.harmless_values) > 1 and value not in UNSET:
+                    notes.append(f"{key} ({lack.message})")
             elif key in flags.WITHOUT_EFFECT:
                 if value not in UNSET:
                     notes.append(f"{key} ({flags.WITHOUT_EFFECT[key]})")
@@ -65,7 +68,7 @@ def in_our_terms(settings: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -
         raise StartupError("; ".join(problems))
     if notes:
         log.warning("These settings have no effect: %s.", ", ".join(notes))
-    return ours
+    return ours | implied_values
 
 
 def _gather_speculation(given: dict[str, Any]) -> None:
@@ -77,6 +80,12 @@ def _gather_speculation(given: dict[str, Any]) -> None:
     whole = json_or_text(given.get("speculative_config")) or {}
     if fields and isinstance(whole, dict):
         given["speculative_config"] = whole | fields
+
+
+def _imply(key: str, value: str, given: Mapping[str, Any], implied: dict[str, str]) -> None:
+    if (other := implied.get(key, given.get(key))) not in (*UNSET, "auto", value):
+        raise ValueError(f"means that {key} is {value}, but that is set to {other!r:.40}")
+    implied[key] = value
 
 
 def _refuse_unless_harmless(lack: flags.Lack, value: Any, given: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from deployments.from_vllm.settings import UNSET
+from deployments.log import log
 from engine.config import StartupError
 
 
@@ -50,6 +51,8 @@ class Listener(BaseModel):
             problem = error.errors()[0]
             raise StartupError(f"{problem['loc'][0]}: {problem['msg']}") from None
         listener.check_tls()
+        if listener.ssl_ca_certs and not listener.ssl_cert_reqs:
+            log.warning("ssl_ca_certs has no effect: set ssl_cert_reqs to 2 to keep others out.")
         return listener
 
     @classmethod

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from deployments.metrics.tally import Tally
 from deployments.transport.flight import Flight, Placement
 from deployments.transport.job import Job, Prompt, Update
-from deployments.transport.routing import with_adapter
+from deployments.transport.routing import with_adapter, with_salt
 from engine.messages import Abort, Generate, TokenIds
 from postprocess.messages import Close, Delta, Open
 
@@ -41,7 +41,8 @@ class Generation(Flight[Update]):
         return self.job.sequences
 
     def fingerprint(self) -> TokenIds:
-        return with_adapter(self.job.prompts[0].fingerprint(), self.job.adapter)
+        job = self.job
+        return with_adapter(with_salt(job.prompts[0].fingerprint(), job.salt), job.adapter)
 
     def start(self, placement: Placement) -> list[int]:
         """Each unfinished sequence goes on from its last delivered token.

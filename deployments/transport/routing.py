@@ -25,6 +25,11 @@ class Remember:
     prefix_hashes: list[int]
 
 
+def with_salt(prompt: TokenIds, salt: bytes) -> TokenIds:
+    """An engine that has seen the prompt under another salt has nothing of use."""
+    return prompt ^ (zlib.crc32(salt) >> 1) if salt else prompt
+
+
 def with_adapter(prompt: TokenIds, adapter: Adapter | None) -> TokenIds:
     """The adapter counts as the prompt's first tokens, so its requests meet where it is loaded."""
     if adapter is None:

@@ -59,11 +59,15 @@ class Recipe:
 
 
 def gives_embeddings(config: EngineConfig) -> bool:
-    if config.runner != "auto":
+    if config.runner == "generate" or (config.runner, config.convert) == ("pooling", "auto"):
         return config.runner == "pooling"
     name = _architecture(read_config_fields(config).get("architectures"))
     if name.endswith(("Model", "ForMaskedLM")) and "Head" not in name:
         return True
+    if config.convert == "none":
+        if config.runner == "pooling":
+            raise StartupError(f"convert is none, but {name} gives embeddings only if converted")
+        return False
     try:
         return bool(read_json(config, "modules.json", required=False))
     except StartupError:  # A model that generates must start from the cache while the hub is down.

@@ -13,7 +13,7 @@ def draft_config(config: EngineConfig, target: ModelInfo) -> EngineConfig | None
         return None
     shared = {"download_dir", "load_format", "trust_remote_code", "device", "dtype", "block_size"}
     shared |= {"kv_cache_dtype", "gpu_memory_utilization", "enforce_eager", "gpu_kernels"}
-    shared |= {"num_gpu_blocks_override", "kv_cache_memory_bytes"}
+    shared |= {"num_gpu_blocks_override", "kv_cache_memory_bytes", "hf_token"}
     own = speculation.model_dump(include={"model", "revision", "quantization"})
     draft = EngineConfig(**config.model_dump(include=shared), **own)
     try:

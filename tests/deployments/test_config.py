@@ -118,3 +118,29 @@ def test_a_key_comes_from_the_flag_or_else_the_environment_and_is_never_shown(mo
         assert key not in repr(config)
     with pytest.raises(StartupError, match="a key may not be empty"):
         Config.parse({"model": "m", "api_key": ""})
+
+
+UNUSABLE_KEYS = {
+    "empty": ["", " \n"],
+    "not expanded": ["${KEY}", "$KEY", "sk-${KEY:-}", "$(cat key)", "{{ key }}", "%KEY%", "None"],
+    "printable ASCII": ["clé", "\ufeffkey", "two\nlines"],
+}
+
+
+@pytest.mark.parametrize(
+    ("problem", "key"), [(problem, key) for problem, keys in UNUSABLE_KEYS.items() for key in keys]
+)
+def test_an_unusable_key_stops_the_start_and_is_not_shown(problem, key, monkeypatch):
+    for given in (key, ["good", key]):
+        with pytest.raises(StartupError, match=f"api_key: .*{problem}") as refusal:
+            Config.parse({"model": "m", "api_key": given})
+        assert not key.strip() or key not in str(refusal.value)
+    monkeypatch.setenv("RAYLOOM_API_KEY", key)
+    with pytest.raises(StartupError, match=f"RAYLOOM_API_KEY: .*{problem}"):
+        Config(model="m").with_key_from_environment()
+
+
+@pytest.mark.parametrize("nothing", [[], None, [None]])
+def test_a_list_of_no_keys_does_not_open_the_server(nothing):
+    with pytest.raises(StartupError, match="a key may not be empty"):
+        Config.parse({"model": "m", "api_key": nothing})

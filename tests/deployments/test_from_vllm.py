@@ -157,7 +157,16 @@ def test_adapters_are_named_in_both_of_vllms_forms():
         ("""--limit-mm-per-prompt '{"image": 2, "video": 0}'""", {"max_images": 2}),
         ("--limit-mm-per-prompt image=2,video=0", {"max_images": 2}),
         ("--limit-mm-per-prompt.image.count 0", {"max_images": 0}),
-        ("--revision v2 --tokenizer-revision v2", {"revision": "v2"}),
+        ("--revision v2 --tokenizer-revision v2", {"revision": "v2", "tokenizer_revision": "v2"}),
+        ("--task generate", {"runner": "generate"}),
+        ("--task embed --runner auto", {"runner": "pooling"}),
+        ("--convert embed", {"runner": "pooling"}),
+        ("--convert none", {"convert": "none"}),
+        ("--no-enable-reasoning", {"reasoning_parser": "none"}),
+        ("--no-enable-auto-tool-choice", {"enable_auto_tool_choice": False}),
+        ("--no-enable-prompt-tokens-details", {"enable_prompt_tokens_details": False}),
+        ("--scheduling-policy fcfs", {"scheduling_policy": "fcfs"}),
+        ("--hf-token False", {"hf_token": False}),
         (
             "--dtype half --kv-cache-dtype float16",
             {"dtype": "float16", "kv_cache_dtype": "float16"},
@@ -221,19 +230,26 @@ def test_settings_without_effect_are_named_in_one_line(caplog):
     assert "tensor_parallel_size" not in note
 
 
+def test_no_flag_takes_two_values_to_the_same_end_without_a_word(caplog):
+    for key, (_, harmless) in flags.LACKING.items():
+        caplog.clear()
+        if len(harmless) > 1 and not isinstance(harmless[-1], flags.SameAs):
+            Config.parse({"model": "m", key: harmless[-1]})
+            assert f"no effect: {key} (" in caplog.text
+
+
 def test_every_listed_flag_is_taken_at_its_harmless_values_and_else_refused_by_name():
     assert not set(flags.NAMES) & Config.model_fields.keys()
     assert flags.SHORT_FLAGS.keys() <= flags.LACKING.keys() | Config.model_fields.keys()
     for key, (message, harmless) in flags.LACKING.items():
         is_switch = isinstance(harmless[0], bool)
         for value in (False, True) if is_switch else (*harmless, None, "77"):
-            if isinstance(value, flags.SameAs):
+            if isinstance(value, flags.SameAs) or (key, str(value).lower()) in flags.IMPLYING:
                 continue
             text = json.dumps(value) if isinstance(value, list | dict) else str(value)
             line = f"m {flag_of(key)} {shlex.quote(text)}"
             if value is None or value in harmless:
-                expected = Config(model="m", runner="pooling") if value == "embed" else PLAIN
-                assert config_of(line) == Config.parse({"model": "m", key: value}) == expected
+                assert config_of(line) == Config.parse({"model": "m", key: value}) == PLAIN
                 continue
             is_for_a_config = key in Listener.model_fields  # The command has these flags itself.
             with pytest.raises(StartupError) as refusal:
@@ -253,7 +269,10 @@ def test_every_listed_flag_is_taken_at_its_harmless_values_and_else_refused_by_n
         ("m --no-enable-chunked-prefill", "cannot turn chunked prefill off"),
         ("m -O3", "optimization_level: Rayloom has no"),
         ("m -cc.mode=3", "compilation_config: Rayloom has no"),
-        ("m --tokenizer-revision v2", "tokenizer_revision: Rayloom has no"),
+        ("m --code-revision v2", "code_revision: Rayloom has no"),
+        ("m --task generate --convert embed", "means that runner is pooling, but that is set to"),
+        ("m --no-enable-reasoning --reasoning-parser qwen3", "means that reasoning_parser is none"),
+        ("m --convert classify", "convert: Input should be"),
         ("m --max-model-len 1.5K", "max_model_len: K takes a whole number; did you mean 1.5k?"),
         ("m --max-model-len long", "max_model_len: Input should be a valid integer"),
         ("m --max-num-seqs 1k", "max_num_seqs: Input should be a valid integer"),

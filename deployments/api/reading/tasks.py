@@ -1,9 +1,9 @@
 """The work of making something of a request body, and its result, as plain data."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import orjson
 
@@ -14,6 +14,7 @@ from deployments.api.jobs.builder import AwaitingImages, JobBuilder
 from deployments.api.jobs.embeddings import embedding_job
 from deployments.api.protocols.body import Body
 from deployments.api.replies.reply import Heading, Reply
+from deployments.api.requests.inputs import Chat
 from deployments.api.requests.kinds import (
     AdapterChange,
     DetokenizeRequest,
@@ -65,6 +66,12 @@ class Task(NamedTuple):
 class Prepared(NamedTuple):
     job: Job | EmbeddingJob
     reply: Reply
+
+    def in_partition(self, partition: bytes) -> Self:
+        """Partitions have one length, so no `cache_salt` leads from one into another."""
+        if isinstance(self.job, EmbeddingJob):
+            return self
+        return self._replace(job=replace(self.job, salt=partition + self.job.salt))
 
 
 class Changing(NamedTuple):
@@ -163,7 +170,12 @@ class TaskRunner:
         self, number: int, adapter: str | None, task: Task, body: Body, request: Request
     ) -> Outcome:
         model, builder, outlook = self._models[number], self.builders[number], task.outlooks[number]
-        heading = Heading(task.request_id, adapter or model.card.name, model.config.max_reply_bytes)
+        heading = Heading(
+            task.request_id,
+            adapter or model.card.name,
+            model.config.max_reply_bytes,
+            model.config.enable_prompt_tokens_details,
+        )
         if isinstance(request, AdapterChange):
             return Changing(request, orjson.dumps(body.reply(heading, request)))
         made: object
@@ -179,6 +191,7 @@ class TaskRunner:
         elif outlook.room is None:
             return AwaitingEngine()
         else:
+            _check_tool_choice(request.chat, model.config)
             made = builder.generation(request, task.image_sizes)
         if isinstance(made, AwaitingImages):
             return made
@@ -189,6 +202,11 @@ class TaskRunner:
             raise invalid("priority", "must be 0, as this server's scheduling_policy is fcfs")
         reply.size.check(_sure_output(request, made))
         return Prepared(made, reply)
+
+
+def _check_tool_choice(chat: Chat | None, config: Config) -> None:
+    if chat and chat.tools and chat.tool_mode == "auto" and not config.enable_auto_tool_choice:
+        raise invalid("tool_choice", "may not be auto, as enable_auto_tool_choice is off")
 
 
 def _sure_output(request: Request, job: Job | EmbeddingJob) -> int:

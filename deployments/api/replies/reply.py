@@ -18,6 +18,7 @@ class Heading(NamedTuple):
     request_id: str
     model: str
     max_bytes: int
+    has_prompt_tokens_details: bool
 
 
 @dataclass(frozen=True, slots=True)

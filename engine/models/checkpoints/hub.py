@@ -47,7 +47,7 @@ def download(config: EngineConfig, name: str) -> Path | None:
 
 
 def cached(config: EngineConfig, name: str) -> Path | None:
-    found = try_to_load_from_cache(config.model, name, **config.hub_location)
+    found = try_to_load_from_cache(config.model, name, **config.cache_location)
     return Path(found) if isinstance(found, str) else None
 
 
@@ -63,10 +63,10 @@ def _exists_by_the_cache(config: EngineConfig, name: str) -> bool | None:
     # This file comes first, and fetching it is what moves the cache on to a newer commit.
     if name == "config.json":
         return None
-    if (found := try_to_load_from_cache(config.model, name, **config.hub_location)) is not None:
+    if (found := try_to_load_from_cache(config.model, name, **config.cache_location)) is not None:
         return found is not _CACHED_NO_EXIST
     try:
-        listing = get_cached_repo_tree(config.model, **config.hub_location)
+        listing = get_cached_repo_tree(config.model, **config.cache_location)
     except CachedRepoTreeNotFoundError:
         return None
     return any(file.path == name for file in listing)

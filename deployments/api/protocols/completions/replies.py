@@ -43,6 +43,7 @@ class CompletionReply(Reply):
         copies = 1 if self.prompt_at_the_top and not options.stream else job.n
         self.size = options.size(job, heading.max_bytes, copies)
         self._job, self._options = job, options
+        self._has_details = heading.has_prompt_tokens_details
         self._spell = logprobs.as_id if options.return_tokens_as_token_ids else logprobs.as_text
         self._envelope = {
             "id": heading.request_id,
@@ -160,13 +161,21 @@ class CompletionReply(Reply):
         if self._options.include_usage and self._options.continuous_usage_stats:
             prompt = self._job.prompts[index // self._job.n]
             output, cached = self._tokens_by_choice[index], self._report(index).cached_tokens
-            chunk["usage"] = _usage(len(prompt.token_ids), output, cached)
+            chunk["usage"] = self._usage(len(prompt.token_ids), output, cached)
         return chunk
 
     def _total_usage(self) -> dict[str, Any]:
         prompt_tokens = sum(len(prompt.token_ids) for prompt in self._job.prompts)
         cached = sum(report.cached_tokens for report in self._reports.values())
-        return _usage(prompt_tokens, sum(self._tokens_by_choice.values()), cached)
+        return self._usage(prompt_tokens, sum(self._tokens_by_choice.values()), cached)
+
+    def _usage(self, prompt_tokens: int, completion_tokens: int, cached: int) -> dict[str, Any]:
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached} if self._has_details else None,
+        }
 
 
 class ChatReply(CompletionReply):
@@ -224,12 +233,3 @@ def _tool_calls(deltas: list[CallDelta], streamed: bool) -> list[dict[str, Any]]
 
 def _or_all(count: int) -> int:
     return sys.maxsize if count == -1 else count
-
-
-def _usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> dict[str, Any]:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
-    }
