@@ -21,6 +21,10 @@ class Catalogue:
 
     tokens: TokenIds
     starts: TokenIds
+    # If not, no item starts another, and a sequence ends with its item's last token.
+    needs_ending: bool = True
+    # Whether each item is a text that starts with a space, and decoding it alone would drop that.
+    loses_space: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -213,14 +217,16 @@ class Finish(IntEnum):
     RUNNING = 0
     STOP_TOKEN = 1
     LENGTH = 2
+    # The token is the last of a catalogue's item that needs no ending.
+    WHOLE_ITEM = 3
     # From here on, the row holds no token. It tells the pool that nothing more will come.
-    ABORTED = 3
+    ABORTED = 4
     # Its constraint allows no token, or has run into a limit.
-    STUCK = 4
+    STUCK = 5
     # The model's logits for it have a NaN or an infinity.
-    NOT_FINITE = 5
+    NOT_FINITE = 6
     # The engine could not load its adapter.
-    NO_ADAPTER = 6
+    NO_ADAPTER = 7
 
 
 class ScoreKind(IntEnum):

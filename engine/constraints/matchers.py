@@ -56,6 +56,7 @@ class TrieMatcher:
 
     def __init__(self, catalogue: Catalogue, ending: int, vocabulary: int) -> None:
         self._tokens = catalogue.tokens
+        self._needs_ending = catalogue.needs_ending
         self._ending = ending
         self._vocabulary = vocabulary
         self._move_to(catalogue.starts)
@@ -68,8 +69,20 @@ class TrieMatcher:
         self._move_to(self._places[first:end] + 1)
 
     def mask(self) -> Masks:
-        tokens = np.where(self._next == Catalogue.END, self._ending, self._next)
-        return mask_of(tokens, self._vocabulary)
+        is_whole = self._next == Catalogue.END
+        if self._needs_ending:
+            return mask_of(np.where(is_whole, self._ending, self._next), self._vocabulary)
+        return mask_of(self._next[~is_whole], self._vocabulary)
+
+    def ends_with(self, tokens: Sequence[int]) -> bool:
+        """Whether these are the rest of an item that needs no ending."""
+        if self._needs_ending:
+            return False
+        last = self
+        for token in tokens[:-1]:
+            (last := last.fork()).consume(token)
+        place = last._places[last._next.searchsorted(np.int32(tokens[-1]))]
+        return bool(self._tokens[place + 1] == Catalogue.END)
 
     def _move_to(self, places: TokenIds) -> None:
         self._places, self._next = places, self._tokens[places]

@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from engine.constraints.lanes import Lane
-from engine.constraints.matchers import Compiler, Matcher
+from engine.constraints.matchers import Compiler, Matcher, TrieMatcher
 from engine.masks import Masks, allows
 from engine.messages import Generate
 
@@ -81,6 +81,11 @@ class GrammarState:
     @property
     def failed(self) -> bool:
         return self.current is _FAILED
+
+    def ends_with(self, tokens: Sequence[int], beam: int = 0) -> bool:
+        """Whether these allowed tokens leave nothing to write, not even an ending."""
+        first = self.current.matchers[beam][0]
+        return isinstance(first, TrieMatcher) and first.ends_with(tokens)
 
     def restart(self) -> None:
         self.current, self.ready = self.initial, True

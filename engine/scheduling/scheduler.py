@@ -464,25 +464,34 @@ class Scheduler:
         running = self.running
         finishes = running.append(slots, positions, tokens)
         self._counters.generated_tokens += len(slots)
+        if (constrained := running.constrained[slots]).any():
+            self._advance_grammars(np.flatnonzero(constrained), slots, tokens, finishes)
         # Guesses stop short of a stop token, so only a slot's last token can finish it.
         for slot in slots[finishes != Finish.RUNNING].tolist():
             self._finish(running.sequences[slot])
-        going_on = running.admission_id[slots] != VACANT
-        if (masked := going_on & running.constrained[slots]).any():
-            self._advance_grammars(slots[masked], tokens[masked])
         if running.short_context:
+            going_on = running.admission_id[slots] != VACANT
             grown = going_on & (positions >= running.max_computed[slots])
             for slot in slots[grown].tolist():
                 self._start_again_as_long(running.sequences[slot])
         return finishes
 
-    def _advance_grammars(self, slots: Indices, tokens: TokenIds) -> None:
-        gained = defaultdict(list)
-        for slot, token in zip(slots.tolist(), tokens.tolist(), strict=True):
-            gained[self.running.sequences[slot].grammar].append(token)
-        self.grammars.advance(
-            [Move(one, (0,), new[-1:], new[:-1]) for one, new in gained.items() if one]
-        )
+    def _advance_grammars(
+        self, rows: Indices, slots: Indices, tokens: TokenIds, finishes: NDArray[np.uint8]
+    ) -> None:
+        """Also marks in `finishes` the rows that end an item of a catalogue."""
+        gained, last_rows, moves = defaultdict(list), {}, []
+        for row, slot, token in np.column_stack([rows, slots[rows], tokens[rows]]).tolist():
+            gained[slot].append(token)
+            last_rows[slot] = row
+        for slot, new in gained.items():
+            grammar, row = self.running.sequences[slot].grammar, last_rows[slot]
+            assert grammar is not None
+            if grammar.ends_with(new) and finishes[row] != Finish.STOP_TOKEN:
+                finishes[row] = Finish.WHOLE_ITEM
+            elif not finishes[row]:
+                moves.append(Move(grammar, (0,), new[-1:], new[:-1]))
+        self.grammars.advance(moves)
 
     def _start_again_as_long(self, sequence: Sequence) -> None:
         """Past longrope's short context every token has other frequencies, and so other KV."""

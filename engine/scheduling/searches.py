@@ -194,7 +194,7 @@ class SearchTable:
         result = self._as_first_found(search, result)
         request, candidates = search.sequence.request, result.candidates
         search.length += 1
-        _mark_finishes(candidates, request, search.length)
+        _mark_finishes(candidates, search)
         unfinished = np.flatnonzero(candidates["finish"] == Finish.RUNNING)
         if not len(unfinished):
             candidates = candidates[: request.width]
@@ -270,9 +270,14 @@ class SearchTable:
         self._kv.free_forks(search.slots, search.num_prompt_tokens)
 
 
-def _mark_finishes(candidates: Candidates, request: Generate, length: int) -> None:
-    if length == request.sampling.max_tokens:
+def _mark_finishes(candidates: Candidates, search: Search) -> None:
+    sampling, grammar = search.sequence.request.sampling, search.sequence.grammar
+    if search.length == sampling.max_tokens:
         candidates["finish"] = Finish.LENGTH
-    if stop_tokens := request.sampling.stop_token_ids:
+    if grammar and sampling.constraint and sampling.constraint.catalogue:
+        pairs = candidates[["parent", "token"]].tolist()
+        whole = [grammar.ends_with([token], parent) for parent, token in pairs]
+        candidates["finish"][whole] = Finish.WHOLE_ITEM
+    if stop_tokens := sampling.stop_token_ids:
         stopping = np.isin(candidates["token"], stop_tokens, kind="sort")
         candidates["finish"][stopping] = Finish.STOP_TOKEN

@@ -5,13 +5,20 @@ import random
 
 import pytest
 
+from deployments.api.jobs.forms.catalogues import Items
 from deployments.config import Config
 from deployments.model_card import read_model
 from engine.config import StartupError
-from harness.engine.beams import ITEMS
+from harness.engine.beams import ITEMS, assert_same_beams, exhaustive
+from harness.models.tokenizing import tokenizer_of
+from postprocess.detokenizer import Detokenizer
+from postprocess.messages import TextParams
+from postprocess.vocabulary import Vocabulary
+from preprocess.prompts import PromptEncoder
 from tests.pipeline import Pipeline, Refusal
 
 LONG = "a very long name " * 8
+EOS = 2
 
 
 def found(pipeline, width, structure, **fields):
@@ -41,6 +48,63 @@ def test_random_catalogues_give_as_many_whole_members_as_there_are(pipeline, sma
             assert set(texts) <= allowed
 
 
+def ranked(pipeline, width, items):
+    fields = {"use_beam_search": True, "n": width, "return_token_ids": True}
+    reply = pipeline.ask(prompt="Say:", structured_outputs={"choice": items}, **fields)
+    assert {choice["finish_reason"] for choice in reply["choices"]} == {"stop"}
+    return [(tuple(choice["token_ids"]), choice["score"]) for choice in reply["choices"]]
+
+
+@pytest.mark.parametrize("lengths", [[3], [1, 2, 3, 4]], ids=["one length", "several lengths"])
+def test_ids_of_which_none_starts_another_are_ranked_without_eos(pipeline, small_model, lengths):
+    rng = random.Random(0)
+    drawn = {tuple(rng.choices(range(5, 9), k=rng.choice(lengths))) for _ in range(20)}
+    items = [one for one in drawn if not any(o != one and o[: len(one)] == one for o in drawn)]
+    assert_same_beams(ranked(pipeline, 20, items), exhaustive(small_model, "Say:", items))
+    narrow = dict(ranked(pipeline, 3, items))
+    assert len(narrow) == 3
+    assert narrow.keys() <= set(items)
+
+
+def test_ids_are_ranked_with_eos_if_one_starts_another_or_if_they_end_with_it(
+    pipeline, small_model
+):
+    items = [[5, 6, 7], [5, 6, 8], [5, 6]]
+    assert_same_beams(ranked(pipeline, 3, items), exhaustive(small_model, "Say:", items, EOS))
+    ended = [[*one, EOS] for one in items[:2]]
+    assert_same_beams(ranked(pipeline, 3, ended), exhaustive(small_model, "Say:", ended))
+
+
+@pytest.mark.parametrize("guesses", [False, True])
+def test_a_sample_ends_with_its_items_last_id(pipeline, small_model, guesses):
+    if guesses:
+        ngram = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
+        pipeline = Pipeline(small_model.name, keys={"speculative_config": ngram})
+    items = [[9], [5, 6, 7], [5, 6, 8, 5, 6, 7]]
+    body = {"prompt": [5, 6, 8, 5, 6, 7] * 3, "n": 32, "seed": 0, "return_token_ids": True}
+    reply = pipeline.ask(**body, max_tokens=6, structured_outputs={"choice": items})
+    endings = {(one["finish_reason"], one["stop_reason"]) for one in reply["choices"]}
+    assert {tuple(one["token_ids"]) for one in reply["choices"]} == set(map(tuple, items))
+    assert endings == {("stop", None)}
+
+
+def test_a_lines_leading_space_is_part_of_its_item(small_model, pipeline, tmp_path):
+    (file := tmp_path / "words.txt").write_bytes(b" the \r\n \r\n in the\r\nout")
+    configured = Pipeline(small_model.name, keys={"catalogues": {"words": str(file)}})
+    sent = found(pipeline, 3, {"choice": [" the", " in the", "out"]})
+    assert found(configured, 3, {"catalogue": "words"}) == sent
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "byte-fallback"])
+@pytest.mark.parametrize("item", [" the end", "the end"])
+def test_an_item_comes_back_as_given_if_the_tokenizer_adds_a_space_itself(name, item):
+    tokenizer = tokenizer_of(name)
+    items = Items.compile([item], PromptEncoder(tokenizer, len(tokenizer), 99), len(tokenizer), [])
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str())
+    detokenizer = Detokenizer(vocabulary, items.prompt_tail, TextParams())
+    assert "".join(map(detokenizer.step, items.catalogue.tokens[:-1].tolist())) == item
+
+
 def test_a_catalogue_with_nothing_left_is_refused_at_once(pipeline):
     with pytest.raises(Refusal, match="structured_outputs: the catalogue has no item left"):
         found(pipeline, 2, {"choice": ["the end", LONG]}, bad_words=["end"], max_tokens=9)
@@ -68,6 +132,8 @@ def test_an_operators_catalogues_are_named_in_place_of_a_choice(small_model, pip
         ("[]", "at least one item"),
         ('["a", 5]', "neither text nor token ids: 5"),
         ("[[99999]]", "the model cannot write"),
+        (f"[[5, {EOS}, 6]]", "the model cannot write"),
+        ('["a"]'.encode("utf-16-le").decode(), "must be UTF-8"),
     ],
 )
 def test_a_bad_catalogue_stops_the_start_by_name(small_model, tmp_path, text, message):

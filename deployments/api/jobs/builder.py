@@ -187,8 +187,8 @@ class JobBuilder:
             if sampling.prompt_logprobs is not None:
                 scored += len(token_ids) * (1 + sampling.prompt_logprobs) * request.n
             fitted = sampling if sampling.max_tokens <= room else replace(sampling, max_tokens=room)
-            # An item of a catalogue is a text of its own, with no space ahead of its first word.
-            tail = [] if items else self._encoder.tail(token_ids, settings.skip_special_tokens)
+            skips = settings.skip_special_tokens
+            tail = items.prompt_tail if items else self._encoder.tail(token_ids, skips)
             prompt = Prompt(
                 token_ids=token_ids, tail=tail, sampling=fitted, echo=echo if request.echo else ""
             )

@@ -3,8 +3,9 @@
 import json
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -27,10 +28,12 @@ class CatalogueError(ValueError):
 def read_items(path: Path) -> list[Item]:
     """From a JSON list, or else from a text with an item on each line."""
     text = path.read_text("utf-8-sig")
+    if "\0" in text:
+        raise CatalogueError("must be UTF-8, but has zero bytes as UTF-16 does")
     if path.suffix.lower() == ".json":
         items = json.loads(text)
     else:
-        items = [line.strip() for line in text.split("\n") if line.strip()]
+        items = [line.rstrip() for line in text.split("\n") if line.strip()]
     if not (isinstance(items, list) and items):
         raise CatalogueError("must be a list with at least one item")
     for item in items:
@@ -45,6 +48,11 @@ class Items:
         self.catalogue = catalogue
         self.lengths = np.diff(catalogue.starts, append=len(catalogue.tokens)) - 1
 
+    @property
+    def prompt_tail(self) -> list[int]:
+        """None, as an item is a text of its own, unless its space needs some text ahead of it."""
+        return self.catalogue.tokens[:1].tolist() if self.catalogue.loses_space else []
+
     @classmethod
     def compile(
         cls, items: Sequence[Item], encoder: PromptEncoder, vocab_size: int, eos: Sequence[int]
@@ -54,11 +62,19 @@ class Items:
 
         keys = _keys(items, encoder, writable)
         end = np.array(Catalogue.END, _KEY).tobytes()
-        tokens = np.frombuffer(end.join(sorted(set(keys))) + end, _KEY).astype(np.int32)
-        if len(keys) < len(items) or np.isin(tokens, eos).any():
+        ordered = sorted(set(keys))
+        tokens = np.frombuffer(end.join(ordered) + end, _KEY).astype(np.int32)
+        # A model that is trained to write ids learns no EOS after them, unless they need one.
+        needs_ending = any(isinstance(item, str) for item in items) or any(
+            after.startswith(before) for before, after in pairwise(ordered)
+        )
+        after_eos = tokens[np.flatnonzero(np.isin(tokens, eos)) + 1]
+        if len(keys) < len(items) or ((after_eos != Catalogue.END) | needs_ending).any():
             raise CatalogueError("has an item that the model cannot write")
         starts = np.append(0, np.flatnonzero(tokens == Catalogue.END)[:-1] + 1)
-        return cls(Catalogue(tokens, starts.astype(np.int32)))
+        decoded = encoder.decode(np.frombuffer(keys[0], _KEY).tolist(), skip_special_tokens=False)
+        loses_space = all(item[0] == " " for item in items) and not decoded.startswith(" ")
+        return cls(Catalogue(tokens, starts.astype(np.int32), needs_ending, loses_space))
 
     def reachable(
         self,
@@ -83,7 +99,7 @@ class Items:
             raise CatalogueError(
                 "has no item left that fits max_tokens, is not excluded and has no bad word"
             )
-        return self.catalogue if kept.all() else Catalogue(tokens, starts[kept])
+        return self.catalogue if kept.all() else replace(self.catalogue, starts=starts[kept])
 
     @cached_property
     def _sorted_keys(self) -> list[bytes]:

@@ -74,7 +74,7 @@ class Constraints:
         for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
             if getattr(request.sampling, name):
                 raise invalid(name, "excludes structured output and enforced tool calls")
-        ending = self._ending(request, prompt)
+        ending = 0 if items and not items.catalogue.needs_ending else self._ending(request, prompt)
         return Constraint(
             grammar=grammar, ending=ending, bad_words=bad_words, thinking_budget=budget
         )
