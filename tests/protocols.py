@@ -46,7 +46,8 @@ def response_events(stream):
 
 
 def message_events(stream):
-    return list(map(_MESSAGE_EVENT.validate_python, named_events(stream)))
+    events = (event for event in named_events(stream) if event != {"type": "ping"})
+    return list(map(_MESSAGE_EVENT.validate_python, events))
 
 
 def chat(client, messages, max_tokens, extra=_SAMPLED, **fields):

@@ -9,21 +9,32 @@ from typing import Any
 import regex
 
 from postprocess.markup.cursor import SPACE, Cursor, Reading, Sink, loosely
-from postprocess.markup.formats import Pairs
+from postprocess.markup.formats import CallFormat, Pairs
 from postprocess.messages import ValueKind
 from postprocess.stops import StopStrings
 
 _KEY = r"(?P<key>[^\s<>=,()][^\n<>=,()]{0,255}?)"
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 _NO_VALUE = object()
+_STRING_OR_LAST_COMMA = regex.compile(r'(?s)("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[]}])')
 
 
 def read_object(cursor: Cursor, sink: Sink) -> Reading[bool]:
-    """The cursor is at an opening brace. Returns whether the object was closed."""
+    """The cursor is at an opening brace. Returns whether it stops at the closing one."""
     sink(cursor.take(1))
-    closed = (yield from cursor.until_outside("}", '"', sink)) == "}"
-    sink(cursor.take(closed))
-    return closed
+    return (yield from cursor.until_outside("}", '"', sink)) == "}"
+
+
+def mended_object(text: str) -> str | None:
+    """Valid JSON for an object, or None if the text does not say just one.
+
+    A raw line break in a string and a comma after a last item leave no doubt of what is meant.
+    """
+    try:
+        value = json.loads(_STRING_OR_LAST_COMMA.sub(r"\1", text), strict=False)
+        return as_json(value, allow_nan=False) if isinstance(value, dict) else None
+    except (ValueError, RecursionError):
+        return None
 
 
 def key_pattern(pairs: Pairs) -> str:
@@ -32,8 +43,11 @@ def key_pattern(pairs: Pairs) -> str:
 
 
 def read_pairs(
-    cursor: Cursor, pairs: Pairs, kinds: Mapping[str, ValueKind], sink: Sink
+    cursor: Cursor, form: CallFormat, kinds: Mapping[str, ValueKind], sink: Sink
 ) -> Reading[None]:
+    """The object stays open unless the call ends, so that no client takes a part for the whole."""
+    pairs = form.pairs
+    assert pairs is not None
     sink("{")
     comma = ""
     while found := (yield from cursor.peek(key_pattern(pairs))):
@@ -45,11 +59,16 @@ def read_pairs(
         else:
             pieces: list[str] = []
             whole = bool((yield from cursor.until_outside(",)", "\"'", pieces.append)))
-            sink(as_json(_value_of("".join(pieces).strip(), ValueKind.ANY)))
+            value = _literal(text := "".join(pieces).strip())
+            if value is _NO_VALUE and not text.isidentifier():
+                sink(text)
+                return
+            sink(as_json(text if value is _NO_VALUE else value))
         if not whole:
-            return  # It stays open, so that no client takes a cut-off call for a whole one.
+            return
         yield from cursor.skip(pairs.separator)
-    sink("}")
+    if (yield from cursor.peek("|".join(map(loosely, form.parts[2].split())))):
+        sink("}")
 
 
 def _read_bare_value(cursor: Cursor, pairs: Pairs, kind: ValueKind, sink: Sink) -> Reading[bool]:
@@ -95,6 +114,7 @@ def _literal(text: str) -> Any:
     return value
 
 
-def as_json(value: Any) -> str:
+def as_json(value: Any, allow_nan: bool = True) -> str:
     # An escape can name half a character, which no reply could carry.
-    return regex.sub(r"[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False))
+    text = json.dumps(value, ensure_ascii=False, allow_nan=allow_nan)
+    return regex.sub(r"[\ud800-\udfff]", "\ufffd", text)

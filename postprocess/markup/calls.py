@@ -1,14 +1,20 @@
 """Reads a run of tool calls in any `CallFormat`. What is not a call is left to be text."""
 
+import json
 from collections.abc import Mapping
 from functools import cache
 
-import orjson
-
-from postprocess.markup.arguments import key_pattern, read_object, read_pairs
+from postprocess.markup.arguments import (
+    as_json,
+    key_pattern,
+    mended_object,
+    read_object,
+    read_pairs,
+)
 from postprocess.markup.cursor import SPACE, Cursor, Reading, loosely
 from postprocess.markup.formats import CallFormat
 from postprocess.messages import CallDelta, ValueKind
+from postprocess.stops import StopStrings
 
 _NAME = r'(?P<name>[^\s<>()\[\]{}"][^\n<>()\[\]{}"]{0,127}?)'
 _NAME_KEY = '{"name"'
@@ -17,6 +23,9 @@ _OBJECT_HEAD = (
     r'\{ (?:"type" : "function" , )?"name" : "(?P<name>[^"\\]{1,128})" , '
     r'"(?:arguments|parameters)" : (?P<arguments>\{)'
 ).replace(" ", SPACE)
+# Both start at the brace that seems to close a call's arguments.
+_FURTHER_FIELD = r'\} , "\w{1,64}" :'.replace(" ", SPACE)
+_STRAY_QUOTE = r'\}[^"<{\n]{0,256}"'
 
 
 @cache
@@ -57,6 +66,14 @@ class CallReader:
                 break
         return self._count > count
 
+    def read_body(self, name: str) -> Reading[None]:
+        """For a call whose name was in a header, up to the end of its JSON if it has any."""
+        self._announce(name, marked=True)
+        yield from self._cursor.skip_space()
+        if (yield from self._cursor.peek(r"\{")):
+            yield from self._read_arguments()
+            yield from self._cursor.skip_space()
+
     def _skip_closer(self) -> Reading[bool]:
         # Models often leave out a special token that follows the bracket.
         bracket, angle, tag = self._form.closer.partition("<")
@@ -84,9 +101,9 @@ class CallReader:
             cursor.take(head.start("arguments") - head.start())
             if form.pairs:
                 kinds = self._tools.get(head["name"], {})
-                yield from read_pairs(cursor, form.pairs, kinds, self._add_arguments)
+                yield from read_pairs(cursor, form, kinds, self.add_arguments)
             else:
-                yield from read_object(cursor, self._add_arguments)
+                yield from self._read_arguments()
         for tag in after.split():
             yield from cursor.skip(tag)
         return True
@@ -96,21 +113,36 @@ class CallReader:
         head = yield from cursor.peek(_OBJECT_HEAD)
         if head and self._announce(head["name"], marked):
             cursor.take(head.start("arguments") - head.start())
-            if (yield from read_object(cursor, self._add_arguments)):
+            if (yield from self._read_arguments()):
                 # Any further fields, such as Mistral's id.
                 cursor.take((yield from cursor.until_outside("}", '"', len)) == "}")
             return True
         pieces: list[str] = []
-        yield from read_object(cursor, pieces.append)
-        try:
-            call = orjson.loads("".join(pieces))
-            arguments = call.get("arguments", call.get("parameters", {}))
-            spelled = arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
-        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
-            return False
-        if is_call := self._announce(call.get("name"), marked):
-            self._add_arguments(spelled)
+        closed = yield from read_object(cursor, pieces.append)
+        call = json.loads(mended_object("".join(pieces) + cursor.take(closed)) or "{}")
+        # Under any other key there may be arguments, without which it would be another call.
+        is_whole = call.keys() & {"arguments", "parameters"} or call.keys() <= {
+            "name",
+            "type",
+            "id",
+        }
+        arguments = call.get("arguments") or call.get("parameters") or {}
+        if is_call := bool(is_whole) and self._announce(call.get("name"), marked):
+            self.add_arguments(arguments if isinstance(arguments, str) else as_json(arguments))
         return is_call
+
+    def _read_arguments(self) -> Reading[bool]:
+        """From an opening brace. Returns whether they end with the brace that closes it."""
+        cursor = self._cursor
+        if not (yield from read_object(cursor, self.add_arguments)):
+            return False
+        if (yield from cursor.peek(_FURTHER_FIELD)) or not (yield from cursor.peek(_STRAY_QUOTE)):
+            self.add_arguments(cursor.take(1))
+            return True
+        # The brace is in a string with unescaped quotes, so the arguments go on past it.
+        end_tags = (word for word in self._form.parts[2].split() if "<" in word)
+        yield from cursor.until(StopStrings(tuple(end_tags)), self.add_arguments)
+        return False
 
     def _announce(self, name: object, marked: bool) -> bool:
         # Without a marker, only its name tells a call from an answer that looks like one.
@@ -120,6 +152,6 @@ class CallReader:
         self._count += 1
         return True
 
-    def _add_arguments(self, text: str) -> None:
+    def add_arguments(self, text: str) -> None:
         if text:
             self.deltas.append(CallDelta(self._count - 1, None, text))

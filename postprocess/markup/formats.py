@@ -2,6 +2,7 @@
 
 One description serves three uses: the parser reads it, the grammar enforces it, and a chat template
 that drops earlier calls gets them written with it. The parser allows any white space between tags.
+Only Harmony's headers vary too much for it, and `harmony.py` reads those.
 """
 
 import json
@@ -89,12 +90,10 @@ class ReasoningFormat:
     # What must follow the closer, and what must then open an answer that is no call.
     gap: str = ""
     answer_opener: str = ""
-    # More markup that is no part of the answer's text.
-    dropped: tuple[str, ...] = ()
 
     @property
     def texts(self) -> tuple[str, ...]:
-        return self.opener, self.closer, self.gap, self.answer_opener, *self.dropped
+        return self.opener, self.closer, self.gap, self.answer_opener
 
 
 def _around(spelling: str, first: str, second: str) -> tuple[str, str, str]:
@@ -166,7 +165,7 @@ _PYTHONIC = CallFormat(
     pairs=Pairs(pair="{key}={value}", separator=", ", bare_strings=False),
 )
 _LLAMA4_PYTHONIC = replace(_PYTHONIC, markers=("<|python_start|>", ""), closer="]<|python_end|>")
-_HARMONY = CallFormat(
+HARMONY_CALLS = CallFormat(
     markers=(
         "<|channel|>commentary to=functions.",
         "<|channel|>analysis to=functions.",
@@ -174,7 +173,6 @@ _HARMONY = CallFormat(
     ),
     call="{name} <|constrain|>json<|message|>{arguments}",
     separator="<|call|><|start|>assistant<|channel|>commentary to=functions.",
-    after_name=r"(?:\s|<\|channel\|>\w{1,16}|<\|constrain\|>|json){0,8}<\|message\|>",
     parallel=False,
 )
 
@@ -196,20 +194,20 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
     "deepseek_v31": (_DEEPSEEK_V31,),
     "pythonic": (_PYTHONIC,),
     "llama4_pythonic": (_LLAMA4_PYTHONIC,),
-    "openai": (_HARMONY,),
+    "openai": (HARMONY_CALLS,),
 }
 
 THINK = ReasoningFormat(opener="<think>", closer="</think>")
+HARMONY_REASONING = ReasoningFormat(
+    opener="<|channel|>analysis<|message|>",
+    closer="<|end|>",
+    gap="<|start|>assistant",
+    answer_opener="<|channel|>final<|message|>",
+)
 REASONING_FORMATS: dict[str, ReasoningFormat] = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "olmo3"), THINK),
     "mistral": ReasoningFormat(opener="[THINK]", closer="[/THINK]"),
     "seed_oss": ReasoningFormat(opener="<seed:think>", closer="</seed:think>"),
     "granite": ReasoningFormat(opener="Here is my thought process:", closer="Here is my response:"),
-    "openai_gptoss": ReasoningFormat(
-        opener="<|channel|>analysis<|message|>",
-        closer="<|end|>",
-        gap="<|start|>assistant",
-        answer_opener="<|channel|>final<|message|>",
-        dropped=("<|channel|>commentary<|message|>", "<|end|>", "<|call|>", "<|return|>"),
-    ),
+    "openai_gptoss": HARMONY_REASONING,
 }

@@ -7,7 +7,8 @@ import regex
 
 from postprocess.markup.calls import CallReader
 from postprocess.markup.cursor import Cursor, Reading
-from postprocess.markup.formats import ReasoningFormat
+from postprocess.markup.formats import HARMONY_CALLS, HARMONY_REASONING, ReasoningFormat
+from postprocess.markup.harmony import BODY_ENDS, Header, read_header
 from postprocess.messages import Delta, Markup
 from postprocess.stops import StopStrings
 
@@ -36,7 +37,8 @@ class MessageParser:
         self._content: list[str] = []
         # White space that is held back, since it would belong to a call that came next.
         self._space: list[str] = []
-        self._reading = self._read_message()
+        is_harmony = markup.calls == HARMONY_CALLS or markup.reasoning == HARMONY_REASONING
+        self._reading = self._read_harmony() if is_harmony else self._read_message()
 
     def sort(self, delta: Delta) -> Delta:
         self._cursor.add(delta.text, final=delta.finish_reason is not None)
@@ -50,25 +52,46 @@ class MessageParser:
         return delta
 
     def _read_message(self) -> Reading[None]:
+        if self._markup.reasoning and self._markup.thinking:
+            yield from self._read_reasoning(self._markup.reasoning)
+        yield from self._read_answer(ends=())
+        self._content += self._space
+
+    def _read_harmony(self) -> Reading[None]:
         markup, cursor = self._markup, self._cursor
-        dropped: tuple[str, ...] = ()
-        if form := markup.reasoning:
-            dropped = tuple(filter(None, (form.gap, form.answer_opener, *form.dropped)))
-            if markup.thinking:
-                yield from self._read_reasoning(form)
-        markers = markup.calls.markers if markup.calls else ()
+        header, previous = Header(is_analysis=True), None
+        if markup.thinking != "begun":
+            header = yield from read_header(cursor, "", markup.tools)
+        while True:
+            if header.function and self._calls:
+                self._space.clear()
+                yield from self._calls.read_body(header.function)
+                end = yield from cursor.until(_stops(BODY_ENDS), self._calls.add_arguments)
+            elif header.is_analysis and markup.reasoning:
+                self._reasoning.append("\n" * (header == previous))
+                end = yield from cursor.until(_stops(BODY_ENDS), self._reasoning.append)
+            else:
+                end = yield from self._read_answer(BODY_ENDS)
+            if end is None:
+                break
+            cursor.taken.clear()
+            previous, header = header, (yield from read_header(cursor, end, markup.tools))
+        self._content += self._space
+
+    def _read_answer(self, ends: tuple[str, ...]) -> Reading[str | None]:
+        """Text and calls, up to one of these ends, which it returns."""
+        form, cursor = self._markup.calls, self._cursor
+        markers = form.markers if form and form != HARMONY_CALLS else ()
         if "" in markers:
             self._add_prose((yield from cursor.skip_space()))
             cursor.taken.clear()
             yield from self._read_calls(marked=False)
-        stops = _stops((*filter(None, markers), *dropped))
+        stops = _stops((*filter(None, markers), *ends))
         while True:
             cursor.taken.clear()
-            if (stop := (yield from cursor.until(stops, self._add_prose))) is None:
-                break
-            if stop in markers:
-                yield from self._read_calls(marked=True)
-        self._content += self._space
+            if (stop := (yield from cursor.until(stops, self._add_prose))) not in markers:
+                return stop
+            yield from self._read_calls(marked=True)
 
     def _read_reasoning(self, form: ReasoningFormat) -> Reading[None]:
         cursor = self._cursor

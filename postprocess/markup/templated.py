@@ -38,6 +38,8 @@ class TemplatedParser:
                         reasoning.append(text)
                     elif event["field"] == "content":
                         content.append(text)
+                    elif event["type"] == "region_close" and not letter and _is_cut(delta):
+                        content += self._unparsed
                     elif event["type"] == "region_close":
                         calls += self._calls_in(event["value"])
                         self._unparsed.clear()
@@ -60,3 +62,8 @@ class TemplatedParser:
             deltas.append(CallDelta(self._count + len(deltas), str(function["name"]), spelled))
         self._count += len(deltas)
         return deltas
+
+
+def _is_cut(delta: Delta) -> bool:
+    """Whether a limit or a stop string has ended the message, and not the model."""
+    return delta.finish_reason == "length" or isinstance(delta.stop_reason, str)

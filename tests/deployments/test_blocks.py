@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from anthropic.lib.streaming._messages import accumulate_event
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -104,18 +105,39 @@ def test_the_logprobs_of_a_text_are_those_of_its_own_tokens(reply_to, before, fi
     assert bytes(byte for one in part["logprobs"] for byte in one["bytes"]).decode() == part["text"]
 
 
+def messages_of(reply_to, output, is_cut=False):
+    """The whole reply, and what Anthropic's SDK makes of the stream."""
+    streamed, buffers = None, {}
+    for event in message_events(reply_to("/v1/messages", output, is_cut, stream=True)):
+        streamed = accumulate_event(event=event, current_snapshot=streamed, json_bufs=buffers)
+    return reply_to("/v1/messages", output, is_cut), streamed.to_dict()
+
+
 @pytest.mark.parametrize(
-    ("output", "is_cut", "arguments"),
+    ("written", "meant"),
     [
-        ((CALL % '{"a": 1, "b": "Par"}').partition('r"')[0], True, {"a": 1}),
-        (CALL % '{"a": oops}', False, {}),
-        (CALL % f'{{"a": {10**30}}}', False, {"a": 10**30}),
+        ('{"c": "a\n\tb"}', {"c": "a\n\tb"}),
+        ('{"c": [1, ",]",\n], }', {"c": [1, ",]"]}),
+        (f'{{"a": {10**30}}}', {"a": 10**30}),
     ],
 )
-def test_a_tools_input_is_always_an_object(reply_to, output, is_cut, arguments):
-    message = reply_to("/v1/messages", output, is_cut)
-    assert [block["input"] for block in message["content"]] == [arguments]
-    assert message["stop_reason"] == ("max_tokens" if is_cut else "tool_use")
+def test_a_tools_input_is_what_the_model_meant(reply_to, written, meant):
+    for message in messages_of(reply_to, CALL % written):
+        assert [block["input"] for block in message["content"]] == [meant]
+        assert message["stop_reason"] == "tool_use"
+
+
+@pytest.mark.parametrize(
+    "written", ['{"c":"say "hi""}', '{"a": oops}', '{"a": NaN}', '{"a": 1, "b']
+)
+def test_arguments_that_are_no_object_come_as_text(reply_to, written):
+    is_cut = not written.endswith("}")
+    output = CALL.partition("%s")[0] + written if is_cut else CALL % written
+    for message in messages_of(reply_to, output, is_cut):
+        assert [block["text"] for block in message["content"]] == [f"note({written})"]
+        assert message["stop_reason"] == ("max_tokens" if is_cut else "end_turn")
+    [item] = reply_to("/v1/responses", output, is_cut)["output"]
+    assert item["arguments"] == written
 
 
 def test_without_parallel_calls_only_the_first_is_given(reply_to):

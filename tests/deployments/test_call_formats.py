@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import suppress
 from functools import cache
 
 import jsonschema
@@ -179,12 +180,26 @@ _CALL = [("f", {"n": 7})]
             '<|channel|>commentary to=functions.f<|message|>{"n":7}',
             ("Hm.", "Wait.", _CALL),
         ),
+        ('<|channel|>commentary to=functions.f code<|message|>{"n":7}', ("", "", _CALL)),
+        (' to=functions.f<|channel|>analysis code<|message|>{"n":7}', ("", "", _CALL)),
+        ('<|channel|>analysis to=f<|constrain|>json<|message|>{"n":7}', ("", "", _CALL)),
+        ("<|channel|>commentary to=functions.a b json<|message|>{}", ("", "", [("a b", {})])),
+        ("<|channel|>commentary to=functions.g code<|message|>{}", ("", "", [("g", {})])),
+        (f"{_THOUGHT}<|channel|>final <|constrain|>json<|message|>[7]", ("Hm.", "[7]", [])),
+        (f"{_THOUGHT}{_THOUGHT}<|channel|>final<|message|>7", ("Hm.\nHm.", "7", [])),
+        ("<|channel|>analysis to=python code<|message|>1 + 1<|call|>", ("1 + 1", "", [])),
+        ("<|channel|>final<|message|>Use to=functions.f", ("", "Use to=functions.f", [])),
+        (f"{_THOUGHT}<|channel|>commentary to=functions.f", ("Hm.", "", [])),
+        ("<|channel|>finalSeven, with no tag.", ("", "Seven, with no tag.", [])),
+        (" and so on.", ("", " and so on.", [])),
     ],
 )
 def test_gpt_oss_channels(text, expected):
     [form], reasoning = CALL_FORMATS["openai"], REASONING_FORMATS["openai_gptoss"]
+    tools = [Function(name="f"), Function(name="a b")]
     for cuts in ((), range(len(text))):
-        assert calls_in(form, text, [], cuts, reasoning=reasoning, thinking="possible") == expected
+        found = calls_in(form, text, tools, cuts, reasoning=reasoning, thinking="possible")
+        assert found == expected
 
 
 def test_a_form_goes_in_gpt_oss_final_channel():
@@ -227,3 +242,49 @@ def test_a_form_goes_in_gpt_oss_final_channel():
 def test_calls_as_models_really_write_them(name, text, expected):
     for cuts in ((), range(len(text))):
         assert calls_in(CALL_FORMATS[name][0], text, [Function(name="f")], cuts)[1:] == expected
+
+
+def valid_calls_in(form, text, cuts=()):
+    valid = []
+    for name, arguments in parse(Markup(calls=form, tools={"f": {}}), text, cuts)[2]:
+        with suppress(ValueError):
+            valid.append((name, json.loads(arguments)))
+    return valid
+
+
+@each_format
+def test_a_call_that_is_cut_anywhere_is_no_other_valid_call(form):
+    call = "f", {"path": "a", "lines": 12, "force": False}
+    text = form.write([call])
+    for end in range(len(text)):
+        assert valid_calls_in(form, text[:end]) in ([], [call]), text[:end]
+
+
+@each_format
+@pytest.mark.parametrize("code", ['say "hi"', 'print("}")', 'x = "}}" + y', 'a", b'])
+def test_quotes_that_the_model_left_unescaped_make_no_other_valid_call(form, code):
+    text = form.write([("f", {"c": "CODE"})]).replace("'", '"').replace("CODE", code)
+    for cuts in ((), range(len(text))):
+        assert valid_calls_in(form, text, cuts) in ([], [("f", {"c": code})]), text
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "f", "args": {"n": 7}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "n": 7}</tool_call>'),
+        ("pythonic", "[f(n=7, 8)]"),
+        ("pythonic", "[f(n=3 + m)]"),
+        (
+            "qwen3_coder",
+            "<tool_call><function=f><parameter=c>a</parameter>b</parameter></function>",
+        ),
+    ],
+)
+def test_arguments_that_cannot_be_read_are_not_left_out(name, text):
+    assert valid_calls_in(CALL_FORMATS[name][0], text) == []
+
+
+def test_a_large_integer_keeps_its_digits_whatever_the_order_of_the_fields():
+    text = f'<tool_call>{{"arguments": {{"n": {10**30 + 1}}}, "name": "f"}}'
+    assert valid_calls_in(CALL_FORMATS["hermes"][0], text) == [("f", {"n": 10**30 + 1})]

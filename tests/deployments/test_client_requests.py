@@ -270,6 +270,19 @@ def test_what_a_response_template_cannot_parse_stays_text():
         assert parse(markup, text, cuts) == ("", "So: {oops} and more", [])
 
 
+def test_a_response_template_makes_no_call_of_one_that_is_cut_off():
+    calls = {
+        "open_pattern": r"CALL (?P<name>\w+):",
+        "close": ";",
+        "content": "kv-lines",
+        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+    }
+    fields = RESPONSE_TEMPLATE["fields"] | {"tool_calls": calls}
+    markup = Markup(template=ResponseTemplate(RESPONSE_TEMPLATE | {"fields": fields}, "", []))
+    assert parse(markup, "CALL rm:path: /tmp/a;")[2] == [["rm", '{"path": "/tmp/a"}']]
+    assert parse(markup, "CALL rm:path: /tmp", finish="length") == ("", "path: /tmp", [])
+
+
 def test_transformers_parser_brings_no_torch_into_the_pool():
     check = "import sys, postprocess.markup.templated; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -159,7 +159,10 @@ def test_reasoning_comes_as_its_own_block_and_can_be_turned_off_or_hidden(thinke
         for message in (streamed, claude.messages.create(**ask, thinking=budget | more)):
             thought, answer = message.content
             assert (thought.thinking, answer.text) == (shown, said.content)
-            assert thought.signature
+            turns = [*QUESTION, {"role": "assistant", "content": [thought.to_dict()]}, *QUESTION]
+            jobs = jobs_with(THINKING)
+            [prompt] = jobs.job({"messages": turns, "max_tokens": 1}, MESSAGES).prompts
+            assert f"({said.reasoning})" in jobs.detokenize(prompt.token_ids)
     [answer] = claude.messages.create(**ask, thinking={"type": "disabled"}).content
     assert answer.type == "text"
 

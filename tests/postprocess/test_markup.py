@@ -54,7 +54,7 @@ BOTH = [["f", TRICKY], ["g", "{}"]]
         (Markup(reasoning=THINK, thinking="begun"), "a</think> b", ("a", "b", [])),
         (HERMES, f"<think>{tagged(G)}</think>", (tagged(G), "", [])),
         (HERMES, f"Sure.\n{tagged(F)}\n{tagged(G)}\n", ("", "Sure.", BOTH)),
-        (HERMES, tagged('{"arguments": {"é": 1}, "name": "h"}'), ("", "", [["h", '{"é":1}']])),
+        (HERMES, tagged('{"arguments": {"é": 1}, "name": "h"}'), ("", "", [["h", '{"é": 1}']])),
         (HERMES, tagged('{"name": "f", "arguments": "{}"}'), ("", "", [["f", "{}"]])),
         (HERMES, tagged('{"name": "f"}'), ("", "", [["f", "{}"]])),
         (HERMES, tagged(F[:-1]) + tagged(G), ("", "", BOTH)),

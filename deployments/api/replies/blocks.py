@@ -58,10 +58,6 @@ class Answer:
         # The scores of tokens that have shown nothing yet, such as the start of a character.
         self._unshown: list[TokenLogprob] = []
 
-    @property
-    def has_calls(self) -> bool:
-        return any(block.kind == "call" for block in self.blocks)
-
     def take(self, delta: Delta) -> Iterator[Event]:
         self.last = delta
         self._unshown += delta.logprobs or ()

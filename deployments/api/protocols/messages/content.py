@@ -1,15 +1,22 @@
 """The content blocks of a body's messages, and the chat messages that they make."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from deployments.api.errors import invalid
 from deployments.api.protocols.body import text_or_list
 from deployments.api.requests.fields import Fields
 
 Part = dict[str, Any]
+_SIGNED = "rayloom:"
+
+
+def signature_of(omitted_thinking: str) -> str:
+    """Clients send it back, and so return reasoning to the model that they were not shown."""
+    return _SIGNED + b64encode(omitted_thinking.encode()).decode()
 
 
 def _blocks_of(kinds: Any) -> Any:
@@ -71,6 +78,13 @@ class ThinkingBlock(Fields):
     type: Literal["thinking", "redacted_thinking"]
     # A redacted one has none: it is encrypted for another maker's model.
     thinking: str = ""
+    signature: str = ""
+
+    @model_validator(mode="after")
+    def _restore_omitted(self) -> Self:
+        if not self.thinking and self.signature.startswith(_SIGNED):
+            self.thinking = b64decode(self.signature.removeprefix(_SIGNED)).decode()
+        return self
 
     def as_part(self) -> Part:
         return {"type": "thinking", "thinking": self.thinking}

@@ -1,19 +1,20 @@
 """An answer's blocks as a message's content, and as its stream of events."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import orjson
-from pydantic_core import from_json, to_json
 
 from deployments.api.errors import ApiError
 from deployments.api.protocols.error_shapes import ANTHROPIC_ERRORS
+from deployments.api.protocols.messages.content import signature_of
 from deployments.api.replies.blocks import Block, BlockReply, Event
 from deployments.api.replies.reply import Heading, named_event
 from deployments.transport.job import Job
+from postprocess.markup.arguments import mended_object
 
-# Nothing checks it, but some clients send a thinking block back only if it has one.
-_SIGNATURE = "rayloom"
+_PING = named_event({"type": "ping"})
 # For each kind of block: the type of its deltas, and the key of their text.
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -33,10 +34,14 @@ class MessageReply(BlockReply):
     ) -> None:
         super().__init__(heading, job, is_streamed, parallel_calls)
         self._shows_thinking = shows_thinking
+        self._has_called = False
 
     def whole(self) -> list[bytes]:
         answer = self._answer
-        content = [_content(one, one.text * self._shows(one), _SIGNATURE) for one in answer.blocks]
+        blocks = (self._checked(one) if one.kind == "call" else one for one in answer.blocks)
+        content = [
+            _content(one, one.text * self._shows(one), self._signature(one)) for one in blocks
+        ]
         message = self._message(answer.cached_tokens) | {"content": content} | self._ending()
         return [orjson.dumps(message)]
 
@@ -52,6 +57,28 @@ class MessageReply(BlockReply):
         return [named_event({"type": "message_start", "message": self._message(cached_tokens)})]
 
     def _frames(self, event: Event) -> Iterator[bytes]:
+        if event.block.kind != "call":
+            yield from self._block_frames(event)
+        elif event.change == "closed":
+            block = self._checked(event.block)
+            yield from self._block_frames(Event("opened", block))
+            yield from self._block_frames(Event("grew", block, block.text))
+            yield from self._block_frames(Event("closed", block))
+        else:
+            # A call waits for its end, since the SDKs make a valid call of any valid start.
+            yield _PING
+
+    def _checked(self, call: Block) -> Block:
+        """A call's input must be an object. One that has none can only be given as text."""
+        if (arguments := mended_object(call.text)) is None:
+            return replace(call, kind="text", pieces=[f"{call.name}({call.text})"])
+        self._has_called = True
+        return replace(call, pieces=[arguments])
+
+    def _signature(self, block: Block) -> str:
+        return signature_of("" if self._shows(block) else block.text)
+
+    def _block_frames(self, event: Event) -> Iterator[bytes]:
         block = event.block
 
         def frame(name: str, **fields: Any) -> bytes:
@@ -61,7 +88,8 @@ class MessageReply(BlockReply):
             yield frame("start", content_block=_content(block, "", ""))
         elif event.change == "closed":
             if block.kind == "reasoning":
-                yield frame("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+                signature = self._signature(block)
+                yield frame("delta", delta={"type": "signature_delta", "signature": signature})
             yield frame("stop")
         elif self._shows(block):
             kind, key = _DELTAS[block.kind]
@@ -95,29 +123,15 @@ class MessageReply(BlockReply):
         last = self._answer.last
         if isinstance(last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
-        reason = "tool_use" if self._answer.has_calls else "end_turn"
+        reason = "tool_use" if self._has_called else "end_turn"
         reason = "max_tokens" if last.finish_reason == "length" else reason
         return {"stop_reason": reason, "stop_sequence": None}
 
 
 def _content(block: Block, text: str, signature: str) -> dict[str, Any]:
     if block.kind == "call":
-        call = {"id": f"toolu_{block.id}", "name": block.name, "input": _arguments(text)}
-        return {"type": "tool_use", **call}
+        call = {"id": f"toolu_{block.id}", "name": block.name}
+        return {"type": "tool_use", **call, "input": orjson.Fragment(text or "{}")}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": signature}
     return {"type": "text", "text": text}
-
-
-def _arguments(text: str) -> Any:
-    """They must be an object. Of arguments that were cut off, it has those that are whole."""
-    try:
-        arguments = from_json(text, allow_inf_nan=False, allow_partial=True)
-    except ValueError:  # The model's own broken JSON, which its tool will refuse.
-        return {}
-    # orjson itself writes no integer of over 64 bits.
-    return (
-        orjson.Fragment(to_json(arguments, inf_nan_mode="null"))
-        if isinstance(arguments, dict)
-        else {}
-    )
