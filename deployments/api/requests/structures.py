@@ -41,6 +41,8 @@ class StructuredOutputs(Fields):
     exclude: Annotated[list[_Item], FAIL_FAST] = Field(default_factory=list, max_length=2**16)
     whitespace_pattern: str | None = Field(None, max_length=256)
     disable_additional_properties: bool = False
+    # If not, a keyword of the schema that cannot be enforced is left out, and not refused.
+    strict: bool = True
 
     @property
     def is_catalogue(self) -> bool:
@@ -77,5 +79,5 @@ def any_json_object() -> StructuredOutputs:
     return StructuredOutputs.model_construct(json_object=True)
 
 
-def json_of(schema: dict[str, Any]) -> StructuredOutputs:
-    return StructuredOutputs.model_construct(json_schema=schema)
+def json_of(schema: dict[str, Any], strict: bool = True) -> StructuredOutputs:
+    return StructuredOutputs.model_construct(json_schema=schema, strict=strict)

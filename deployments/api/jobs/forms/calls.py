@@ -26,6 +26,8 @@ _ACROSS_PAIRS = {
     "minProperties",
     "patternProperties",
 }
+_STRING_LIMITS = {"pattern", "format", "minLength", "maxLength", "enum", "const"}
+_STRING_LIMITS |= {"anyOf", "oneOf", "allOf"}
 _ANY_KEY = r"/[\w.-]{1,64}/"
 
 
@@ -60,24 +62,15 @@ def _kind_of(schema: Any, root: Schema) -> ValueKind:
 
 
 def _words_of(schema: Schema) -> list[str]:
-    """The strings that it allows, if it lists them."""
+    """The strings that it allows, if it lists them and has no other limit."""
+    if len(schema.keys() & _STRING_LIMITS) > 1:
+        return []
     words = [schema["const"]] if "const" in schema else schema.get("enum")
     return words if isinstance(words, list) and all(isinstance(one, str) for one in words) else []
 
 
 def _is_free_text(schema: Schema) -> bool:
-    limits = {
-        "pattern",
-        "format",
-        "minLength",
-        "maxLength",
-        "enum",
-        "const",
-        "anyOf",
-        "oneOf",
-        "allOf",
-    }
-    return schema.get("type") == "string" and not schema.keys() & limits
+    return schema.get("type") == "string" and not schema.keys() & _STRING_LIMITS
 
 
 class CallGrammar:
@@ -134,14 +127,15 @@ class CallGrammar:
             raise Unenforceable(f"cannot be enforced at #/{min(other)} in this model's call format")
         before, between, _ = pairs.parts
         separator, kinds = writer.literal(pairs.separator), string_kinds(tool)
-        if "properties" not in schema and schema.get("additionalProperties") is not False:
-            value = self._value(pairs, schema.get("additionalProperties", {}), root, None)
+        other_value = schema.get("additionalProperties", {})
+        if not ("properties" in schema or schema.get("required") or other_value is False):
+            value = self._value(pairs, other_value, root, None)
             pair = f"{writer.literal(before)} {_ANY_KEY} {writer.literal(between)} {value}"
             return f"({pair} ({separator} {pair})*)?"
 
         properties = schema.get("properties", {})
         required = dict.fromkeys(schema.get("required", []))
-        unlisted = {name: True for name in required if name not in properties}
+        unlisted = {name: other_value for name in required if name not in properties}
         spelt = {
             key: f"{writer.literal(before + key + between)} "
             + self._value(pairs, one, root, kinds.get(key))

@@ -43,11 +43,9 @@ class GrammarWriter:
             except Exception as error:  # the converter raises plain Exceptions
                 raise GrammarError(f"is neither Lark nor GBNF: {error!s:.200}") from None
         if wanted.structural_tag is not None:
-            return self._tagged(wanted.structural_tag)
+            return self._tagged(wanted.structural_tag, wanted)
         given = {"type": "object"} if wanted.json_object else wanted.json_schema
-        return self.json(
-            _strictly(given, wanted.disable_additional_properties), wanted.whitespace_pattern
-        )
+        return self.json(_enforceable(given, wanted), wanted.whitespace_pattern)
 
     def after_thinking(self, form: ReasoningFormat, begun: bool, answer: str) -> str:
         gap = self.literal(form.gap) or r"/\n\n?/?"
@@ -92,16 +90,15 @@ class GrammarWriter:
             if piece
         ]
 
-    def _tagged(self, tag: StructuralTag) -> str:
+    def _tagged(self, tag: StructuralTag, wanted: StructuredOutputs) -> str:
         options = []
         for structure in tag.structures:
             begin = structure.begin
             if not (trigger := next((one for one in tag.triggers if begin.startswith(one)), "")):
                 raise GrammarError(f"has no trigger for {begin!r:.50}")
-            rest, body = self.literal(begin.removeprefix(trigger)), _strictly(structure.json_schema)
-            options.append(
-                f"{self.until(trigger)} {rest} {self.json(body)} {self.literal(structure.end)}"
-            )
+            rest = self.literal(begin.removeprefix(trigger))
+            body = self.json(_enforceable(structure.json_schema, wanted), wanted.whitespace_pattern)
+            options.append(f"{self.until(trigger)} {rest} {body} {self.literal(structure.end)}")
         return f"({' | '.join(options)})* {ANYTHING}"
 
     def _part(self, **source: Any) -> str:
@@ -118,7 +115,7 @@ class GrammarWriter:
             raise GrammarError(f"is over the limit of {self._max_bytes} bytes")
 
 
-def _strictly(schema: Any, close_objects: bool = False) -> Schema:
+def _enforceable(schema: Any, wanted: StructuredOutputs) -> Schema:
     if isinstance(schema, str):
         try:
             schema = orjson.loads(schema)
@@ -127,7 +124,7 @@ def _strictly(schema: Any, close_objects: bool = False) -> Schema:
     if not isinstance(schema, dict):
         raise GrammarError("needs a schema that is a JSON object")
     try:
-        return enforceable(schema, strict=True, close_objects=close_objects)
+        return enforceable(schema, wanted.strict, wanted.disable_additional_properties)
     except Unenforceable as error:
         raise GrammarError(f"the schema {error}") from None
 

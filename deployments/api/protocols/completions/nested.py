@@ -42,6 +42,7 @@ class AllowedTools(Fields):
 
 class NamedSchema(Fields):
     json_schema: dict[str, Any] = Field(default_factory=dict, alias="schema")
+    strict: bool = True
 
 
 class PlainFormat(Fields):
@@ -56,7 +57,7 @@ class SchemaFormat(Fields):
     json_schema: NamedSchema
 
     def as_structured(self) -> StructuredOutputs:
-        return json_of(self.json_schema.json_schema)
+        return json_of(self.json_schema.json_schema, self.json_schema.strict)
 
 
 class TagFormat(StructuralTag):

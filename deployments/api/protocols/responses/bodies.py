@@ -118,7 +118,7 @@ class _PromptFields(Body):
         given = self.text.format
         wanted: StructuredOutputs | None
         if isinstance(given, TextOfSchema):
-            wanted = json_of(given.json_schema)
+            wanted = json_of(given.json_schema, given.strict is not False)
         else:
             wanted = any_json_object() if given.type == "json_object" else None
         return Form.only_one({"text": wanted, "structured_outputs": self.structured_outputs})
