@@ -68,8 +68,9 @@ class Items:
         needs_ending = any(isinstance(item, str) for item in items) or any(
             after.startswith(before) for before, after in pairwise(ordered)
         )
-        after_eos = tokens[np.flatnonzero(np.isin(tokens, eos)) + 1]
-        if len(keys) < len(items) or ((after_eos != Catalogue.END) | needs_ending).any():
+        at = np.flatnonzero(np.isin(tokens, eos))
+        ends_an_item = (tokens[at + 1] == Catalogue.END) & (tokens[at - 1] != Catalogue.END)
+        if len(keys) < len(items) or (~ends_an_item | needs_ending).any():
             raise CatalogueError("has an item that the model cannot write")
         starts = np.append(0, np.flatnonzero(tokens == Catalogue.END)[:-1] + 1)
         decoded = encoder.decode(np.frombuffer(keys[0], _KEY).tolist(), skip_special_tokens=False)

@@ -13,6 +13,7 @@ _DATE = (
     "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
     f"|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29"
 )
+_EMAIL_LENGTHS = r"[^@]{1,64}@[^.]{1,63}(\.[^.]{1,63})*"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})"
 
@@ -39,7 +40,7 @@ def _integers(least: int, count: int) -> dict[str, Any]:
 
 FORMATS: dict[str, dict[str, Any]] = {
     **{name: {"format": name} for name in ("duration", "ipv4", "ipv6", "uri")},
-    "email": {"format": "email"} | _matching("[^@]{1,64}@[^@]{1,189}"),
+    "email": {"format": "email", "maxLength": 254} | _matching(_EMAIL_LENGTHS),
     "hostname": {"format": "hostname", "maxLength": 253},
     # These say what a value is for, and any value has their form.
     **{name: {} for name in ("binary", "password", "path", "file-path", "directory-path")},
