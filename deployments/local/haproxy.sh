@@ -6,5 +6,7 @@ sed -i \
   -e "/^frontend http_frontend/,/bind /s|bind .*|bind $RAYLOOM_HAPROXY_BIND|" \
   -e 's|bind \*\{0,1\}:|bind 127.0.0.1:|' \
   -e '/^global$/a stats socket "${HOME}/haproxy" level admin' \
+  -e '/^global$/a crt-base "${HOME}"' \
+  -e '/^global$/a tune.ssl.cachesize 0' \
   "$3"
 exec "$RAYLOOM_HAPROXY" "$@"

@@ -6,8 +6,10 @@ interface, and gives HAProxy no certificate. But it runs any program as HAProxy,
 """
 
 import os
+import re
 import socket
 from collections.abc import Mapping
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,15 @@ from engine.config import StartupError
 _VERIFY = {1: "optional", 2: "required"}
 _PATIENCE_S = 5
 # In the server's home folder. HAProxy wants a certificate and its key in one file.
-_CERTIFICATE, _AUTHORITIES = "certificate.pem", "authorities.pem"
+_CERTIFICATE, _AUTHORITIES, _LIST = "certificate.pem", "authorities.pem", "certificates.list"
+_PEM_CERTIFICATE = re.compile(rb"-----BEGIN [A-Z ]*CERTIFICATE-----.*?-----END [A-Z ]*-----", re.S)
+# Only a full handshake checks a client. So none is resumed, and when an authority is removed, the
+# connections that were open by then take no more requests.
+_CHECKING_AGAIN = (
+    " no-tls-tickets",
+    "tcp-request connection set-var(sess.opened_at) date(0,us)",
+    "http-request reject if { var(sess.opened_at),sub(proc.removed_at) lt 0 }",
+)
 
 
 def uses_haproxy(environment: Mapping[str, str]) -> bool:
@@ -31,11 +41,13 @@ def haproxy_settings(listener: Listener) -> dict[str, str]:
 
     bind = listener.authority
     if listener.ssl_certfile:
-        bind += f' ssl alpn http/1.1 crt "${{HOME}}/{_CERTIFICATE}"'
+        bind += f' ssl alpn http/1.1 crt-list "${{HOME}}/{_LIST}"'
     if listener.ssl_cert_reqs:
         bind += f' ca-file "${{HOME}}/{_AUTHORITIES}" verify {_VERIFY[listener.ssl_cert_reqs]}'
     if listener.ssl_ciphers:
         bind += f" ciphers {listener.ssl_ciphers}"
+    if listener.ssl_cert_reqs and listener.enable_ssl_refresh:
+        bind += r"\n".join(_CHECKING_AGAIN)
     return {
         "RAYLOOM_HAPROXY": os.environ.get("RAY_SERVE_HAPROXY_BINARY_PATH") or get_haproxy_binary(),
         "RAYLOOM_HAPROXY_BIND": bind,
@@ -61,8 +73,10 @@ class Certificates:
 
     def __init__(self, listener: Listener, home: Home) -> None:
         self._listener, self._home = listener, home
-        self._seen = self._read()
-        self._write(self._seen)
+        self._seen = self._in_use = self._read()
+        # HAProxy forgets to check clients once it has renewed a certificate that it knows by no
+        # name, such as one for an IP address. So the list gives it a name.
+        self._write(self._seen | {_LIST: f"{_CERTIFICATE} rayloom\n".encode()})
 
     def refresh(self) -> None:
         """Files that are not valid, such as a new key beside an old certificate, change nothing."""
@@ -72,8 +86,9 @@ class Certificates:
             self._seen = texts
             self._listener.check_tls()
             self._write(texts)
-            for name, text in texts.items():
-                self._tell_haproxy("cert" if name == _CERTIFICATE else "ca-file", name, text)
+            self._seen = {}  # If HAProxy is restarting and does not answer, it is told again.
+            self._tell_haproxy(texts)
+            self._seen = self._in_use = texts
         except (OSError, StartupError) as error:
             log.warning("The TLS files have changed, but the old ones stay in use: %s", error)
         else:
@@ -97,11 +112,22 @@ class Certificates:
             (draft := self._home.folder / f"{name}.draft").write_bytes(text)
             draft.replace(self._home.folder / name)
 
-    def _tell_haproxy(self, kind: str, name: str, text: bytes) -> None:
-        path = str(self._home.folder / name).replace(" ", "\\ ")
-        # An empty line would end the text.
-        lines = b"\n".join(line for line in text.splitlines() if line.strip())
-        answer = self._ask_haproxy(f"set ssl {kind} {path} <<\n".encode() + lines + b"\n")
+    def _tell_haproxy(self, texts: dict[str, bytes]) -> None:
+        self._replace("cert", _CERTIFICATE, [texts[_CERTIFICATE]])
+        if _AUTHORITIES in texts:
+            # One by one, since a command must fit HAProxy's buffer.
+            old = _PEM_CERTIFICATE.findall(self._in_use[_AUTHORITIES])
+            new = _PEM_CERTIFICATE.findall(texts[_AUTHORITIES])
+            self._replace("ca-file", _AUTHORITIES, new)
+            if set(old) - set(new):
+                self._ask_haproxy(b"experimental-mode on; set var proc.removed_at date(0,us)")
+
+    def _replace(self, kind: str, name: str, parts: list[bytes]) -> None:
+        path, answer = str(self._home.folder / name).replace(" ", "\\ "), ""
+        for verb, part in zip(chain(["set"], repeat("add")), parts, strict=False):
+            # An empty line would end the text.
+            lines = b"\n".join(line for line in part.splitlines() if line.strip())
+            answer = self._ask_haproxy(f"{verb} ssl {kind} {path} <<\n".encode() + lines + b"\n")
         answer += self._ask_haproxy(f"commit ssl {kind} {path}".encode())
         if "Success" not in answer:
             raise OSError(f"HAProxy says: {' '.join(answer.split())}")

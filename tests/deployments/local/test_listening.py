@@ -1,6 +1,7 @@
 """Where `rayloom serve` listens. The proxy's tests run the real HAProxy on Serve's own config."""
 
 import contextlib
+import http.client
 import os
 import socket
 import ssl
@@ -66,12 +67,12 @@ def haproxy(listener, tmp_path):
             process.kill()
 
 
-def visit(listener, context):
+def visit(listener, context, session=None):
     """The server's certificate and the cipher, or None if the request is not answered."""
     with (
         contextlib.suppress(ssl.SSLError, ConnectionError),
         socket.create_connection((listener.host, listener.port)) as plain,
-        context.wrap_socket(plain, server_hostname=listener.host) as connection,
+        context.wrap_socket(plain, server_hostname=listener.host, session=session) as connection,
     ):
         connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
         if b" 200 " in connection.recv(99):
@@ -126,6 +127,38 @@ def test_changed_files_are_taken_up_once_they_are_valid(authority, tmp_path_fact
         authority.ca_certs.write_bytes(successor.ca_certs.read_bytes())
         certificates.refresh()
         assert visit(listener, new_client)[0] == second
+
+
+@on_linux
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_a_removed_authoritys_clients_are_shut_out(authority, tmp_path_factory, version):
+    *others, successor = (Authority(tmp_path_factory.mktemp("other")) for _ in range(30))
+    clients = [authority.client(one) for one in (authority, successor, others[0], None)]
+    clients[0].maximum_version = version
+    files = {"ssl_ca_certs": str(authority.ca_certs), "enable_ssl_refresh": True}
+    listener = with_tls(authority, ssl_cert_reqs=2, **files)
+
+    def trust(*signers):
+        authority.ca_certs.write_bytes(b"# Ours\n".join(signers))
+        certificates.refresh()
+        return [bool(visit(listener, client)) for client in clients]
+
+    def status_on(connection):
+        with contextlib.suppress(OSError):
+            connection.request("GET", "/")
+            with connection.getresponse() as answer:
+                return answer.status
+
+    first, *rest = (one.ca_certs.read_bytes() for one in (authority, *others[1:], successor))
+    assert sum(map(len, rest)) > 2**14  # more than HAProxy takes in one command
+    kept = http.client.HTTPSConnection(listener.host, listener.port, context=clients[0])
+    with haproxy(listener, tmp_path_factory.mktemp("h")) as (certificates, _):
+        assert status_on(kept) == 200
+        assert trust(first, *rest) == [True, True, False, False]
+        assert status_on(kept) == 200
+        session = kept.sock.session
+        assert trust(*rest) == [False, True, False, False]
+        assert (status_on(kept), visit(listener, clients[0], session)) == (None, None)
 
 
 @pytest.mark.parametrize(
