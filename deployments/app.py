@@ -83,7 +83,7 @@ def assemble(configs: Sequence[Config], home: Home | None = None) -> serve.Appli
         # So that Serve also tells it when the operator's own has been taken away.
         user_config={},
     )
-    return ingress.bind(entries, engines, pool, pool_id, home)
+    return ingress.bind(entries, engines, pool, pool_id)
 
 
 def reserved_cpus(configs: Sequence[Config]) -> float:

@@ -136,7 +136,7 @@ def _serve(settings: dict[str, Any]) -> None:
             raise StartupError("name a model, as in `rayloom serve MODEL`")
         configs = local_configs(Listener.other_than_its_own(settings))
         with prepared(configs, Listener.parse(settings)) as (drive, home, _):
-            sys.exit(supervise(drive, home, configs[0].shutdown_timeout_s))
+            sys.exit(supervise(drive, home))
     except StartupError as error:
         sys.exit(f"rayloom: {error}")
     except KeyboardInterrupt:

@@ -20,7 +20,7 @@ from deployments.api.served import ServedModel
 from deployments.config import Config
 from deployments.config.models import with_limits
 from deployments.garbage import collect_rarely
-from deployments.local.home import Home
+from deployments.local.draining import SOCKET_VARIABLE
 from deployments.log import log
 from deployments.metrics.reporter import Reporter
 from deployments.model_card import load_preprocessing
@@ -51,7 +51,6 @@ class Ingress:
         engines: list[DeploymentHandle],
         pool: DeploymentHandle | None,
         pool_id: str,
-        home: Home | None,
     ) -> None:
         if sys.platform == "linux" and any(os.environ.get(name) != "1" for name in _FAST_PATH):
             log.warning(
@@ -78,8 +77,8 @@ class Ingress:
         ]
         models = list(map(ServedModel, self._setups, self._dispatchers))
         self._api = Api(models, self._readers, self._reporter)
-        if home is not None:
-            self._drainer = asyncio.create_task(self._drain_when_asked(home))
+        if path := os.environ.get(SOCKET_VARIABLE):
+            self._drainer = asyncio.create_task(self._drain_when_asked(path))
         collect_rarely()
         accept_in_bursts()
         # A replica that joins a running app should not get requests before it has found the
@@ -108,8 +107,9 @@ class Ingress:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD: len(self._api.open_requests) / self._config.ingress_target_requests}
 
-    async def _drain_when_asked(self, home: Home) -> None:
-        incoming, outgoing = await asyncio.open_unix_connection(str(home.drain_socket))
+    async def _drain_when_asked(self, path: str) -> None:
+        incoming, outgoing = await asyncio.open_unix_connection(path)
+        outgoing.write(b"%f" % self._config.shutdown_timeout_s)
         await incoming.read()
         await self._api.open_requests.drain(self._config.shutdown_timeout_s)
         await self._send_last_spans()

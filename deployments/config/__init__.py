@@ -157,7 +157,7 @@ class Config(HttpLimits, PoolConfig, ModelConfig):
     )
     ingress_cpus: float = Field(0.25, ge=0, description="CPUs that Ray reserves for each.")
     shutdown_timeout_s: float = Field(
-        25, ge=0, description="How long `rayloom serve` lets open requests go on after a signal."
+        25, ge=0, description="How long open requests may go on after a signal to stop."
     )
 
     @field_validator("ingress_max_replicas", "engine_max_replicas", "postprocess_max_replicas")

@@ -25,12 +25,3 @@ class Home:
     def haproxy_socket(self) -> Path:
         """HAProxy takes commands on this Unix socket, which `haproxy.sh` names too."""
         return self.folder / "haproxy"
-
-    @property
-    def drain_socket(self) -> Path:
-        """Each ingress replica connects to this Unix socket, and neither side ever sends.
-
-        The supervisor closes its half to ask for a drain. The replica closes the other half when it
-        has drained, or by dying.
-        """
-        return self.folder / "drain"

@@ -7,7 +7,6 @@ only this process, and every process of the server can be found by that session,
 import contextlib
 import multiprocessing
 import os
-import selectors
 import shutil
 import signal
 import socket
@@ -21,23 +20,20 @@ from typing import NoReturn
 
 import psutil
 
+from deployments.local.draining import drain, listen_in
 from deployments.local.home import Home
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# For the last events of the streams to be written, beyond the time that the replicas have.
-_SLACK_S = 2.0
-# For HAProxy to pass those events on.
-_FLUSH_S = 0.3
 
 
-def supervise(drive: Callable[[], None], home: Home, shutdown_timeout_s: float) -> int:
+def supervise(drive: Callable[[], None], home: Home) -> int:
     """Run `drive` until it ends or a signal comes. Returns the exit status."""
     with running(drive, home) as (driver, listener):
         try:
             driver.join()
         except KeyboardInterrupt:
             with contextlib.suppress(KeyboardInterrupt):
-                _drain(listener, shutdown_timeout_s)
+                drain(listener)
             return 0
         if (status := driver.exitcode) and status < 0:
             print(f"rayloom: Ray's driver was killed by signal {-status}", file=sys.stderr)
@@ -49,7 +45,7 @@ def running(
     drive: Callable[[], None], home: Home
 ) -> Iterator[tuple[multiprocessing.Process, socket.socket]]:
     """Gives the driver, and the socket that the ingress replicas connect to. Then ends them all."""
-    listener = socket.create_server(str(home.drain_socket), family=socket.AF_UNIX, backlog=4096)
+    listener = listen_in(home.folder)
     driver = multiprocessing.Process(target=_run_in_own_session, args=(drive, home))
     try:
         for number in _STOP_SIGNALS:
@@ -63,26 +59,6 @@ def running(
             driver.kill()
             _end_session(driver.pid)
         listener.close()
-
-
-def _drain(listener: socket.socket, seconds: float) -> None:
-    listener.setblocking(False)
-    with selectors.DefaultSelector() as replicas:
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                connection, _ = listener.accept()
-                replicas.register(connection, selectors.EVENT_READ)
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_WR)
-        if not replicas.get_map():
-            return
-        note = f"Stopping. Open requests have {seconds:g} s to end. Signal again to stop at once."
-        print(note, file=sys.stderr, flush=True)
-        deadline = time.monotonic() + seconds + _SLACK_S
-        while replicas.get_map() and (left := deadline - time.monotonic()) > 0:
-            for drained, _ in replicas.select(left):
-                replicas.unregister(drained.fileobj)
-    time.sleep(_FLUSH_S)
 
 
 def _run_in_own_session(drive: Callable[[], None], home: Home) -> NoReturn:

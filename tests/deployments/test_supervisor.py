@@ -17,7 +17,7 @@ def drive():
     print("started", flush=True)
     vital.wait()  # The real driver too gives up when one of Ray's processes dies.
 
-supervise(drive, Home(pathlib.Path(sys.argv[1])), 0)
+supervise(drive, Home(pathlib.Path(sys.argv[1])))
 """
 
 
