@@ -30,7 +30,7 @@ applications:
     args:
       model: Qwen/Qwen3-8B
       max_model_len: 16384
-      # The app is built on a node that may have no GPU, where auto would mean cpu.
+      # The cluster may have no GPU yet when the app is built.
       device: cuda
       ingress_replicas: 2
       ingress_max_replicas: 16

@@ -1,11 +1,14 @@
 """Builds the Serve application. `deployments.app:build` is a public import path."""
 
+import os
 import pickle
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import ray
 from ray import serve
 
 from deployments.config import Config
@@ -16,6 +19,7 @@ from deployments.engines.replica import Engine
 from deployments.ingress import Ingress, ModelEntry
 from deployments.local.home import Home
 from deployments.model_card import read_model
+from deployments.pinning import pinned
 from deployments.postprocess import Postprocess
 from deployments.scaling import by_load
 from deployments.transport.endpoint import PEER_TIMEOUT_S
@@ -39,7 +43,20 @@ def build(args: dict[str, Any]) -> serve.Application:
 def with_device_chosen(config: Config) -> Config:
     if config.device != "auto":
         return config
-    return config.model_copy(update={"device": choose_device(config).type})
+    nodes = [node for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
+    if len(nodes) <= 1 and not _is_on_a_cluster():
+        return config.model_copy(update={"device": choose_device(config).type})
+    # The node that builds the app is not where the engines will run.
+    if not any(node["Resources"].get("GPU") for node in nodes):
+        raise StartupError("set device to cuda or cpu: this cluster shows no GPU, but may get some")
+    return config.model_copy(update={"device": "cuda"})
+
+
+def _is_on_a_cluster() -> bool:
+    """It may have only its head so far. KubeRay sets the variable, and `ray up` writes the file."""
+    launcher_file = Path.home() / "ray_bootstrap_config.yaml"
+    is_launched = launcher_file.is_file() and "node_types" in launcher_file.read_text()
+    return is_launched or "RAY_CLUSTER_NAME" in os.environ
 
 
 def assemble(configs: Sequence[Config], home: Home | None = None) -> serve.Application:
@@ -63,6 +80,7 @@ def assemble(configs: Sequence[Config], home: Home | None = None) -> serve.Appli
             engine_deployment(config, engine_name(config, configs)).bind(
                 config.only(EngineReplicaConfig),
                 card.model_id,
+                card.digests,
                 ModelLabel(card.name, card.tool_format),
                 card.vision,
                 packed_tokens,
@@ -106,7 +124,7 @@ def _read_entry(config: Config, is_alone: bool, is_local: bool) -> tuple[ModelEn
     """On a cluster, only the engines' own nodes download the weights."""
     config = config.with_key_from_environment().with_gpu_memory_shared()
     try:
-        card, tokenizer = read_model(config)
+        card, tokenizer = read_model(config := pinned(config))
         runner = "pooling" if card.embedding else "generate"
         config = with_device_chosen(config).model_copy(update={"runner": runner})
         if is_local:

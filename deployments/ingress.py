@@ -24,6 +24,7 @@ from deployments.local.draining import SOCKET_VARIABLE
 from deployments.log import log
 from deployments.metrics.reporter import Reporter
 from deployments.model_card import load_preprocessing
+from deployments.pinning import refuse_changed_files
 from deployments.scaling import LOAD
 from deployments.tokenizer import load_tokenizer
 from deployments.transport.dispatcher import Dispatcher
@@ -134,6 +135,7 @@ def _load(entry: ModelEntry) -> ModelSetup:
     config, card, packed_tokens = entry
     # The node that built the app may have lacked the variable.
     config = config.with_key_from_environment()
+    refuse_changed_files(card.digests)
     encoder, family = load_preprocessing(config, load_tokenizer(config))
     return ModelSetup(
         config=config, card=card, encoder=encoder, family=family, packed_tokens=packed_tokens

@@ -1,7 +1,9 @@
 """Reads the `ModelCard`, once when the app is built, and loads what prepares prompts."""
 
+import hashlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 from pydantic import ValidationError
@@ -13,8 +15,8 @@ from deployments.config import Config
 from deployments.garbage import collection_paused
 from deployments.log import log
 from deployments.tokenizer import load_tokenizer
-from engine.config import StartupError
-from engine.messages import Catalogue
+from engine.config import LoraModule, StartupError
+from engine.messages import Adapter, Catalogue
 from engine.models.checkpoints.files import one_line, read_json
 from engine.models.checkpoints.overrides import read_config_fields
 from preprocess.families import family_of
@@ -27,12 +29,18 @@ with collection_paused():
 
     from deployments.api.jobs.chats import Chats
     from deployments.chat_settings import check_chat_settings, read_chat_template
+    from deployments.pinning import folder_digests
     from engine.embedding.recipe import gives_embeddings, read_recipe
     from engine.layers.adapters import MatrixShape
     from engine.models.draft import draft_config
     from engine.models.info import ModelInfo, read_info
     from engine.models.loading import adapter_shapes
     from engine.models.peft import PeftAdapter
+
+_IDENTIFYING_KEYS = (
+    *("model", "revision", "tokenizer", "tokenizer_revision"),
+    *("dtype", "kv_cache_dtype", "quantization", "hf_overrides"),
+)
 
 
 def load_preprocessing(
@@ -90,16 +98,18 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     encoder, family = load_preprocessing(config, tokenizer)
     check_chat_settings(config, encoder.response_template)
     is_wrapper = hasattr(info.source, "vision_config")
+    shapes = _adapter_shapes(config, info)
     card = ModelCard(
         name=config.model_names[0],
-        model_id=_model_id(config, info.max_model_len),
+        **_identity(config, info.max_model_len),
         vocab_size=info.vocab_size,
         max_model_len=info.max_model_len,
         eos_token_ids=tuple(eos),
         defaults=defaults,
         vision=family.spec if family else None,
         missing_tower=None if family or not is_wrapper else info.source.model_type,
-        adapter_shapes=_check_adapters(config, info),
+        adapter_shapes=shapes,
+        adapters={one.name: _read_adapter(config, one, shapes) for one in config.lora_modules},
         chat_template=read_chat_template(config),
         catalogues={
             name: _read_catalogue(name, Path(path), encoder, info.vocab_size, eos)
@@ -117,19 +127,20 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     return replace(card, tool_format=dialect.tool_format), tokenizer
 
 
-def _check_adapters(config: Config, info: ModelInfo) -> dict[str, MatrixShape]:
-    """Returns the matrices that an adapter may change."""
+def _adapter_shapes(config: Config, info: ModelInfo) -> dict[str, MatrixShape]:
     if not (config.takes_adapters and info.native):
         return {}
     if config.lora_dir and not Path(config.lora_dir).is_dir():
         raise StartupError(f"lora_dir: there is no folder {config.lora_dir!r}")
-    shapes = adapter_shapes(config, info.native)
-    for module in config.lora_modules:
-        try:
-            PeftAdapter(config, module.path, shapes)
-        except StartupError as error:
-            raise StartupError(f"the adapter {module.name!r}: {error}") from error
-    return shapes
+    return adapter_shapes(config, info.native)
+
+
+def _read_adapter(config: Config, module: LoraModule, shapes: dict[str, MatrixShape]) -> Adapter:
+    try:
+        digest = PeftAdapter(config, module.path, shapes, module.revision).digest()
+    except StartupError as error:
+        raise StartupError(f"the adapter {module.name!r}: {error}") from error
+    return Adapter(module.name, module.path, digest, module.revision)
 
 
 def _read_embedding_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
@@ -138,7 +149,7 @@ def _read_embedding_model(config: Config) -> tuple[ModelCard, TokenizersBackend]
     recipe = read_recipe(config)
     card = ModelCard(
         name=config.model_names[0],
-        model_id=_model_id(config, recipe.max_model_len, recipe.modes, recipe.normalizes),
+        **_identity(config, recipe.max_model_len, recipe.modes, recipe.normalizes),
         vocab_size=recipe.source.get_text_config().vocab_size,
         max_model_len=recipe.max_model_len,
         embedding=EmbeddingCard(
@@ -158,9 +169,13 @@ def _embedding_encoder(config: Config, tokenizer: TokenizersBackend) -> PromptEn
     )
 
 
-def _model_id(config: Config, *particulars: object) -> str:
-    sources = config.model, config.revision, config.tokenizer, config.load_format == "dummy"
-    return repr((*sources, *particulars, config.hf_overrides))
+def _identity(config: Config, *particulars: object) -> dict[str, Any]:
+    """The card's fields that tell these weights from any others."""
+    digests = folder_digests(config)
+    settings = [getattr(config, key) for key in _IDENTIFYING_KEYS]
+    of_folders = hashlib.sha256("".join(digests.values()).encode()).hexdigest() if digests else None
+    model_id = repr((*settings, of_folders, config.load_format == "dummy", *particulars))
+    return {"model_id": model_id, "digests": digests}
 
 
 def _read_catalogue(

@@ -1,5 +1,7 @@
 """Loads a model's tokenizer, or says why it cannot be used."""
 
+from huggingface_hub import constants as hub
+
 from deployments.config import Config
 from deployments.garbage import collection_paused
 from engine.config import StartupError
@@ -14,6 +16,9 @@ def load_tokenizer(config: Config) -> TokenizersBackend:
     options = config.hub_options
     if config.tokenizer or config.tokenizer_revision:
         options["revision"] = config.tokenizer_revision
+    # transformers lists a repository's files without passing `token` on.
+    was_off = hub.HF_HUB_DISABLE_IMPLICIT_TOKEN
+    hub.HF_HUB_DISABLE_IMPLICIT_TOKEN = was_off or not config.hf_token
     try:
         # Where mistral-common is installed, transformers prefers it to `tokenizers`.
         tokenizer = AutoTokenizer.from_pretrained(source, mistral_format=False, **options)
@@ -21,6 +26,8 @@ def load_tokenizer(config: Config) -> TokenizersBackend:
             tokenizer = TokenizersBackend.from_pretrained(source, **options)
     except Exception as error:  # each tokenizer class fails in its own way
         raise StartupError(f"cannot load the tokenizer of {source!r}: {one_line(error)}") from error
+    finally:
+        hub.HF_HUB_DISABLE_IMPLICIT_TOKEN = was_off
     if not isinstance(tokenizer, TokenizersBackend):
         raise StartupError(
             f"the tokenizer {type(tokenizer).__name__} has no `tokenizers` back end; "

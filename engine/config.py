@@ -68,6 +68,7 @@ class LoraModule(BaseModel):
     name: str = Field(min_length=1)
     # A PEFT folder, or a name on the hub.
     path: str = Field(min_length=1)
+    revision: str | None = None
     # vLLM only shows it. An adapter's parent is the model that it is served on.
     base_model_name: str | None = None
 

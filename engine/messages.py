@@ -128,8 +128,10 @@ class Adapter:
     name: str
     # A folder, or a name on the hub.
     path: str
-    # It changes when the files do, so that an engine reads them anew.
-    version: str = ""
+    # Of its files. An engine that finds others there fails the request.
+    digest: bytes
+    # The commit of one on the hub.
+    revision: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from deployments.api.requests.sampling import ModelDefaults
-from engine.messages import Catalogue, VisionSpec
+from engine.messages import Adapter, Catalogue, VisionSpec
 
 if TYPE_CHECKING:
     from engine.layers.adapters import MatrixShape
@@ -22,10 +22,12 @@ class EmbeddingCard:
 @dataclass(frozen=True)
 class ModelCard:
     name: str
-    # Replicas work together only if this is the same, which it is for the same model and context.
+    # Replicas work together only if this is the same, which it is for the same weights and context.
     model_id: str
     vocab_size: int
     max_model_len: int
+    # Of the files of a model in a folder, by their paths.
+    digests: dict[str, str] = field(default_factory=dict)
     # Set for a model that gives embeddings. The rest is for one that generates.
     embedding: EmbeddingCard | None = None
     # Its place among the models whose vocabularies the pool has.
@@ -39,6 +41,8 @@ class ModelCard:
     missing_tower: str | None = None
     # The matrices that an adapter may change.
     adapter_shapes: "dict[str, MatrixShape]" = field(default_factory=dict)
+    # Those of `lora_modules`, by name.
+    adapters: dict[str, Adapter] = field(default_factory=dict)
     # What the config's files hold, since a replica's node may not have those.
     chat_template: str | None = None
     catalogues: dict[str, Catalogue] = field(default_factory=dict)

@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 from pydantic import BaseModel, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 
 from deployments.config.limits import HttpLimits, ModelLimits
-from deployments.config.replicas import EngineReplicaConfig, PoolConfig, usable_cores
+from deployments.config.replicas import EngineReplicaConfig, PoolConfig
 from deployments.from_vllm.settings import in_our_terms
 from engine.config import StartupError
+from engine.container import usable_cores
 
 _Slice = TypeVar("_Slice", bound=BaseModel)
 

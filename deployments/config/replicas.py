@@ -1,8 +1,5 @@
 """The slices of the config that the engines and the pool get. They see no other key."""
 
-import os
-import sys
-
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from engine.config import EngineConfig
@@ -11,10 +8,6 @@ from engine.config import EngineConfig
 RANK_TIMEOUT_S = 20.0
 # Ray takes no bundle that asks for nothing.
 _FEWEST_CPUS_OF_A_RANK = 0.01
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class EngineReplicaConfig(EngineConfig):

@@ -14,9 +14,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig, usable_cores
+from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig
 from deployments.garbage import collect_rarely, collection_paused
 from deployments.log import log
+from engine.container import usable_cores
 from engine.messages import VisionSpec
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from deployments.engines.log_lines import ModelLabel
 from deployments.engines.rank import FollowerActor, Placement, reserved_gpus
 from deployments.local.home import Home
 from deployments.log import log
+from deployments.pinning import refuse_changed_files
 from deployments.transport.host import ActorHost
 from engine.config import StartupError
 from engine.messages import VisionSpec
@@ -28,6 +30,7 @@ class Engine(ActorHost):
         self,
         config: EngineReplicaConfig,
         model_id: str,
+        digests: Mapping[str, str],
         label: ModelLabel,
         vision: VisionSpec | None,
         packed_tokens: bytes,
@@ -36,6 +39,7 @@ class Engine(ActorHost):
         self._followers: list[Any] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         try:
+            await asyncio.to_thread(refuse_changed_files, digests)
             placement = await self._place_ranks(config, home)
             await asyncio.gather(
                 self._launch(

@@ -13,6 +13,7 @@ from engine.check import steps
 from engine.check.floor import Floor
 from engine.check.followers import with_followers
 from engine.config import EngineConfig, StartupError
+from engine.container import usable_cores
 from engine.execution.executor import LocalExecutor
 from engine.execution.runner import Runner
 from engine.execution.sharded import ShardedExecutor
@@ -83,7 +84,8 @@ def _check_machine(config: EngineConfig, report: Report) -> torch.device:
     else:
         if config.device == "cuda" or (config.device == "auto" and listed_gpus()):
             report.add("driver", Verdict(False, why_no_gpu()))
-        target, threads = host_target(), torch.get_num_threads()
+        target, threads = host_target(), min(torch.get_num_threads(), usable_cores())
+        torch.set_num_threads(threads)
         report.note(
             "processor", f"{target.cpu}, {threads} threads of {target.lanes} lanes, {software}"
         )

@@ -20,9 +20,9 @@ class AdapterLoader:
         # On a stream of their own, the copies hold up no step.
         self._stream = torch.cuda.Stream() if device.type == "cuda" else None
         # By slot, the loads that no step has used yet.
-        self._loads: dict[int, Future[bytes]] = {}
+        self._loads: dict[int, Future[None]] = {}
 
-    def load(self, slot: int, adapter: Adapter) -> Future[bytes]:
+    def load(self, slot: int, adapter: Adapter) -> Future[None]:
         self._loads[slot] = self._thread.submit(self._load, slot, adapter, Milestone(self._device))
         return self._loads[slot]
 
@@ -32,11 +32,12 @@ class AdapterLoader:
             self._loads.pop(slot).result()
 
     @torch.inference_mode()
-    def _load(self, slot: int, adapter: Adapter, earlier_steps: Milestone) -> bytes:
-        factors, digest = PeftAdapter(self._config, adapter.path, self._store.shapes).read()
+    def _load(self, slot: int, adapter: Adapter, earlier_steps: Milestone) -> None:
+        files = PeftAdapter(self._config, adapter.path, self._store.shapes, adapter.revision)
+        factors = files.read(adapter.digest)
         if self._stream is None:
             self._store.write(slot, factors)
-            return digest
+            return
         # A new thread starts on GPU 0, whichever its rank has.
         torch.cuda.set_device(self._stream.device)
         # They may still use the slot's last adapter, for KV that goes into the prefix cache.
@@ -44,4 +45,3 @@ class AdapterLoader:
         with torch.cuda.stream(self._stream):
             self._store.write(slot, factors)
         self._stream.synchronize()
-        return digest

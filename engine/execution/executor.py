@@ -50,7 +50,7 @@ class LocalExecutor:
     def submit_forward(self, plan: StepPlan) -> PendingForward:
         return self.runner.launch_forward(plan)
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> Future[bytes]:
+    def load_adapter(self, slot: int, adapter: Adapter) -> Future[None]:
         return self.runner.load_adapter(slot, adapter)
 
     @torch.inference_mode()

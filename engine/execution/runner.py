@@ -132,7 +132,7 @@ class Runner:
         finally:
             self._graphs, self._cpu_graph = graphs
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> Future[bytes]:
+    def load_adapter(self, slot: int, adapter: Adapter) -> Future[None]:
         assert self.adapter_loader is not None
         return self.adapter_loader.load(slot, adapter)
 

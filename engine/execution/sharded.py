@@ -57,7 +57,7 @@ class ShardedExecutor(LocalExecutor):
 
         return LaunchedForward(forward.ready, finish)
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> Future[bytes]:
+    def load_adapter(self, slot: int, adapter: Adapter) -> Future[None]:
         self._group.announce((_Call.LOAD_ADAPTER, (slot, adapter)))
         return super().load_adapter(slot, adapter)
 

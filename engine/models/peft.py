@@ -2,13 +2,14 @@
 
 import hashlib
 import io
+import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -25,7 +26,7 @@ from engine.layers.adapters import (
     rank_limit,
 )
 from engine.layers.context import Shape
-from engine.models.checkpoints.files import MissingFile, model_file, read_json
+from engine.models.checkpoints.files import MissingFile, model_file
 from engine.models.checkpoints.weights import blaming, shapes_in
 from engine.models.loading import TEXT_MODELS
 
@@ -78,13 +79,20 @@ class _Pair(NamedTuple):
 class PeftAdapter:
     """Making one reads only the config and the tensors' shapes, and checks those."""
 
-    def __init__(self, config: EngineConfig, path: str, shapes: Mapping[str, MatrixShape]) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        path: str,
+        shapes: Mapping[str, MatrixShape],
+        revision: str | None = None,
+    ) -> None:
         """`path` is a folder or a hub name, and `shapes` is as in the model's `AdapterStore`."""
         # A folder that has gone must not be looked for on the hub.
         if Path(path).is_absolute() and not Path(path).is_dir():
             raise StartupError(f"there is no folder {path!r}")
-        location = config.model_copy(update={"model": path, "revision": None})
-        self._scaling = _read_scaling(read_json(location, CONFIG_FILE))
+        location = config.model_copy(update={"model": path, "revision": revision})
+        self._config_text = model_file(location, CONFIG_FILE).read_bytes()
+        self._scaling = _read_scaling(self._config_text)
         self._file, self._shapes = _weights_file(location), shapes
         with blaming(self._file):
             self._stored = dict(shapes_in(self._file))
@@ -96,8 +104,12 @@ class PeftAdapter:
                 raise StartupError(f"{module} has rank {pair.rank}, and max_lora_rank is {limit}")
             self._pairs[name].append(pair)
 
-    def read(self) -> tuple[Mapping[str, Callable[[], Factors]], bytes]:
-        """What makes each matrix's factors, and a digest that only equal adapters share."""
+    def digest(self) -> bytes:
+        with blaming(self._file), self._file.open("rb") as weights:
+            return digest_of(self._config_text, weights)
+
+    def read(self, digest: bytes) -> Mapping[str, Callable[[], Factors]]:
+        """What makes each matrix's factors, if the files are still those that had this digest."""
         with blaming(self._file):
             # Not mapped, or overwriting the file meanwhile would end this process.
             data = self._file.read_bytes()
@@ -105,12 +117,10 @@ class PeftAdapter:
                 tensors = safetensors.torch.load(data)
             else:
                 tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        if {name: tuple(one.shape) for name, one in tensors.items()} != self._stored:
-            raise StartupError(f"{self._file.name} was changed while it was read")
-        digest = hashlib.sha256(data)
-        digest.update(self._scaling.model_dump_json().encode())
-        makers = {name: partial(self._factors, name, tensors) for name in self._pairs}
-        return makers, digest.digest()
+        shapes = {name: tuple(one.shape) for name, one in tensors.items()}
+        if shapes != self._stored or digest_of(self._config_text, io.BytesIO(data)) != digest:
+            raise StartupError("its files have changed since the request came")
+        return {name: partial(self._factors, name, tensors) for name in self._pairs}
 
     def _place(self, module: str, a: str, b: str) -> tuple[str, _Pair]:
         """The matrix that a module's tensors are for."""
@@ -158,7 +168,15 @@ class PeftAdapter:
         return Factors(a.flatten(1, 2), b.view(experts, outputs, -1))
 
 
-def _read_scaling(fields: Any) -> _Scaling:
+def digest_of(config_text: bytes, weights: io.BufferedIOBase) -> bytes:
+    return hashlib.file_digest(weights, lambda: hashlib.sha256(config_text)).digest()
+
+
+def _read_scaling(config_text: bytes) -> _Scaling:
+    try:
+        fields = json.loads(config_text)
+    except ValueError as error:
+        raise StartupError(f"cannot read {CONFIG_FILE}: {error}") from error
     if not isinstance(fields, dict):
         raise StartupError(f"{CONFIG_FILE} is not a JSON object")
     refused = [name for name in _LACKING if fields.get(name)]

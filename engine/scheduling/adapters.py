@@ -25,8 +25,7 @@ _PAUSE_S = 0.002
 class _Slot:
     index: int
     adapter: Adapter | None = None
-    loading: futures.Future[bytes] | None = None
-    digest: bytes = b""
+    loading: futures.Future[None] | None = None
     num_holders: int = 0
     is_closed: bool = False
     released_at: float = 0.0
@@ -47,7 +46,7 @@ class AdapterTable:
         # The sequences of each adapter by id. The adapter that has waited longest comes first.
         self._waiting: dict[Adapter, dict[int, Sequence]] = {}
         self._has_changed = False
-        self.loads: list[futures.Future[bytes]] = []
+        self.loads: list[futures.Future[None]] = []
 
     @property
     def has_work(self) -> bool:
@@ -88,7 +87,6 @@ class AdapterTable:
             return []
         adapter, load, slot.loading = slot.adapter, slot.loading, None
         if (error := load.exception()) is None:
-            slot.digest = load.result()
             return []
         _log.error("The adapter %r cannot be loaded: %s", adapter.name, error)
         slot.adapter, slot.released_at = None, 0.0
@@ -99,7 +97,7 @@ class AdapterTable:
         for slot in self._slots:
             if slot.adapter and not (slot.loading or slot.is_closed):
                 for sequence in self._waiting.pop(slot.adapter, {}).values():
-                    sequence.adapter_slot, sequence.adapter_digest = slot.index, slot.digest
+                    sequence.adapter_slot = slot.index
                     slot.num_holders += 1
                     granted.append(sequence)
         return granted

@@ -43,9 +43,8 @@ class Sequence:
     # Meaningful only while it is prefilling or decoding.
     slot: int = -1
     grammar: GrammarState | None = None
-    # Set once its adapter is on the device. The digest is of the weights that were loaded.
+    # Set once its adapter is on the device.
     adapter_slot: int | None = None
-    adapter_digest: bytes = b""
     # A hash for each full block of `tokens`. The `KVManager` works them out as it needs them.
     prefix_hashes: list[bytes] = field(default_factory=list)
     # How much of its prompt was in the prefix cache when it was first admitted.

@@ -44,8 +44,8 @@ class Executor(Protocol):
     def submit_forward(self, plan: StepPlan) -> PendingForward:
         """As `submit`, for a step whose masks depend on the result of the one before it."""
 
-    def load_adapter(self, slot: int, adapter: Adapter) -> Future[bytes]:
-        """Start to fill an adapter slot, which no plan may name meanwhile. Gives a digest of it."""
+    def load_adapter(self, slot: int, adapter: Adapter) -> Future[None]:
+        """Start to fill an adapter slot, which no plan may name meanwhile."""
 
     def run_draft(self, plans: list[StepPlan]) -> list[StepResult]:
         """Run these steps of the draft model, and wait for them."""

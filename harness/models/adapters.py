@@ -7,6 +7,15 @@ import torch
 from safetensors.torch import save_file
 
 from engine.messages import Adapter
+from engine.models.peft import CONFIG_FILE, digest_of
+
+
+def adapter_in(folder):
+    [weights] = folder.glob("adapter_model.*")
+    with weights.open("rb") as file:
+        return Adapter(
+            folder.name, str(folder), digest_of((folder / CONFIG_FILE).read_bytes(), file)
+        )
 
 
 def save_adapter(base, folder, seed=0, strength=0.3, **options):
@@ -26,7 +35,7 @@ def save_adapter(base, folder, seed=0, strength=0.3, **options):
     # Not its config, which has a set of names in another order each time.
     weights = (folder / "adapter_model.safetensors").read_bytes()
     tuned.identity = base.identity, weights, repr(sorted(options.items()))
-    tuned.adapter = Adapter(folder.name, str(folder))
+    tuned.adapter = adapter_in(folder)
     return tuned
 
 
@@ -36,7 +45,7 @@ def save_tensors(folder, tensors, **fields):
     named = {f"base_model.model.{name}": one.contiguous() for name, one in tensors.items()}
     save_file(named, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | fields))
-    return Adapter(folder.name, str(folder))
+    return adapter_in(folder)
 
 
 def save_zero_adapter(config, folder):

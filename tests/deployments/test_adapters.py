@@ -72,6 +72,14 @@ def test_the_model_field_picks_the_adapter_on_every_route(shared, small_model, t
     assert {chat.model, response.model, message.model} == {"team/fixed"}
 
 
+def test_a_folder_of_lora_modules_is_served_as_it_is_too(small_model, tuned, tmp_path):
+    folder = shutil.copytree(tuned[0].adapter.path, tmp_path / "a")
+    pipeline = Pipeline(small_model.name, keys={"lora_modules": [f"a={folder}"]})
+    for reference in tuned[:2]:
+        shutil.copytree(reference.adapter.path, folder, dirs_exist_ok=True)
+        assert tokens_of(pipeline, "a") == reference.greedy(PROMPT, 9)
+
+
 def test_a_folder_is_served_as_it_is_at_each_request(shared, tuned, lora_dir):
     async def one_replica_throughout():
         api, [actors] = app_of([shared])
@@ -175,7 +183,7 @@ def test_a_request_keeps_its_adapter_on_the_next_engine(shared, tuned):
 
 def test_routing_tells_adapters_apart_and_knows_one_by_a_short_prompt():
     prompt = request(range(40), 1).prompt
-    adapters = None, Adapter("a", "/a"), Adapter("b", "/b"), Adapter("a", "/a", "newer")
+    adapters = None, Adapter("a", "/a", b"1"), Adapter("b", "/b", b"1"), Adapter("a", "/a", b"2")
     hashes = [hash_prefixes(with_adapter(prompt, adapter)) for adapter in adapters]
     assert len({one for some in hashes for one in some}) == sum(map(len, hashes))
     assert hash_prefixes(with_adapter(prompt[:2], adapters[1])) == hashes[1][:1]

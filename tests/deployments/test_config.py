@@ -3,14 +3,17 @@ import re
 import shutil
 
 import pytest
+import torch
 import yaml
 
 from deployments import cli
 from deployments.api.routes import ROUTES
+from deployments.app import with_device_chosen
 from deployments.config import Config
 from deployments.local.environment import serve_settings
 from deployments.local.listener import Listener
 from deployments.model_card import read_model
+from deployments.pinning import refuse_changed_files
 from engine.config import StartupError
 from harness.models.text import SMOLLM
 from harness.serving.server import ROOT
@@ -144,3 +147,40 @@ def test_an_unusable_key_stops_the_start_and_is_not_shown(problem, key, monkeypa
 def test_a_list_of_no_keys_does_not_open_the_server(nothing):
     with pytest.raises(StartupError, match="a key may not be empty"):
         Config.parse({"model": "m", "api_key": nothing})
+
+
+@pytest.mark.parametrize("changed", ["*.safetensors", "tokenizer.json", "config.json"])
+def test_a_replica_refuses_a_folder_that_changed_after_the_build(small_model, tmp_path, changed):
+    config = Config(model=str(folder := shutil.copytree(small_model.name, tmp_path / "model")))
+    card, _ = read_model(config)
+    (folder / "results.json").write_text("{}")
+    refuse_changed_files(card.digests)
+    assert read_model(config)[0].model_id == card.model_id
+
+    file = max(folder.glob(changed), key=lambda one: one.stat().st_size)
+    data = file.read_bytes()
+    file.write_bytes(data + b" " if file.suffix == ".json" else data[:-9999] + bytes(9999))
+    with pytest.raises(StartupError, match=f"{file.name} has changed since the app was built"):
+        refuse_changed_files(card.digests)
+    assert read_model(config)[0].model_id != card.model_id
+
+
+@pytest.mark.parametrize(
+    ("resources", "variable", "device"),
+    [
+        ([{"CPU": 2}], None, "cuda" if torch.cuda.is_available() else "cpu"),
+        ([{"CPU": 2}, {"CPU": 8, "GPU": 1}], None, "cuda"),
+        ([{"CPU": 2}, {"CPU": 8}], None, None),
+        ([{"CPU": 2}], "RAY_CLUSTER_NAME", None),
+    ],
+)
+def test_auto_goes_by_the_clusters_gpus_or_asks(resources, variable, device, monkeypatch):
+    nodes = [{"Alive": True, "Resources": one} for one in resources]
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    monkeypatch.setattr("ray.nodes", lambda: [*nodes, {"Alive": False, "Resources": {"GPU": 1}}])
+    monkeypatch.setenv(variable or "UNRELATED", "1")
+    if device:
+        assert with_device_chosen(Config(model="m")).device == device
+    else:
+        with pytest.raises(StartupError, match="set device to cuda or cpu"):
+            with_device_chosen(Config(model="m"))

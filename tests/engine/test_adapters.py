@@ -11,7 +11,7 @@ from engine.layers.adapters import AdapterStore
 from engine.messages import Finish
 from harness.engine.beams import assert_same_beams, scored, search
 from harness.engine.driving import assert_every_row_equals, generate, random_prompts, request, start
-from harness.models.adapters import save_adapter, save_tensors
+from harness.models.adapters import adapter_in, save_adapter, save_tensors
 from tests.engine.sharding.test_models import HEADS
 from tests.engine.sharding.threads import sharded
 from tests.families import FAMILIES, WRAPPERS, save_family
@@ -142,7 +142,20 @@ def test_the_prefix_cache_goes_by_an_adapters_weights(tiny_llama, tuned, tmp_pat
     assert [hits_for(tiny_llama, None), hits_for(tuned[0], changing)] == [0, 0]
     assert [hits_for(tuned[0], changing), hits_for(tuned[0], tuned[0].adapter)] == [32, 32]
     shutil.copytree(tuned[1].adapter.path, tmp_path, dirs_exist_ok=True)
-    assert hits_for(tuned[1], replace(changing, version="2")) == 0
+    assert hits_for(tuned[1], adapter_in(tmp_path)) == 0
+
+
+def test_a_request_that_moves_gets_no_token_from_an_overwritten_adapter(
+    tiny_llama, tuned, tmp_path, caplog
+):
+    began_with = adapter_in(shutil.copytree(tuned[0].adapter.path, tmp_path / "adapter"))
+    shutil.copytree(tuned[1].adapter.path, began_with.path, dirs_exist_ok=True)
+    engine = start(tiny_llama.name, **SMALL)
+    engine.receive(replace(request(PROMPTS[0], 9, adapter=began_with), outputs={0: [5, 6]}))
+    while not (batches := engine.step()):
+        assert not engine.idle
+    assert batches[0].finishes.tolist() == [Finish.NO_ADAPTER]
+    assert "its files have changed" in caplog.text
 
 
 def test_other_streams_go_on_while_an_adapter_loads(tiny_llama, tuned, monkeypatch):

@@ -8,10 +8,26 @@ import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from deployments.api.errors import invalid
-from engine.messages import Adapter
 from engine.models.peft import CONFIG_FILE, WEIGHT_FILES
+
+
+class Version(NamedTuple):
+    path: str
+    # They change whenever the files do.
+    marks: tuple[int, ...]
+
+
+def version_of(folder: str | Path) -> Version:
+    """By the path that its link leads to now, so that a new link changes no running request."""
+    path, marks = os.path.realpath(folder), []
+    for file in (CONFIG_FILE, *WEIGHT_FILES):
+        with suppress(OSError):
+            status = os.stat(Path(path, file))
+            marks += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return Version(path, tuple(marks))
 
 
 class AdapterFolder:
@@ -23,16 +39,8 @@ class AdapterFolder:
             return sorted(name for name in os.listdir(self._root) if self._has(name))
         return []
 
-    def find(self, name: str) -> Adapter | None:
-        """By the path that its link leads to now, so that a new link changes no running request."""
-        if not self._has(name):
-            return None
-        folder, marks = os.path.realpath(self._root / name), []
-        for file in (CONFIG_FILE, *WEIGHT_FILES):
-            with suppress(OSError):
-                status = os.stat(Path(folder, file))
-                marks.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        return Adapter(name, folder, repr(marks))
+    def find(self, name: str) -> Version | None:
+        return version_of(self._root / name) if self._has(name) else None
 
     def confine(self, path: str) -> Path:
         """A client's path, which may be relative to this folder, with its links followed."""

@@ -4,7 +4,7 @@ import asyncio
 from functools import lru_cache
 from pathlib import Path
 
-from deployments.api.adapters.folder import AdapterFolder
+from deployments.api.adapters.folder import AdapterFolder, Version, version_of
 from deployments.api.card import ModelCard
 from deployments.api.errors import ApiError, invalid, unknown_model
 from deployments.api.requests.kinds import AdapterChange
@@ -19,9 +19,9 @@ _CHECKS_REMEMBERED = 4096
 class Adapters:
     def __init__(self, config: Config, card: ModelCard) -> None:
         self._config, self._shapes = config, card.adapter_shapes
-        self._fixed = {one.name: Adapter(one.name, one.path) for one in config.lora_modules}
+        self._fixed = card.adapters
         self._folder = AdapterFolder(config.lora_dir) if config.lora_dir else None
-        self._problem_of = lru_cache(_CHECKS_REMEMBERED)(self._find_problem)
+        self._check_of = lru_cache(_CHECKS_REMEMBERED)(self._start_check)
         self._listing: asyncio.Future[list[str]] | None = None
         self._turn_to_list = asyncio.Lock()
         # As of the last look. A name counts only once `find` has confirmed it.
@@ -39,7 +39,13 @@ class Adapters:
 
     async def find(self, name: str) -> Adapter:
         """The adapter as it is at this moment. It is checked once for each version of its files."""
-        return self._fixed.get(name) or await asyncio.to_thread(self._find_in_folder, name)
+        if (version := await asyncio.to_thread(self._version_of, name)) is None:
+            if name not in self._fixed:
+                raise unknown_model(name)
+            return self._fixed[name]
+        if isinstance(found := await asyncio.shield(self._check_of(version)), str):
+            raise invalid("model", f"the adapter `{name}` cannot be served: {found}")
+        return Adapter(name, version.path, found)
 
     def path_of(self, name: str) -> str:
         fixed = self._fixed.get(name)
@@ -53,12 +59,14 @@ class Adapters:
         except OSError as error:
             raise ApiError(f"lora_dir cannot be changed: {error.strerror}.") from None
 
-    def _find_in_folder(self, name: str) -> Adapter:
-        if self._folder is None or (adapter := self._folder.find(name)) is None:
-            raise unknown_model(name)
-        if problem := self._problem_of(adapter):
-            raise invalid("model", f"the adapter `{name}` cannot be served: {problem}")
-        return adapter
+    def _version_of(self, name: str) -> Version | None:
+        """None also for one on the hub, or in a folder that only other nodes have."""
+        if fixed := self._fixed.get(name):
+            return version_of(fixed.path) if Path(fixed.path).is_dir() else None
+        return self._folder.find(name) if self._folder else None
+
+    def _start_check(self, version: Version) -> asyncio.Future[bytes | str]:
+        return asyncio.ensure_future(asyncio.to_thread(self._digest_or_problem, version.path))
 
     def _change_folder(self, change: AdapterChange) -> None:
         assert self._folder is not None
@@ -71,13 +79,12 @@ class Adapters:
         target = self._folder.confine(change.path)
         if present and present.path != str(target) and not change.replaces:
             raise invalid("lora_name", "is in use; set load_inplace to replace that adapter")
-        if problem := self._find_problem(Adapter(change.name, str(target))):
+        if isinstance(problem := self._digest_or_problem(str(target)), str):
             raise invalid("lora_path", f"the adapter cannot be served: {problem}")
         self._folder.add(change.name, target)
 
-    def _find_problem(self, adapter: Adapter) -> str | None:
+    def _digest_or_problem(self, path: str) -> bytes | str:
         try:
-            PeftAdapter(self._config, adapter.path, self._shapes)
+            return PeftAdapter(self._config, path, self._shapes).digest()
         except (StartupError, OSError) as error:
             return str(error)
-        return None

@@ -3,10 +3,10 @@
 import logging
 from dataclasses import replace
 
-import psutil
 import torch
 
 from engine.config import EngineConfig, StartupError
+from engine.container import free_memory
 from engine.execution.runner import Runner
 from engine.sharding.ranks import Ranks
 from engine.sizes import gib
@@ -32,7 +32,7 @@ _SPARE_BYTES = 512 * 2**20
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return free_memory()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info()[0]
 

@@ -25,5 +25,6 @@ def extend_prefix_hashes(sequence: Sequence, num_tokens: int, block_size: int) -
 
 
 def _root_hash(sequence: Sequence) -> bytes:
-    salted = blake2b(sequence.request.salt, key=sequence.adapter_digest)
+    request = sequence.request
+    salted = blake2b(request.salt, key=request.adapter.digest if request.adapter else b"")
     return salted.digest() + bytes([sequence.is_long])

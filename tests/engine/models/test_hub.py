@@ -17,11 +17,13 @@ from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers.utils.hub import hf_api
 
+from deployments.app import _read_entry
 from deployments.config import Config
 from deployments.model_card import read_model
+from deployments.pinning import pinned
+from deployments.tokenizer import load_tokenizer
 from engine import progress
 from engine.config import StartupError
-from engine.messages import Adapter
 from engine.models.checkpoints.files import read_json
 from harness.engine.driving import generate, start
 from harness.models.adapters import save_adapter
@@ -29,6 +31,7 @@ from harness.models.adapters import save_adapter
 # transformers keeps one for good, so it is made before any test changes the address.
 transformers_client = hf_api()
 NAME, COMMIT = "someone/tiny", "c0ffee" + "0" * 34
+LATER = "beef" + "0" * 36
 GENERATION = "generation_config.json"
 
 
@@ -36,6 +39,9 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Answer)
         self.folder = folder
+        # The folder of each commit that was pushed after that one. The last is `main`.
+        self.pushed = {}
+        self.tokens = set()
         # The status of every answer, in an outage.
         self.failure = None
         # A mirror's 404 says neither what is missing nor at which commit.
@@ -45,21 +51,24 @@ class Hub(ThreadingHTTPServer):
 class Answer(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        commits = {COMMIT: hub.folder} | hub.pushed
+        commit = next((one for one in commits if one in path), list(commits)[-1])
+        files = {file.name: file.read_bytes() for file in commits[commit].iterdir()}
+        hub.tokens.add(self.headers["Authorization"])
         if hub.failure:
             self.reply(hub.failure)
-        elif path.endswith(("/tree/main", f"/tree/{COMMIT}")):
+        elif path.endswith(("/tree/main", f"/tree/{commit}")):
             listing = [
                 {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
                 for name, data in files.items()
             ]
             self.reply(200, json.dumps(listing).encode())
         elif path.startswith("/api/") and "/tree/" not in path:
-            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
+            self.reply(200, json.dumps({"id": NAME, "sha": commit}).encode())
         elif data := files.get(Path(path).name):
-            self.reply(200, data, {"ETag": digest(data), "X-Repo-Commit": COMMIT})
+            self.reply(200, data, {"ETag": digest(data), "X-Repo-Commit": commit})
         else:
-            details = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            details = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
             self.reply(404, headers={} if hub.is_mirror else details)
 
     do_HEAD = do_GET
@@ -123,18 +132,50 @@ def break_the_hub(request, hub, monkeypatch):
             yield lambda: point_at(deaf.getsockname()[1], monkeypatch)
 
 
-def test_an_adapter_comes_from_the_hub_by_name(hub, small_model, tmp_path):
+def test_an_adapter_comes_from_the_hub_by_name_and_a_push_changes_nothing(
+    hub, small_model, tmp_path
+):
     tuned = save_adapter(small_model, folder := tmp_path / "adapter")
     hub.folder, job = folder, {"prompt": [5, 6], "max_tokens": 9}
-    read_model(Config(model=small_model.name, lora_modules=[f"tuned={NAME}"]))
+    card, _ = read_model(pinned(Config(model=small_model.name, lora_modules=[f"tuned={NAME}"])))
+    hub.pushed[LATER] = Path(save_adapter(small_model, tmp_path / "later", seed=1).adapter.path)
     engine = start(small_model.name, enable_lora=True, max_model_len=64)
-    assert generate(engine, [job | {"adapter": Adapter("tuned", NAME)}]) == [tuned.greedy(**job)]
+    assert generate(engine, [job | {"adapter": card.adapters["tuned"]}]) == [tuned.greedy(**job)]
+
+
+@pytest.mark.parametrize("tokenizer", [None, NAME])
+def test_a_replica_that_starts_after_a_push_loads_what_the_others_did(
+    hub, small_model, tmp_path, tokenizer
+):
+    given = Config(model=NAME, tokenizer=tokenizer, speculative_config={"model": NAME})
+    built = _read_entry(given, is_alone=True, is_local=False)[0]
+    later = hub.pushed[LATER] = shutil.copytree(hub.folder, tmp_path / "later")
+    weights = load_file(hub.folder / "model.safetensors")
+    save_file({name: -one for name, one in weights.items()}, later / "model.safetensors")
+    (later / "chat_template.jinja").write_text("{{ messages[0].content }} pushed")
+
+    on_a_new_node = built.config.model_copy(update={"download_dir": str(tmp_path / "new")})
+    assert "pushed" not in load_tokenizer(on_a_new_node).chat_template
+    engine = start(NAME, revision=built.config.revision, max_model_len=64, enforce_eager=True)
+    assert generate(engine, [{"prompt": [5, 6], "max_tokens": 9}]) == [
+        small_model.greedy([5, 6], 9)
+    ]
+    assert built.config.speculative_config.revision == COMMIT
+    assert read_model(pinned(given))[0].model_id != built.card.model_id
+
+
+@pytest.mark.parametrize(("hf_token", "sent"), [(True, "Bearer made-up"), (False, None)])
+def test_the_token_is_sent_unless_that_is_turned_off(hub, monkeypatch, hf_token, sent):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    served(hf_token=hf_token)
+    assert hub.tokens == {sent}
 
 
 def served(**settings):
     """The default temperature, and some tokens."""
-    card, _ = read_model(Config(model=NAME, **settings))
-    engine = start(NAME, max_model_len=64, enforce_eager=True, **settings)
+    card, _ = read_model(config := pinned(Config(model=NAME, **settings)))
+    engine = start(NAME, revision=config.revision, max_model_len=64, enforce_eager=True, **settings)
     return card.defaults.temperature, *generate(engine, [{"prompt": [5, 6], "max_tokens": 9}])
 
 

@@ -12,7 +12,7 @@ from engine.models.info import read_info
 from engine.models.loading import adapter_shapes
 from engine.models.peft import PeftAdapter
 from harness.engine.driving import config_for, generate, start
-from harness.models.adapters import save_adapter, save_tensors
+from harness.models.adapters import adapter_in, save_adapter, save_tensors
 from harness.models.text import save_tiny
 
 MODULE = "model.layers.0.self_attn.q_proj"
@@ -109,8 +109,8 @@ def test_an_older_file_and_an_edited_config_give_the_same_tokens(tiny_llama, tmp
     shutil.move(weights, tmp_path)
     fields = json.loads(config.read_text()) | {"alpha_pattern": None, "a_trainers_own_key": 1}
     config.write_text(json.dumps(fields, indent=2), "utf-8-sig", newline="\r\n")
-    job = {"prompt": [5, 6, 7], "max_tokens": 9}
-    found = generate(start(tiny_llama.name, enable_lora=True), [job | {"adapter": tuned.adapter}])
+    job, edited = {"prompt": [5, 6, 7], "max_tokens": 9}, adapter_in(folder)
+    found = generate(start(tiny_llama.name, enable_lora=True), [job | {"adapter": edited}])
     assert found == [tuned.greedy(**job)]
 
 

@@ -23,7 +23,7 @@ from tests.engine.scheduling.device import (
 
 
 def adapter(number):
-    return Adapter(str(number), "") if number else None
+    return Adapter(str(number), "", bytes([number])) if number else None
 
 
 class Run(Transcript):
@@ -50,7 +50,7 @@ class Run(Transcript):
             _, slot, number, load = self._loads.pop(0)
             self.device.adapters[slot] = number
             self.loaded.append(number)
-            load.set_result(bytes([number]))
+            load.set_result(None)
         self.record(self.scheduler.take_adapters(idle=False))
         if step := self.scheduler.schedule():
             self.record(self.scheduler.commit(step, self.device.run(step.plan)))
