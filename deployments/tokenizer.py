@@ -8,7 +8,9 @@ from engine.config import StartupError
 from engine.models.checkpoints.files import one_line
 
 with collection_paused():
-    from transformers import AutoTokenizer, TokenizersBackend
+    from transformers import TokenizersBackend
+
+    from bench.tokenizer import read_tokenizer
 
 
 def load_tokenizer(config: Config) -> TokenizersBackend:
@@ -20,24 +22,11 @@ def load_tokenizer(config: Config) -> TokenizersBackend:
     was_off = hub.HF_HUB_DISABLE_IMPLICIT_TOKEN
     hub.HF_HUB_DISABLE_IMPLICIT_TOKEN = was_off or not config.hf_token
     try:
-        # Where mistral-common is installed, transformers prefers it to `tokenizers`.
-        tokenizer = AutoTokenizer.from_pretrained(source, mistral_format=False, **options)
-        if type(tokenizer).__name__ == "MistralCommonBackend":  # the model's files ask for it
-            tokenizer = TokenizersBackend.from_pretrained(source, **options)
+        return read_tokenizer(source, **options)
     except Exception as error:  # each tokenizer class fails in its own way
-        raise StartupError(f"cannot load the tokenizer of {source!r}: {one_line(error)}") from error
+        raise StartupError(
+            f"cannot load the tokenizer of {source!r}: {one_line(error)}; "
+            "set tokenizer to a model or folder with a tokenizer.json"
+        ) from error
     finally:
         hub.HF_HUB_DISABLE_IMPLICIT_TOKEN = was_off
-    if not isinstance(tokenizer, TokenizersBackend):
-        raise StartupError(
-            f"the tokenizer {type(tokenizer).__name__} has no `tokenizers` back end; "
-            "set tokenizer to a model or folder with a tokenizer.json"
-        )
-    # transformers converts this file without the tokens that begin and end a text.
-    if str(tokenizer.init_kwargs.get("vocab_file")).endswith("tekken.json"):
-        tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
-        tokenizer.add_bos_token = True  # type: ignore[misc]  # it has a setter
-    # With no files to read, transformers builds one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise StartupError(f"{source!r} has no tokenizer files; set tokenizer to one that has")
-    return tokenizer

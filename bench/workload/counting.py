@@ -21,27 +21,13 @@ class Prompt(NamedTuple):
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     # Imported late, because it takes seconds that client processes and plots can spare.
-    from transformers import AutoTokenizer, TokenizersBackend
+    from bench.tokenizer import read_tokenizer
 
     try:
-        # Where mistral-common is installed, transformers prefers it to `tokenizers`.
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, mistral_format=False
-        )
-        if type(tokenizer).__name__ == "MistralCommonBackend":  # the model's files ask for it
-            tokenizer = TokenizersBackend.from_pretrained(name)
-        if len(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)) <= len(
-            tokenizer.added_tokens_decoder
-        ):
-            raise ValueError("it has no vocabulary")
+        return read_tokenizer(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # each tokenizer class fails in its own way
         cause = textwrap.shorten(str(error), 160)
         raise BenchError(f"cannot load the tokenizer {name!r}; set --tokenizer. {cause}") from error
-    # transformers converts this file without the tokens that begin and end a text.
-    if str(tokenizer.init_kwargs.get("vocab_file")).endswith("tekken.json"):
-        tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
-        tokenizer.add_bos_token = True  # type: ignore[misc]  # it has a setter
-    return tokenizer
 
 
 class Ruler:

@@ -1,11 +1,14 @@
-"""Mistral's tokenizer, for which transformers prefers mistral-common where that is installed."""
+"""Mistral's tokenizer in each of its forms, with and without mistral-common."""
 
+import base64
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
+from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.auto import tokenization_auto
 
 from bench.workload import counting
@@ -46,6 +49,45 @@ def test_with_a_stand_in_for_the_package(load, tokenizer_class, small_model, tmp
     )
     assert isinstance(AutoTokenizer.from_pretrained(tmp_path), MistralCommonBackend)
     assert load(tmp_path).backend_tokenizer.encode(TEXT).ids == small_model.tokenizer.encode(TEXT)
+
+
+def save_tekken(folder, **fields):
+    """Its pattern cuts a word before a capital, so only another pattern can give the token "aB"."""
+    pieces = [*(bytes([byte]) for byte in range(256)), b"aB"]
+    vocabulary = [{"token_bytes": base64.b64encode(one).decode()} for one in pieces]
+    sizes = {"default_vocab_size": 1000 + len(pieces), "default_num_special_tokens": 1000}
+    config = {"pattern": r"\p{Lu}?\p{Ll}+|.", "version": "v7"} | sizes
+    (folder / "tekken.json").write_text(
+        json.dumps({"config": config, "vocab": vocabulary} | fields)
+    )
+    (folder / "config.json").write_text('{"model_type": "mistral3"}')
+
+
+SPECIALS = ["<unk>", "<s>", "</s>", "[INST]"]
+LISTED = {"special_tokens": [{"rank": at, "token_str": one} for at, one in enumerate(SPECIALS)]}
+A, B = 1000 + ord("a"), 1000 + ord("B")
+
+
+@pytest.mark.parametrize("fields", [{}, LISTED], ids=["older", "newer"])
+def test_tekken_json_is_enough(load, fields, tmp_path):
+    save_tekken(tmp_path, **fields)
+    tokenizer = load(tmp_path)
+    assert (tokenizer.encode("[INST]aB"), tokenizer.eos_token_id) == ([1, 3, A, B], 2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"), [({}, [A, B]), ({"fix_mistral_regex": False}, [1256])]
+)
+def test_a_tekken_that_was_converted_with_gpt_4s_pattern_gets_its_own(
+    load, fields, expected, tmp_path
+):
+    save_tekken(tmp_path, **LISTED)
+    backend = TokenizersBackend.from_pretrained(tmp_path).backend_tokenizer
+    backend.pre_tokenizer[0] = pre_tokenizers.Split(Regex(TikTokenConverter().pattern), "isolated")
+    assert backend.encode("aB").ids == [1256]
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(fields))
+    assert load(tmp_path).encode("aB", add_special_tokens=False) == expected
 
 
 @pytest.mark.parametrize("tokenizer_class", [None, "LlamaTokenizerFast", "MistralCommonBackend"])
