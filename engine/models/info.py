@@ -7,8 +7,8 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from engine.config import EngineConfig, StartupError
-from engine.models.checkpoints.files import one_line
-from engine.models.checkpoints.overrides import read_config_fields
+from engine.models.checkpoints.files import one_line, read_json
+from engine.models.checkpoints.overrides import read_config_fields, refuse_unread_overrides
 from engine.models.families import FAMILIES, WRAPPERS, Family
 from engine.models.formats import AT_LOAD, Floats, format_of
 from engine.models.refusals import refuse_unless
@@ -31,6 +31,11 @@ def read_info(config: EngineConfig) -> ModelInfo:
     dual_chunks = getattr(source, "dual_chunk_attention_config", None)
     refuse_unless("dual_chunk_attention_config", dual_chunks, (None,))
     refuse_unless("is_encoder_decoder", getattr(source, "is_encoder_decoder", False), (False,))
+    if attends_both_ways(source):
+        raise StartupError(
+            "the model attends both ways, so it can only give embeddings (runner: pooling), "
+            "as its transformers class"
+        )
     format = _read_format(config, source)
 
     longest, short = longest_contexts(text)
@@ -126,22 +131,39 @@ def read_config(config: EngineConfig) -> Any:
                 "set trust_remote_code to run it"
             )
     try:
-        if config.hf_overrides.get("model_type") in CONFIG_MAPPING:
-            kind = CONFIG_MAPPING[fields["model_type"]]
-        else:
-            options = config.hub_options
-            if config.model_impl != "transformers" and _names_a_native_class(fields):
-                # Some repositories still carry the code that they had before transformers did.
-                options = options | {"trust_remote_code": False}
-            source = AutoConfig.from_pretrained(config.model, **options)
-            if not config.hf_overrides:
-                return source
-            kind = type(source)
-        # Built anew, since a class checks its fields and derives others only as it is made.
-        return kind.from_dict(deepcopy(fields), name_or_path=config.model)
+        source = _make_config(config, fields)
     except Exception as error:  # transformers' validators raise classes of their own
         what = "config.json with hf_overrides" if config.hf_overrides else "config.json"
         raise StartupError(f"cannot read {what}: {one_line(error)}") from error
+    if config.hf_overrides:
+        refuse_unread_overrides(source, read_json(config, "config.json"), config.hf_overrides)
+    text = source.get_text_config()
+    # Few classes know this field, but all decoders take `is_causal`. Gemma 4 has a third value,
+    # which is for images alone.
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        text.is_causal = False
+    return source
+
+
+def attends_both_ways(source: Any) -> bool:
+    """Whether the config says so. An encoder's need not."""
+    return getattr(source.get_text_config(), "is_causal", None) is False
+
+
+def _make_config(config: EngineConfig, fields: dict[str, Any]) -> Any:
+    if config.hf_overrides.get("model_type") in CONFIG_MAPPING:
+        kind = CONFIG_MAPPING[fields["model_type"]]
+    else:
+        options = config.hub_options
+        if config.model_impl != "transformers" and _names_a_native_class(fields):
+            # Some repositories still carry the code that they had before transformers did.
+            options = options | {"trust_remote_code": False}
+        source = AutoConfig.from_pretrained(config.model, **options)
+        if not config.hf_overrides:
+            return source
+        kind = type(source)
+    # Built anew, since a class checks its fields and derives others only as it is made.
+    return kind.from_dict(deepcopy(fields), name_or_path=config.model)
 
 
 def _names_a_native_class(fields: dict[str, Any]) -> bool:

@@ -5,9 +5,7 @@ from dataclasses import replace
 from engine.kernels.interface import Activation, AttentionSpec
 from engine.layers.attention import Projections
 from engine.layers.decoder import Scales
-from engine.layers.shape import ModelShape
 from engine.models.families.family import WINDOWED, Family, NormNames
-from engine.models.refusals import refuse_unless
 
 
 class Gemma2(Family):
@@ -19,11 +17,6 @@ class Gemma2(Family):
         after_mlp="post_feedforward_layernorm",
     )
     norm_offset = 1.0
-
-    def measure(self) -> ModelShape:
-        both_ways = getattr(self.config, "use_bidirectional_attention", None)
-        refuse_unless("use_bidirectional_attention", both_ways, (None, False))
-        return super().measure()
 
     def activation(self, field: str = "hidden_activation") -> Activation:
         return super().activation(field)

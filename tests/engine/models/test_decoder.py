@@ -68,6 +68,8 @@ def edited(tiny_llama, tmp_path):
         ({"model_type": "gpt2"}, "model_type.*gpt2"),
         ({"model_type": "novel"}, "model_type 'novel' is unknown"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
+        ({"is_causal": False}, "attends both ways"),
+        ({"use_bidirectional_attention": True}, "attends both ways"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type.*dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method.*hqq"),

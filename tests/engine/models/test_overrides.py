@@ -50,19 +50,53 @@ def test_rope_is_overridden_in_either_spelling(tmp_path, file, overrides, rope, 
     assert (info.source.rope_parameters, info.max_model_len) == (rope, context)
 
 
-def test_one_kind_of_layer_keeps_its_rope_when_the_other_changes(tmp_path):
+@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_scaling"])
+def test_one_kind_of_layer_keeps_its_rope_when_the_other_changes(tmp_path, spelling):
     sliding = {"rope_type": "default", "rope_theta": 77.0}
     ropes = {"full_attention": sliding, "sliding_attention": sliding}
     full = {"full_attention": LINEAR | {"rope_theta": 5.0}}
     fields = TINY | {"model_type": "gemma3_text", "rope_parameters": ropes}
-    info = info_of(tmp_path, fields, {"rope_parameters": full})
-    assert info.source.rope_parameters == ropes | full
+    assert info_of(tmp_path, fields, {spelling: full}).source.rope_parameters == ropes | full
+    for for_no_kind in ({spelling: LINEAR}, {spelling: None}, {"rope_theta": 5.0}):
+        with pytest.raises(StartupError, match="for each of full_attention, sliding_attention"):
+            info_of(tmp_path, fields, for_no_kind)
+
+
+def test_gemmas_older_file_takes_one_set_for_its_full_attention(tmp_path):
+    fields = TINY | OLDER_FILE | {"model_type": "gemma3_text"}
+    overrides = {"rope_parameters": YARN, "rope_local_base_freq": 77.0}
+    assert info_of(tmp_path, fields, overrides).source.rope_parameters == {
+        "full_attention": YARN | {"rope_theta": 5e5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 77.0},
+    }
 
 
 def test_a_part_keeps_its_other_fields(tmp_path):
     fields = {"model_type": "llava", "text_config": TINY | {"model_type": "llama"}}
     info = info_of(tmp_path, fields, {"text_config": {"max_position_embeddings": 64}})
     assert (info.max_model_len, info.vocab_size) == (64, TINY["vocab_size"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ({"max_position_embeddings": 64}, "max_position_embeddings belongs under text_config"),
+        ({"rope_scaling": YARN}, "rope_scaling belongs under text_config"),
+        ({"vocab_size": 64}, "vocab_size belongs under text_config"),
+        ({"text_config": {"hiden_size": 64}}, "no field text_config.hiden_size; did you mean"),
+        ({"vision_config": {"rope_theta": 1.0}}, "no field vision_config.rope_theta"),
+    ],
+)
+def test_a_field_in_the_wrong_part_is_named(tmp_path, overrides, named):
+    fields = {"model_type": "llava", "vocab_size": 211}
+    with pytest.raises(StartupError, match=named):
+        info_of(tmp_path, fields | {"text_config": TINY | {"model_type": "llama"}}, overrides)
+
+
+def test_a_field_that_the_model_reads_needs_no_place_in_the_file(tmp_path):
+    overrides = {"head_dim": 8, "use_sliding_window": True, "torch_dtype": "float16"}
+    info = info_of(tmp_path, TINY | {"model_type": "qwen2", "own": 1}, overrides | {"own": 2})
+    assert (info.native.shape.head_dim, info.source.dtype) == (8, torch.float16)
 
 
 def test_an_unknown_model_type_can_be_replaced(tmp_path):
@@ -76,6 +110,11 @@ def test_an_unknown_model_type_can_be_replaced(tmp_path):
         ({"hidden_size": "wide"}, "config.json with hf_overrides.*hidden_size"),
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
         ({"model_type": ["llama"]}, "is unknown to transformers"),
+        ({"rope_thetta": 5.0}, "no field rope_thetta; did you mean rope_theta"),
+        ({"temperature": 0.5}, "no field temperature"),
+        ({"sliding_window": 5}, "no field sliding_window"),
+        ({"text_config": {"vocab_size": 5}}, "no field text_config"),
+        ({"rope_scaling": YARN | {"beta_fst": 2}}, "no field rope_scaling.beta_fst"),
     ],
 )
 def test_a_bad_override_is_named(tmp_path, overrides, named):
