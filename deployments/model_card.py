@@ -6,19 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from pydantic import ValidationError
 
 from deployments.api.card import EmbeddingCard, ModelCard
 from deployments.api.jobs.forms.catalogues import Items, read_items
-from deployments.api.requests.sampling import ModelDefaults
 from deployments.config import Config
 from deployments.garbage import collection_paused
 from deployments.log import log
 from deployments.tokenizer import load_tokenizer
 from engine.config import LoraModule, StartupError
 from engine.messages import Adapter, Catalogue
-from engine.models.checkpoints.files import one_line, read_json
-from engine.models.checkpoints.overrides import read_config_fields
+from engine.models.checkpoints.files import one_line
 from preprocess.families import family_of
 from preprocess.families.family import Family
 from preprocess.prompts import PromptEncoder
@@ -29,6 +26,7 @@ with collection_paused():
 
     from deployments.api.jobs.chats import Chats
     from deployments.chat_settings import check_chat_settings, read_chat_template
+    from deployments.generation_config import read_defaults, read_eos_token_ids
     from deployments.pinning import folder_digests
     from engine.embedding.recipe import gives_embeddings, read_recipe
     from engine.layers.adapters import MatrixShape
@@ -77,23 +75,12 @@ def load_preprocessing(
 def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     if gives_embeddings(config):
         return _read_embedding_model(config)
+    if config.pooler_config:
+        raise StartupError("pooler_config is for embeddings; set runner to pooling to get those")
     info = read_info(config)
     draft_config(config, info)  # so that a wrong one is refused before any engine starts
     tokenizer = load_tokenizer(config)
-    generation = read_json(config, "generation_config.json", required=False)
-    try:
-        defaults = ModelDefaults.model_validate(
-            generation if config.generation_config == "auto" else {}
-        )
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise StartupError(
-            f"generation_config.json: {problem['loc'][0]}: {problem['msg']}; "
-            "set generation_config to vllm to ignore it"
-        ) from None
-
-    declared = generation.get("eos_token_id", read_config_fields(config).get("eos_token_id"))
-    candidates = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
+    candidates = [*read_eos_token_ids(config), tokenizer.eos_token_id]
     eos = sorted({token for token in candidates if token in range(info.vocab_size)})
     encoder, family = load_preprocessing(config, tokenizer)
     check_chat_settings(config, encoder.response_template)
@@ -105,7 +92,7 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
         vocab_size=info.vocab_size,
         max_model_len=info.max_model_len,
         eos_token_ids=tuple(eos),
-        defaults=defaults,
+        defaults=read_defaults(config, info.vocab_size),
         vision=family.spec if family else None,
         missing_tower=None if family or not is_wrapper else info.source.model_type,
         adapter_shapes=shapes,
@@ -153,7 +140,10 @@ def _read_embedding_model(config: Config) -> tuple[ModelCard, TokenizersBackend]
         vocab_size=recipe.source.get_text_config().vocab_size,
         max_model_len=recipe.max_model_len,
         embedding=EmbeddingCard(
-            dimensions=recipe.dimensions, normalizes=recipe.normalizes, prefix=recipe.prefix
+            dimensions=recipe.dimensions,
+            shorter_dimensions=recipe.shorter_dimensions,
+            normalizes=recipe.normalizes,
+            prefix=recipe.prefix,
         ),
     )
     return card, load_tokenizer(config)

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingCard:
     dimensions: int
+    # The lengths that its vectors were trained to be cut to. None is any length.
+    shorter_dimensions: tuple[int, ...] | None
     # Whether its vectors have length 1, and so must be scaled again when they are cut short.
     normalizes: bool
     # What goes ahead of every text.

@@ -5,6 +5,7 @@ from typing import cast
 from torch import Tensor
 
 from engine.embedding.packing import PackedInputs
+from engine.embedding.recipe import own_class
 from engine.kernels.interface import AttentionSpec, HeadNorms
 from engine.kernels.twins.attention import split_and_rotate
 from engine.layers.context import ForwardContext
@@ -19,7 +20,7 @@ def refuse_unless_plain_attention(family: Family) -> None:
         "longrope": family.shape.short_context,
         "attention sinks": family.projections().sinks,
         "attn_logit_softcapping": family.attention_spec(0).softcap,
-        "bidirectional attention": getattr(family.config, "is_causal", True) is False,
+        "a class of its own": own_class(family.config),
     }
     for name, is_used in features.items():
         refuse_unless(f"embedding model with {name}", bool(is_used), (False,))

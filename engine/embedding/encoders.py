@@ -19,7 +19,7 @@ from engine.layers.context import Scope
 from engine.models.checkpoints.weights import open_weights
 from engine.models.classes import ModelClass
 from engine.models.formats import Floats
-from engine.models.info import ModelInfo, read_info
+from engine.models.info import ModelInfo, attends_both_ways, read_info
 from engine.models.loading import Loader
 from engine.sharding.ranks import ALONE
 
@@ -49,6 +49,8 @@ def load_encoder(config: EngineConfig, recipe: Recipe, device: torch.device) -> 
         return LoadedEncoder(bert, dtype, count_parameters(source) * dtype.itemsize)
     model = ModelClass(config, source, takes_images=False).load(dtype).to(device)
     model.config.use_cache = False
+    if attends_both_ways(source):
+        _refuse_if_causal(model)
     weight_bytes = model.num_parameters() * dtype.itemsize
     return LoadedEncoder(partial(_through_transformers, model), dtype, weight_bytes)
 
@@ -81,6 +83,15 @@ def _load_decoder(config: EngineConfig, info: ModelInfo, device: torch.device) -
     return LoadedEncoder(
         partial(hidden_states, model), dtype, weight_bytes, tuple(chooser.fallbacks)
     )
+
+
+@torch.inference_mode()
+def _refuse_if_causal(model: Any) -> None:
+    """Some classes pass over `is_causal`. Their first token then does not see the second."""
+    pairs = torch.tensor([[0, 1], [0, 2]]) + model.get_input_embeddings().num_embeddings // 2
+    states = (model(input_ids=pair[None].to(model.device)).last_hidden_state for pair in pairs)
+    if torch.equal(*(one[0, 0] for one in states)):
+        raise StartupError(f"the model attends both ways, which {type(model).__name__} cannot")
 
 
 def _through_transformers(model: Any, inputs: PackedInputs) -> Tensor:

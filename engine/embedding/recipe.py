@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import transformers
+from transformers.models.auto import modeling_auto
+
 from engine.config import EngineConfig, StartupError
 from engine.models.checkpoints.files import read_json
 from engine.models.checkpoints.overrides import read_config_fields
-from engine.models.info import longest_contexts, read_config
+from engine.models.info import attends_both_ways, longest_contexts, read_config
 from engine.models.refusals import refuse_unless
 
 # The switch that older files have for each mode, in the order in which their results are joined.
@@ -22,6 +25,10 @@ _MODE_SWITCHES = {
 _POOLING_TYPES = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
 _RENAMED_OPTIONS = {"seq_pooling_type": "pooling_type", "use_activation": "normalize"}
 _ACTIVATIONS = "Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid"
+# sentence_bert_config.json can give these to transformers' loaders. Only a few change no vector.
+_LOADING_OPTIONS = ["model_args", "tokenizer_args", "config_args"]
+_LOADING_OPTIONS += ["model_kwargs", "processor_kwargs", "config_kwargs"]
+_HARMLESS_OPTIONS = "trust_remote_code", "add_pooling_layer", "attn_implementation", "dtype"
 # These count a text's positions from just after the id of their padding token.
 POSITIONS_AFTER_PADDING = "roberta", "xlm-roberta", "camembert", "mpnet"
 
@@ -50,6 +57,8 @@ class Recipe:
     normalizes: bool
     # If set, only so many of a finished vector's numbers are kept.
     most_dimensions: int | None
+    # The lengths that its vectors were trained to be cut to. None is any length.
+    shorter_dimensions: tuple[int, ...] | None
 
     @property
     def dimensions(self) -> int:
@@ -78,11 +87,42 @@ def read_recipe(config: EngineConfig) -> Recipe:
     if config.tensor_parallel_size > 1:
         raise StartupError("an embedding model takes no tensor_parallel_size; add engine_replicas")
     source = read_config(config)
+    if own_class(source) and config.trust_remote_code:
+        # That class may come with a config class of its own.
+        source = read_config(config.model_copy(update={"model_impl": "transformers"}))
+    else:
+        _refuse_another_class(source)
     refuse_unless("is_encoder_decoder", getattr(source, "is_encoder_decoder", False), (False,))
     try:
         return _read_files(config, source)
     except (LookupError, TypeError, AttributeError) as error:
         raise StartupError(f"cannot read the sentence-transformers files: {error!r}") from error
+
+
+def own_class(source: Any) -> str:
+    """The class in the checkpoint's own code that gives its hidden states, if it has one."""
+    return (getattr(source, "auto_map", None) or {}).get("AutoModel", "")
+
+
+def _is_decoder(source: Any) -> bool:
+    # BERT and its kin can have either head.
+    return (
+        source.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and source.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    ) or _architecture(source.architectures).endswith(("ForCausalLM", "LMHeadModel"))
+
+
+def _refuse_another_class(source: Any) -> None:
+    """A decoder's weights fit transformers' class even if they were trained to attend both ways."""
+    own, name = own_class(source), _architecture(source.architectures)
+    if own and (_is_decoder(source) or not hasattr(transformers, own.rpartition(".")[2])):
+        raise StartupError(f"the model has its own class, {own}; set trust_remote_code to run it")
+    is_unknown = name and not hasattr(transformers, name)
+    if is_unknown and _is_decoder(source) and not hasattr(source.get_text_config(), "is_causal"):
+        raise StartupError(
+            f"transformers has no class {name}, so how the model attends is unknown; "
+            "set is_causal in hf_overrides, to false if it attends both ways"
+        )
 
 
 def _read_files(config: EngineConfig, source: Any) -> Recipe:
@@ -92,7 +132,7 @@ def _read_files(config: EngineConfig, source: Any) -> Recipe:
     usual = ["Transformer", "Pooling", *["Dense"] * len(dense_folders)]
     refuse_unless("list of modules in modules.json", kinds, ([], usual, [*usual, "Normalize"]))
 
-    is_causal = _architecture(source.architectures).endswith(("ForCausalLM", "LMHeadModel"))
+    is_causal = _is_decoder(source) and not attends_both_ways(source)
     pooling: dict[str, Any] = {"pooling_mode": "lasttoken" if is_causal else "mean"}
     text: dict[str, Any] = {}
     whole: dict[str, Any] = {}
@@ -103,6 +143,9 @@ def _read_files(config: EngineConfig, source: Any) -> Recipe:
         whole = read_json(config, "config_sentence_transformers.json", required=False)
     refuse_unless("transformer_task", text.get("transformer_task"), (None, "feature-extraction"))
     refuse_unless("processing_kwargs", text.get("processing_kwargs"), (None, {}))
+    for group in _LOADING_OPTIONS:
+        for option in text.get(group) or ():
+            refuse_unless(f"option in {group}", option, _HARMLESS_OPTIONS)
     # With "message" among them, each text would go through the chat template.
     refuse_unless("modality_config", list(text.get("modality_config") or ["text"]), (["text"],))
     prefix = whole["prompts"][name] if (name := whole.get("default_prompt_name")) else ""
@@ -120,7 +163,17 @@ def _read_files(config: EngineConfig, source: Any) -> Recipe:
         dense_layers=tuple(_read_dense(config, folder) for folder in dense_folders),
         normalizes=options.get("normalize", not modules or "Normalize" in kinds),
         most_dimensions=whole.get("truncate_dim"),
+        shorter_dimensions=_shorter_dimensions(source),
     )
+
+
+def _shorter_dimensions(source: Any) -> tuple[int, ...] | None:
+    """The two fields are vLLM's."""
+    if (listed := getattr(source, "matryoshka_dimensions", None)) is None:
+        return None if getattr(source, "is_matryoshka", False) else ()
+    if not (isinstance(listed, list) and all(isinstance(size, int) for size in listed)):
+        raise StartupError(f"matryoshka_dimensions must be a list of integers: {listed!r:.100}")
+    return tuple(listed)
 
 
 def _architecture(listed: Any) -> str:

@@ -25,7 +25,8 @@ PATH, TEXTS = "/v1/embeddings", texts_of(40, 20)
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_embedder(tmp_path_factory.mktemp("bert"), "bert", {"pooling_mode": "mean"})
+    folder = tmp_path_factory.mktemp("bert")
+    return save_embedder(folder, "bert", {"pooling_mode": "mean"}, is_matryoshka=True)
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +64,46 @@ def test_every_form_of_input_and_of_output(embedder, library):
 def test_fewer_dimensions_are_cut_and_scaled_again(embedder, library):
     expected = library.encode(TEXTS, truncate_dim=5, normalize_embeddings=True)
     np.testing.assert_allclose(vectors(embedder, input=TEXTS, dimensions=5), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("declared", "served", "words"),
+    [
+        ({"is_matryoshka": False}, [48], "is_matryoshka"),
+        ({"is_matryoshka": False, "matryoshka_dimensions": [8, 16]}, [8, 16, 48], "8, 16, 48"),
+    ],
+)
+def test_only_dimensions_that_the_model_was_trained_for_are_served(model, declared, served, words):
+    reading = Reading(setup_of(Config(model=model, runner="pooling", hf_overrides=declared)))
+    for size in served:
+        assert reading.job({"input": "a", "dimensions": size}, PATH).dimensions == size
+    with pytest.raises(ApiError, match=f"dimensions.*{words}"):
+        reading.job({"input": "a", "dimensions": 5}, PATH)
+
+
+# "Hello, world! This is a test." in OpenAI's cl100k_base. All are inside both vocabularies.
+TIKTOKENS = [9906, 11, 1917, 0, 1115, 374, 264, 1296, 13]
+
+
+@pytest.mark.parametrize("adds_tokens", [True, False])
+def test_another_tokenizers_ids_are_refused_and_the_models_own_are_not(embedder, adds_tokens):
+    reading = embedder.reading
+    if not adds_tokens:
+        reading = Reading(setup_of(Config(model=SMOLLM, runner="pooling")))
+    with pytest.raises(ApiError, match=r"index 0.*check_embedding_ctx_length=False"):
+        reading.job({"input": [TIKTOKENS]}, PATH)
+    as_they_are = {"input": TIKTOKENS, "add_special_tokens": False}
+    assert reading.job(as_they_are, PATH).token_ids.tolist() == TIKTOKENS
+    tokenizer = AutoTokenizer.from_pretrained(reading.setup.config.model)
+
+    @given(st.text(min_size=1, max_size=20).map("A {}".format), st.sampled_from(["left", "right"]))
+    def check(text, side):
+        body = {"input": tokenizer.encode(text), "truncate_prompt_tokens": 4}
+        tokenizer.truncation_side = body["truncation_side"] = side
+        expected = tokenizer.encode(text, truncation=True, max_length=4)
+        assert reading.job(body, PATH).token_ids.tolist() == expected
+
+    check()
 
 
 @pytest.mark.parametrize("tokenizer", [None, SMOLLM])
@@ -117,8 +158,8 @@ def test_the_files_prompt_and_lower_case_apply(small_model, tmp_path):
         ),
         ({"input": "word " * 10**6}, "maximum context length is 100 tokens"),
         ({"input": [5] * 101}, "has at least 101 tokens"),
-        ({"input": [[5], [100_000]]}, "index 1, token id 100000 is outside"),
-        ({"input": [[5], []]}, "index 1, the prompt is empty"),
+        ({"input": [[101, 102], [100_000]]}, "index 1, token id 100000 is outside"),
+        ({"input": [[101, 102], []]}, "index 1, the prompt is empty"),
         *(({"input": bad}, "input") for bad in (None, [], 5, [1.5], ["a", [5]], [[1, "a"]])),
         ({"input": ["a"] * 2049}, "over the limit of 2048 inputs"),
         ({"dimensions": 49}, "over the model's 48"),
@@ -126,6 +167,7 @@ def test_the_files_prompt_and_lower_case_apply(small_model, tmp_path):
         ({"encoding_format": "bytes"}, "encoding_format"),
         ({"truncate_prompt_tokens": 101}, "is over 100"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "leaves no room"),
+        ({"input": [101, 5, 102], "truncate_prompt_tokens": 2}, "leaves no room"),
         ({"messages": QUESTION}, "messages: is not supported"),
     ],
     ids=lambda value: str(value)[:30],
@@ -158,7 +200,7 @@ def test_a_vector_that_is_not_finite_fails_its_own_request_alone(model):
     pipeline = Pipeline(model)
     pipeline.engine._encoder._words[7] = np.nan
     broken, whole = pipeline.post_all(
-        [(PATH, {"input": [[5] * 10, [7] * 10]}), (PATH, {"input": [6] * 9})]
+        [(PATH, {"input": [[101, 5, 102], [101, 7, 102]]}), (PATH, {"input": [101, 6, 102]})]
     )
     assert (broken.status, whole.status) == (500, 200)
     assert "not finite" in broken.json()["error"]["message"]

@@ -25,6 +25,8 @@ def sampling_of(
     check_ids("stop_token_ids", settings.stop_token_ids, card)
     check_ids("logit_bias", bias, card)
     check_ids("allowed_token_ids", allowed, card)
+    if card.defaults.suppress_tokens and not request.search:
+        bias = dict.fromkeys(card.defaults.suppress_tokens, -_MAX_BIAS) | bias
     stops = {*settings.stop_token_ids, *(() if settings.ignore_eos else card.eos_token_ids)}
     if settings.min_tokens and allowed and stops.issuperset(allowed):
         raise invalid("allowed_token_ids", "holds only stop tokens, which min_tokens bars")

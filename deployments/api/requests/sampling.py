@@ -34,6 +34,8 @@ class _Defaultable(Fields):
 
 class ModelDefaults(_Defaultable):
     max_new_tokens: int | None = Field(None, ge=1)
+    # No request has such a field, so it stays out of a dump.
+    suppress_tokens: tuple[int, ...] = Field((), exclude=True)
 
 
 class Sampling(_Defaultable):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from engine.embedding.pooler import Pooler
 from engine.embedding.recipe import gives_embeddings, read_recipe
 from engine.messages import Abort, Embed
 from harness.models.embedding import save_embedder, sentence_transformer, texts_of, write_json
+from harness.models.text import save_tiny
+from tests.packing import edit_config
 
 MEAN = {"pooling_mode_mean_tokens": True}
 TEXTS = [*texts_of(24, 30), "", "a [PAD] in the text", *["the same length"] * 3]
@@ -115,8 +118,7 @@ def test_a_checkpoint_with_a_head_and_tensorflows_names(tmp_path):
 def test_a_model_that_generates_gives_its_last_hidden_state_if_asked_to(tiny_llama):
     assert not gives_embeddings(EngineConfig(model=tiny_llama.name))
     inputs = [[5, 6, 7, 8], [9, 10]]
-    with torch.inference_mode():
-        states = [tiny_llama.model.model(torch.tensor([one]))[0][0] for one in inputs]
+    states = states_of(tiny_llama.model.model, inputs)
     last = torch.nn.functional.normalize(torch.stack([one[-1] for one in states]))
     for impl in ("native", "transformers"):
         found = vectors_of(tiny_llama.name, inputs, runner="pooling", model_impl=impl)
@@ -126,6 +128,71 @@ def test_a_model_that_generates_gives_its_last_hidden_state_if_asked_to(tiny_lla
         tiny_llama.name, inputs, pooler_config={"pooling_type": "MEAN", "normalize": False}
     )
     np.testing.assert_allclose(found, [one.mean(0) for one in states], atol=1e-4)
+
+
+def states_of(model, inputs, **options):
+    with torch.inference_mode():
+        return [model(torch.tensor([one]), **options)[0][0] for one in inputs]
+
+
+def mean_of_both_ways(model, inputs):
+    """An explicit mask of zeros hides nothing, whatever the config says."""
+    masks = [torch.zeros(1, 1, len(one), len(one)) for one in inputs]
+    pairs = zip(inputs, masks, strict=True)
+    means = [states_of(model, [one], attention_mask=mask)[0].mean(0) for one, mask in pairs]
+    return torch.nn.functional.normalize(torch.stack(means))
+
+
+INPUTS = [[5, 6, 7, 8, 9], [10, 11, 12, 13], [14]]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("field", [{"is_causal": False}, {"use_bidirectional_attention": True}])
+def test_a_decoder_attends_both_ways_if_its_config_says_so(tmp_path, family, field):
+    model = save_tiny(tmp_path, family, attn_logit_softcapping=None).model.model
+    edit_config(tmp_path, **field)
+    found = vectors_of(str(tmp_path), INPUTS, runner="pooling")
+    np.testing.assert_allclose(found, mean_of_both_ways(model, INPUTS), atol=1e-4)
+
+
+def test_a_class_that_cannot_attend_both_ways_is_refused(tmp_path):
+    save_tiny(tmp_path, "openai-gpt", is_causal=False)
+    with pytest.raises(StartupError, match="both ways, which OpenAIGPTModel cannot"):
+        vectors_of(str(tmp_path), INPUTS)
+
+
+OWN_CLASS = """
+import transformers
+
+class OwnModel(transformers.LlamaModel):
+    def forward(self, **inputs):
+        return super().forward(**inputs, is_causal=False)
+"""
+
+
+def test_a_class_of_the_checkpoints_own_runs_or_is_refused(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "own"))
+    name = str(shutil.copytree(tiny_llama.name, tmp_path / "model"))
+    Path(name, "own.py").write_text(OWN_CLASS)
+    edit_config(Path(name), auto_map={"AutoModel": "own.OwnModel"})
+    with pytest.raises(StartupError, match=r"own\.OwnModel.*set trust_remote_code"):
+        vectors_of(name, INPUTS)
+    expected = mean_of_both_ways(tiny_llama.model.model, INPUTS)
+    for settings in (
+        {"hf_overrides": {"auto_map": {}, "is_causal": False}},
+        {"trust_remote_code": True, "pooler_config": {"pooling_type": "MEAN"}},
+    ):
+        np.testing.assert_allclose(vectors_of(name, INPUTS, **settings), expected, atol=1e-4)
+    edit_config(Path(name), auto_map={}, architectures=["LlamaBiModel"])
+    with pytest.raises(StartupError, match=r"LlamaBiModel.*is_causal"):
+        vectors_of(name, INPUTS)
+
+
+def test_a_decoder_without_a_head_or_pooling_files_gives_its_last_token(tiny_llama, tmp_path):
+    deepcopy(tiny_llama.model.model).save_pretrained(tmp_path)  # Saving changes its config.
+    last = torch.stack([one[-1] for one in states_of(tiny_llama.model.model, INPUTS)])
+    expected = torch.nn.functional.normalize(last)
+    np.testing.assert_allclose(vectors_of(str(tmp_path), INPUTS), expected, atol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -175,9 +242,11 @@ def test_requests_share_steps_by_turns_and_priority_and_an_abort_ends_one(bert):
         ("1_Pooling/config.json", {"pooling_mode": "median"}, {}, "pooling_mode .*median"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, {}, "transformer_task"),
         ("sentence_bert_config.json", {"modality_config": {"message": {}}}, {}, "modality_config"),
+        ("sentence_bert_config.json", {"config_args": {"hidden_act": "relu"}}, {}, "hidden_act"),
         (None, None, {"max_model_len": 257}, "over the model's 256"),
         (None, None, {"tensor_parallel_size": 2}, "no tensor_parallel_size"),
         (None, None, {"pooler_config": {"softmax": True}}, "pooler_config .*softmax"),
+        (None, None, {"hf_overrides": {"matryoshka_dimensions": 8}}, "matryoshka_dimensions"),
         (None, None, {"quantization": "int8"}, "quantized weights need a native decoder"),
     ],
 )
