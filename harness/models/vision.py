@@ -134,7 +134,8 @@ def save_tiny_vision(folder, family, tokenizer=None, **text_changes):
         # Tied to its scaled embeddings, a random head would only repeat the last token.
         fields["tie_word_embeddings"] = fields["text_config"]["tie_word_embeddings"] = False
         shared["chat_template"] = "<s>" + _TEMPLATE.replace("MARKER", "<start_of_image>")
-        resizer = transformers.Gemma3ImageProcessorPil(size=square)
+        # The processor turns this off again, so a server that heeds it gets other pixels.
+        resizer = transformers.Gemma3ImageProcessorPil(size=square, do_pan_and_scan=True)
         processor = transformers.Gemma3Processor(resizer, image_seq_length=16, **shared)
     else:
         tower = _TOWER
