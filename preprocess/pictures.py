@@ -1,9 +1,10 @@
-"""Image files as a viewer shows them: upright, in RGB, on white. Pillow does the decoding."""
+"""Image files as a viewer shows them: upright, in sRGB, on white. Pillow does the decoding."""
 
 import io
+from contextlib import suppress
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 # By EXIF orientation. From 5 on, width and height change places.
@@ -49,15 +50,28 @@ class Picture:
             image.load()
         except Exception as error:
             raise PictureError(f"is broken: {error}") from None
+        profile = image.info.get("icc_profile")
         if image.mode.startswith("I"):
             image = _to_eight_bits(image)
-        if image.has_transparency_data:
-            layer = image.convert("RGBA")
-            image = Image.new("RGB", image.size, "white")
-            image.paste(layer, mask=layer)
+        opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+        image = _in_srgb(image, profile)
+        if opacity:
+            image = Image.composite(image, Image.new("RGB", image.size, "white"), opacity)
         if self._orientation in _TURNS:
             image = image.transpose(_TURNS[self._orientation])
-        return image.convert("RGB")
+        return image
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    # The caller has taken the transparency, of whose loss Pillow would warn.
+    image.info.pop("transparency", None)
+    if profile:
+        mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+        # A viewer also shows a file whose profile is broken, or is for other channels.
+        with suppress(ImageCms.PyCMSError):
+            profiles = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            return ImageCms.buildTransform(*profiles, mode, "RGB").apply(image.convert(mode))
+    return image.convert("RGB")
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

@@ -3,7 +3,7 @@
 import inspect
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -62,17 +62,21 @@ class PromptEncoder:
         self._special_ids = frozenset(self._specials.values())
         # Some tokenizers have thousands, and every chat asks about the same few texts.
         self._special_tokens_in = lru_cache(16)(self._find_special_tokens)
-        self.guard_turn_markers("")
+        self.guard_turn_markers(())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._tokenizer, self._vocab_size, self._max_model_len)
 
-    def guard_turn_markers(self, between_turns: str) -> None:
-        """Treat the added tokens in this text as special. DeepSeek's files do not call them so."""
+    def added_tokens_in(self, text: str) -> set[str]:
+        added = self._backend.get_added_tokens_decoder().values()
+        return {token.content for token in added if token.content.strip() and token.content in text}
+
+    def guard_turn_markers(self, markers: Container[str]) -> None:
+        """Treat these added tokens as special. DeepSeek's files do not call them so."""
         guarded = {
             token_id: token
             for token_id, token in self._backend.get_added_tokens_decoder().items()
-            if token.special or (token.content.strip() and token.content in between_turns)
+            if token.special or token.content in markers
         }
         self.special_text = SpecialText(self._backend, guarded)
 

@@ -1,4 +1,4 @@
-"""Keeps the spelling of a special token as plain text, where an untrusted party has typed it.
+"""Keeps the spelling of a special token as plain text, where it is typed in a chat.
 
 A chat template makes one string of its own special tokens and of the messages' text. To tell the
 two apart afterwards, `escape` puts a random mark before each spelling in that text. `encode` then
@@ -7,7 +7,7 @@ takes the marks out again, and makes special tokens only of the spellings that h
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -28,6 +28,10 @@ def unescaped(text: str) -> str:
     return text.replace(_MARK, "")
 
 
+def hidden_from_templates(text: str, tag: str) -> str:
+    return text.replace(tag, tag[0] + _MARK + tag[1:])
+
+
 class SpecialText:
     def __init__(self, tokenizer: Tokenizer, tokens: Mapping[int, AddedToken]) -> None:
         """`tokens` are the added tokens that typed text must not become, by id."""
@@ -35,18 +39,29 @@ class SpecialText:
         self._tokens = tokens
         self._ids = {token.content: token_id for token_id, token in tokens.items()}
         spelling = _any_of(self._ids) or "(?!)"
-        self._start_of_one = re.compile(f"(?={spelling})")
+        # The next part, or the template itself, could complete a spelling that ends a text.
+        begun = _any_of((one for one in self._ids if not one[0].isalnum()), cut=r"\s*\Z")
+        words = _any_of(one for one in self._ids if one[0].isalnum())
+        self._start_of_one = re.compile(f"(?=({begun or '(?!)'}|{words or '(?!)'}))")
+        self._initials = {ord(one[0]): " " for one in self._ids}
         self._unmarked = re.compile(f"(?<!{_MARK}){spelling}")
         # Such tokens are also found in text that merely normalises to their spelling.
         any_normalised = any(token.normalized for token in tokens.values())
         self._normalizer = tokenizer.normalizer if any_normalised else None
 
+    @property
+    def spellings(self) -> set[str]:
+        return set(self._ids)
+
     def warm_up(self) -> None:
         """The first `encode` copies the tokenizer, which takes seconds if that is large."""
         self.encode("", add_special_tokens=False)
 
-    def escape(self, value: Any) -> Any:
-        """A copy of a JSON value, with every spelling in its strings and keys marked."""
+    def escape(self, value: Any, kept: Container[str] = ()) -> Any:
+        """A copy of a JSON value, with every spelling in its strings and keys marked.
+
+        The `kept` ones still become tokens, if the value is itself a string.
+        """
         if isinstance(value, dict):
             return {self.escape(key): self.escape(one) for key, one in value.items()}
         if isinstance(value, list):
@@ -54,16 +69,20 @@ class SpecialText:
         if not isinstance(value, str):
             return value
         if self._start_of_one.search(value):
-            return self._start_of_one.sub(_MARK, value)
+            value = self._start_of_one.sub(lambda found: _MARK * (found[1] not in kept), value)
+            if is_escaped(value):
+                return value
         if self._normalizer and self._start_of_one.search(self._normalizer.normalize_str(value)):
             return _marked_at_end(value)
         return value
 
-    def escape_seams(self, texts: list[str]) -> list[str]:
-        """For escaped texts that a template may trim and join, and so complete a spelling."""
-        if len(texts) > 1 and self._unmarked.search("".join(map(str.strip, texts))):
-            return list(map(_marked_at_end, texts))
-        return texts
+    def without_initials(self, text: str) -> str:
+        """No spelling can be made of the result, whatever is cut out of it."""
+        return text.translate(self._initials)
+
+    def tokens_in(self, text: str) -> list[str]:
+        """The spellings that `encode` would make tokens of."""
+        return self._unmarked.findall(text)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         literal, real_ids = self._literal_tokenizer
@@ -120,10 +139,13 @@ def _marked_at_end(text: str) -> str:
     return text[:end] + _MARK + text[end:] if end else text
 
 
-def _any_of(spellings: Iterable[str]) -> str:
-    """A regex for the longest of them. It branches as a trie, since there can be thousands."""
-    branches = [
-        re.escape(first) + _any_of(one[1:] for one in alike) if first else ""
-        for first, alike in groupby(sorted(spellings, reverse=True), lambda one: one[:1])
-    ]
+def _any_of(spellings: Iterable[str], cut: str = "") -> str:
+    """A regex for the longest of them. It branches as a trie, since there can be thousands.
+
+    It also matches the start of one, if the regex `cut` matches after that.
+    """
+    branches = []
+    for first, alike in groupby(sorted(spellings, reverse=True), lambda one: one[:1]):
+        rest = _any_of((one[1:] for one in alike), cut) if first else ""
+        branches.append(re.escape(first) + (f"(?:{rest}|{cut})" if rest and cut else rest))
     return f"(?:{'|'.join(branches)})" if len(branches) > 1 else "".join(branches)

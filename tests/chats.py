@@ -75,6 +75,20 @@ OWN = {
         "{% if loop.last and one.role == 'user' and messages[0].role == 'system' %}"
         "{{ messages[0].content }} {% endif %}{{ one.content }}{% endfor %}"
     ),
+    # As Llama Guard's, which finds no text in content that is a string.
+    "parts": (
+        "Judge this:{% for one in messages %}"
+        "{% if (one.role == 'user') != (loop.index is odd) %}{{ raise_exception('take turns') }}"
+        "{% endif %}{% for part in one.content if part.type == 'text' %}"
+        "[{{ one.role }}]{{ part.text | trim }}{% endfor %}{% endfor %}[verdict]"
+    ),
+    # As R1-Distill's, which moves the last system message to the start, and drops the others.
+    "last-system-only": (
+        "{% for one in messages if one.role == 'system' %}{{ one.content if loop.last }}"
+        "{% endfor %}{% for one in messages if one.role in ('user', 'assistant', 'tool') %}"
+        "[{{ one.role }}]{{ one.content.split('</think>')[-1] if one.role == 'assistant' "
+        "else one.content }}{% endfor %}"
+    ),
     # As Phi-4-mini's: it has the word, but takes tools only from a key of the system message.
     "tools-in-a-message": (
         "{% for one in messages %}<|{{ one.role }}|>{{ one.content }}"
@@ -94,6 +108,8 @@ PARSERS = {
     "unknown": "hermes",
     "tools-in-a-message": "hermes",
     "system-in-the-last-turn": "hermes",
+    "parts": "hermes",
+    "last-system-only": "hermes",
     SMOLLM: "hermes",
     SMOLLM3: "hermes",
     GRANITE: "granite",

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
+from preprocess.chat.commentary import stand_in_for
 from preprocess.chat.messages import REASONING_KEYS, USUAL_ROLES, Message, Parts, text_of, text_part
 from preprocess.chat.probing import Traits, turn
 
@@ -37,6 +39,8 @@ def fit(
         messages = [
             _as_role(one, "system") if one["role"] == "developer" else one for one in messages
         ]
+    if traits.user_ends_reasoning and not traits.later_system:
+        messages = list(_with_system_in_results(messages))
     additions = []
     if chat.documents and not traits.documents:
         additions.append(_DOCUMENTS.format("\n".join(map(_json, chat.documents))))
@@ -53,8 +57,29 @@ def fit(
     return Conversation(
         messages if traits.any_order else _alternating(messages),
         tools,
-        chat.documents if traits.documents else [],
+        [_fit_document(one, traits) for one in chat.documents] if traits.documents else [],
     )
+
+
+def _fit_document(document: dict[str, Any], traits: Traits) -> dict[str, Any]:
+    shown = traits.document_keys or document
+    lines = [
+        f"{key}: {value if isinstance(value, str) else _json(value)}"
+        for key, value in document.items()
+        if key not in shown and value not in (None, "")
+    ]
+    return document | {"text": "\n".join([*lines, document["text"]])}
+
+
+def _with_system_in_results(messages: list[Message]) -> Iterator[Message]:
+    """System text that stands next to results follows the last, and is no turn of the user's."""
+    for _, group in groupby(messages, lambda one: _is_system(one) or one["role"] == "tool"):
+        run = list(group)
+        if not (results := [one for one in run if one["role"] == "tool"]):
+            yield from run
+            continue
+        notes = [_tagged(one, "system") for one in run if _is_system(one)]
+        yield from (*results[:-1], _merged([results[-1], *notes]))
 
 
 def _fit_calls(messages: list[Message], traits: Traits, writer: CallWriter) -> Iterator[Message]:
@@ -64,7 +89,11 @@ def _fit_calls(messages: list[Message], traits: Traits, writer: CallWriter) -> I
         speaks = bool(text_of(message["content"]).strip())
         needs_own_turn = speaks and not traits.text_beside_calls
         if calls and traits.calls and (traits.any_order or not needs_own_turn):
-            if needs_own_turn:
+            if needs_own_turn and traits.commentary:
+                stand_in = stand_in_for(text_of(message["content"]))
+                yield message | turn("assistant", tool_calls=[stand_in])
+                message = turn("assistant")
+            elif needs_own_turn:
                 yield turn("assistant") | {"content": message["content"]}
                 message = message | {"content": [text_part("")]}
             for some_calls, own_results in _in_rounds(calls, results, traits.parallel_calls):
@@ -125,9 +154,13 @@ def _fit_results(results: list[Message], traits: Traits) -> list[Message]:
         return results
     if not results:
         return []
-    opener, closer = [text_part("<tool_response>\n")], [text_part("\n</tool_response>")]
-    wrapped = [_joined(_joined(opener, one["content"], ""), closer, "") for one in results]
-    return [_merged([turn("user") | {"content": parts} for parts in wrapped], "\n")]
+    return [_merged([_tagged(one, "tool_response") for one in results], "\n")]
+
+
+def _tagged(message: Message, tag: str) -> Message:
+    """Its content between tags, as the user's."""
+    opened = _joined([text_part(f"<{tag}>\n")], message["content"], "")
+    return turn("user") | {"content": _joined(opened, [text_part(f"\n</{tag}>")], "")}
 
 
 def _labelled(result: Message) -> Message:

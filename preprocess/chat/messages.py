@@ -4,10 +4,12 @@ In that shape content is a list of text and image parts, and a call's arguments 
 """
 
 import json
-from typing import Any
+from collections.abc import Callable, Container
+from functools import partial
+from typing import Any, NamedTuple
 
 from preprocess.prompts import PromptError
-from preprocess.special_text import SpecialText
+from preprocess.special_text import SpecialText, hidden_from_templates
 
 Message = dict[str, Any]
 Parts = list[dict[str, str]]
@@ -18,10 +20,13 @@ _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _OLDER_NAMES_OF_TOOL = ("function", "ipython")
-# The application or the model writes these messages. Others may hold anybody's text.
-_TRUSTED_ROLES = ("system", "developer", "assistant")
 # Arguments that nest deeper stay a string. Templates and `json` walk an object by recursion.
 _DEEPEST_ARGUMENTS = 64
+
+
+class ImageSource(NamedTuple):
+    url: str
+    is_low_detail: bool
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -32,23 +37,49 @@ def text_of(parts: Parts, gap: str = "\n") -> str:
     return gap.join(part["text"] for part in parts if "text" in part)
 
 
-def read_messages(sent: list[Message], vision: bool) -> tuple[list[Message], list[str]]:
-    """The messages without null keys, and the URLs of their images."""
-    urls: list[str] = []
-    messages = [_read_message(message, urls if vision else None) for message in sent]
-    return messages, urls
+def read_messages(sent: list[Message], vision: bool) -> tuple[list[Message], list[ImageSource]]:
+    """The messages without null keys, and their images."""
+    images: list[ImageSource] = []
+    messages = [_read_message(message, images if vision else None) for message in sent]
+    return messages, images
 
 
-def with_special_tokens_escaped(message: Message, special_text: SpecialText) -> Message:
-    if message["role"] in _TRUSTED_ROLES:
-        return message
-    message = special_text.escape(message)
-    parts = [part for part in message["content"] if "text" in part]
-    for part, text in zip(
-        parts, special_text.escape_seams([one["text"] for one in parts]), strict=True
-    ):
-        part["text"] = text
-    return message
+def with_special_tokens_escaped(
+    message: Message, special_text: SpecialText, in_replies: Container[str]
+) -> Message:
+    """What the model has said keeps the tokens `in_replies`, which are those that a reply shows."""
+    if message["role"] != "assistant":
+        return special_text.escape(message)
+    escape = partial(special_text.escape, kept=in_replies)
+    said = {key: escape(message[key]) for key in REASONING_KEYS if key in message}
+    said["content"] = _with_texts(message, escape)["content"]
+    return special_text.escape(message | dict.fromkeys(said)) | said
+
+
+def with_mentions_hidden(message: Message, opener: str, closer: str) -> Message:
+    """For a template that takes all of an answer up to its last `closer` for reasoning."""
+
+    def hide(text: str) -> str:
+        thought, tag, answer = text.partition(closer)
+        # Where the prompt opens the reasoning, a model's own text has only the closer.
+        is_reasoning = thought.lstrip().startswith(opener) or (
+            opener not in thought and answer.startswith("\n")
+        )
+        start = len(thought + tag) if is_reasoning else 0
+        return text[:start] + hidden_from_templates(text[start:], closer)
+
+    return _with_texts(message, hide) if message["role"] == "assistant" else message
+
+
+def with_one_text(message: Message, roles_in_parts: Container[str]) -> Message:
+    """As a text model's template takes it: a string, or for some roles a list of one part."""
+    text = text_of(message["content"])
+    return message | {"content": [text_part(text)] if message["role"] in roles_in_parts else text}
+
+
+def _with_texts(message: Message, change: Callable[[str], str]) -> Message:
+    parts = [text_part(change(one["text"])) if "text" in one else one for one in message["content"]]
+    return message | {"content": parts}
 
 
 def without_images(messages: list[Message]) -> list[Message]:
@@ -58,7 +89,7 @@ def without_images(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _read_message(sent: Message, urls: list[str] | None) -> Message:
+def _read_message(sent: Message, images: list[ImageSource] | None) -> Message:
     if not isinstance(role := sent.get("role"), str):
         raise PromptError("each needs a role")
     message = {key: value for key, value in sent.items() if value is not None}
@@ -68,9 +99,9 @@ def _read_message(sent: Message, urls: list[str] | None) -> Message:
     for part in _parts_of(message):
         kind = part.get("type", "text" if "text" in part else None)
         if kind in ("image_url", "input_image"):
-            if urls is None:
+            if images is None:
                 raise PromptError(f"this model takes no {kind} parts")
-            urls.append(_url(part))
+            images.append(_image_source(part))
             parts.append({"type": "image"})
         elif kind in ("thinking", "reasoning"):
             thoughts.append(_thought(part))
@@ -81,7 +112,8 @@ def _read_message(sent: Message, urls: list[str] | None) -> Message:
         parts.insert(0, text_part("\n".join(thoughts)))
     elif thoughts:
         message |= dict.fromkeys(REASONING_KEYS, "\n".join(thoughts))
-    if calls := message.pop("tool_calls", None):
+    older_call = message.pop("function_call", None)
+    if calls := message.pop("tool_calls", None) or (older_call and [{"function": older_call}]):
         message["tool_calls"] = _read_calls(calls)
     role = "tool" if role in _OLDER_NAMES_OF_TOOL else role
     return message | {"role": role, "content": parts or [text_part("")]}
@@ -95,11 +127,12 @@ def _parts_of(message: Message) -> list[dict[str, Any]]:
     return [text_part(part) if isinstance(part, str) else part for part in parts]
 
 
-def _url(part: dict[str, Any]) -> str:
+def _image_source(part: dict[str, Any]) -> ImageSource:
     source = part.get("image_url")
-    if not isinstance(url := source.get("url") if isinstance(source, dict) else source, str):
+    fields = part | (source if isinstance(source, dict) else {"url": source})
+    if not isinstance(url := fields.get("url"), str):
         raise PromptError("an image_url part needs a string in image_url.url")
-    return url
+    return ImageSource(url, is_low_detail=fields.get("detail") == "low")
 
 
 def _text(part: dict[str, Any], kind: Any) -> str:

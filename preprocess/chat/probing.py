@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from preprocess.chat.messages import Message, text_part
+from preprocess.chat.commentary import stand_in_for, with_commentary
+from preprocess.chat.messages import (
+    REASONING_KEYS,
+    USUAL_ROLES,
+    Message,
+    text_part,
+    with_one_text,
+)
 from preprocess.prompts import PromptError
 
 # From messages and the template's variables to a prompt. It raises PromptError if they are refused.
@@ -27,11 +34,13 @@ class Traits:
     # Also when the last turn is not the user's. Mistral's writes it into that turn.
     system_at_any_end: bool = False
     system_in_parts: bool = False
+    # Also beside another one. R1-Distill's keeps only the last.
     later_system: bool = False
     developer: bool = False
     # Two turns of one role in a row, and a first turn that is the assistant's.
     any_order: bool = False
-    documents: bool = False
+    # The keys that it shows of a document. None is all of them.
+    document_keys: tuple[str, ...] | None = ()
     tools: bool = False
     tools_need_descriptions: bool = False
     calls: bool = False
@@ -40,13 +49,35 @@ class Traits:
     short_ids: bool = False
     parallel_calls: bool = False
     text_beside_calls: bool = False
+    # Whether such text can be written as `commentary.py` does.
+    commentary: bool = False
+    # Whether a user's turn makes it drop the reasoning of the calls before.
+    user_ends_reasoning: bool = False
     results: bool = False
     # Whether nothing in the prompt tells a result from what the user said.
     results_unmarked: bool = False
 
+    @property
+    def documents(self) -> bool:
+        return self.document_keys is None or "text" in self.document_keys
+
 
 def turn(role: str, *texts: str, **fields: Any) -> Message:
     return {"role": role, "content": list(map(text_part, texts or [""]))} | fields
+
+
+def roles_read_as_parts(render: Render) -> tuple[str, ...]:
+    """Llama Guard's template finds no text in content that is a string."""
+    prober = Prober(render, with_tools=False)
+    system, user, answer = map(turn, ("system", "user", "assistant"), _WORDS)
+
+    def words_kept(roles: tuple[str, ...]) -> int:
+        chats = [user], [user, answer], [system, user]
+        texts = (prober.render(*(with_one_text(one, roles) for one in chat)) for chat in chats)
+        # A template that wants a string may print a list of parts as it is.
+        return sum(word in text and f"'{word}'}}" not in text for text in texts for word in _WORDS)
+
+    return max((), USUAL_ROLES, ("user", "assistant"), ("user",), key=words_kept)
 
 
 class Prober:
@@ -91,20 +122,24 @@ class Prober:
             turn("user", third),
         )
         system = turn("system", fourth)
-        has_tools = bool(self._variables) and "zq_listed" in self.render(user)
+        listing = self.render(user)
+        has_tools = bool(self._variables) and "zq_listed" in listing and "zq_described" in listing
         calls = self._find_how_it_takes_calls(user)
         # Many templates write any role's name into the prompt, though the model knows only three.
         echoes_roles = self.keeps_role("zq_role")
         undescribed = [{"type": "function", "function": _FUNCTION}]
         calling, result = self.calling(PROBE_CALL[0])
+        reasoning = user, calling | dict.fromkeys(REASONING_KEYS, "zq_thought"), result
+        aside = turn("assistant", tool_calls=[stand_in_for(third)])
         return Traits(
             system=self._keeps(system, user, also="zq_listed" if has_tools else ""),
             system_at_any_end=self._keeps(system, user, answer),
             system_in_parts=self._keeps(turn("system", third, fourth), user),
-            later_system=self._keeps(user, answer, system, asked_again),
+            later_system=self._keeps(user, answer, system, asked_again)
+            and self._keeps(turn("system", third), turn("system", second), user, system),
             developer=not echoes_roles and self._keeps(turn("developer", fourth), user),
             any_order=self._keeps(turn("assistant", fourth), answer, user, asked_again),
-            documents="zq_text" in self.render(user, documents=[{"title": "", "text": "zq_text"}]),
+            document_keys=self._find_document_keys(user),
             tools=has_tools,
             tools_need_descriptions=has_tools and not self.render(user, tools=undescribed),
             calls=calls,
@@ -117,10 +152,19 @@ class Prober:
                 *self.calling("zq_two", text=fourth),
                 answer,
             ),
+            commentary=third in with_commentary(self.render(user, aside, calling, result)),
+            user_ends_reasoning="zq_thought" in self.render(*reasoning)
+            and "zq_thought" not in self.render(*reasoning, asked_again),
             results=(calls or has_tools or not echoes_roles) and self._keeps(user, calling, result),
             results_unmarked=self.render(user, calling, result)
             == self.render(user, calling, result | {"role": "user"}),
         )
+
+    def _find_document_keys(self, user: Message) -> tuple[str, ...] | None:
+        document = {key: f"zq_{key}_value" for key in ("doc_id", "title", "text", "any_other")}
+        text = self.render(user, documents=[document])
+        shown = tuple(key for key, value in document.items() if value in text)
+        return None if len(shown) == len(document) else shown
 
     def _find_how_it_takes_calls(self, user: Message) -> bool:
         for id_prefix, as_text in product(("call_probe_", "probe000"), (False, True)):

@@ -26,6 +26,8 @@ class Family:
     model_types: ClassVar[tuple[str, ...]]
     # For transformers' image processor, which resizes. The engine rescales and normalises.
     processor_options: ClassVar[dict[str, Any]] = {}
+    # More of those, for an image that is to be one tile although its size would give more.
+    one_tile_options: ClassVar[dict[str, Any]] = {}
     # As in `VisionSpec`.
     two_way = nested = False
     # What the chat template writes for an image.
@@ -50,15 +52,15 @@ class Family:
     def tile_tokens(self) -> int:
         raise NotImplementedError
 
-    def content(self, size: Size) -> TokenIds:
-        """What replaces the marker of an image of this width and height."""
+    def content(self, size: Size | None) -> TokenIds:
+        """What replaces the marker of an image of this width and height. None is for low detail."""
         return np.full(self.spec.tile_tokens, self.config.image_token_id, np.int32)
 
     def working_pixels(self, size: Size) -> int:
         """The largest picture that resizing makes on its way, if that depends on the size."""
         return 0
 
-    def expand(self, text: str, sizes: Sequence[Size], add_special_tokens: bool) -> Expanded:
+    def expand(self, text: str, sizes: Sequence[Size | None], add_special_tokens: bool) -> Expanded:
         updates = [Update(self._target, self.marker, self.content(size)) for size in sizes]
         token_ids, ranges = self.encoder.with_updates(text, add_special_tokens, updates)
         starts = []
@@ -67,12 +69,16 @@ class Family:
             starts.append((start + embedded[:: self.spec.tile_tokens]).tolist())
         return Expanded(token_ids, starts)
 
-    def tiles(self, image: Image.Image) -> tuple[NDArray[np.uint8], list[bytes]]:
-        """The pixels, and a hash of each tile's."""
+    def tiles(
+        self, image: Image.Image, is_low: bool = False
+    ) -> tuple[NDArray[np.uint8], list[bytes]]:
+        """The pixels, and a hash of each tile's. In low detail there is one tile."""
         options = {"do_rescale": False, "do_normalize": False} | self.processor_options
+        options |= self.one_tile_options if is_low else {}
         pixels = np.asarray(self.processor(images=[image], **options)["pixel_values"], np.uint8)
         tiles = np.ascontiguousarray(pixels.reshape(-1, *pixels.shape[-3:]))
-        embedded = np.count_nonzero(self.content(image.size) == self.config.image_token_id)
+        content = self.content(None if is_low else image.size)
+        embedded = np.count_nonzero(content == self.config.image_token_id)
         expected = embedded // self.spec.tile_tokens, 3, self.spec.tile_size, self.spec.tile_size
         if tiles.shape != expected:
             raise PictureError(f"is resized to {tiles.shape}, and the model takes {expected}")

@@ -18,11 +18,11 @@ class Gemma3(Family):
     def tile_tokens(self) -> int:
         return self.config.mm_tokens_per_image
 
-    def content(self, size: Size) -> TokenIds:
+    def content(self, size: Size | None) -> TokenIds:
         opening, closing = self.config.boi_token_index, self.config.eoi_token_index
         return np.array([opening, *super().content(size), closing], np.int32)
 
-    def expand(self, text: str, sizes: Sequence[Size], add_special_tokens: bool) -> Expanded:
+    def expand(self, text: str, sizes: Sequence[Size | None], add_special_tokens: bool) -> Expanded:
         # As text, because the newlines merge into one token with any that are there already.
         spaced = text.replace(self.marker, f"\n\n{self.marker}\n\n")
         return super().expand(spaced, sizes, add_special_tokens)

@@ -15,14 +15,15 @@ _LONGEST_SIDE = 4096
 class Idefics3(Family):
     model_types = ("idefics3", "smolvlm")
     processor_options: ClassVar[dict[str, Any]] = {"do_pad": False}
+    one_tile_options: ClassVar[dict[str, Any]] = {"do_image_splitting": False}
     nested = True
 
     def tile_tokens(self) -> int:
         vision = self.config.vision_config
         return (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
 
-    def content(self, size: Size) -> TokenIds:
-        return self._content_of_grid(*self._grid(size))
+    def content(self, size: Size | None) -> TokenIds:
+        return self._content_of_grid(*self._grid(size) if size else (1, 1))
 
     @cache  # noqa: B019 - there is one instance, for the life of the process
     def _content_of_grid(self, columns: int, rows: int) -> TokenIds:

@@ -14,6 +14,7 @@ from harness.models.text import SMOLLM
 from postprocess.markup.formats import CALL_FORMATS, THINK
 from tests.chats import (
     GRANITE,
+    OWN,
     PARSERS,
     SMOLLM3,
     call,
@@ -176,6 +177,111 @@ def test_a_template_that_ignores_calls_gets_them_in_its_models_own_format():
     in_order(granite, "Be brief.", "<|tool_call|>[", "Skies")
 
 
+def test_a_template_that_reads_parts_gets_them_as_transformers_would_give_them():
+    texts = {"user": "Is it safe?", "assistant": "It is."}
+    in_parts = [said(role, [{"type": "text", "text": text}]) for role, text in texts.items()]
+    expected = AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(
+        in_parts, chat_template=template("parts"), tokenize=False
+    )
+    assert (
+        prompt_of(jobs_with(template("parts")), list(map(said, texts, texts.values()))) == expected
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages[-1].content }}",
+        "{% for one in messages[-4:] %}{{ one.content }}{% endfor %}",
+        "{% for one in messages %}{{ one.content[:40] }}{% endfor %}",
+        "{% for one in messages %}{{ one.content.split('---')[-1] }}{% endfor %}",
+    ],
+)
+def test_a_chat_of_which_the_template_drops_text_is_refused(source):
+    turns = [said("assistant", "So?"), said("user", "Well?")] * 2
+    with pytest.raises(ApiError, match=r"messages: the chat template leaves out .*'Before ---"):
+        chat_job(jobs_with(source), [said("user", "Before --- after" * 9), *turns])
+
+
+@each_template
+def test_every_system_message_and_the_tools_reach_the_model(name):
+    messages = [said("system", "One."), said("system", "Two."), said("user", "Hi")]
+    messages += [said("assistant", "Yes"), said("system", "Three."), said("user", "And?")]
+    prompt = prompt_of(jobs_with(template(name)), messages, tools=[WEATHER])
+    assert all(word in prompt for word in ("One.", "Two.", "Three.", "Skies"))
+
+
+def test_tools_reach_the_model_where_a_switch_in_the_system_text_would_drop_them():
+    messages = [said("system", "/system_override Be brief."), said("user", "Hi")]
+    assert "Skies" in prompt_of(jobs_with(template(SMOLLM3)), messages, tools=[WEATHER])
+
+
+@pytest.mark.parametrize("name", ["last-system-only", "qwen3.jinja", "qwen3_6.jinja"])
+def test_an_answer_that_mentions_the_end_of_reasoning_stays_whole(name):
+    answer = "Models write </think> and then answer."
+    for sent in (answer, f"<think>Hm.</think>{answer}"):
+        messages = [said("user", "How?"), said("assistant", sent), said("user", "Why?")]
+        prompt = prompt_of(jobs_with(template(name)), messages)
+        assert (answer in prompt, "Hm." in prompt) == (True, False)
+
+
+def round_of(number, text=None):
+    calls = [call(str(number), "weather", {"city": f"City {number}"})]
+    return [
+        said("assistant", text, tool_calls=calls, reasoning=f"Thought {number}."),
+        said("tool", f"Result {number}.", tool_call_id=str(number)),
+    ]
+
+
+# As Qwen3.5's: only the first message may be the system's, and a user's ends the reasoning.
+FORGETFUL = (
+    "{% for one in messages %}{% if one.role == 'system' and not loop.first %}"
+    "{{ raise_exception('too late') }}{% endif %}"
+    "{% if 'user' not in messages[loop.index:] | map(attribute='role') %}{{ one.reasoning }}"
+    "{% endif %}{% endfor %}" + OWN["hermes"]
+)
+
+
+@pytest.mark.parametrize("name", [None, "qwen3_5_think.jinja", "qwen3.jinja", "gptoss.jinja"])
+@pytest.mark.parametrize("place", [1, 2, 4])
+def test_a_system_message_among_calls_and_results_keeps_their_reasoning(name, place):
+    loop = [*round_of(1), *round_of(2)]
+    loop.insert(place, said("system", "Hurry."))
+    jobs = jobs_with(template(name) if name else FORGETFUL)
+    prompt = prompt_of(jobs, [said("user", "Go"), *loop], tools=[WEATHER])
+    in_order(prompt, "Thought 1.", "Thought 2.", "Result 2.")
+    in_order(prompt, "City 1", "Hurry.")
+
+
+def test_gpt_oss_gets_text_beside_a_call_as_commentary():
+    jobs, text = jobs_with(template("gptoss.jinja")), 'Next, "é".\n'
+    messages = [said("user", "Go"), *round_of(1), *round_of(2, text)]
+    aside = f"<|start|>assistant<|channel|>commentary<|message|>{text}<|end|><|start|>assistant to="
+    prompt = prompt_of(jobs, messages, tools=[WEATHER])
+    in_order(prompt, "Thought 1.", "Result 1.", f"Thought 2.<|end|>{aside}", "Result 2.")
+    assert (prompt.count("Thought 2."), "<|channel|>final" in prompt) == (1, False)
+    later = prompt_of(jobs, [*messages, said("assistant", "Done"), said("user")], tools=[WEATHER])
+    assert (aside in later, "Thought" in later) == (True, False)
+
+
+def test_a_call_in_openais_older_field_reaches_the_model():
+    [first, _] = CALLS
+    result, jobs = said("function", "It rains.", name="weather"), jobs_with()
+    assert prompt_of(jobs, [said("assistant", function_call=first["function"]), result]) == (
+        prompt_of(jobs, [said("assistant", tool_calls=[first]), result])
+    )
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking", "no_switch"])
+def test_reasoning_is_turned_off_whatever_switch_the_template_has(switch):
+    jobs = jobs_with(OWN["hermes"] + f"<think>{{{{ '</think>' if {switch} is false }}}}")
+    job = chat_job(jobs, reasoning_effort="none")
+    if switch == "no_switch":
+        assert job.prompts[0].sampling.constraint.thinking_budget.tokens == 0
+    else:
+        assert (job.text.markup.thinking, job.prompts[0].sampling.constraint) == (None, None)
+
+
 @pytest.mark.parametrize(
     ("name", "opener", "thinking"),
     [
@@ -200,9 +306,7 @@ def test_documents_go_to_a_template_that_takes_them_and_else_into_the_system_tex
         [said("user", "?")],
     )
     granite = prompt_of(jobs_with(template(GRANITE)), question, documents=documents)
-    assert (
-        "documents<|end_of_role|>Document 0\nThey weave.\n\nDocument 1\nSo do spiders." in granite
-    )
+    assert "|>Document 0\ntitle: Looms\nThey weave.\n\nDocument 1\nSo do spiders." in granite
     in_order(
         prompt_of(jobs_with(), question, documents=documents),
         "system",

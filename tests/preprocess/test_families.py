@@ -38,10 +38,14 @@ def test_prompts_and_pixels_equal_the_processors(tiny_vision, name):
         torch.testing.assert_close((tiles * spec.scale - mean) / std, expected)
 
 
-def test_smolvlm_prompts_and_pixels_equal_its_processors():
+@pytest.mark.parametrize("detail", ["high", "low"])
+def test_smolvlm_prompts_and_pixels_equal_its_processors(detail):
     messages = chat(["Compare", noise(640, 480), "\nwith", noise(31, 997)])
+    for part in messages[0]["content"][1::2]:
+        part["image_url"]["detail"] = detail
     prompt, _ = prepare(SMOLVLM, messages)
     processor = AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
+    processor.image_processor.do_image_splitting = detail == "high"
     options = {"tokenize": True, "return_dict": True, "add_generation_prompt": True}
     expected = processor.apply_chat_template(messages, **options)
     assert prompt.token_ids.tolist() == expected["input_ids"][0]

@@ -1,8 +1,10 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from harness.models.vision import as_file, noise
 from preprocess.pictures import Picture, PictureError
@@ -113,3 +115,18 @@ def test_a_damaged_file_reads_or_is_refused(kind, at, damage, cut):
     except PictureError:
         return
     assert (image.mode, image.size) == ("RGB", picture.size)
+
+
+def profile_with_red_and_blue_swapped():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return re.sub(rb"[rb]XYZ", lambda tag: b"bXYZ" if tag[0] == b"rXYZ" else b"rXYZ", srgb)
+
+
+@pytest.mark.parametrize(
+    ("stored", "shown"), [(PHOTO, PHOTO), (PALETTE, PALETTE), (HALF_CLEAR, on_white(PHOTO))]
+)
+def test_a_colour_profile_is_applied_and_a_broken_one_is_not(stored, shown):
+    swapped = Image.merge("RGB", shown.convert("RGB").split()[::-1])
+    for profile, expected in ((profile_with_red_and_blue_swapped(), swapped), (b"broken", shown)):
+        decoded = Picture(as_file(stored, icc_profile=profile), 10**6).decode()
+        assert mean_error(decoded, expected) < 0.5

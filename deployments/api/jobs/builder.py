@@ -80,11 +80,11 @@ class JobBuilder:
     def tokenize(
         self, request: TokenizeRequest, image_sizes: list[Size] | None = None
     ) -> Tokens | AwaitingImages:
-        source = request.source
+        source, skips = request.source, self._defaults.get("skip_special_tokens", True)
         with self._blaming("prompt" if isinstance(source, Prompts) else "messages", 0):
             if isinstance(source, Prompts):
                 tokens = self._encoder.tokenize(source.each[0], source.add_special_tokens)
-            elif not (rendered := self._render(source, request.has_form)).image_urls:
+            elif not (rendered := self._render(source, request.has_form, skips)).image_urls:
                 tokens = self._encoder.tokenize(rendered.text, rendered.add_special_tokens)
             elif image_sizes is None:
                 return AwaitingImages(rendered.image_urls)
@@ -108,7 +108,8 @@ class JobBuilder:
     def _chat(
         self, request: GenerationRequest, chat: Chat, image_sizes: list[Size] | None
     ) -> Job | AwaitingImages:
-        rendered, starts = self._render(chat, request.form.wanted is not None), None
+        has_form, skips = request.form.wanted is not None, request.sampling.skip_special_tokens
+        rendered, starts = self._render(chat, has_form, skips), None
         if not rendered.image_urls:
             prompt, _ = self._encode(request, rendered.text, rendered.add_special_tokens)
         elif request.sampling.truncate_prompt_tokens:
@@ -124,8 +125,8 @@ class JobBuilder:
             return job
         return replace(job, prompts=[replace(job.prompts[0], image_starts=starts)])
 
-    def _render(self, chat: Chat, has_form: bool) -> Rendered:
-        rendered = self._chats.render(chat, has_form)
+    def _render(self, chat: Chat, has_form: bool, skips_special_tokens: bool) -> Rendered:
+        rendered = self._chats.render(chat, has_form, skips_special_tokens)
         if is_escaped(rendered.text):
             self._before_slow_work("messages")
         return rendered
@@ -135,7 +136,8 @@ class JobBuilder:
     ) -> tuple[TokenIds, list[list[int]]]:
         assert self._family is not None, "no other model's chat has images"
         self._before_slow_work("messages")
-        return self._family.expand(rendered.text, sizes, rendered.add_special_tokens)
+        wanted = [None if low else one for one, low in zip(sizes, rendered.low_detail, strict=True)]
+        return self._family.expand(rendered.text, wanted, rendered.add_special_tokens)
 
     def _encode(self, request: GenerationRequest, prompt: Any, special_tokens: bool) -> _Encoded:
         keep = request.sampling.truncate_prompt_tokens

@@ -1,7 +1,7 @@
 """A chat's messages and tools as the text of a prompt, and the markup to expect in its answer."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 from deployments.api.card import ModelCard
@@ -13,16 +13,20 @@ from deployments.api.requests.structures import Form
 from deployments.config import Config
 from postprocess.markup.formats import HERMES, REASONING_FORMATS, ReasoningFormat
 from postprocess.messages import Markup, ResponseTemplate
+from preprocess.chat.checking import render_whole
+from preprocess.chat.commentary import with_commentary
 from preprocess.chat.fitting import Conversation, fit
 from preprocess.chat.messages import (
     USUAL_ROLES,
     Message,
     read_messages,
     text_of,
+    with_mentions_hidden,
+    with_one_text,
     with_special_tokens_escaped,
     without_images,
 )
-from preprocess.chat.probing import Prober, Traits, turn
+from preprocess.chat.probing import Prober, Traits, roles_read_as_parts
 from preprocess.families.family import Family
 from preprocess.prompts import (
     RESERVED_TEMPLATE_VARIABLES,
@@ -41,6 +45,8 @@ class Rendered(NamedTuple):
     text: str
     add_special_tokens: bool
     image_urls: list[str]
+    # For each image, whether it is wanted in few tokens.
+    low_detail: list[bool]
     # The text of a last message that is the assistant's.
     begun: str
 
@@ -53,12 +59,16 @@ class Chats:
         self._card = card
         self._encoder = encoder
         self._family = family
+        self._roles_in_parts = roles_read_as_parts(self._apply_as_it_is)
         self.dialect = find_dialect(config, self._apply_template, encoder.response_template)
-        prober = Prober(self._apply_template, with_tools=False)
-        self._keeps_role = lru_cache(64)(prober.keeps_role)
-        encoder.guard_turn_markers(_between_turns(prober))
+        self._keeps_role = lru_cache(64)(Prober(self._apply_template, with_tools=False).keeps_role)
+        self._turn_markers, tags = _turn_markers_and_tags(self.dialect, encoder)
+        encoder.guard_turn_markers(self._turn_markers)
+        ends = {*self._turn_markers, *encoder.spell(list(card.eos_token_ids))}
+        # The special tokens that a reply can show, by whether it skips them.
+        self._in_replies = {True: tags - ends, False: encoder.special_text.spellings - ends}
 
-    def render(self, chat: Chat, has_form: bool) -> Rendered:
+    def render(self, chat: Chat, has_form: bool, skips_special_tokens: bool) -> Rendered:
         """`has_form` says that the answer is held to a form."""
         if reserved := RESERVED_TEMPLATE_VARIABLES & chat.template_variables.keys():
             raise invalid("chat_template_kwargs", f"may not set {min(reserved)}")
@@ -66,7 +76,8 @@ class Chats:
         if len(chat.messages) > self._card.max_model_len:
             raise PromptTooLong(len(chat.messages))
         tower = self._card.missing_tower
-        messages, urls = read_messages(chat.messages, vision=bool(self._family or tower))
+        messages, images = read_messages(chat.messages, vision=bool(self._family or tower))
+        urls = [image.url for image in images]
         if urls and tower:
             raise PromptError(
                 f"this model takes no images here: Rayloom lacks the vision tower of {tower}, "
@@ -75,26 +86,29 @@ class Chats:
         if len(urls) > self._config.max_images:
             raise PromptError(f"the images are over the limit of {self._config.max_images}")
         messages = list(map(self._in_a_known_role, messages))
+        last = messages[-1]["content"] if messages[-1]["role"] == "assistant" else []
+        tools, documents, options = chat.tools_for_template, chat.documents, _options_of(chat)
         if not self._config.special_tokens_in_messages:
-            special_text = self._encoder.special_text
-            messages = [with_special_tokens_escaped(one, special_text) for one in messages]
-            chat = replace(chat, documents=special_text.escape(chat.documents))
-        dialect = self._dialect_for(chat, has_form)
-        text = self._render_whole(chat, dialect, messages)
+            special_text, kept = self._encoder.special_text, self._in_replies[skips_special_tokens]
+            messages = [with_special_tokens_escaped(one, special_text, kept) for one in messages]
+            tools, documents, options = special_text.escape([tools, documents, options])
+        dialect, whole = self._dialect_for(chat, has_form), Conversation(messages, tools, documents)
+        text = self._render_whole(whole, dialect, options)
         special_tokens = bool(chat.add_special_tokens)
         if self._family and chat.add_special_tokens is None:
             # As transformers' processors do, since some of their templates leave BOS out.
             special_tokens = not self._encoder.starts_with_bos(text)
         if self._family and urls:
             marker = self._family.marker
-            if marker in unescaped(self._render_whole(chat, dialect, without_images(messages))):
+            only_text = whole._replace(messages=without_images(messages))
+            if marker in unescaped(self._render_whole(only_text, dialect, options)):
                 raise PromptError(f"text that is sent with images may not contain {marker}")
             if (places := text.count(marker)) != len(urls):
                 raise PromptError(
                     f"the chat template has a place for {places} of {len(urls)} images"
                 )
-        last = messages[-1]["content"] if messages[-1]["role"] == "assistant" else []
-        return Rendered(text, special_tokens, urls, text_of(last, "" if self._family else "\n"))
+        begun = text_of(last, "" if self._family else "\n")
+        return Rendered(text, special_tokens, urls, [one.is_low_detail for one in images], begun)
 
     def markup(self, chat: Chat, form: Form, rendered: Rendered) -> Markup | None:
         wanted, tools = form.wanted, chat.callable_tools
@@ -133,52 +147,68 @@ class Chats:
             else message | {"role": "user"}
         )
 
-    def _render_whole(self, chat: Chat, dialect: Dialect, messages: list[Message]) -> str:
-        traits = dialect.traits_with_tools if chat.tools else dialect.traits
-        whole = Conversation(messages, chat.tools_for_template, chat.documents)
+    def _render_whole(self, whole: Conversation, dialect: Dialect, options: dict[str, Any]) -> str:
+        traits = dialect.traits_with_tools if whole.tools else dialect.traits
         writer = dialect.calls or HERMES
+        guarded = () if self._config.special_tokens_in_messages else self._turn_markers
+
+        def render(fitted: Conversation) -> str:
+            if dialect.cuts_at_closer and (form := dialect.reasoning):
+                hide = partial(with_mentions_hidden, opener=form.opener, closer=form.closer)
+                fitted = fitted._replace(messages=list(map(hide, fitted.messages)))
+            return render_whole(apply, fitted, self._encoder.special_text, guarded)
+
+        def apply(fitted: Conversation) -> str:
+            lists = {"tools": fitted.tools or None, "documents": fitted.documents or None}
+            text = self._apply_template(fitted.messages, options | lists)
+            return with_commentary(text) if traits.commentary else text
+
         try:
-            return self._render_fitted(
-                chat, fit(whole, traits, writer, dialect.explain_beside_system)
-            )
+            return render(fit(whole, traits, writer, dialect.explain_beside_system))
         except PromptError:
             # No probe foresees all that a template refuses. Plain turns are what every one takes.
             plain = Traits(system=traits.system, system_at_any_end=traits.system_at_any_end)
-            return self._render_fitted(chat, fit(whole, plain, writer))
-
-    def _render_fitted(self, chat: Chat, fitted: Conversation) -> str:
-        options: dict[str, Any] = {}
-        if effort := chat.reasoning_effort:
-            options = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        options |= chat.template_variables
-        prompted = chat.add_generation_prompt and not chat.continue_final_message
-        return self._apply_template(
-            fitted.messages,
-            options
-            | {
-                "tools": fitted.tools or None,
-                "documents": fitted.documents or None,
-                "add_generation_prompt": prompted,
-                "continue_final_message": chat.continue_final_message,
-            },
-        )
+            return render(fit(whole, plain, writer))
 
     def _apply_template(self, messages: list[Message], options: dict[str, Any]) -> str:
-        """A text model's template takes content as one string, and a vision model's as parts."""
         if not self._family:
-            messages = [one | {"content": text_of(one["content"])} for one in messages]
+            messages = [with_one_text(one, self._roles_in_parts) for one in messages]
+        return self._apply_as_it_is(messages, options)
+
+    def _apply_as_it_is(self, messages: list[Message], options: dict[str, Any]) -> str:
         defaults = self._config.default_chat_template_kwargs
         own = {"chat_template": self._card.chat_template}
         return self._encoder.render_chat(messages, defaults | options | own)
 
 
-def _between_turns(prober: Prober) -> str:
-    """What the template writes to end one turn and begin another, without tags for reasoning."""
-    turns = turn("user", "zq_first"), turn("assistant", "zq_answer"), turn("user", "zq_last")
-    text = prober.render(*turns).partition("zq_first")[2].partition("zq_last")[0]
-    for form in REASONING_FORMATS.values():
-        text = text.replace(form.opener.strip(), "").replace(form.closer.strip(), "")
-    return text
+def _options_of(chat: Chat) -> dict[str, Any]:
+    """The template's variables, and the arguments of `apply_chat_template`."""
+    options: dict[str, Any] = {}
+    if chat.reasoning_effort:
+        options["reasoning_effort"] = chat.reasoning_effort
+    if chat.wants_reasoning is not None:
+        # The second is DeepSeek's and Granite's name for the switch.
+        options |= dict.fromkeys(("enable_thinking", "thinking"), chat.wants_reasoning)
+    options["add_generation_prompt"] = (
+        chat.add_generation_prompt and not chat.continue_final_message
+    )
+    options["continue_final_message"] = chat.continue_final_message
+    return options | chat.template_variables
+
+
+def _turn_markers_and_tags(dialect: Dialect, encoder: PromptEncoder) -> tuple[set[str], set[str]]:
+    """The added tokens that only the template may write, and those of the model's own markup."""
+    template = dialect.response_template and ResponseTemplate(dialect.response_template, "", [])
+    markup = Markup(reasoning=dialect.reasoning, calls=dialect.calls, template=template or None)
+    tags = encoder.added_tokens_in("\0".join(markup.texts))
+    # Templates write tags for reasoning between turns too. Harmony's are themselves turn markers.
+    forms = (dialect.reasoning, *REASONING_FORMATS.values())
+    pairs = (form.opener + form.closer for form in forms if form and not form.gap)
+    thinking = encoder.added_tokens_in("".join(pairs))
+    # The tags of results stand inside a user's turn, where some agents write them themselves.
+    inside = tags | encoder.added_tokens_in("<tool_response></tool_response>")
+    around_calls = encoder.added_tokens_in(dialect.call_frames) - inside
+    return (encoder.added_tokens_in(dialect.turn_frames) | around_calls) - thinking, tags
 
 
 def _thinking(
@@ -187,7 +217,7 @@ def _thinking(
     if form is None:
         return None
     # A template may open the reasoning, or turn it off by writing an empty one.
-    end = rendered.text[-_PREFIX_LETTERS:].rstrip()
+    end = unescaped(rendered.text[-2 * _PREFIX_LETTERS :]).rstrip()
     left_open = form.opener in rendered.begun and form.closer not in rendered.begun
     if end.endswith(form.opener.strip()) or (
         left_open and end.endswith(rendered.begun.strip()[-16:])

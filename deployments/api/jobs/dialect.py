@@ -19,7 +19,7 @@ from preprocess.chat.messages import REASONING_KEYS
 from preprocess.chat.probing import PROBE_CALL, Prober, Render, Traits, turn
 
 _ALL_CALL_FORMATS = tuple(dict.fromkeys(form for some in CALL_FORMATS.values() for form in some))
-_QUESTION = turn("user", "zq_question")
+_QUESTION, _ANSWER = turn("user", "zq_question"), turn("assistant", "zq_answer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,11 @@ class Dialect:
     # Whether a client's system text takes the place of the template's word on how to call.
     explain_beside_system: bool
     reasoning: ReasoningFormat | None
+    # Whether the template drops all that an earlier answer has before the reasoning's closer.
+    cuts_at_closer: bool
+    # What the template writes around plain turns, and around a call and its result.
+    turn_frames: str
+    call_frames: str
     # The checkpoint's own description of its messages, if it has one that is to be used.
     response_template: dict[str, Any] | None
     # Whether its calls are Hermes's only because the prompt asks for those.
@@ -57,11 +62,11 @@ class Dialect:
 
     def taught(self) -> "Dialect":
         """For when its own calls cannot be read or enforced: it is told of Hermes's instead."""
-        plain = {"tools": False, "calls": False, "results": False}
+        plain = replace(self.traits, tools=False, calls=False, results=False)
         return replace(
             self,
-            traits=replace(self.traits, **plain),
-            traits_with_tools=replace(self.traits, **plain),
+            traits=plain,
+            traits_with_tools=plain,
             calls=HERMES,
             is_taught=True,
             response_template=None,
@@ -90,6 +95,12 @@ def find_dialect(config: Config, render: Render, response_template: Any) -> Dial
         calls=calls,
         explain_beside_system=marker in prober.render(_QUESTION) and marker not in instructed,
         reasoning=reasoning,
+        cuts_at_closer=reasoning is not None and _cuts_out(plain, f"zq_thought{reasoning.closer}"),
+        turn_frames=plain.render(turn("system", "zq_system"), _QUESTION)
+        + plain.render(_QUESTION, _ANSWER, _QUESTION).partition("zq_question")[2],
+        call_frames=prober.render(_QUESTION, *prober.calling(PROBE_CALL[0]), _ANSWER).rpartition(
+            "zq_question"
+        )[2],
         response_template=response_template,
     )
     if calls or dialect.has_templated_calls:
@@ -102,7 +113,7 @@ def _find_call_format(
 ) -> CallFormat | None:
     if traits.calls:
         text = prober.render(_QUESTION, *prober.calling(PROBE_CALL[0])).rpartition("zq_question")[2]
-        answered = prober.render(_QUESTION, turn("assistant", "zq_answer"), _QUESTION)
+        answered = prober.render(_QUESTION, _ANSWER, _QUESTION)
         # Without the turn's header, since some formats must open the message.
         text = text.removeprefix(answered.partition("zq_question")[2].partition("zq_answer")[0])
 
@@ -152,10 +163,12 @@ def _find_reasoning_format(prober: Prober) -> ReasoningFormat | None:
     for wanted in (False, True):
         shown += prober.render(_QUESTION, enable_thinking=wanted, thinking=wanted)
     for form in REASONING_FORMATS.values():
-        answer = turn("assistant", f"{form.opener}zq_thought{form.closer}zq_answer")
-        earlier = prober.render(_QUESTION, answer, _QUESTION)
-        if form.opener.rstrip(":") in shown or (
-            "zq_answer" in earlier and "zq_thought" not in earlier
-        ):
+        inline = f"{form.opener}zq_thought{form.closer}"
+        if form.opener.rstrip(":") in shown or _cuts_out(prober, inline):
             return form
     return None
+
+
+def _cuts_out(prober: Prober, thought: str) -> bool:
+    earlier = prober.render(_QUESTION, turn("assistant", f"{thought}zq_answer"), _QUESTION)
+    return "zq_answer" in earlier and "zq_thought" not in earlier

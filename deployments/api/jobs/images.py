@@ -73,7 +73,7 @@ class ImageLoader:
 
 def _store(family: Family, index: int, picture: Picture, starts: list[int], salt: bytes) -> Image:
     with _blaming(index):
-        tiles, hashes = family.tiles(picture.decode())
+        tiles, hashes = family.tiles(picture.decode(), is_low=len(starts) == 1)
     reference: Any = ray.put(tiles)
     return Image(reference, [one + salt for one in hashes], starts)
 

@@ -103,7 +103,8 @@ class Answer:
 
     def _close(self) -> Iterator[Event]:
         if block := self._open:
-            if block.kind == "call" and not (block.pieces or block.is_cut):
+            is_cut = block.is_cut or isinstance(self.last.stop_reason, str)
+            if block.kind == "call" and not (block.pieces or is_cut):
                 yield self._grow("{}")
             self._open = None
             yield Event("closed", block)

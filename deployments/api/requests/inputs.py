@@ -69,6 +69,12 @@ class Chat:
             raise invalid("tool_choice", "asks for a tool that tools does not have")
 
     @property
+    def wants_reasoning(self) -> bool | None:
+        """None leaves it to the template."""
+        by_effort = self.reasoning_effort != "none" if self.reasoning_effort else None
+        return self.template_variables.get("enable_thinking", by_effort)
+
+    @property
     def tools_for_template(self) -> list[dict[str, Any]]:
         shown = {"name", "description", "parameters"}
         return [

@@ -154,6 +154,8 @@ class Constraints:
 
     def _budget(self, request: GenerationRequest, markup: Markup) -> ThinkingBudget | None:
         tokens, form = request.thinking_budget, markup.reasoning
+        if request.chat and request.chat.wants_reasoning is False:
+            tokens = 0  # This is for a template that has no switch.
         if tokens is None or not (form and markup.thinking):
             return None
         return ThinkingBudget(

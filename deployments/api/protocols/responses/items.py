@@ -21,6 +21,7 @@ class RefusalPart(Fields):
 class ImagePart(Fields):
     type: Literal["input_image"]
     image_url: str
+    detail: str = "auto"
 
 
 class ThoughtPart(Fields):
