@@ -86,7 +86,7 @@ class ModelConfig(ModelLimits, EngineReplicaConfig):
         "auto", description="How the model marks its reasoning. auto tries its chat template."
     )
     special_tokens_in_messages: bool = Field(
-        False, description="Let users, tool results and documents spell special tokens."
+        False, description="Let any text in a chat spell special tokens."
     )
     catalogues: dict[str, str] = Field(
         {}, description="Files of items by name, which a request can name in place of a choice."
