@@ -1,7 +1,9 @@
 """The answers of the GET routes."""
 
+import hashlib
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -37,7 +39,13 @@ class Pages:
             return await self.models(http)
         if (model := self._by_name.get(name) or (await self._with_adapters()).get(name)) is None:
             raise unknown_model(name)
-        return json_response(self._describe(name, model))
+        described = self._describe(name, model)
+        # An adapter's takes reading its files, which the list cannot do for all of them.
+        if name not in self._by_name:
+            with suppress(ApiError):
+                adapter = await model.adapters.find(name)
+                described["fingerprint"] = _fingerprint(model.card.model_id, adapter.version)
+        return json_response(described)
 
     async def health(self, http: Request) -> Response:
         """One model is enough, or a load balancer would drop them all when one of them fails."""
@@ -88,4 +96,9 @@ class Pages:
             "parent": model.card.name if is_adapter else None,
             "max_model_len": model.max_model_len,
             "permission": [],
+            "fingerprint": None if is_adapter else _fingerprint(model.card.model_id),
         }
+
+
+def _fingerprint(*identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]

@@ -54,11 +54,14 @@ def run_batch(options: Namespace) -> int:
     server = _server(settings)
     with open_journal(Path(source), Path(output)) as journal:
         try:
-            if journal.num_done < journal.num_lines:
+            # Even with nothing left to send, only the server can tell if the results are its own.
+            if journal.num_done < journal.num_lines or journal.origins:
                 with server as target:
                     asyncio.run(Sender(journal, target, _within_open_files(concurrency)).run())
         finally:
             print(_summary(journal, output), file=sys.stderr)
+    if journal.num_failed == journal.num_lines > 0:
+        raise BatchError(f"every line failed. {output} says why; remove it to try them again")
     return 0
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from hashlib import blake2b
+from io import BufferedRandom, BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,13 +24,15 @@ from deployments.batch.lines import (
     BatchError,
     BatchRequest,
     Line,
+    Result,
     read_request,
     read_result,
 )
+from deployments.batch.listing import Listing, Origin
 
 _TABLE = """
     CREATE TABLE lines (
-        number INTEGER PRIMARY KEY, digest TEXT, copy INTEGER, custom_id TEXT,
+        number INTEGER PRIMARY KEY, digest TEXT, copy INTEGER, custom_id TEXT, model TEXT,
         is_done INTEGER DEFAULT 0, UNIQUE (digest, copy)
     );
     CREATE INDEX by_custom_id ON lines (custom_id, number);
@@ -42,6 +45,8 @@ class Journal:
     def __init__(self, database: sqlite3.Connection, results: BinaryIO) -> None:
         self._database, self._results = database, results
         self.num_lines = self.num_done = self.num_failed = 0
+        # Each with the first line of the output that has it.
+        self.origins: dict[Origin, int] = {}
         database.executescript(_TABLE)
 
     def waiting(self) -> Iterator[Line]:
@@ -51,6 +56,22 @@ class Journal:
         """
         for number, digest, copy, text in self._database.execute(query):
             yield Line(number, f"{_ID_PREFIX}{digest}_{copy}", text)
+
+    def models_asked_for(self) -> list[str]:
+        return [
+            json.loads(name)
+            for [name] in self._database.execute("SELECT DISTINCT model FROM lines")
+        ]
+
+    def check_origins(self, listing: Listing) -> None:
+        for origin, number in self.origins.items():
+            if not listing.still_has(origin):
+                name = origin.asked or origin.answered
+                raise BatchError(
+                    f"line {number} of {self._results.name} is the result of another model"
+                    f"{f' ({name!r:.200})' * bool(name)} than the server has now. "
+                    "Serve that model as it was, or name another output"
+                )
 
     def request_of(self, line: Line) -> BatchRequest:
         """Raises `BadLine`."""
@@ -64,10 +85,12 @@ class Journal:
             raise BadLine("duplicate_custom_id", f"has the custom_id of line {first}")
         return read_request(line.text)
 
-    def record(self, result: bytes, is_success: bool) -> None:
+    def record(
+        self, result: bytes, status: int | None = None, origin: Origin | None = None
+    ) -> None:
         self._results.write(result)
         self._results.flush()
-        self._count(is_success)
+        self._count(self.num_done + 1, status, origin)
 
     def add_requests(self, requests: BinaryIO) -> None:
         for number, text in enumerate(_lines_of(requests), 1):
@@ -78,46 +101,52 @@ class Journal:
             query = "SELECT coalesce(max(copy) + 1, 0) FROM lines WHERE digest = ?"
             [copy] = self._database.execute(query, [digest]).fetchone()
             self._database.execute(
-                "INSERT INTO lines VALUES (?, ?, ?, ?, 0)",
-                (number, digest, copy, _custom_id_of(text)),
+                "INSERT INTO lines VALUES (?, ?, ?, ?, ?, 0)",
+                (number, digest, copy, *_names_in(text)),
             )
             self._database.execute("INSERT INTO texts VALUES (?, ?)", (number, text))
             self.num_lines += 1
 
     def resume(self) -> None:
         """Note the results that an earlier run has left."""
-        results, length = self._results, 0
-        results.seek(0)
+        results, text = self._results, b"\n"
         for number, text in enumerate(results, 1):
-            if not text.endswith(b"\n") and RESULT_START.startswith(text[: len(RESULT_START)]):
-                break
-            if text.strip() and not self._mark_done(text):
-                raise BatchError(
-                    f"line {number} of {results.name} is not the result of any line of this input. "
-                    "Remove that line or the file, or name another output"
-                )
-            length += len(text)
-        results.truncate(length)
+            try:
+                if not text.strip() or self._mark_done(number, read_result(text)):
+                    continue
+            except ValueError:
+                if not text.endswith(b"\n") and RESULT_START.startswith(text[: len(RESULT_START)]):
+                    results.truncate(results.tell() - len(text))
+                    return
+            raise BatchError(
+                f"line {number} of {results.name} is not the result of any line of this input. "
+                "Remove that line or the file, or name another output"
+            )
+        if not text.endswith(b"\n"):
+            results.write(b"\n")
 
-    def _mark_done(self, result: bytes) -> bool:
-        try:
-            result_id, is_success = read_result(result)
-        except ValueError:
+    def _mark_done(self, number: int, result: Result) -> bool:
+        digest, copy, mark, *_ = *result.id.removeprefix(_ID_PREFIX).split("_"), "", ""
+        query = "SELECT number, model FROM lines WHERE digest = ? AND copy = ? AND NOT is_done"
+        if not (found := self._database.execute(query, (digest, copy)).fetchone()):
             return False
-        digest, _, copy = result_id.removeprefix(_ID_PREFIX).partition("_")
-        query = "UPDATE lines SET is_done = 1 WHERE digest = ? AND copy = ? AND NOT is_done"
-        self._count(is_success)
-        return result_id.isascii() and self._database.execute(query, (digest, copy)).rowcount == 1
+        self._database.execute("UPDATE lines SET is_done = 1 WHERE number = ?", found[:1])
+        self._count(number, result.status, Origin(json.loads(found[1]), result.model, mark))
+        return True
 
-    def _count(self, is_success: bool) -> None:
+    def _count(self, number: int, status: int | None, origin: Origin | None) -> None:
         self.num_done += 1
-        self.num_failed += not is_success
+        self.num_failed += status != 200
+        # No model has seen a line that was not sent, or that names none that the server has.
+        if origin and status not in (None, 404):
+            self.origins.setdefault(origin, number)
 
 
 @contextmanager
 def open_journal(requests: Path, results: Path) -> Iterator[Journal]:
     with ExitStack() as stack:
         source = stack.enter_context(requests.open("rb"))
+        _check_encoding(source)
         if results.exists() and not results.is_file():
             raise BatchError(f"{results} must be a plain file, so that a later run can resume")
         output = stack.enter_context(results.open("ab+"))
@@ -126,6 +155,8 @@ def open_journal(requests: Path, results: Path) -> Iterator[Journal]:
             fcntl.lockf(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise BatchError(f"another run is writing {results}") from None
+        output.seek(0)
+        _check_encoding(output)
         journal = Journal(stack.enter_context(closing(sqlite3.connect(""))), output)
         try:
             journal.add_requests(source)
@@ -135,12 +166,18 @@ def open_journal(requests: Path, results: Path) -> Iterator[Journal]:
         yield journal
 
 
-def _custom_id_of(text: bytes) -> str | None:
-    """As JSON, which keeps 1 and "1" apart."""
+def _check_encoding(file: BufferedReader | BufferedRandom) -> None:
+    if not (encoding := json.detect_encoding(file.peek(4))).startswith("utf-8"):
+        raise BatchError(f"{file.name} is {encoding[:6].upper()}; save it as UTF-8")
+
+
+def _names_in(text: bytes) -> tuple[str | None, str]:
+    """Its custom_id and its model. As JSON, which keeps 1 and "1" apart."""
     try:
-        return json.dumps(read_request(text).custom_id)
+        request = read_request(text)
     except BadLine as fault:
-        return None if fault.custom_id is None else json.dumps(fault.custom_id)
+        return None if fault.custom_id is None else json.dumps(fault.custom_id), '""'
+    return json.dumps(request.custom_id), json.dumps(request.model)
 
 
 def _lines_of(file: BinaryIO) -> Iterator[bytes]:

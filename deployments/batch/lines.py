@@ -33,6 +33,15 @@ class BatchRequest(NamedTuple):
     custom_id: str | int
     path: str
     body: bytes
+    # Empty if the body names none.
+    model: str
+
+
+class Result(NamedTuple):
+    id: str
+    # None if the line could not be sent.
+    status: int | None
+    model: str
 
 
 def read_request(text: bytes) -> BatchRequest:
@@ -56,30 +65,37 @@ def read_request(text: bytes) -> BatchRequest:
         raise BadLine("missing_required_parameter", "needs an object in body", custom_id)
     if body.get("stream"):
         raise BadLine("invalid_request", "body may not ask for a stream", custom_id)
-    return BatchRequest(custom_id, path, json.dumps(body).encode())
+    return BatchRequest(custom_id, path, json.dumps(body).encode(), model_in(body))
 
 
-def answered(line: Line, custom_id: str | int, status: int, body: Any) -> bytes:
+def model_in(body: Any) -> str:
+    name = body.get("model") if isinstance(body, dict) else None
+    return name if isinstance(name, str) else ""
+
+
+def answered(line: Line, custom_id: str | int, status: int, body: Any, mark: str) -> bytes:
+    """The model's mark goes in the id, since OpenAI's format has no field for it."""
     request_id = body.get("id") if isinstance(body, dict) else None
     response = {"status_code": status, "request_id": request_id or "", "body": body}
-    return _result(line, custom_id, response, None)
+    return _result(f"{line.id}_{mark}", custom_id, response, None)
 
 
 def refused(line: Line, fault: BadLine) -> bytes:
     error = {"code": fault.code, "message": f"line {line.number}: {fault}", "line": line.number}
-    return _result(line, fault.custom_id, None, error)
+    return _result(line.id, fault.custom_id, None, error)
 
 
-def read_result(text: bytes) -> tuple[str, bool]:
-    """Its id, and whether it is a success. Raises ValueError if it is no result."""
+def read_result(text: bytes) -> Result:
+    """Raises ValueError if it is no result."""
     try:
         fields = json.loads(text)
-        response = fields["response"]
-        return str(fields["id"]), response is not None and response["status_code"] == 200
+        if (response := fields["response"]) is None:
+            return Result(str(fields["id"]), None, "")
+        return Result(str(fields["id"]), response["status_code"], model_in(response.get("body")))
     except (LookupError, TypeError, RecursionError) as error:
         raise ValueError(error) from None
 
 
-def _result(line: Line, custom_id: str | int | None, response: Any, error: Any) -> bytes:
-    fields = {"id": line.id, "custom_id": custom_id, "response": response, "error": error}
+def _result(result_id: str, custom_id: str | int | None, response: Any, error: Any) -> bytes:
+    fields = {"id": result_id, "custom_id": custom_id, "response": response, "error": error}
     return json.dumps(fields).encode() + b"\n"

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import aiohttp
 from tqdm import tqdm
@@ -14,11 +15,12 @@ from deployments.batch.journal import Journal
 from deployments.batch.lines import (
     BadLine,
     BatchError,
-    BatchRequest,
     Line,
     answered,
+    model_in,
     refused,
 )
+from deployments.batch.listing import Listing
 
 # Of the lines that have been sent and are not answered yet.
 _MOST_BYTES_OPEN = 2**26
@@ -29,6 +31,10 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 8.0
 _LONGEST_ANSWER_S = 24 * 3600
 _BUSY_STATUSES = 408, 429, 502, 503, 504
 _BAD_LINES_SHOWN = 20
+# In place of a line's number, for a request about the models.
+_NO_LINE = 0
+# A server can get another model or adapter during a run.
+_LISTING_LASTS_S = 10.0
 
 
 class Target(NamedTuple):
@@ -46,6 +52,9 @@ class Sender:
         self._num_bad_lines = self._num_open = self._bytes_open = 0
         # The open lines that the server has not taken, by number, and when each was first refused.
         self._refused_at: dict[int, float] = {}
+        self._models_asked_for = journal.models_asked_for()
+        self._listing, self._list_again_at = Listing(None), 0.0
+        self._turn_to_list = asyncio.Lock()
 
     async def run(self) -> None:
         journal, key = self._journal, self._target.key
@@ -81,6 +90,26 @@ class Sender:
                     raise BatchError(f"{url} answers {reply.status}{hint}")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise BatchError(f"cannot reach {self._target.url}: {error}") from None
+        await self._current_listing()
+
+    async def _current_listing(self) -> Listing:
+        """Raises if the results so far are not from the models that the server has now."""
+        async with self._turn_to_list:
+            if time.monotonic() >= self._list_again_at:
+                listing = Listing(await self._get("/v1/models"))
+                for name in self._models_asked_for:
+                    # Rayloom gives an adapter's fingerprint only when it is asked for that one.
+                    if listing.entries.get(name, {}).get("fingerprint", "") is None:
+                        listing.entries[name] |= await self._get(f"/v1/models/{quote(name)}")
+                self._journal.check_origins(listing)
+                self._listing, self._list_again_at = listing, time.monotonic() + _LISTING_LASTS_S
+        return self._listing
+
+    async def _get(self, path: str) -> dict[str, Any]:
+        status, body = await self._ask(_NO_LINE, path)
+        if status != 200:
+            raise BatchError(f"{self._target.url}{path} answers {status}")
+        return body if isinstance(body, dict) else {}
 
     async def _send_all(self) -> None:
         one_has_ended = asyncio.Event()
@@ -105,25 +134,26 @@ class Sender:
         try:
             request = journal.request_of(line)
         except BadLine as fault:
-            journal.record(refused(line, fault), is_success=False)
+            journal.record(refused(line, fault))
             if (shown := self._num_bad_lines) < _BAD_LINES_SHOWN:
                 self._progress.write(f"line {line.number}: {fault}", sys.stderr)
             self._num_bad_lines = shown + 1
         else:
-            status, body = await self._ask(line.number, request)
-            self._refused_at.pop(line.number, None)
+            status, body = await self._ask(line.number, request.path, request.body)
             self._last_answer_at = time.monotonic()
-            journal.record(answered(line, request.custom_id, status, body), status == 200)
+            origin = (await self._current_listing()).origin_of(request.model, model_in(body))
+            result = answered(line, request.custom_id, status, body, origin.mark)
+            journal.record(result, status, origin)
         self._progress.set_postfix_str(f"{journal.num_failed} failed", refresh=False)
         self._progress.update()
 
-    async def _ask(self, number: int, request: BatchRequest) -> tuple[int, Any]:
+    async def _ask(self, number: int, path: str, body: bytes | None = None) -> tuple[int, Any]:
         """Only an answer that is the line's own is returned. Others say nothing of the line."""
-        url, pause_s, num_faults = self._target.url + request.path, _FIRST_PAUSE_S, 0
+        url, pause_s, num_faults = self._target.url + path, _FIRST_PAUSE_S, 0
         while True:
             try:
-                async with self._session.post(
-                    url, data=request.body, allow_redirects=False
+                async with self._session.request(
+                    "POST" if body else "GET", url, data=body, allow_redirects=not body
                 ) as reply:
                     status, data = reply.status, await reply.read()
                 trouble = f"it answers {status}"
@@ -132,11 +162,15 @@ class Sender:
                 if not _says_busy(reply):
                     is_final = status < 500 or reply.headers.get("x-should-retry") == "false"
                     if is_final or (num_faults := num_faults + 1) > _RETRIES_AFTER_A_FAULT:
+                        self._refused_at.pop(number, None)
                         return status, _json_or_text(data)
             except (aiohttp.ClientError, TimeoutError) as error:
-                trouble = str(error) or type(error).__name__
+                # It may come back with another model.
+                trouble, self._list_again_at = str(error) or type(error).__name__, 0.0
             refused_at = self._refused_at.setdefault(number, time.monotonic())
-            self._give_up_if_stalled(refused_at, f"{trouble} (line {number})")
+            self._give_up_if_stalled(
+                refused_at, f"{trouble} ({f'line {number}' if body else path})"
+            )
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
@@ -144,7 +178,7 @@ class Sender:
         if not self._target.is_alive():
             raise BatchError("the server has ended")
         # A server that is at work on other lines may just be slow.
-        is_at_work = len(self._refused_at) < self._num_open
+        is_at_work = len(self._refused_at) < self._num_open and _NO_LINE not in self._refused_at
         if not is_at_work and time.monotonic() - max(self._last_answer_at, refused_at) > PATIENCE_S:
             raise BatchError(f"the server has taken no line for {PATIENCE_S:g} s: {trouble}")
 

@@ -60,6 +60,8 @@ def test_the_model_field_picks_the_adapter_on_every_route(shared, small_model, t
     assert tokens_of(shared, "base") == small_model.greedy(PROMPT, 9)
     assert listed(shared) == {"base": None, "team/fixed": "base"}
     assert shared.post("/v1/models/team/fixed", None).json()["root"] == tuned[0].adapter.path
+    cards = (shared.post(f"/v1/models/{name}", None).json() for name in listed(shared))
+    assert len({card["fingerprint"] for card in cards} - {None}) == 2
 
     client, greedy = shared.client(), {"model": "team/fixed", "extra_body": {"temperature": 0}}
     chat = client.chat.completions.create(messages=CHAT, max_tokens=16, **greedy)

@@ -27,12 +27,16 @@ class Scripted:
     def __init__(self):
         self.url, self.asked = f"http://127.0.0.1:{free_port()}", Counter()
         self.num_open = self.most_open = 0
+        self.models = {}
 
     async def handle(self, request):
         if request.headers.get("Authorization") != f"Bearer {KEY}":
             return web.Response(status=401)
         if request.method == "GET":
-            return web.json_response({"data": []})
+            listed = [{"id": name} | fields for name, fields in self.models.items()]
+            name = request.match_info["name"].removeprefix("models/")
+            own = self.models.get(name, {}).get("own")
+            return web.json_response({"fingerprint": own} if own else {"data": listed})
         body = await request.json()
         self.asked[body["prompt"]] += 1
         self.num_open += 1
@@ -44,8 +48,11 @@ class Scripted:
         if isinstance(status, str):
             return web.Response(status=500, body=b"Error", headers={"Content-Type": status})
         if status == 0:
+            self.models = body.get("then", self.models)
             request.transport.abort()
-        return web.json_response({"id": "cmpl-1", "echo": body["prompt"]}, status=status or 200)
+        answer = {"id": "cmpl-1", "echo": body["prompt"]}
+        answer |= {"model": body.get("model", next(iter(self.models)))} if self.models else {}
+        return web.json_response(answer, status=status or 200)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +72,7 @@ def running():
 def server(running, monkeypatch):
     monkeypatch.setattr(sender, "_FIRST_PAUSE_S", 0.001)
     running.asked.clear()
-    running.most_open = 0
+    running.most_open, running.models = 0, {}
     return running
 
 
@@ -181,12 +188,83 @@ def test_an_output_that_was_cut_at_any_byte_is_made_whole(server, tmp_path):
     @given(st.integers(0, len(whole)))
     def check(length):
         output.write_bytes(whole[:length])
-        kept = [json.loads(one)["response"] for one in whole[:length].split(b"\n")[:-1]]
+        # A result that lacks only its newline is whole.
+        kept = [json.loads(one)["response"] for one in whole[: length + 1].split(b"\n")[:-1]]
         server.asked.clear()
         assert run(server, tmp_path) == expected
         assert (len(results_in(output)), server.asked.total()) == (6, 4 - sum(map(bool, kept)))
 
     check()
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda text: text.rstrip(),
+        lambda text: text.replace(b'": ', b'":').rstrip(),
+        lambda text: codecs.BOM_UTF8 + text.replace(b"\n", b"\r\n")[:-1],
+    ],
+)
+def test_an_output_that_another_tool_has_saved_is_added_to(server, tmp_path, rewrite):
+    run(server, tmp_path, numbered(2))
+    output = tmp_path / "out.jsonl"
+    output.write_bytes(rewrite(output.read_bytes()))
+    assert set(run(server, tmp_path, numbered(4))) == {"r0", "r1", "r2", "r3"}
+    assert set(server.asked.values()) == {1}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("name", ["in.jsonl", "out.jsonl"])
+def test_a_file_that_is_not_utf8_is_refused_by_name(server, tmp_path, encoding, name):
+    (tmp_path / "in.jsonl").write_bytes(numbered(3))
+    (tmp_path / name).write_bytes(numbered(3).decode().encode(encoding))
+    with pytest.raises(BatchError, match=f"{name} is {encoding[:6].upper()}; save it as UTF-8"):
+        run(server, tmp_path)
+    assert not server.asked
+
+
+def test_a_batch_in_which_every_line_failed_is_a_failure_each_time(server, tmp_path):
+    for _ in range(2):
+        with pytest.raises(BatchError, match="every line failed"):
+            run(server, tmp_path, numbered(2, statuses=[404]) + b"{oops\n")
+    assert len(results_in(tmp_path / "out.jsonl")) == 3
+
+
+A, B = {"fingerprint": "a"}, {"fingerprint": "b"}
+ADAPTER = {"fingerprint": None, "own": "a"}
+
+
+@pytest.mark.parametrize(
+    ("asked", "before", "same", "other"),
+    [
+        ({}, {"m": A}, {"renamed": A, "added": B}, {"n": B}),
+        ({}, {"m": A}, {"m": A}, {"m": B}),
+        ({}, {"m": A}, {"m": A}, {"ahead": B, "m": A}),
+        ({"model": "m"}, {"m": A}, {"ahead": B, "m": A}, {"m": B, "n": A}),
+        ({"model": "m"}, {"m": {"root": "/a"}}, {"m": {"root": "/a"}}, {"m": {"root": "/b"}}),
+        ({"model": "any"}, {"m": {}}, {"m": {}}, {"n": {}}),
+        ({"model": "m"}, {"m": ADAPTER}, {"m": ADAPTER}, {"m": ADAPTER | {"own": "b"}}),
+    ],
+    ids=["name", "weights", "order", "named", "vLLM's root", "unlisted name", "adapter"],
+)
+def test_only_the_same_model_goes_on_with_an_output(server, tmp_path, asked, before, same, other):
+    server.models = before
+    run(server, tmp_path, numbered(2, **asked))
+    server.models, written = other, (tmp_path / "out.jsonl").read_bytes()
+    for count in (2, 3):
+        with pytest.raises(BatchError, match=r"line 1 of .* is the result of another model"):
+            run(server, tmp_path, numbered(count, **asked))
+    assert ((tmp_path / "out.jsonl").read_bytes(), server.asked.total()) == (written, 2)
+    server.models = same
+    assert (len(run(server, tmp_path)), server.asked.total()) == (3, 3)
+
+
+def test_a_server_that_comes_back_with_another_model_ends_the_run(server, tmp_path):
+    server.models = {"m": A}
+    text = numbered(2) + line("last", prompt="z", statuses=[0, 200], then={"m": B})
+    with pytest.raises(BatchError, match="the result of another model"):
+        run(server, tmp_path, text, "--max-concurrency=1")
+    assert len(results_in(tmp_path / "out.jsonl")) == 2
 
 
 @pytest.mark.parametrize(

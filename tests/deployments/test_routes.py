@@ -18,7 +18,9 @@ NAMES = ["team/big/model", "short"]
 
 def routes_of(kv_blocks=1000, **settings):
     config = Config(model="m", served_model_name=NAMES, **settings)
-    card = SimpleNamespace(name=NAMES[0], max_model_len=4096, adapter_shapes={}, adapters={})
+    card = SimpleNamespace(
+        name=NAMES[0], model_id="m", max_model_len=4096, adapter_shapes={}, adapters={}
+    )
     room = Room(16 * kv_blocks, 1024, kv_blocks) if kv_blocks else None
     setup = SimpleNamespace(config=config, card=card, family=None)
     return Api([ServedModel(setup, SimpleNamespace(room=room, config=config))], Mock(), Mock())
