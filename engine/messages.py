@@ -47,7 +47,7 @@ class Constraint:
     catalogue: Catalogue | None = None
     # The stop token that may follow a whole text of the grammar, or a whole item.
     ending: int = 0
-    bad_words: tuple[tuple[int, ...], ...] = ()
+    bad_words: tuple[bytes, ...] = ()
     thinking_budget: ThinkingBudget | None = None
 
 

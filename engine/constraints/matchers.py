@@ -1,7 +1,6 @@
 """One sequence's place in each kind of constraint."""
 
 import codecs
-from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 from functools import lru_cache
@@ -10,6 +9,7 @@ from typing import Protocol, Self
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from engine.constraints.bad_words import BadWordsMatcher, Spellings
 from engine.masks import Masks, count_mask_words, mask_of
 from engine.messages import Catalogue, SamplingParams, ThinkingBudget, TokenIds
 
@@ -88,30 +88,6 @@ class TrieMatcher:
         self._places, self._next = places, self._tokens[places]
 
 
-class BadWordsMatcher:
-    def __init__(
-        self, words: Sequence[tuple[int, ...]], all_tokens: Masks, vocabulary: int
-    ) -> None:
-        self._all_tokens = all_tokens
-        self._vocabulary = vocabulary
-        self._last_tokens = defaultdict(list)
-        for word in words:
-            self._last_tokens[word[:-1]].append(word[-1])
-        self._lengths = sorted(set(map(len, self._last_tokens)))
-        self._recent: tuple[int, ...] = ()
-
-    def fork(self) -> Self:
-        return copy(self)
-
-    def consume(self, token: int) -> None:
-        self._recent = (*self._recent, token)[-self._lengths[-1] - 1 :]
-
-    def mask(self) -> Masks:
-        starts = (self._recent[max(len(self._recent) - length, 0) :] for length in self._lengths)
-        barred = [token for start in starts for token in self._last_tokens.get(start, ())]
-        return self._all_tokens & ~mask_of(barred, self._vocabulary)
-
-
 class BudgetMatcher:
     """Follows the output's bytes, since a tag has many spellings in tokens."""
 
@@ -184,6 +160,10 @@ class Compiler:
         self._tokenizer = LLTokenizer(TokenizerWrapper(self))
         del self.tokens
         self._compiled = lru_cache(64)(self._compile)
+        spellings = Spellings(token_bytes)
+        self._barring = lru_cache(64)(
+            lambda words: BadWordsMatcher(words, spellings, self._all_tokens)
+        )
 
     def __call__(self, text: str) -> list[int]:
         """llguidance wants a way to tokenize, although our grammars force no tokens."""
@@ -199,7 +179,7 @@ class Compiler:
         if constraint.catalogue is not None:
             found.append(TrieMatcher(constraint.catalogue, constraint.ending, vocabulary))
         if constraint.bad_words:
-            found.append(BadWordsMatcher(constraint.bad_words, self._all_tokens, vocabulary))
+            found.append(self._barring(constraint.bad_words).fork())
         if budget := constraint.thinking_budget:
             found.append(BudgetMatcher(budget, self._token_bytes, self._all_tokens))
         # The sampler's bias bars the others too, but only a mask shows that no token is left.

@@ -8,8 +8,9 @@ import jsonschema
 import numpy as np
 import pytest
 
-from engine.constraints.matchers import GrammarMatcher
-from engine.messages import Constraint
+from engine.constraints.matchers import Compiler, GrammarMatcher
+from engine.masks import allows
+from engine.messages import Constraint, SamplingParams
 from harness.engine.beams import ITEMS, assert_same_beams, exhaustive
 from harness.engine.driving import request
 from tests.pipeline import Refusal
@@ -109,6 +110,28 @@ def test_bad_words_bar_the_token_that_would_complete_one(pipeline, small_model):
         assert " a b" in free
         assert not re.search(" a b| c c a", barred)
         assert all(word in barred for word in (" a", " b", " c"))
+
+
+@pytest.mark.parametrize("word", ["the", "é", "a!", "!", "<|im_start|>", "t<|im_start|>"])
+def test_a_bad_word_cannot_be_spelt_with_other_tokens(pipeline, small_model, word):
+    pieces = ["t", "h", "e", " t", "th", "he", " the", "é", "a", " a", "!", "<|im_start|>"]
+    allowed = [token for piece in pieces for token in small_model.tokenizer.encode(piece)]
+    fields = {"prompt": "x", "allowed_token_ids": allowed, "max_tokens": 60, "n": 12, "seed": 0}
+    fields |= {"temperature": 2, "skip_special_tokens": "<" not in word}
+    free, barred = (
+        [word in choice["text"] for choice in pipeline.ask(**fields, bad_words=words)["choices"]]
+        for words in ([], [word])
+    )
+    assert (any(free), any(barred)) == (True, False)
+
+
+def test_a_bad_word_bars_no_longer_word_or_tag_that_is_one_token():
+    kept = [b"concat", b" category", b"<cat>", b"\xff<|cat|>", b"c", b"atom"]
+    spelt = [*kept, b"at", b"cat", b" cat", b"(cat", b"a!\n"]
+    sampling = SamplingParams(max_tokens=1, constraint=Constraint(bad_words=(b"cat", b"!")))
+    [matcher] = Compiler(spelt).matchers(sampling)
+    matcher.consume(spelt.index(b"c"))
+    assert [one for token, one in enumerate(spelt) if allows(matcher.mask(), token)] == kept
 
 
 def test_a_request_that_no_token_can_follow_fails_alone(small_model, pipeline):

@@ -10,10 +10,10 @@ from engine.execution.outputs.pending import PendingResult
 from engine.messages import Constraint, ScoreKind, SearchParams
 from harness.engine.driving import random_prompts, request, start
 
-TOKEN_BYTES = [b"%d" % token for token in range(211)]
+TOKEN_BYTES = [b"%03d" % token for token in range(211)]
 PROMPTS = random_prompts([9, 12, 7, 20])
 # After any even token, no odd one may come.
-RULE = Constraint(bad_words=tuple((a, b) for a in range(0, 211, 2) for b in range(1, 211, 2)))
+RULE = Constraint(bad_words=tuple(a + b for a in TOKEN_BYTES[::2] for b in TOKEN_BYTES[1::2]))
 KINDS = [
     {},
     {"constraint": RULE, "logprobs": 0, "frequency_penalty": 0.7},
@@ -87,13 +87,13 @@ def test_a_slow_mask_holds_up_no_other_mask_of_its_batch(tiny_llama, monkeypatch
     release, consume = threading.Event(), BadWordsMatcher.consume
 
     def consume_slowly_if_marked(matcher, token):
-        if matcher._last_tokens.get((210,)) == [210]:
+        if matcher._words == [b"210210"]:
             release.wait(60)
         consume(matcher, token)
 
     monkeypatch.setattr(BadWordsMatcher, "consume", consume_slowly_if_marked)
     engine, tokens = start(tiny_llama.name, token_bytes=TOKEN_BYTES), Counter()
-    for number, word in enumerate([(210, 210), (5, 5), (6, 6)]):
+    for number, word in enumerate([b"210210", b"005005", b"006006"]):
         engine.receive(request([5], 20, first_id=number, constraint=Constraint(bad_words=(word,))))
     while tokens[1] + tokens[2] < 40 or not tokens[0]:
         tokens.update(

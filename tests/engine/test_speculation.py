@@ -44,7 +44,7 @@ KINDS = [
     SEEDED
     | {"constraint": Constraint(grammar=GRAMMAR, ending=10), "stop_token_ids": (10,)}
     | {"logit_bias": dict.fromkeys(b"abc", 9.0)},
-    FEW | SEEDED | {"constraint": Constraint(bad_words=((97, 98, 97), (99, 99))), "logprobs": 0},
+    FEW | SEEDED | {"constraint": Constraint(bad_words=(b"aba", b"cc")), "logprobs": 0},
     {"search": SearchParams(2)},
 ]
 JOBS = [

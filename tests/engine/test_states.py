@@ -77,7 +77,7 @@ def test_a_row_that_is_fed_again_for_a_late_mask_counts_once(engine, hybrid, mon
         return masks
 
     monkeypatch.setattr(scheduler, "plan_masks", with_some_late)
-    constraint = Constraint(ending=7, bad_words=((5,),))
+    constraint = Constraint(ending=7, bad_words=(b"5",))
     job = {"prompt": random_prompts([20])[0], "max_tokens": 12, "constraint": constraint}
     assert_every_row_equals(hybrid, engine, [job])
     assert len(skipped) > 3

@@ -7,7 +7,7 @@ from harness.engine.driving import random_prompts, request
 
 _PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 1, "logit_bias": {3: 1.0}}
 _ENDINGS = {"min_tokens": 2, "stop_token_ids": (7,)}
-_CONSTRAINED = {"constraint": Constraint(ending=7, bad_words=((5,),))}
+_CONSTRAINED = {"constraint": Constraint(ending=7, bad_words=(b"5",))}
 # The length of each one's prompt, and its other fields.
 _KINDS = [
     (1, {}),

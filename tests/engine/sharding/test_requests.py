@@ -31,7 +31,7 @@ ADJUSTMENTS = [
     {"allowed_token_ids": np.array([400, 401, 402, 700])},
     {"min_tokens": 4, "stop_token_ids": (5, 900), "logit_bias": {5: 30.0, 900: 30.0}},
     {
-        "constraint": Constraint(ending=7, bad_words=((998,), (352, 352))),
+        "constraint": Constraint(ending=7, bad_words=(b"998", b"352352")),
         "logit_bias": {998: 50.0, 352: 20.0},
     },
 ]

@@ -80,7 +80,7 @@ class Items:
     def reachable(
         self,
         excluded: Sequence[Item],
-        barred: Sequence[tuple[int, ...]],
+        barred: Sequence[list[int]],
         max_tokens: int,
         encoder: PromptEncoder,
     ) -> Catalogue:

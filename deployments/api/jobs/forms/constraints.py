@@ -64,10 +64,8 @@ class Constraints:
         except GrammarError as error:
             blamed = field if wanted and not isinstance(error, StrictToolError) else "tools"
             raise invalid(blamed, str(error)) from None
-        bad_words, budget = (
-            self._bad_words(request.sampling.bad_words),
-            self._budget(request, markup),
-        )
+        bad_words = tuple(word.encode() for word in _bad_words(request))
+        budget = self._budget(request, markup)
         if not (grammar or items):
             constraint = Constraint(bad_words=bad_words, thinking_budget=budget)
             return constraint if bad_words or budget else None
@@ -86,7 +84,10 @@ class Constraints:
         (field, wanted), constraint = request.form, sampling.constraint
         assert wanted is not None
         assert constraint is not None
-        barred = [*constraint.bad_words, *((token,) for token in request.sampling.stop_token_ids)]
+        # An item has only its own tokens, in which a word is spelt with or without a space.
+        words = [space + word for word in _bad_words(request) for space in ("", " ")]
+        barred = [*filter(None, self._encoder.bare(words))]
+        barred += [[token] for token in request.sampling.stop_token_ids]
         try:
             catalogue = items.reachable(wanted.exclude, barred, sampling.max_tokens, self._encoder)
         except CatalogueError as error:
@@ -143,15 +144,6 @@ class Constraints:
         items, card = orjson.loads(items_as_json), self._card
         return Items.compile(items, self._encoder, card.vocab_size, card.eos_token_ids)
 
-    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
-        """Each as it is spelt at the start of a text, and after a space."""
-        if not words:
-            return ()
-        forms = [space + word.lstrip() for word in words for space in ("", " ") if word.strip()]
-        spellings = self._encoder.bare([*words, *forms])
-        size = self._card.vocab_size
-        return tuple({tuple(ids) for ids in spellings if ids and max(ids) < size})
-
     def _budget(self, request: GenerationRequest, markup: Markup) -> ThinkingBudget | None:
         tokens, form = request.thinking_budget, markup.reasoning
         if request.chat and request.chat.wants_reasoning is False:
@@ -171,3 +163,7 @@ class Constraints:
             raise invalid(request.form.field, "needs a model with an EOS token")
         used = prompt[np.isin(prompt, eos)] if request.chat else prompt[:0]
         return int(used[-1]) if len(used) else self._encoder.preferred_eos(eos)
+
+
+def _bad_words(request: GenerationRequest) -> list[str]:
+    return [word.lstrip() or word for word in request.sampling.bad_words]
