@@ -44,7 +44,7 @@ class Pages:
         if name not in self._by_name:
             with suppress(ApiError):
                 adapter = await model.adapters.find(name)
-                described["fingerprint"] = _fingerprint(model.card.model_id, adapter.version)
+                described["fingerprint"] = _fingerprint(model.card.model_id, adapter.digest)
         return json_response(described)
 
     async def health(self, http: Request) -> Response:
