@@ -1,6 +1,7 @@
 """One measurement: requests made, sent and summed up as a result."""
 
 import math
+import secrets
 import time
 from argparse import Namespace
 from collections.abc import Sequence
@@ -26,12 +27,14 @@ class Trials:
         self._taken = 0
 
     def measure(self, rates: NDArray[np.float64], concurrency: int | None) -> dict[str, Any]:
-        """A request for each rate. Every call has new prompts, so none finds them cached."""
+        """A request for each rate. Every call draws new prompts."""
         options = self._options
         for_prompts, for_arrivals = np.random.default_rng([options.seed, self._taken]).spawn(2)
         warm_ups = 0 if self._taken else options.num_warmups
         self._taken += 1
-        requests = self._workload.requests(warm_ups + len(rates), for_prompts)
+        # An earlier run with this seed, or with this file, has left the same prompts in the cache.
+        salt = {"cache_salt": secrets.token_hex(8)} if self._target.takes_salt else {}
+        requests = self._workload.requests(warm_ups + len(rates), for_prompts, **salt)
         if warm_ups:
             self._warm_up(requests[:warm_ups], concurrency)
         requests = requests[warm_ups:]

@@ -20,6 +20,8 @@ class Target:
     model: str
     tokenizer: str
     context: int | None
+    # Other servers may refuse a request that has a `cache_salt`.
+    takes_salt: bool
 
 
 def find_target(options: Namespace) -> Target:
@@ -41,7 +43,8 @@ def find_target(options: Namespace) -> Target:
     card = cards.get(model, {})
     tokenizer = options.tokenizer or options.model or card.get("root") or model
     url, context = f"{base}/{endpoint.lstrip('/')}", card.get("max_model_len")
-    return Target(url, headers, options.request_timeout, model, tokenizer, context)
+    takes_salt = card.get("owned_by") in ("rayloom", "vllm")
+    return Target(url, headers, options.request_timeout, model, tokenizer, context, takes_salt)
 
 
 async def _list_models(url: str, headers: dict[str, str], patience_s: float) -> dict[str, Any]:

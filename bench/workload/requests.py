@@ -31,10 +31,10 @@ class Workload:
             RandomPrompts(options, ruler, context) if random else FilePrompts(options, ruler)
         )
 
-    def requests(self, count: int, rng: Generator) -> list[Request]:
-        return list(map(self._request, self._prompts.sample(count, rng)))
+    def requests(self, count: int, rng: Generator, **defaults: Any) -> list[Request]:
+        return [self._request(prompt, defaults) for prompt in self._prompts.sample(count, rng)]
 
-    def _request(self, prompt: Prompt) -> Request:
+    def _request(self, prompt: Prompt, defaults: dict[str, Any]) -> Request:
         own: dict[str, Any] = {"prompt": prompt.content, "max_tokens": prompt.output_tokens}
         is_exact = True
         if self.ruler.chat:
@@ -48,7 +48,7 @@ class Workload:
         fields = self._fields
         runs_to_the_end = fields.get("ignore_eos") and not fields.get("stop")
         return Request(
-            orjson.dumps(own | fields),
+            orjson.dumps(defaults | own | fields),
             prompt.input_tokens,
             prompt.input_tokens if is_exact else None,
             prompt.output_tokens * (fields.get("n") or 1) if runs_to_the_end else None,

@@ -41,6 +41,9 @@ async def generate(request):
     script, chat = body["script"], "messages" in body
     faults = script.get("faults", [None])
     fault = faults[number % len(faults)]
+    if script.get("refuses_repeats"):
+        fault = "refuse" if (seen := (body.get("cache_salt"), body["prompt"])) in SEEN else None
+        SEEN.add(seen)
     if fault == "refuse":
         return web.json_response({"error": {"message": f"full \x1b[2J #{number}"}}, status=429)
     reply = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -74,10 +77,10 @@ async def generate(request):
 
 
 async def models(_):
-    return web.json_response({"data": [{"id": "scripted"}]})
+    return web.json_response({"data": [{"id": "scripted"}, {"id": "salted", "owned_by": "vllm"}]})
 
 
-NUMBERS, ONE_AT_A_TIME = count(), asyncio.Lock()
+NUMBERS, ONE_AT_A_TIME, SEEN = count(), asyncio.Lock(), set()
 FAULTS = {"error": event({"error": {"message": "lost"}}), "garbage": b"data: [1\n\n"}
 
 if __name__ == "__main__":

@@ -115,3 +115,8 @@ def test_a_sweep_finds_the_capacity_and_plots(port, tmp_path):
     assert result["highest_rate"] == 11.31
     assert bench("plot", tmp_path / "result.json", "--output", tmp_path / "sweep.png") == 0
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_second_run_with_the_same_seed_finds_nothing_cached(port, tmp_path):
+    words = flags(port, "--served-model-name salted --num-prompts 2", refuses_repeats=True)
+    assert [result_of(tmp_path, "serve", *words)["completed"] for _ in range(2)] == [2, 2]
