@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -257,6 +258,18 @@ def test_only_the_same_model_goes_on_with_an_output(server, tmp_path, asked, bef
     assert ((tmp_path / "out.jsonl").read_bytes(), server.asked.total()) == (written, 2)
     server.models = same
     assert (len(run(server, tmp_path)), server.asked.total()) == (3, 3)
+
+
+def test_an_output_of_an_earlier_release_is_kept_whole_and_added_to(server, tmp_path):
+    stored = Path(__file__).parents[1] / "releases/c95b30f/batch"
+    text, written = ((stored / name).read_bytes() for name in ("requests.jsonl", "results.jsonl"))
+    (output := tmp_path / "out.jsonl").write_bytes(written)
+    server.models = {"another": A}
+    with pytest.raises(BatchError, match="the result of another model"):
+        run(server, tmp_path, text)
+    server.models = {"HuggingFaceTB/SmolLM2-135M-Instruct": A}
+    assert len(run(server, tmp_path, text + line("new", prompt="a"))) == 10
+    assert (output.read_bytes().startswith(written), set(server.asked)) == (True, {"a"})
 
 
 def test_a_server_that_comes_back_with_another_model_ends_the_run(server, tmp_path):

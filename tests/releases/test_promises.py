@@ -10,7 +10,9 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from bench.results import stored
+from deployments.api.jobs.forms.catalogues import read_items
 from deployments.config import Config
+from deployments.model_card import read_model
 from tests.bench.running import bench
 from tests.releases.surface import public_names
 
@@ -42,3 +44,13 @@ def test_a_benchmark_result_still_opens_and_is_drawn(file, tmp_path):
     assert stored.load(file).items() >= json.loads(file.read_text()).items()
     assert bench("plot", file, "--output", tmp_path / "plot.png") == 0
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@each_file("catalogue_items.json")
+def test_a_catalogue_file_still_has_the_items_that_were_read_from_it(file, small_model):
+    items, folder = json.loads(file.read_text("utf-8")), file.with_name("catalogues")
+    assert {one.name: read_items(one) for one in folder.iterdir()} == items
+    card, _ = read_model(
+        Config(model=small_model.name, catalogues={name: str(folder / name) for name in items})
+    )
+    assert [len(one.starts) for one in card.catalogues.values()] == list(map(len, items.values()))
