@@ -87,6 +87,7 @@ def job_for(model):
         {"prompt": [5] * 80, "prompt_logprobs": 20, "n": 700},
         {"echo": True, "logprobs": 0, **BEAMS},
         *({"truncate_prompt_tokens": bad} for bad in (0, -2, 101)),
+        {"best_of": 2},
         *({"bad_words": bad} for bad in ([""], ["a"] * 129)),
         {"priority": 2**31},
         {"suffix": "the end"},
@@ -171,7 +172,7 @@ def test_the_context_error_gives_all_three_sizes(job_for):
 
 def test_nulls_unknown_fields_and_neutral_values_change_nothing(job_for):
     extras = dict.fromkeys([*CompletionBody.model_fields.keys() - {"prompt", "seed"}, "tools"])
-    extras |= {"best_of": 3, "user": "u", "logprobs": False, "echo": False, "tool_choice": "none"}
+    extras |= {"best_of": 1, "user": "u", "logprobs": False, "echo": False, "tool_choice": "none"}
     plain, padded = job_for(seed=1), job_for(seed=1, **extras)
     assert (padded.prompts[0].sampling, padded.text) == (plain.prompts[0].sampling, plain.text)
 

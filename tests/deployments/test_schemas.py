@@ -241,6 +241,12 @@ def test_a_structural_tag_takes_the_options_of_json():
     assert not accepts(matcher, '#{"b":1}', ())
 
 
+def test_the_older_name_for_white_space_holds_for_a_response_format_too():
+    fields = {"response_format": {"type": "json_object"}, "guided_whitespace_pattern": "~"}
+    [prompt] = chat_job(jobs_with(), **fields).prompts
+    assert '"whitespace_pattern": "~"' in prompt.sampling.constraint.grammar
+
+
 def test_what_cannot_be_held_is_let_go_and_the_rest_is_kept():
     takes = holds(record(name=_DOT_FREE, age=AGE, tags={"type": "array", "contains": AGE}))
     assert takes({"name": ".A", "age": 5, "tags": []})

@@ -44,6 +44,7 @@ class StreamOptions(Fields):
 class _GenerationBody(Body, Sampling):
     max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=16384)
+    best_of: int = 1
     stop: Stops = Field(default_factory=list)
     thinking_token_budget: int = Field(-1, ge=-1, lt=2**63)
     prompt_logprobs: _Alternatives | None = None
@@ -63,7 +64,7 @@ class _GenerationBody(Body, Sampling):
     guided_regex: str | None = None
     guided_choice: Choice | None = None
     guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
+    guided_whitespace_pattern: str | None = Field(None, max_length=256)
 
     def _request(
         self, source: Chat | Prompts, max_tokens: int | None, alternatives: int | None
@@ -72,6 +73,10 @@ class _GenerationBody(Body, Sampling):
             raise invalid("stream_options", "needs stream to be true")
         if self.stream and self.prompt_logprobs:
             raise invalid("prompt_logprobs", "must be 0 in a stream")
+        if self.best_of > self.n:
+            raise invalid(
+                "best_of", "may not be over n; use_beam_search finds the likeliest answers"
+            )
         budget = self.thinking_token_budget
         return GenerationRequest(
             source=source,
@@ -114,9 +119,8 @@ class _GenerationBody(Body, Sampling):
         found = {"structured_outputs": self.structured_outputs}
         for form in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, field := f"guided_{form}")) is not None:
-                fields = {form: value, "whitespace_pattern": self.guided_whitespace_pattern}
                 try:
-                    found[field] = StructuredOutputs.model_validate(fields)
+                    found[field] = StructuredOutputs.model_validate({form: value})
                 except ValidationError as error:
                     raise invalid(field, error.errors()[-1]["msg"]) from None
         # Clients of guided_json often ask for JSON in this way too, which adds nothing.
@@ -124,7 +128,9 @@ class _GenerationBody(Body, Sampling):
             given.type == "json_object" and self.guided_json
         ):
             found["response_format"] = given.as_structured()
-        return Form.only_one(found)
+        if (chosen := Form.only_one(found)).wanted and chosen.wanted.whitespace_pattern is None:
+            chosen.wanted.whitespace_pattern = self.guided_whitespace_pattern
+        return chosen
 
 
 class CompletionBody(_GenerationBody):
