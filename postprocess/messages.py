@@ -11,9 +11,9 @@ from postprocess.stops import Stops
 
 # What response templates call a message's reasoning.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-# After an error the request may go on elsewhere. The last two would happen again: "stuck" is the
+# After an error the request may go on elsewhere. The last three would happen again: "stuck" is the
 # fault of the request's constraints, and "broken" that of the model or of our own code.
-FinishReason = Literal["stop", "length", "error", "stuck", "broken"]
+FinishReason = Literal["stop", "length", "error", "stuck", "broken", "no adapter"]
 # How many scores, alternatives included, take a few milliseconds to unpack and write.
 _SCORES_PER_RUN = 2048
 

@@ -24,7 +24,10 @@ FAILURES: dict[int, tuple[FinishReason, str]] = {
         "The model's logits for this request are not finite. Its weights may be damaged, or they "
         "overflow in this dtype.",
     ),
-    Finish.NO_ADAPTER: ("broken", "The engine could not load the adapter. Its log has the cause."),
+    Finish.NO_ADAPTER: (
+        "no adapter",
+        "The adapter's files have changed since the request came, or cannot be loaded.",
+    ),
 }
 
 

@@ -68,6 +68,7 @@ def _drain_before_serve_run_stops() -> None:
 
     def on_exit() -> None:
         threading.main_thread().join()
+        signal.alarm(0)  # Ray takes SIGTERM for a crash, and has this process aborted in 3 s.
         drain(listener)
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -24,7 +24,7 @@ from deployments.transport.generation import Generation
 from deployments.transport.job import EmbeddingJob, Job
 from engine.messages import VectorBatch
 from engine.snapshot import Room
-from postprocess.messages import Delta
+from postprocess.messages import Delta, FinishReason
 
 # Between fetches from a pool actor. Its streams stand still meanwhile, and after PEER_TIMEOUT_S it
 # would take this replica for dead.
@@ -33,6 +33,13 @@ _NOT_FINITE = (
     "The model's output for this input is not finite. Its weights may be damaged, or they overflow "
     "in this dtype."
 )
+
+# A request that is sent again gets the adapter's new files, so clients may retry that one.
+_FAILURES: dict[FinishReason | None, type[Failure]] = {
+    "stuck": Stuck,
+    "broken": RetriesExhausted,
+    "no adapter": Failure,
+}
 
 
 class Dispatcher:
@@ -175,8 +182,7 @@ class Dispatcher:
             if delta.finish_reason == "error":
                 self._strand(generation, "engine", str(delta.stop_reason))
                 continue
-            if delta.finish_reason in ("stuck", "broken"):
-                kind = Stuck if delta.finish_reason == "stuck" else RetriesExhausted
+            if kind := _FAILURES.get(delta.finish_reason):
                 self._fail(generation, kind(str(delta.stop_reason)))
                 continue
             generation.receive(delta, now)

@@ -36,6 +36,13 @@ def deployments():
     return {name: one.status for name, one in app.deployments.items()}
 
 
+def app_status():
+    from ray import serve
+
+    [app] = serve.status().applications.values()
+    return " ".join([app.status, app.message, *(one.message for one in app.deployments.values())])
+
+
 def reservations():
     """For each placement group that has not been removed, its id and the node of each bundle."""
     live = (group for group in placement_group_table().values() if group["state"] != "REMOVED")
@@ -97,6 +104,7 @@ if __name__ == "__main__":
         for question in (
             actors,
             deployments,
+            app_status,
             reservations,
             stored_objects,
             objects_of_actors,

@@ -190,11 +190,15 @@ class Server:
 
     def listening(self, title=""):
         """The address of each TCP port that its processes have open, and that process's title."""
-        found = {}
-        for process in self.descendants(title):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                sockets = (one for one in process.net_connections() if one.status == "LISTEN")
-                found |= {one.laddr: " ".join(process.cmdline()) for one in sockets}
+        found, asked = {}, set()
+        # A reload hands HAProxy's ports to a new process, which may start during the search.
+        while new := set(self.descendants(title)) - asked:
+            asked |= new
+            for process in new:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    command = " ".join(process.cmdline())
+                    sockets = (one for one in process.net_connections() if one.status == "LISTEN")
+                    found |= {one.laddr: command for one in sockets}
         return found
 
     @property

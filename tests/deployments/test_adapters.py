@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from unittest.mock import patch
 
 import anthropic
 import pytest
@@ -181,6 +182,23 @@ def test_the_routes_are_off_by_default(small_model, tuned, tmp_path):
 def test_a_request_keeps_its_adapter_on_the_next_engine(shared, tuned):
     [reply] = shared.ask_all([body_for("team/fixed") | {"max_tokens": 40}], lose_after=20)
     assert reply["choices"][0]["token_ids"] == tuned[0].greedy(PROMPT, 40)
+
+
+def test_a_request_whose_adapter_is_overwritten_fails_and_may_be_sent_again(
+    shared, tuned, lora_dir
+):
+    shutil.copytree(tuned[1].adapter.path, folder := lora_dir / "changing")
+    load = shared.engine.executor.load_adapter
+
+    def overwrite_and_load(*given):
+        shutil.copytree(tuned[2].adapter.path, folder, dirs_exist_ok=True)
+        return load(*given)
+
+    with patch.object(shared.engine.executor, "load_adapter", overwrite_and_load):
+        answer = shared.post("/v1/completions", body_for("changing"))
+    assert (answer.status, b"x-should-retry" in dict(answer.headers)) == (500, False)
+    assert b"files have changed" in answer.body
+    assert tokens_of(shared, "changing") == tuned[2].greedy(PROMPT, 9)
 
 
 def test_routing_tells_adapters_apart_and_knows_one_by_a_short_prompt():

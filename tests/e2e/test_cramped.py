@@ -91,3 +91,15 @@ def test_a_body_of_unknown_length_is_held_to_the_limit(server):
     connection.request("POST", "/v1/completions", iter([b" " * 6000] * 2))
     assert connection.getresponse().status == 413
     connection.close()
+
+
+def test_a_mistake_in_user_config_fails_the_deploy_by_name(server):
+    """The last of this module, since its only ingress replica ends."""
+    server.override("Ingress", user_config={"max_body_bytes": 1000, "max_promts": 1})
+    wait_until(
+        lambda: (
+            "'max_promts' is not a limit" in (status := server.ask_probe("app_status"))
+            and not status.startswith("RUNNING")
+        ),
+        120,
+    )

@@ -10,8 +10,10 @@ import pytest
 
 from harness.inputs.batches import assert_whole, command, mixed_batch, run_until
 from harness.models.embedding import MINILM, sentence_transformer, texts_of
+from harness.serving import paced
 from harness.serving.server import Server, wait_until
 from tests.e2e.fuzzing import fuzz
+from tests.e2e.stopping import assert_a_signal_drains
 
 KEY, TEXTS = "secret", texts_of(8, 40)
 # It keeps the engine busy for several seconds.
@@ -21,6 +23,8 @@ LONG = {"model": "embedder", "input": texts_of(8, 150, seed=1) * 40, "truncate_p
 @pytest.fixture(scope="module")
 def server(small_model):
     with Server(api_key=KEY) as server:
+        server.run_in_every_process(paced)
+        paced.set_shortest_step(server, 0)
         models = [
             {"model": small_model.name, "served_model_name": "chat"},
             {
@@ -30,7 +34,14 @@ def server(small_model):
                 "max_num_seqs": 16,
             },
         ]
-        server.serve_run(model=None, models=models, dtype="float32", api_key=KEY, engine_cpus=0.5)
+        server.serve_run(
+            model=None,
+            models=models,
+            dtype="float32",
+            api_key=KEY,
+            engine_cpus=0.5,
+            shutdown_timeout_s=5,
+        )
         wait_until(lambda: server.is_healthy("chat") and server.is_healthy("embedder"), 300)
         yield server
 
@@ -130,3 +141,8 @@ def test_a_batch_that_is_killed_twice_has_each_id_once(server, small_model, tmp_
     subprocess.run(arguments, check=True)
     assert_whole(output, 1500, small_model)
     server.wait_until_idle()
+
+
+def test_sigterm_to_serve_run_drains_it(server):
+    """The last of this module, since it ends the server."""
+    assert_a_signal_drains(server, signal.SIGTERM)

@@ -1,6 +1,7 @@
 """One server with two engines of one model. One guesses from n-grams, and one has a draft model."""
 
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ from harness.models.adapters import save_adapter
 from harness.serving import paced
 from harness.serving.load import completion, in_background, run_users
 from harness.serving.server import Server, wait_until
+from tests.e2e.stopping import assert_a_signal_drains
 from tests.pipeline import Pipeline
 
 METHODS = "ngram", "draft"
@@ -57,6 +59,7 @@ def server(small_model, tuned, tmp_path_factory):
             engine_threads=1,
             max_model_len=256,
             num_gpu_blocks_override=30,
+            shutdown_timeout_s=3,
         )
         wait_until(lambda: all(map(server.is_healthy, METHODS)), 180)
         yield server
@@ -126,3 +129,8 @@ def test_nothing_changes_when_the_engines_die_and_the_next_have_a_new_adapter(
 
     assert server.send("/v1/unload_lora_adapter", {"lora_name": "new"})[0] == 200
     assert server.send("/v1/completions", bodies[-1])[0] == 404
+
+
+def test_ctrl_c_to_serve_run_drains_it(server):
+    """The last of this module, since it ends the server."""
+    assert_a_signal_drains(server, signal.SIGINT)
