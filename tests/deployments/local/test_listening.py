@@ -7,6 +7,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from deployments.local.listener import Listener
 from deployments.local.ports import own_ports
 from deployments.local.proxy import Certificates, haproxy_settings, http_options
 from engine.config import StartupError
-from harness.serving.server import free_port, wait_until
+from harness.serving.server import Server, free_port, wait_until
 from tests.certificates import Authority
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="HAProxy is Linux only")
@@ -85,6 +86,16 @@ def test_only_the_clients_port_is_on_the_host(tmp_path):
     listener = Listener(host="127.0.0.2", port=free_port())
     with haproxy(listener, tmp_path) as (_, addresses):
         assert {one for one in addresses if one.ip != "127.0.0.1"} == {("127.0.0.2", listener.port)}
+
+
+@on_linux
+def test_the_port_is_found_although_haproxy_reloads_during_the_search(tmp_path):
+    listener = Listener(port=free_port())
+    with haproxy(listener, tmp_path), Server() as server:
+        successors = [one for one in psutil.Process().children() if one.name() == "haproxy"]
+        # At the first look there is only a process that is about to have given the port up.
+        server.descendants = Mock(side_effect=[[psutil.Process()], successors, successors])
+        assert (listener.host, listener.port) in server.listening()
 
 
 @on_linux
