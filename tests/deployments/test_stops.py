@@ -101,6 +101,15 @@ def test_a_stop_may_end_with_the_models_own_end_of_text():
             "a n",
             "x ",
         ),
+        (
+            HARMONY,
+            "<|channel|>analysis<|message|>n<|end|><|start|>assistant<|channel|>analysis"
+            "<|message|>n<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>x n",
+            " y",
+            "n",
+            "n\nn",
+            "x ",
+        ),
     ],
 )
 @settings(max_examples=10)
