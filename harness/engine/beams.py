@@ -82,11 +82,12 @@ def assert_same_beams(actual, expected, tolerance=1e-4):
 ITEMS = ["in", "in the", "in the end", "inside", "out", "out of", "the", "日本", "a b c d e"]
 
 
-def exhaustive(reference, text, items, *eos):
+def exhaustive(reference, text, items, eos=None):
     """Every item's own tokens with their mean log-probability, best first."""
     prompt, ranking = reference.tokenizer.encode(text), []
     for item in items:
-        tokens = [*(reference.tokenizer.encode(item) if isinstance(item, str) else item), *eos]
+        tokens = reference.tokenizer.encode(item) if isinstance(item, str) else list(item)
+        tokens += [] if eos is None else [eos]
         logprobs = reference.logits(prompt + tokens[:-1])[len(prompt) - 1 :].log_softmax(1)
         ranking.append((tuple(tokens), float(logprobs[range(len(tokens)), tokens].mean())))
     return sorted(ranking, key=lambda one: -one[1])
