@@ -33,8 +33,8 @@ def read_info(config: EngineConfig) -> ModelInfo:
     refuse_unless("is_encoder_decoder", getattr(source, "is_encoder_decoder", False), (False,))
     if attends_both_ways(source):
         raise StartupError(
-            "the model attends both ways, so it can only give embeddings (runner: pooling), "
-            "as its transformers class"
+            "the model attends both ways (is_causal is false), so it can only give embeddings "
+            "(runner: pooling), as its transformers class"
         )
     format = _read_format(config, source)
 
