@@ -275,9 +275,9 @@ def test_what_cannot_be_held_is_let_go_and_the_rest_is_kept():
     ids=lambda schema: f"{schema!s:.70}",
 )
 def test_a_tool_that_is_not_strict_never_causes_a_400(template, schema):
-    jobs = jobs_with(
-        OWN[template].replace("tools | tojson", "tools | map(attribute='function.name') | join")
-    )
+    # The largest schema would not fit the context, so the template shows none.
+    shown = "(tools[-1].function.name ~ tools[-1].function.description)"
+    jobs = jobs_with(OWN[template].replace("tools | tojson", shown))
     tools = [tool("odd one", schema), tool("kept", record(age=AGE), strict=True)]
     for choice in ("auto", "required"):
         [prompt] = chat_job(jobs, tools=tools, tool_choice=choice).prompts
