@@ -19,12 +19,12 @@ from deployments.api.reading.tasks import ModelSetup
 from deployments.api.served import ServedModel
 from deployments.config import Config
 from deployments.config.models import with_limits
+from deployments.folder_digests import refuse_changed_files
 from deployments.garbage import collect_rarely
 from deployments.local.draining import SOCKET_VARIABLE
 from deployments.log import log
 from deployments.metrics.reporter import Reporter
 from deployments.model_card import load_preprocessing
-from deployments.pinning import refuse_changed_files
 from deployments.scaling import LOAD
 from deployments.tokenizer import load_tokenizer
 from deployments.transport.dispatcher import Dispatcher

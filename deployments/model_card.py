@@ -26,8 +26,8 @@ with collection_paused():
 
     from deployments.api.jobs.chats import Chats
     from deployments.chat_settings import check_chat_settings, read_chat_template
+    from deployments.folder_digests import folder_digests
     from deployments.generation_config import read_defaults, read_eos_token_ids
-    from deployments.pinning import folder_digests
     from engine.embedding.recipe import gives_embeddings, read_recipe
     from engine.layers.adapters import MatrixShape
     from engine.models.draft import draft_config

@@ -17,9 +17,9 @@ from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig
 from deployments.engines.actor import EngineActor
 from deployments.engines.log_lines import ModelLabel
 from deployments.engines.rank import FollowerActor, Placement, reserved_gpus
+from deployments.folder_digests import refuse_changed_files
 from deployments.local.home import Home
 from deployments.log import log
-from deployments.pinning import refuse_changed_files
 from deployments.transport.host import ActorHost
 from engine.config import StartupError
 from engine.messages import VisionSpec

@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,10 +12,10 @@ from deployments import cli
 from deployments.api.routes import ROUTES
 from deployments.app import with_device_chosen
 from deployments.config import Config
+from deployments.folder_digests import refuse_changed_files
 from deployments.local.environment import serve_settings
 from deployments.local.listener import Listener
 from deployments.model_card import read_model
-from deployments.pinning import refuse_changed_files
 from engine.config import StartupError
 from harness.models.text import SMOLLM
 from harness.serving.server import ROOT
@@ -184,3 +186,8 @@ def test_auto_goes_by_the_clusters_gpus_or_asks(resources, variable, device, mon
     else:
         with pytest.raises(StartupError, match="set device to cuda or cpu"):
             with_device_chosen(Config(model="m"))
+
+
+def test_an_engines_replica_loads_no_torch():
+    check = "import sys, deployments.engines.replica; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
