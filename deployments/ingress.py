@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import uvicorn
-from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
 
 from deployments.api.app import Api
 from deployments.api.reading.readers import Readers
@@ -84,7 +84,7 @@ class Ingress:
             connections = (one.wait_until_ready(_CONNECT_S) for one in self._dispatchers)
             await asyncio.gather(*connections, return_exceptions=True)
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._api.app
 
     async def reconfigure(self, limits: Any) -> None:

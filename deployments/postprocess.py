@@ -12,9 +12,9 @@ from deployments.failed_start import reporting_failure
 from deployments.server_folder import ServerFolder
 from deployments.transport.endpoint import ActorStatus, Endpoint, HolderStatus
 from deployments.transport.host import ActorHost
-from deployments.transport.link import Link
+from deployments.transport.link import Link, inline
 from engine.messages import Abort, TokenBatch
-from postprocess.messages import Close, Delta, Open
+from postprocess.messages import Close, Delta, FormedEvent, Open
 from postprocess.table import StreamTable
 from postprocess.vocabulary import Vocabulary
 
@@ -32,7 +32,7 @@ class Postprocess(ActorHost):
             await self._launch(model_id, PostprocessActor, config, tokenizers, templated)
 
 
-class PostprocessActor(Endpoint[Delta]):
+class PostprocessActor(Endpoint[Delta | FormedEvent]):
     deployment = "Postprocess"
 
     def __init__(
@@ -69,9 +69,9 @@ class PostprocessActor(Endpoint[Delta]):
         self._send_outgoing()
         self._busy_s += time.monotonic() - began
 
-    async def fetch(self, receiver: int) -> list[tuple[Any, ...]]:
+    async def fetch(self, receiver: int) -> bytes:
         # Plain tuples are pickled without a call to Python for each.
-        return list(map(tuple, await self._take(receiver)))
+        return inline(list(map(tuple, await self._take(receiver))))
 
     async def load(self) -> float:
         # Time in Ray's calls is left out: each new replica would add as much of it again.
@@ -89,7 +89,7 @@ class PostprocessActor(Endpoint[Delta]):
     async def _follow(self, engine: Link) -> None:
         """Fetch an engine's tokens for as long as it lives. Serve kills one that hangs."""
 
-        async def consume(batch: TokenBatch) -> None:
+        def consume(batch: TokenBatch) -> None:
             began = time.monotonic()
             self._table.process(batch, engine.address, began)
             self._send_outgoing()

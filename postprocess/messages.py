@@ -89,6 +89,13 @@ class RankingParams:
     logprobs: bool = False
 
 
+class EventTemplate(NamedTuple):
+    """A stream's event for more text, and for more reasoning. That, as JSON, joins the pieces."""
+
+    text: Sequence[bytes]
+    reasoning: Sequence[bytes]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Open:
     """Announces the sequences that an engine has been asked to generate for one prompt."""
@@ -107,6 +114,8 @@ class Open:
     ranking: RankingParams | None = None
     # The prompt's first token, which has no score, if the engine scores the others.
     scored_prompt_start: int | None = None
+    # One for each sample, if the pool is to form their events.
+    event_templates: Sequence[EventTemplate] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,10 +201,7 @@ class CallDelta(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """What one sequence has gained since its last delta.
-
-    The pool makes one for nearly every token, so it is a tuple, which is quick to build and send.
-    """
+    """What one sequence has gained since its last delta."""
 
     sequence_id: int
     text: str
@@ -219,6 +225,10 @@ class Delta(NamedTuple):
     def empty(sequence_id: int, finish_reason: FinishReason | None = None) -> "Delta":
         return Delta(sequence_id, "", [], 0, finish_reason, None)
 
+
+# In place of a delta that has only text or only reasoning: the sequence's id, its new tokens, and
+# the bytes for its client. Nearly every streamed token is one, and a plain tuple is quick to send.
+FormedEvent = tuple[int, list[int], bytes]
 
 # A choice's index, and what it has gained.
 Update = tuple[int, Delta]

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from copy import copy
 from typing import Self
 
+import orjson
+
 from engine.messages import Finish
 from postprocess.detokenizer import Detokenizer
 from postprocess.markup.message import Parser, parser_for
-from postprocess.messages import Delta, FinishReason, Markup, Open
+from postprocess.messages import Delta, EventTemplate, FinishReason, FormedEvent, Markup, Open
 from postprocess.scores import ScoreRow, SequenceScores
 from postprocess.stops import Stops, StopStrings
 from postprocess.vocabulary import Vocabulary
@@ -34,6 +36,7 @@ class TextStream:
     __slots__ = (
         "_detokenizer",
         "_finder",
+        "_has_begun",
         "_held",
         "_params",
         "_parser",
@@ -44,6 +47,7 @@ class TextStream:
         "_token_ids",
         "_total_tokens",
         "_vocabulary",
+        "event_template",
         "finish_reason",
         "request",
     )
@@ -53,6 +57,8 @@ class TextStream:
     ) -> None:
         self.request = request
         self.finish_reason: FinishReason | None = None
+        self.event_template: EventTemplate | None = None
+        self._has_begun = False
         self._params = request.text
         self._detokenizer = Detokenizer(vocabulary, request.prompt_tail, request.text)
         self._stops = stops
@@ -130,6 +136,17 @@ class TextStream:
             )
             self._scores = scores if self._params.logprobs else None
         return self._parser.sort(delta) if self._parser else delta
+
+    def as_event(self, delta: Delta) -> FormedEvent | None:
+        """None for a delta that the ingress must see, as it must the first and the last."""
+        template, had_begun, self._has_begun = self.event_template, self._has_begun, True
+        text, reasoning = delta.text, delta.reasoning
+        has_more = delta.finish_reason or delta.calls or delta.prompt or (text and reasoning)
+        if has_more or not (template and had_begun):
+            return None
+        pieces = template.reasoning if reasoning else template.text
+        event = orjson.dumps(text or reasoning).join(pieces) if text or reasoning else b""
+        return delta.sequence_id, delta.token_ids, event
 
     def _watch_for_stops(self, text: str, is_last: bool) -> None:
         if self._finder:

@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from engine.messages import BeamStep, BeamSteps, Finish, Survivors, TokenBatch
-from postprocess.messages import Close, Delta, Open
+from postprocess.messages import Close, Delta, FormedEvent, Open
 from postprocess.scores import ScoreRow
 from postprocess.search import TextSearch
 from postprocess.stops import Stops
@@ -23,7 +23,9 @@ _Stream = TextStream | TextSearch
 
 @dataclass
 class Outgoing:
-    deltas_by_ingress: dict[int, list[Delta]] = field(default_factory=lambda: defaultdict(list))
+    deltas_by_ingress: dict[int, list[Delta | FormedEvent]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     aborts_by_engine: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
     survivors_by_engine: dict[int, list[Survivors]] = field(
         default_factory=lambda: defaultdict(list)
@@ -65,6 +67,8 @@ class StreamTable:
         for sample, delivered in outputs.items():
             scores_prompt = request.scored_prompt_start is not None and not (sample or delivered)
             stream = TextStream(vocabulary, request, stops, scores_prompt)
+            if request.event_templates:
+                stream.event_template = request.event_templates[sample]
             if delivered:
                 stream.replay(delivered)
             self._register(request.first_id + sample, stream)
@@ -193,7 +197,8 @@ class StreamTable:
                 delta = Delta.empty(sequence_id, "broken")._replace(
                     stop_reason="The output could not be parsed."
                 )
-            outgoing.deltas_by_ingress[stream.request.reply_to].append(delta)
+            event = stream.as_event(delta) if isinstance(stream, TextStream) else None
+            outgoing.deltas_by_ingress[stream.request.reply_to].append(event or delta)
             if stream.finish_reason:
                 del self.streams[sequence_id]
                 if sequence_id not in ended_in_engine:

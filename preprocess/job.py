@@ -1,13 +1,13 @@
 """A validated request, as the engines and the pool are to run it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.messages import Adapter, Image, SamplingParams, SearchParams, TokenIds
-from postprocess.messages import RankingParams, TextParams
+from postprocess.messages import EventTemplate, RankingParams, TextParams
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +45,8 @@ class Job:
     # The model's place among those whose vocabularies the pool has.
     vocabulary: int = 0
     is_timed: bool = False
+    # The reply, which is made from the job, adds one for each choice if the pool can form events.
+    event_templates: list[EventTemplate] = field(default_factory=list)
 
     @property
     def sequences_per_prompt(self) -> int:

@@ -3,16 +3,17 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
-from fastapi import FastAPI, Request, Response
+from starlette import routing
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api.admission import Keys, OpenRequest, OpenRequests, Uploads
@@ -23,6 +24,7 @@ from deployments.api.protocols.adapters import AdapterState
 from deployments.api.protocols.body import AdapterChange
 from deployments.api.reading.readers import Readers
 from deployments.api.reading.tasks import Outcome, PausedRequest, PreparedJob, ReadResult, ReadTask
+from deployments.api.replies.reply import Reply
 from deployments.api.replies.writer import ReplyWriter
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
@@ -37,16 +39,16 @@ if TYPE_CHECKING:
     from deployments.api.tracing import Tracing
 
 
-class _Deferred(Response):
-    """Runs as the response, so that starting a job and ending it share one `with` block."""
+@dataclass(frozen=True)
+class _RouteApp:
+    """Starlette calls an object as plain ASGI. It would wrap a function, and each of its writes."""
 
-    def __init__(self, respond: ASGIApp) -> None:
-        super().__init__()
-        self._respond = respond
+    route: Route
+    handle: Callable[[Route, Request, Send], Awaitable[None]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await self._respond(scope, receive, send)
+            await self.handle(self.route, Request(scope, receive), send)
         except asyncio.CancelledError as disconnect:
             # Serve keeps this task in a reference cycle, and its traceback grows until it ends.
             task, error = asyncio.current_task(), disconnect
@@ -78,12 +80,22 @@ class Api:
         self.open_requests = OpenRequests(self._most_open_requests(), reporter.metrics_of(None))
         self._pages = Pages(models, self.open_requests, reporter)
 
-        self.app = app = FastAPI(title="Rayloom", openapi_url=None)
-        for route in ROUTES.values():
-            app.add_route(route.path, partial(self._handle, route), [route.method])
-        app.add_exception_handler(HTTPException, _answer_unrouted)
+        self._router = routing.Router(
+            [
+                routing.Route(route.path, _RouteApp(route, self._handle), methods=[route.method])
+                for route in ROUTES.values()
+            ]
+        )
+        self.app: ASGIApp = self
         if origins := config.allowed_origins:
-            app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+            self.app = CORSMiddleware(self, origins, allow_methods=["*"], allow_headers=["*"])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # With this, the router raises its refusals and sends none itself.
+        try:
+            await self._router(scope, receive, send)
+        except HTTPException as error:
+            await _answer_unrouted(scope, error)(scope, receive, send)
 
     def reconfigure(self, configs: Sequence[Config]) -> None:
         for model, config in zip(self._models, configs, strict=True):
@@ -94,21 +106,19 @@ class Api:
     def _most_open_requests(self) -> int:
         return sum(model.config.max_open_choices for model in self._models)
 
-    async def _handle(self, route: Route, http: Request) -> Response:
+    async def _handle(self, route: Route, http: Request, send: Send) -> None:
         exchange = Exchange(route, http, route.id_prefix + secrets.token_hex(16))
         try:
             if route.needs_key:
                 exchange.cache_partition = self._keys.check(http.headers)
-            if route.page:
-                return await getattr(self._pages, route.page)(http)
-        except RequestError as error:
-            answer = self._count_error(exchange, error)
+            page = await getattr(self._pages, route.page)(http) if route.page else None
+        except Exception as error:
+            page = route.errors.response(self._count_error(exchange, error))
             if not route.page:
                 self._log_and_trace(exchange)
-            return route.errors.response(answer)
-        return _Deferred(partial(self._respond, exchange))
+        await (page(http.scope, http.receive, send) if page else self._respond(exchange, send))
 
-    async def _respond(self, exchange: Exchange, _: Scope, __: Receive, send: Send) -> None:
+    async def _respond(self, exchange: Exchange, send: Send) -> None:
         """Serve cancels this task when the client disconnects, which aborts the job."""
         writer = ReplyWriter(send)
         try:
@@ -206,10 +216,11 @@ class Api:
         if reply.is_streamed:
             with writer.kept_alive(reply.keep_alive):
                 async with running as exchange.in_flight:
+                    exchange.in_flight.try_write = writer.try_write
                     await writer.events(())
                     async for updates in exchange.in_flight:
-                        await writer.events(reply.events(updates))
-                    await writer.events(reply.closing(), are_last=True)
+                        are_last = exchange.in_flight.is_over
+                        await writer.events(_events(reply, updates, are_last), are_last)
         else:
             async with running as exchange.in_flight:
                 async for updates in exchange.in_flight:
@@ -238,6 +249,13 @@ class Api:
         exchange.in_flight = None
 
 
+def _events(reply: Reply, updates: list[Any], are_last: bool) -> Iterator[bytes]:
+    """The closing events go with the last output, which saves a write."""
+    yield from reply.events(updates)
+    if are_last:
+        yield from reply.closing()
+
+
 @lru_cache(64)
 def _log_left_out(tool_types: tuple[str, ...]) -> None:
     """This is logged only once, since an agent sends the same tools with every turn."""
@@ -255,10 +273,9 @@ def _start_tracing(endpoint: str | None) -> "Tracing | None":
     return Tracing(endpoint)
 
 
-async def _answer_unrouted(http: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    path = http.scope["path"]
-    message = f"{error.detail}: there is no route {http.method} {path:.200}"
+def _answer_unrouted(scope: Scope, error: HTTPException) -> Response:
+    path = scope["path"]
+    message = f"{error.detail}: there is no route {scope['method']} {path:.200}"
     answer = RequestError(message, status=error.status_code)
     answer.headers |= error.headers or {}
     nearest = next((route for route in ROUTES.values() if path.startswith(route.path)), None)

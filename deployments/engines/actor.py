@@ -23,6 +23,7 @@ from deployments.engines.rank import RankPlacement, start_rank
 from deployments.garbage import collection_paused
 from deployments.log import log
 from deployments.transport.endpoint import ActorStatus, Endpoint, HolderStatus
+from deployments.transport.link import inline
 from deployments.transport.routing import PREFIXES_REMEMBERED, Backlog, RememberPrefixes
 from engine.constraints.lanes import ENGINE_STACK_BYTES, stacks_of
 from engine.messages import (
@@ -125,16 +126,16 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
                 commands.append(partial(self._engine.receive, message))
         self._commands.put(commands)
 
-    async def fetch(self, receiver: int) -> "_Batch | ray.ObjectRef | None":
+    async def fetch(self, receiver: int) -> "bytes | ray.ObjectRef":
         if not (posted := await self._take(receiver)):
-            return None
+            return inline(None)
         batches: list[Any] = [batch for _, batch in posted]
-        batch = type(batches[0]).concatenate(batches)
+        batch = type(batches[0]).concatenate(batches) if len(batches) > 1 else batches[0]
         if isinstance(batch, TokenBatch):
             self._metrics.observe("rayloom:pool_lag_seconds", time.monotonic() - posted[0][0])
         if batch.nbytes < self._config.inline_batch_bytes:
             self._inline_batches += 1
-            return batch
+            return inline(batch)
         self._stored_batches += 1
         return ray.put(batch)
 

@@ -33,9 +33,6 @@ from engine.snapshot import EngineCapacity
 from postprocess.messages import Delta, FinishReason
 from preprocess.job import EmbeddingJob, Job
 
-# A pool actor's streams stand still between fetches from it, and after PEER_TIMEOUT_S it
-# would take this replica for dead.
-_LONGEST_PAUSE_S = 0.25
 _NOT_FINITE = (
     "The model's output for this input is not finite. Its weights may be damaged, or they overflow "
     "in this dtype."
@@ -183,35 +180,35 @@ class Dispatcher:
         self._withdraw(request)
         request.fail(error)
 
-    async def _take_deltas(self, rows: list[tuple[Any, ...]]) -> None:
-        self._route(list(map(Delta._make, rows)))
-        # A pause lets the next batch grow. Larger batches take fewer writes for each token.
-        deadline = time.monotonic() + _LONGEST_PAUSE_S
-        for _ in range(len(rows) // 2):
-            await asyncio.sleep(0)
-            if time.monotonic() > deadline:
-                break
-
-    def _route(self, deltas: list[Delta]) -> None:
+    def _take_deltas(self, rows: list[tuple[Any, ...]]) -> None:
+        """Each row is a `FormedEvent`, or has the fields of a `Delta`."""
         now, buffer_limit = time.monotonic(), self.config.max_stream_buffer_bytes
-        for delta in deltas:
-            if (generation := self._request_of.get(delta.sequence_id)) is None:
+        for row in rows:
+            if (generation := self._request_of.get(row[0])) is None:
                 continue
-            if delta.finish_reason == "error":
-                self._strand(generation, "engine", str(delta.stop_reason))
+            if len(row) < len(Delta._fields):
+                generation.receive_event(*row, now)
+            elif not self._take_delta(generation, Delta._make(row), now):
                 continue
-            if kind := _FAILURES.get(delta.finish_reason):
-                self._fail(generation, kind(str(delta.stop_reason)))
-                continue
-            generation.receive(delta, now)
-            if delta.finish_reason:
-                del self._request_of[delta.sequence_id]
-            elif generation.buffered_bytes > buffer_limit:
+            if generation.buffered_bytes > buffer_limit and row[0] in self._request_of:
                 self._fail(generation, Failure("The client read the stream too slowly."))
             if generation is self._on_trial:
                 self._acquit()
 
-    async def _take_vectors(self, batch: VectorBatch) -> None:
+    def _take_delta(self, generation: InFlightGeneration, delta: Delta, now: float) -> bool:
+        """Returns whether it was output, and not a failure."""
+        if delta.finish_reason == "error":
+            self._strand(generation, "engine", str(delta.stop_reason))
+            return False
+        if kind := _FAILURES.get(delta.finish_reason):
+            self._fail(generation, kind(str(delta.stop_reason)))
+            return False
+        generation.receive(delta, now)
+        if delta.finish_reason:
+            del self._request_of[delta.sequence_id]
+        return True
+
+    def _take_vectors(self, batch: VectorBatch) -> None:
         now = time.monotonic()
         for request_id in np.unique(batch.request_ids).tolist():
             if (embedding := self._request_of.get(request_id)) is None:

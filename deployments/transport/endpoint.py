@@ -42,6 +42,9 @@ class Mailbox(Generic[Item]):
 
     def put(self, *items: Item) -> None:
         self.items += items
+        self.wake()
+
+    def wake(self) -> None:
         self._filled.set()
 
     async def take(self, patience_s: float | None = None) -> list[Item]:

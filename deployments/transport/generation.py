@@ -12,6 +12,8 @@ from preprocess.job import Job, Prompt
 
 # About what a buffered delta takes in memory besides its text.
 _DELTA_BYTES = 200
+# A reply that is not streamed has no use for its deltas yet, so it is woken for so many at a time.
+_DELTAS_PER_GATHERING = 32
 
 # The tokens delivered so far, for each unfinished sample of a prompt.
 _Outputs = Mapping[int, Sequence[int]]
@@ -24,7 +26,7 @@ class _ChoiceProgress:
     last_at: float = 0.0
 
 
-class InFlightGeneration(InFlightRequest[Update]):
+class InFlightGeneration(InFlightRequest[Update | bytes]):
     def __init__(self, request_id: str, job: Job, arrived_at: float, metrics: MetricValues) -> None:
         prompt_tokens = sum(len(one.token_ids) for one in job.prompts)
         super().__init__(request_id, prompt_tokens, arrived_at, metrics)
@@ -79,7 +81,18 @@ class InFlightGeneration(InFlightRequest[Update]):
             self._count_load(self.assignment, len(self.unfinished), len(self.unfinished) - 1)
             del self.unfinished[index]
 
-    def _deliver(self, index: int, choice: _ChoiceProgress, delta: Delta, now: float) -> None:
+    def receive_event(
+        self, sequence_id: int, token_ids: list[int], event: bytes, now: float
+    ) -> None:
+        """It goes straight to the client, unless earlier output has yet to get there."""
+        assert self.assignment is not None
+        self._count_tokens(self.unfinished[sequence_id - self.assignment.first_id], token_ids, now)
+        is_next = self._reader_waits and not self._inbox.items
+        if event and not (is_next and self.try_write and self.try_write(event)):
+            self._inbox.put(event)
+            self.buffered_bytes += 0 if self._reader_waits else len(event)
+
+    def _count_tokens(self, choice: _ChoiceProgress, token_ids: list[int], now: float) -> None:
         if choice.delivered:
             self._metrics.observe("vllm:inter_token_latency_seconds", now - choice.last_at)
         else:
@@ -87,10 +100,15 @@ class InFlightGeneration(InFlightRequest[Update]):
             choice.first_at = now
             self.first_output_at = self.first_output_at or now
         choice.last_at = now
-        choice.delivered += delta.token_ids
-        self.output_tokens += len(delta.token_ids)
-        self._metrics.add("vllm:generation_tokens", len(delta.token_ids))
-        self._inbox.put((index, delta))
+        choice.delivered += token_ids
+        self.output_tokens += len(token_ids)
+        self._metrics.add("vllm:generation_tokens", len(token_ids))
+
+    def _deliver(self, index: int, choice: _ChoiceProgress, delta: Delta, now: float) -> None:
+        self._count_tokens(choice, delta.token_ids, now)
+        self._inbox.items.append((index, delta))
+        if self.try_write or delta.finish_reason or len(self._inbox.items) >= _DELTAS_PER_GATHERING:
+            self._inbox.wake()
         if not self._reader_waits:
             self.buffered_bytes += len(delta.text) + _DELTA_BYTES
             if delta.logprobs:
@@ -105,6 +123,7 @@ class InFlightGeneration(InFlightRequest[Update]):
         job, engine, pool = self.job, assignment.engine, assignment.pool
         assert pool is not None
         scored = prompt.sampling.prompt_logprobs is not None
+        first_choice = first_id - assignment.first_id
         generate = Generate(
             first_id=first_id,
             n=job.sequences_per_prompt,
@@ -131,6 +150,7 @@ class InFlightGeneration(InFlightRequest[Update]):
             outputs=outputs,
             ranking=prompt.ranking,
             scored_prompt_start=int(prompt.token_ids[0]) if scored else None,
+            event_templates=job.event_templates[first_choice : first_choice + job.n],
         )
         engine.send(generate)
         pool.send(opening)

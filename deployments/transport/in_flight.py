@@ -1,7 +1,7 @@
 """A request in flight, with all that it takes to go on with it on other actors."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -53,6 +53,8 @@ class InFlightRequest(Generic[_Update]):
         # This counts from when the reader last waited, since a burst is not the client's fault.
         self.buffered_bytes = 0
         self._reader_waits = False
+        # The reader of a stream sets it. It sends an event at once, or returns False if it cannot.
+        self.try_write: Callable[[bytes], bool] | None = None
         self._metrics = metrics
         self._inbox: Mailbox[_Update | Failure] = Mailbox()
 
@@ -60,6 +62,11 @@ class InFlightRequest(Generic[_Update]):
     def load(self) -> int:
         """The work that is left, in the sequences that queue limits count. 0 once it is over."""
         raise NotImplementedError
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its reader has been given all that there will be."""
+        return not (self.load or self._inbox.items)
 
     def fingerprint(self) -> TokenIds | None:
         """What an engine may have a cached prefix of."""
@@ -77,7 +84,7 @@ class InFlightRequest(Generic[_Update]):
         self._inbox.put(error)
 
     async def __aiter__(self) -> AsyncIterator[list[_Update]]:
-        while self.load or self._inbox.items:
+        while not self.is_over:
             self._reader_waits = True
             items = await self._inbox.take()
             self.buffered_bytes, self._reader_waits = 0, False

@@ -1,7 +1,8 @@
 """The calling side of a connection to one actor."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import pickle
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import ray
@@ -9,11 +10,16 @@ import ray
 from deployments.transport.endpoint import NAMESPACE, Mailbox, actor_name
 
 Loop = Callable[[], Coroutine[Any, Any, None]]
-Consume = Callable[[Any], Awaitable[None]]
+Consume = Callable[[Any], None]
 
 
 async def find_actor(address: int) -> Any:
     return await asyncio.to_thread(ray.get_actor, actor_name(address), NAMESPACE)
+
+
+def inline(parcel: object) -> bytes:
+    """For the answer to a fetch. Ray passes bytes on at half the cost of any other object."""
+    return pickle.dumps(parcel, pickle.HIGHEST_PROTOCOL)
 
 
 class Link:
@@ -49,10 +55,8 @@ class Link:
     async def _fetch(self, receiver: int, consume: Consume) -> None:
         # In a call of its own, no local keeps a stored batch alive through the next wait.
         parcel = await self.actor.fetch.remote(receiver)
-        if isinstance(parcel, ray.ObjectRef):
-            parcel = await parcel
-        if parcel:
-            await consume(parcel)
+        if parcel := await parcel if isinstance(parcel, ray.ObjectRef) else pickle.loads(parcel):
+            consume(parcel)
 
     async def _send_forever(self) -> None:
         while True:

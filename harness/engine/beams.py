@@ -1,6 +1,7 @@
 """Beam searches through the engine and pool actors with no Ray between them, and a plain one."""
 
 import asyncio
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -69,7 +70,8 @@ async def _search(engine, jobs, lag):
             for _ in range(1 + lag):
                 stepped.turn()
             await settle()
-        deltas = {delta.sequence_id: delta for delta in map(Delta._make, await pool.fetch(0))}
+        rows = pickle.loads(await pool.fetch(0))
+        deltas = {delta.sequence_id: delta for delta in map(Delta._make, rows)}
     stats = engine.snapshot.stats()
     assert stats["kv_blocks_used"] == stats["running"] == stats["waiting"] == 0
     assert not table.streams

@@ -76,7 +76,7 @@ class Stage(AsyncExitStack):
 
     def emit(self, generation, choice=0, token=7, text="x", finish=None):
         delta = Delta(generation.assignment.first_id + choice, text, [token], 1, finish, None)
-        self.dispatcher._route([delta])
+        self.dispatcher._take_deltas([delta])
         return delta
 
 
@@ -116,7 +116,7 @@ async def test_only_unfinished_choices_go_on_each_from_its_last_token():
         [request] = sent(stage.engine())
         assert (request.n, request.outputs) == (3, {1: [11], 2: []})
         assert sent(stage.pool)[-1].outputs == request.outputs
-        stage.dispatcher._route([late])
+        stage.dispatcher._take_deltas([late])
         stage.emit(generation, 4, finish="stop")
         stage.emit(generation, 5, finish="stop")
         assert [index for index, _ in await read_all(generation)] == [0, 1, 2, 3, 4, 4, 5]
@@ -242,21 +242,3 @@ async def test_a_request_with_logits_that_are_not_finite_is_not_tried_again():
         stage.emit(generation, finish="broken")
         with pytest.raises(RetriesExhausted):
             await read_all(generation)
-
-
-@in_event_loop
-async def test_slow_turns_of_the_loop_do_not_put_off_the_next_fetch():
-    turns = 0
-
-    async def keep_the_loop_busy():
-        nonlocal turns
-        while True:
-            turns += 1
-            time.sleep(0.02)  # noqa: ASYNC251
-            await asyncio.sleep(0)
-
-    async with Stage() as stage:
-        busy = asyncio.create_task(keep_the_loop_busy())
-        await stage.dispatcher._take_deltas([Delta(0, "x", [7], 1, None, None)] * 400)
-        busy.cancel()
-        assert 1 <= turns <= 13

@@ -45,7 +45,7 @@ async def test_one_fetch_takes_every_step_that_has_piled_up(tiny_llama):
         return len(actor._mailboxes[0].items) == 20
 
     await until(finished)
-    assert (await actor.fetch(0)).token_ids.tolist() == tiny_llama.greedy([5, 6], 20)
+    assert pickle.loads(await actor.fetch(0)).token_ids.tolist() == tiny_llama.greedy([5, 6], 20)
 
 
 @in_event_loop

@@ -210,6 +210,8 @@ class ReadTaskRunner:
         if made.priority and model.config.scheduling_policy == "fcfs":
             raise invalid("priority", "must be 0, as this server's scheduling_policy is fcfs")
         reply.size.check(_sure_output(request, made))
+        if isinstance(made, Job):
+            made.event_templates.extend(reply.event_templates())
         return PreparedJob(made, reply)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from postprocess.messages import EventTemplate
 from preprocess.errors import RequestError
 
 # About what each of these takes in JSON.
@@ -62,6 +63,10 @@ class Reply:
 
     def events(self, updates: list[Any]) -> Iterable[bytes]:
         raise NotImplementedError
+
+    def event_templates(self) -> list[EventTemplate]:
+        """With one for each choice, the pool forms most events, and `events` gets their bytes."""
+        return []
 
     def keep_alive(self) -> Iterable[bytes]:
         """Gives a sign of life, for a stream that has been silent for long."""

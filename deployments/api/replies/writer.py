@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Send
@@ -22,6 +23,8 @@ _STREAM_HEADERS = [
 
 
 class ReplyWriter:
+    _watcher: asyncio.TimerHandle | asyncio.Task[None]
+
     def __init__(self, send: Send) -> None:
         self._send = send
         self._has_begun = self.is_streaming = self._is_inside_event = False
@@ -47,26 +50,50 @@ class ReplyWriter:
                 await self._send({"type": "http.response.body", "body": body, "more_body": more})
             self._is_inside_event = False
 
+    def try_write(self, event: bytes) -> bool:
+        """Send an event of a stream that has begun, from any task and without a wait.
+
+        uvicorn waits for a slow client before it takes anything of a message. So a send that would
+        wait is called off with nothing sent, and the event is left to the stream's own task.
+        """
+        if self._turn.locked():
+            return False
+        sending: Any = self._send({"type": "http.response.body", "body": event, "more_body": True})
+        try:
+            sending.send(None)
+        except StopIteration:
+            self._wrote_at = time.monotonic()
+            return True
+        except Exception:  # It belongs in the stream's own task, which will meet it too.
+            return False
+        sending.close()
+        return False
+
     @contextmanager
     def kept_alive(self, keep_alive: Callable[[], Iterable[bytes]]) -> Iterator[None]:
         """A request may wait long for an engine, for its turn and for its prompt's prefill."""
+        self._watch_for_silence(keep_alive)
+        try:
+            yield
+        finally:
+            self._watcher.cancel()
+
+    def _watch_for_silence(self, keep_alive: Callable[[], Iterable[bytes]]) -> None:
+        """A timer watches until there is something to send, since a task costs much more."""
 
         def pieces() -> Iterator[bytes]:
             # This is a generator, so that they are made and numbered only when it is their turn.
             yield from keep_alive()
 
-        async def break_silences() -> None:
-            while True:
-                if (remaining_s := self._wrote_at + _LONGEST_SILENCE_S - time.monotonic()) > 0:
-                    await asyncio.sleep(remaining_s)
-                else:
-                    await self.events(pieces())
+        async def break_silence() -> None:
+            await self.events(pieces())
+            self._watch_for_silence(keep_alive)
 
-        task = asyncio.create_task(break_silences())
-        try:
-            yield
-        finally:
-            task.cancel()
+        if (remaining_s := self._wrote_at + _LONGEST_SILENCE_S - time.monotonic()) > 0:
+            loop = asyncio.get_running_loop()
+            self._watcher = loop.call_later(remaining_s, self._watch_for_silence, keep_alive)
+        else:
+            self._watcher = asyncio.create_task(break_silence())
 
     async def break_off(self, last_events: bytes) -> None:
         await self._finish(b"\n\n" * self._is_inside_event + last_events)

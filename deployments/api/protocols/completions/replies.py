@@ -23,13 +23,22 @@ from deployments.api.replies.reply import (
     json_pieces,
     score_bytes,
 )
-from postprocess.messages import CallDelta, Delta, PackedLogprobs, PromptReport, Update
+from postprocess.messages import (
+    CallDelta,
+    Delta,
+    EventTemplate,
+    PackedLogprobs,
+    PromptReport,
+    Update,
+)
 from preprocess.errors import RequestError
 from preprocess.job import Job
 
 # About what each of these takes in JSON.
 _CHOICE_BYTES, _TOKEN_ID_BYTES = 200, 7
 _DONE = b"data: [DONE]\n\n"
+# More would keep the event loop from other requests for over a millisecond.
+_MOST_TEMPLATES = 64
 _NO_REPORT = PromptReport(0, "", [])
 
 
@@ -158,8 +167,36 @@ class CompletionReply(Reply):
             self._envelope | {"choices": choices, **at_the_top, "usage": self._total_usage()}
         )
 
-    def events(self, updates: list[Update]) -> Iterator[bytes]:
-        for index, delta in updates:
+    def event_templates(self) -> list[EventTemplate]:
+        job, options = self._job, self._options
+        has_more_than_text = (
+            options.alternatives is not None
+            or options.return_token_ids
+            or options.continuous_usage_stats
+            or options.wants_no_output
+        )
+        if has_more_than_text or not options.stream or job.sequences > _MOST_TEMPLATES:
+            return []
+        # Nothing else in an event can be this, since the id is random.
+        gap = f"<{self._envelope['id']}>"
+
+        def pieces(index: int, **fields: Any) -> list[bytes]:
+            choice = self._choice(index, Delta.empty(0)._replace(**fields), first=False)
+            return _event(self._chunk(index, choice)).split(orjson.dumps(gap))
+
+        return [
+            EventTemplate(
+                pieces(index, text=gap), pieces(index, reasoning=gap) if job.text.markup else ()
+            )
+            for index in range(job.sequences)
+        ]
+
+    def events(self, updates: list[Update | bytes]) -> Iterator[bytes]:
+        for update in updates:
+            if isinstance(update, bytes):
+                yield update
+                continue
+            index, delta = update
             # The first goes out even without text, since clients time the first token by it.
             first, delta = index not in self._tokens_by_choice, self._take(index, delta)
             self._tokens_by_choice[index] = delta.total_tokens
