@@ -1,12 +1,12 @@
 """When a process that makes an object or more for each token collects and returns its garbage."""
 
 import contextlib
-import ctypes
 import gc
-import platform
 import threading
 import time
 from collections.abc import Iterator
+
+from engine.container import return_freed_memory
 
 _TRIM_PERIOD_S = 30.0
 
@@ -28,12 +28,11 @@ def collect_rarely() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000)
-    if platform.libc_ver()[0] == "glibc":
-        threading.Thread(target=_trim_forever, name="malloc_trim", daemon=True).start()
+    threading.Thread(target=_trim_forever, name="malloc_trim", daemon=True).start()
 
 
 def _trim_forever() -> None:
     """glibc keeps up to 8 arenas a core, and Ray's threads leave about a free MiB in each."""
     while True:
         time.sleep(_TRIM_PERIOD_S)
-        ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()

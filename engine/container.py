@@ -1,7 +1,9 @@
 """The cores and the memory that this process may use: the machine's, or less in a container."""
 
 import contextlib
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,3 +56,9 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 def _words(file: Path) -> list[str]:
     return file.read_text().split()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed, which counts against the limit like memory in use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -31,20 +31,24 @@ class CpuGraph:
     def __init__(self, model: Model, kernels: CpuKernels, largest: ForwardContext) -> None:
         """`largest` has as many rows as any step that is to be replayed."""
         self._launcher = kernels.launcher
-        self._embeddings = torch.empty(len(largest.positions), model.shape.hidden_size)
-        self._slots, self._positions = largest.layouts[0].slots, largest.positions
+        embeddings = torch.empty(len(largest.positions), model.shape.hidden_size)
+        inputs = embeddings, largest.layouts[0].slots, largest.positions
+        # NumPy's copies take a fraction of the time of torch's.
+        self._inputs = [tensor.numpy() for tensor in inputs]
         self._attentions = cast(list[PagedAttention], list(largest.attentions.values()))
         with self._launcher.recording() as self.program, _OnlyLaunches():
-            self._hidden = model.forward(self._embeddings, largest)
+            self._hidden = model.forward(embeddings, largest)
 
     def holds(self, layout: BatchLayout) -> bool:
-        return len(layout.slots) <= len(self._embeddings)
+        return len(layout.host_positions) <= len(self._inputs[0])
 
     def replay(self, embeddings: Tensor, layout: BatchLayout) -> Tensor:
         """Each row's hidden state. Valid until the next replay."""
-        rows = len(embeddings)
-        self._embeddings[:rows] = embeddings
-        self._slots[:rows], self._positions[:rows] = layout.slots, layout.positions
+        rows = len(layout.host_positions)
+        for recorded, given in zip(
+            self._inputs, (embeddings, layout.slots, layout.positions), strict=True
+        ):
+            recorded[:rows] = given.numpy()
         for attention in self._attentions:
             attention.rewrite(layout)
         self._launcher.run(self.program, rows)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine.step.limits import Limits
-from engine.step.plan import Adjustments, SearchPlan, StepPlan, TokenBias, no_indices
+from engine.step.plan import Adjustments, BlockCopies, SearchPlan, StepPlan, TokenBias, no_indices
 
 
 def rehearsal_plan(
@@ -17,11 +17,13 @@ def rehearsal_plan(
     )
     # The last two samples share a row, because spreading logits over forks takes memory too.
     last_sampled_row = min(max(samples - 2, 0), len(positions) - 1)
+    scratch = np.zeros(min(beams, 1), np.int64)
     return StepPlan(
         slots=np.full(len(positions), limits.spare_slot),
         positions=positions,
         chunk_lengths=np.array(chunk_lengths, np.int64),
         chunk_token_ids=np.zeros(prefill_tokens, np.int64),
+        block_copies=BlockCopies(sources=scratch, targets=scratch),
         sample_rows=np.minimum(np.arange(samples), last_sampled_row),
         sample_slots=np.full(samples, limits.spare_slot),
         searches=[_costliest_search(beams)] if beams else [],

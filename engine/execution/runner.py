@@ -116,7 +116,7 @@ class Runner:
     def capture_cpu_graph(self) -> None:
         assert isinstance(self.kernels, CpuKernels)
         zeros = np.zeros(self.limits.max_step_tokens + self.limits.max_beams, np.int64)
-        largest = self._layout(*self._upload(zeros, zeros), host_positions=zeros)
+        largest = self._layout(*self._upload(zeros.copy(), zeros.copy()), host_positions=zeros)
         self._cpu_graph = CpuGraph(self.model, self.kernels, self._context(largest))
 
     @property
@@ -141,10 +141,9 @@ class Runner:
         self.launch(rehearsal_plan(self.limits, decodes, prefill_tokens, samples, beams)).result()
 
     def rehearse_sampling(self) -> None:
-        """By each method but the last, which `rehearse` takes."""
-        slots, zeros = self._upload(np.array([self.limits.spare_slot]), np.zeros(1, np.int64))
-        for method in range(self._outputs.num_methods - 1):
-            self._outputs.sample_from(self.model.embed(zeros), slots, zeros, method)
+        """In each way that `rehearse` does not take."""
+        slots, zeros = np.array([self.limits.spare_slot]), np.zeros(1, np.int64)
+        self._outputs.rehearse(self.model.embed(self._upload(zeros)[0]), slots, zeros)
 
     def launch(self, plan: StepPlan) -> PendingResult:
         return self.launch_forward(plan).finish(None)
@@ -233,8 +232,7 @@ class Runner:
 
     def _embed(self, tokens: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:
         """`tokens` is as a plan's `token_ids`."""
-        kept = self._outputs.last_tokens.index_select(0, (~tokens).clamp_(min=0))
-        return self.model.embed(torch.where(tokens < 0, kept, tokens), adapter_slots)
+        return self.model.embed(self._outputs.with_kept_tokens(tokens), adapter_slots)
 
     def _forward_unpadded(self, plan: StepPlan, shared: list[SharedPrefix]) -> Tensor:
         slots, positions, tokens = self._upload(plan.slots, plan.positions, plan.token_ids)

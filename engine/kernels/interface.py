@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -122,6 +122,21 @@ class Matrix(Protocol):
         """As `torch.nn.functional.linear`."""
 
 
+@runtime_checkable
+class FusingMatrix(Protocol):
+    """A `Matrix` whose kernel can go on with the results before it writes them."""
+
+    def multiply_gated(self, x: Tensor, activation: Activation) -> Tensor | None:
+        """The `gated_activation` of the product, or None if its shape does not allow that."""
+
+    def argmax(self, x: Tensor) -> NDArray[np.int64]:
+        """For each row, what a greedy `sample` would choose from the product."""
+
+
+def as_fusing(matrix: object) -> FusingMatrix | None:
+    return matrix if isinstance(matrix, FusingMatrix) else None
+
+
 class Table(Matrix, Protocol):
     def rows(self, indices: Tensor) -> Tensor:
         """The weight's rows, as an embedding looks them up."""
@@ -200,6 +215,8 @@ def upload_into(target: Tensor, array: NDArray[np.generic]) -> None:
 
 def upload_together(device: torch.device, *arrays: NDArray[np.int64]) -> list[Tensor]:
     """In one copy. Each starts on a multiple of 16 bytes, or Triton would compile anew for it."""
+    if device.type == "cpu":
+        return [torch.from_numpy(np.ascontiguousarray(array, np.int64)) for array in arrays]
     starts = np.cumsum([0, *(len(array) + len(array) % 2 for array in arrays)]).tolist()
     parts = [slice(at, at + len(array)) for at, array in zip(starts, arrays, strict=False)]
     packed = np.zeros(starts[-1], np.int64)

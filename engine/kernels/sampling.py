@@ -32,6 +32,13 @@ class SamplingTables(NamedTuple):
     masks: Tensor  # [slots, words], int32, as in `engine/masks.py`
 
 
+def with_offsets(scores: Tensor, offsets: Tensor | None) -> Tensor:
+    """Cuts each row into equal parts, and adds one of the row's offsets to each."""
+    if offsets is None:
+        return scores
+    return (scores.unflatten(1, (offsets.shape[1], -1)) + offsets[:, :, None]).flatten(1)
+
+
 class SamplingKernels(Protocol):
     """`slots` and `positions` have an entry per row: its row of the tables, and its position."""
 
@@ -72,8 +79,9 @@ class SamplingKernels(Protocol):
     def log_softmax(self, logits: Tensor) -> Tensor:
         """A new float32 [rows, vocabulary] of log-probabilities, whatever the logits' dtype."""
 
-    def top_k(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def top_k(self, scores: Tensor, k: int, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The k largest values of each row, best first, and their int64 indices.
 
         `scores` is contiguous float32 [rows, n], and may hold -inf. k is from 1 to n.
+        The values are those of `with_offsets`, which a back end may spare itself most of.
         """

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Kernels
+from engine.kernels.interface import FusingMatrix, Kernels, as_fusing
 from engine.layers.adapters import AdapterStore
 from engine.layers.context import ForwardContext
 from engine.layers.shape import ModelShape
@@ -103,6 +103,12 @@ class Decoder:
                 )
         return logits
 
+    @property
+    def greedy_head(self) -> FusingMatrix | None:
+        scales, is_whole = self.scales, len(self.shape.tokens) == self.shape.vocab_size
+        is_plain = is_whole and scales.logits == 1 and not scales.logit_softcap
+        return as_fusing(self.head.matrix) if is_plain else None
+
     def _changes(self, table: str, slots: AdapterSlots) -> list[tuple[TableChange, Tensor]]:
         return self.adapters.tables.changes(table, slots) if self.adapters else []
 
@@ -111,6 +117,10 @@ class Model(Protocol):
     shape: ModelShape
     # None if it takes no adapters.
     adapters: AdapterStore | None
+
+    @property
+    def greedy_head(self) -> FusingMatrix | None:
+        """A matrix that can find the best token, if its product is the base model's logits."""
 
     def embed(self, token_ids: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:
         """`adapter_slots` is as in a `StepPlan`, here and in `logits`."""

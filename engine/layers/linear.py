@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine.kernels.interface import Activation, as_fusing
 from engine.kernels.quantized import Part, Weight, concatenate, take_outputs
 from engine.layers.adapters import MatrixShape, Source, matrix_name
 from engine.layers.context import ForwardContext, Scope, Shape
@@ -100,6 +101,7 @@ class Linear:
             self._matrix = kernels.side_by_side(packed)
         sources = [one.source for one in projections if one.source]
         self._adapters = scope.adapters.reserve(sources) if scope.adapters else None
+        self._fusing = None if self._adapters else as_fusing(self._matrix)
 
     @classmethod
     def read(cls, module: Scope, outputs: int, inputs: int, bias: bool = False) -> "Linear":
@@ -111,6 +113,13 @@ class Linear:
         if self._adapters and context and context.adapter_groups is not None:
             self._kernels.add_adapters(output, x, self._adapters, context.adapter_groups)
         return output
+
+    def gated(self, x: Tensor, activation: Activation, context: ForwardContext) -> Tensor:
+        """The `gated_activation` of its outputs. An adapter must add to them first."""
+        matrix = self._fusing
+        if matrix and (output := matrix.multiply_gated(x, activation)) is not None:
+            return output
+        return self._kernels.gated_activation(self(x, context), activation)
 
 
 class HeadsOutput:

@@ -48,8 +48,7 @@ class GatedMLP:
         self._gate_up = Linear(scope, *gate_up)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        hidden = self._kernels.gated_activation(self._gate_up(x, context), self._activation)
-        return self._down(hidden, context)
+        return self._down(self._gate_up.gated(x, self._activation, context), context)
 
 
 class ExpertsLinear(NamedTuple):

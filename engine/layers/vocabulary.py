@@ -15,10 +15,10 @@ class LMHead:
         weight = _read_own_rows(module, tokens, width)
         # None if it is quantized, as its rows cannot be looked up then.
         self.table = module.kernels.pack_table(weight) if isinstance(weight, Tensor) else None
-        self._matrix = self.table or module.kernels.pack(weight, None)
+        self.matrix = self.table or module.kernels.pack(weight, None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._matrix.multiply(x)
+        return self.matrix.multiply(x)
 
 
 class Embedding:
@@ -28,7 +28,7 @@ class Embedding:
         self._ranks, self._own = module.ranks, module.ranks.shard.tokens(tokens)
         weight = _read_own_rows(module, tokens, width)
         floats = weight if isinstance(weight, Tensor) else weight.dequantized()
-        self.table = module.kernels.pack_table(floats)
+        self.matrix = self.table = module.kernels.pack_table(floats)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.table.multiply(x)

@@ -47,6 +47,7 @@ class _AttentionCall(NamedTuple):
 
 class WrappedDecoder:
     adapters: AdapterStore | None = None
+    greedy_head = None
 
     def __init__(self, model: Any) -> None:
         self._model = model

@@ -162,7 +162,7 @@ class StepCommit:
     ) -> Batches:
         destinations, ids = self._running.destination[slots], self._running.sequence_id[slots]
         batches = {}
-        for destination in {*np.unique(destinations).tolist(), *self._beam_steps, *self._scores}:
+        for destination in {*destinations.tolist(), *self._beam_steps, *self._scores}:
             rows, scores = destinations == destination, self._scores.get(destination)
             batches[destination] = TokenBatch(
                 sequence_ids=ids[rows],

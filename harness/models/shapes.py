@@ -19,6 +19,8 @@ _FACTORS = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": 
 _LONGROPE = {"rope_parameters": _FACTORS, "partial_rotary_factor": 0.75}
 SHAPES = {
     "tiny": ("llama", (2, 96, 136, 6, 2, 16, 211, False), {}),
+    # Its steps take a CPU as long as a real model's take a GPU.
+    "one-layer": ("llama", (1, 64, 128, 1, 1, 64, 49152, True), {}),
     "135m": ("llama", (30, 576, 1536, 9, 3, 64, 49152, True), {}),
     "1b": ("llama", (16, 2048, 8192, 32, 8, 64, 128256, True), {}),
     "8b": ("llama", (32, 4096, 14336, 32, 8, 128, 128256, False), {}),

@@ -52,8 +52,15 @@ def test_auto_is_bfloat16_where_the_cpu_multiplies_it(tiny_llama, monkeypatch, h
     assert start(tiny_llama.name, dtype="auto").executor.runner.kernels.cache_dtype == dtype
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_logits_have_the_same_bits_eager_or_replayed_and_in_any_chunks(tiny_llama, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "target"),
+    [("float32", "host"), ("bfloat16", "host"), ("float16", "host"), ("bfloat16", "wide")],
+)
+def test_logits_have_the_same_bits_eager_or_replayed_and_in_any_chunks(
+    tiny_llama, monkeypatch, dtype, target
+):
+    kernels = CpuKernels(getattr(torch, dtype), torch.get_num_threads(), CPU_TARGETS[target])
+    monkeypatch.setattr("engine.execution.startup.runner.first_kernels", lambda *_: kernels)
     job = {"prompt": random_prompts([150])[0], "max_tokens": 20}
     eager = start(tiny_llama.name, dtype=dtype, enforce_eager=True)
     chunked = start(tiny_llama.name, dtype=dtype, max_num_batched_tokens=7)

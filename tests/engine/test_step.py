@@ -130,7 +130,15 @@ def test_with_graphs_a_token_is_scored_from_the_logits_that_it_was_drawn_from(ti
 
 def test_the_head_does_not_run_for_a_chunk_that_samples_nothing(tiny_llama):
     engine = start(tiny_llama.name, max_num_batched_tokens=8)
-    assert head_calls(engine, request(random_prompts([30])[0], 1)) == [1]
+    assert head_calls(engine, request(random_prompts([30])[0], 1, temperature=1)) == [1]
+
+
+def test_only_a_step_that_is_all_greedy_does_without_logits(tiny_llama):
+    engine, prompt = start(tiny_llama.name), random_prompts([30])[0]
+    assert head_calls(engine, request(prompt, 3, n=2)) == []
+    for other in ({"temperature": 1}, {"presence_penalty": 1}, {"logprobs": 0}):
+        both = request(prompt, 3), request(prompt, 2, first_id=1, **other)
+        assert head_calls(engine, *both) == [2, 2]
 
 
 def test_a_snapshot_never_changes_and_each_receive_and_step_makes_a_new_one(tiny_llama):

@@ -33,6 +33,7 @@ class Sampler:
         self._device = device
         self._tables = new_tables(slots, len(vocabulary.own), device)
         self._is_adjusted = np.zeros(slots, bool)
+        self._is_greedy = np.zeros(slots, bool)
         self._unit = torch.full((1,), OUTPUT_UNIT, dtype=torch.int32, device=device)
 
     def set_up(self, setups: list[SamplerSetup]) -> None:
@@ -43,6 +44,9 @@ class Sampler:
         tables, own = self._tables, self._vocabulary.own
         for setup in setups:
             self._is_adjusted[setup.slot] = setup.adjustments is not None
+            self._is_greedy[setup.slot] = not (
+                setup.temperature or setup.adjustments or setup.masked
+            )
             if adjustments := setup.adjustments:
                 write_bias(tables.bias[setup.slot], adjustments.bias, own)
                 write_history(tables.history[setup.slot], adjustments, setup.output_tokens, own)
@@ -64,6 +68,10 @@ class Sampler:
         if plan.masks:
             masks = upload_masks(plan.masks, self._vocabulary.own, self._device)
             self._tables.masks.index_copy_(0, upload(plan.slots, self._device), masks)
+
+    def are_greedy(self, slots: Indices) -> bool:
+        """Whether each takes the token with the largest logit, and keeps no history."""
+        return bool(self._is_greedy[slots].all())
 
     def method_for(self, slots: Indices) -> int:
         return 0

@@ -92,8 +92,9 @@ def shortlist(vocabulary: ShardedVocabulary, pieces: list[Piece], logits: Tensor
     search, shape = pieces[0].search, (len(pieces), pieces[0].num_beams)
     logprobs = vocabulary.log_softmax(logits)
     by_piece = logprobs.unflatten(0, shape)
-    totals = _total_scores(vocabulary, pieces, by_piece)
-    scores, cells = vocabulary.best(totals, search.num_candidates)
+    so_far = upload(np.stack([piece.search.scores[piece.beams] for piece in pieces]), logits.device)
+    adjusted = _adjusted(vocabulary, pieces, by_piece)
+    scores, cells = vocabulary.best(adjusted, search.num_candidates, so_far)
     top_logprobs, top_tokens = vocabulary.best(logprobs[:, None], search.num_alternatives)
     return Shortlist(
         pieces=pieces,
@@ -122,24 +123,16 @@ def join_shortlists(shortlists: list[Shortlist]) -> list[SearchResult]:
     return [_join_pieces(parts[index]) for index in range(len(parts))]
 
 
-def _total_scores(vocabulary: ShardedVocabulary, pieces: list[Piece], logprobs: Tensor) -> Tensor:
-    """[pieces, beams, tokens]: each beam's score, plus each token's adjusted logprob."""
-    so_far = np.stack([piece.search.scores[piece.beams] for piece in pieces])
-    beam_scores = upload(so_far, logprobs.device)[:, :, None]
-    totals = logprobs + beam_scores
-    for index, piece in enumerate(pieces):
-        if piece.search.adjustments or piece.masks:
-            adjusted = _adjusted(vocabulary, piece, logprobs[index])
-            torch.add(adjusted, beam_scores[index], out=totals[index])
-    return totals
-
-
-def _adjusted(vocabulary: ShardedVocabulary, piece: Piece, logprobs: Tensor) -> Tensor:
-    search, scores = piece.search, logprobs.clone()
-    outputs = search.output_tokens[piece.beams]
-    tables, rows = beam_tables(search.adjustments, outputs, piece.masks, vocabulary.own, scores)
-    vocabulary.kernels.adjust_scores(scores, tables, rows, torch.full_like(rows, piece.position))
-    return scores
+def _adjusted(vocabulary: ShardedVocabulary, pieces: list[Piece], logprobs: Tensor) -> Tensor:
+    """[pieces, beams, tokens]. It is a copy only if a piece has something to change."""
+    changing = [at for at, piece in enumerate(pieces) if piece.search.adjustments or piece.masks]
+    adjusted = logprobs.clone() if changing else logprobs
+    for piece, scores in ((pieces[at], adjusted[at]) for at in changing):
+        adjustments, outputs = piece.search.adjustments, piece.search.output_tokens[piece.beams]
+        tables, rows = beam_tables(adjustments, outputs, piece.masks, vocabulary.own, scores)
+        positions = torch.full_like(rows, piece.position)
+        vocabulary.kernels.adjust_scores(scores, tables, rows, positions)
+    return adjusted
 
 
 def _join_pieces(parts: list[tuple[Piece, np.ndarray, np.ndarray]]) -> SearchResult:

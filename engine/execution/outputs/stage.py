@@ -18,7 +18,7 @@ from engine.execution.outputs.vocabulary import Scored, ShardedVocabulary, in_pi
 from engine.kernels.interface import upload, upload_together
 from engine.kernels.sampling import SamplingKernels
 from engine.layers.decoder import Model
-from engine.layers.table_adapters import AdapterSlots
+from engine.layers.table_adapters import HEAD, AdapterSlots
 from engine.sharding.ranks import Ranks
 from engine.step.limits import Limits
 from engine.step.plan import AcceptedTokens, Indices, MaskPlan, ScorePlan, StepPlan
@@ -52,6 +52,7 @@ class OutputStage:
         device: torch.device,
     ) -> None:
         self._model = model
+        self._greedy_head = model.greedy_head if ranks.shard.size == 1 else None
         # The input of each slot's next decode row, or the draft token that has borrowed the slot.
         num_slots = max(limits.num_slots, limits.draft_slots.stop)
         self.last_tokens = torch.zeros(num_slots, dtype=torch.int64, device=device)
@@ -61,6 +62,22 @@ class OutputStage:
         sampler = Sampler if ranks.shard.size == 1 else ShardedSampler
         self._sampler = sampler(self._vocabulary, limits.draft_slots.stop, device)
         self.num_methods = sampler.num_methods
+
+    def with_kept_tokens(self, tokens: Tensor) -> Tensor:
+        """Puts a slot's last token in place of each `~slot`."""
+        if tokens.is_cpu:  # NumPy's calls take a fraction of the time of torch's.
+            ids, kept = tokens.numpy(), self.last_tokens.numpy()
+            return torch.from_numpy(np.where(ids < 0, kept.take(~ids, mode="clip"), ids))
+        return self.last_tokens.index_select(0, (~tokens).clamp_(min=0)).where(tokens < 0, tokens)
+
+    def rehearse(self, hidden: Tensor, slots: Indices, rows: Indices) -> None:
+        """Sample by each method but the last, and greedily."""
+        for method in range(self.num_methods - 1):
+            self.sample_from(
+                hidden, upload(slots, self._device), upload(rows, self._device), method
+            )
+        if self._greedy_head:
+            self._choose_greedily(hidden, rows, slots)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, method: int) -> Tensor:
         tokens = self._sampler.draw(logits, slots, positions, method)
@@ -97,11 +114,14 @@ class OutputStage:
             slots[masks.skipped_samples] = self._spare_slot
 
         tokens, must_sample = self.last_tokens[:0], len(slots) > 0
-        # A graph keeps no logits, so it cannot sample tokens that are to be scored.
-        if must_sample and graph and not (plan.scores and len(plan.scores.samples)):
-            method = self._sampler.method_for(plan.sample_slots)
-            tokens = graph(plan.sample_rows, slots, plan.positions[plan.sample_rows], method)
-            must_sample = False
+        # Neither of these keeps its logits, so they cannot sample tokens that are to be scored.
+        if must_sample and not (plan.scores and len(plan.scores.samples)):
+            if self._is_greedy(plan):
+                tokens, must_sample = self._choose_greedily(hidden, plan.sample_rows, slots), False
+            elif graph:
+                method = self._sampler.method_for(plan.sample_slots)
+                tokens = graph(plan.sample_rows, slots, plan.positions[plan.sample_rows], method)
+                must_sample = False
         sampled_rows = [np.unique(plan.sample_rows)] if must_sample else []
         beam_groups = group_beams(plan, masks)
         prompt_rows = in_pieces(plan.scores.prompt_rows) if plan.scores else []
@@ -118,6 +138,20 @@ class OutputStage:
         if plan.scores:
             scored += self._score_prompts(plan.scores, logits)
         return PendingResult(Download(tokens), scored, shortlists)
+
+    def _is_greedy(self, plan: StepPlan) -> bool:
+        store = self._model.adapters
+        is_adapted = store and store.tables.slots_that_change(HEAD, plan.adapter_slots)
+        return bool(
+            self._greedy_head and not is_adapted and self._sampler.are_greedy(plan.sample_slots)
+        )
+
+    def _choose_greedily(self, hidden: Tensor, rows: Indices, slots: Indices) -> Tensor:
+        """Only the CPU has a greedy head."""
+        assert self._greedy_head is not None
+        tokens = self._greedy_head.argmax(hidden.index_select(0, torch.from_numpy(rows)))
+        self.last_tokens.numpy()[slots] = np.maximum(tokens, 0)
+        return torch.from_numpy(tokens)
 
     def _draw(self, plan: StepPlan, sample_slots: Indices, logits: Tensor) -> Samples:
         """`logits` has a row for each distinct sampled row."""

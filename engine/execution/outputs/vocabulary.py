@@ -33,13 +33,18 @@ class ShardedVocabulary:
         totals = self.ranks.all_gather((logits := logits.float()).logsumexp(1, keepdim=True))
         return logits - totals.logsumexp(0)
 
-    def best(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Each group's best scores and their cells, best first. The count may be 0."""
+    def best(
+        self, scores: Tensor, count: int, offsets: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each group's best scores and their cells, best first. The count may be 0.
+
+        `offsets` has a number to add to each row.
+        """
         (groups, rows, width), count = scores.shape, min(count, scores.shape[1] * self.size)
         if not count:
             nothing = scores.new_empty(groups, 0)
             return nothing, nothing.long()
-        values, places = self.kernels.top_k(scores.flatten(1), min(count, rows * width))
+        values, places = self.kernels.top_k(scores.flatten(1), min(count, rows * width), offsets)
         if self._is_whole:
             return values, places
         # Only a score of -inf is past the vocabulary, and any token may stand for that.

@@ -83,8 +83,9 @@ def choose_dtype(
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     if device.type == "cpu":
-        target, is_int4 = host_target(), encoding is not None and encoding.kind == "int4"
-        is_faster = target.bfloat16_dot or (is_int4 and target.multiplies_bytes)
+        target, kind = host_target(), encoding.kind if encoding else config.quantization
+        has_integers = kind in ("int4", "int8")
+        is_faster = target.bfloat16_dot or (has_integers and target.multiplies_bytes)
         return torch.bfloat16 if is_faster else torch.float32
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16

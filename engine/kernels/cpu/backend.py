@@ -29,8 +29,8 @@ class CpuKernels:
     """The model's dtype applies to the weights and the cache. Sums are always float32.
 
     So are activations, except that the inputs of matrix products are bfloat16 when the model is
-    and the CPU has an instruction to multiply them. In such a model, 4-bit integers take inputs
-    that are rounded to 8 bits.
+    and the CPU has an instruction to multiply them. In such a model, integer codes take inputs
+    that are rounded to integers.
     """
 
     device = torch.device("cpu")
@@ -168,9 +168,8 @@ class CpuKernels:
         return PagedAttention(self.launcher, layout, group_size, self._operand_dtype)
 
     def copy_blocks(self, memory: Tensor, sources: Tensor, targets: Tensor) -> None:
-        # Blocks are copied one by one, because a gather would move each byte twice.
-        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
-            memory[:, target] = memory[:, source]
+        arguments = memory, sources, targets, memory.stride(0), memory.shape[2]
+        self.launcher.launch(layers.COPY_PAGES, Grid(len(sources), columns=len(memory)), *arguments)
 
     def adjust_scores(
         self, scores: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
@@ -183,7 +182,7 @@ class CpuKernels:
         self, logits: Tensor, tables: SamplingTables, slots: Tensor, positions: Tensor
     ) -> Tensor:
         scores = logits.float().contiguous()
-        if tables.settings.numpy()[slots.numpy()][:, [ADJUSTED, MASKED]].any():
+        if tables.settings.numpy()[slots.numpy()[:, None], [ADJUSTED, MASKED]].any():
             self.adjust_scores(scores := scores.clone(), tables, slots, positions)
         return self.draw(scores, tables.settings, slots, positions, None)
 

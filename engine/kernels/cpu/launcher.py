@@ -2,16 +2,17 @@
 
 import ctypes
 import struct
+import threading
 import weakref
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,32 +53,47 @@ class Grid(NamedTuple):
         return cls(rows, max(_ELEMENTS_PER_TASK // width, 1))
 
 
-class Program:
-    """Launches in order. `Launcher.run` may give them fewer rows than they were recorded with.
-
-    It never gives a launch more.
-    """
+class Launches:
+    """Launches in order, which one native call runs. A run may give them fewer rows, never more."""
 
     def __init__(self) -> None:
         self.kernels: list[Kernel] = []
-        self._launches: list[list[int]] = []
-        # Python code between them: how many launches come before each, and what it is given.
-        self.calls: list[tuple[int, Callable[[Tensor], None], Tensor]] = []
-        # All that a launch points to, since a displaced thread may read it after the run is over.
-        self._kept: list[Tensor] = []
+        self.words = array("q")
+        self.grids: list[Grid] = []
+        self._tasks_by_rows: dict[int, tuple[int, int]] = {}
+        # All that they point to, since a displaced thread may read it after the run is over.
+        self.kept: list[object] = []
+
+    def add(self, kernel: Kernel, grid: Grid, words: list[int]) -> None:
+        self.kernels.append(kernel)
+        self.grids.append(grid)
+        self.words.extend(words + [0] * (threads.LAUNCH_WORDS - len(words)))
+
+    def count_tasks(self, rows: int) -> tuple[int, int]:
+        """Those of all launches, and those of the one that has the most."""
+        if rows not in self._tasks_by_rows:
+            each = [-(-min(most, rows) // size) * columns for most, size, columns in self.grids]
+            self._tasks_by_rows[rows] = sum(each), max(each, default=0)
+        return self._tasks_by_rows[rows]
+
+
+class Program:
+    """A record of launches, and of the Python code between them."""
+
+    def __init__(self) -> None:
+        self.parts = [Launches()]
+        # One follows each part but the last. It is a function, and what that is given.
+        self.calls: list[tuple[Callable[[Tensor], None], Tensor]] = []
         self._buffers: dict[int, Tensor] = {}
         self._free_buffers: dict[int, list[Tensor]] = defaultdict(list)
+        self._kept = self.parts[0].kept
+        self._kept.append(self._buffers)
 
-    @cached_property
-    def words(self) -> np.ndarray:
-        return np.array(self._launches, np.int64)
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for part in self.parts for kernel in part.kernels]
 
-    def add(
-        self, kernel: Kernel, address: int, grid: Grid, arguments: tuple[Argument, ...]
-    ) -> None:
-        words = [address, grid.rows_per_task, grid.columns, grid.rows, *map(_as_word, arguments)]
-        self.kernels.append(kernel)
-        self._launches.append(words + [0] * (threads.LAUNCH_WORDS - len(words)))
+    def keep(self, arguments: tuple[Argument, ...]) -> None:
         self._kept += [
             one
             for one in arguments
@@ -87,7 +103,9 @@ class Program:
     def add_call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
         # Keeping `x` itself would stop every later launch from reusing its memory.
         memory = self._buffers[x.data_ptr()].view(x.dtype).view(x.shape)
-        self.calls.append((len(self._launches), function, memory))
+        self.calls.append((function, memory))
+        self.parts.append(Launches())
+        self.parts[-1].kept = self._kept
 
     def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Once nothing refers to it, a later launch reuses its memory, which is then in cache."""
@@ -107,11 +125,15 @@ class Launcher:
     def __init__(self, target: Target, num_threads: int) -> None:
         self.target = target
         self._num_threads = num_threads
-        self._helpers = ThreadPoolExecutor(max(num_threads - 1, 1), "kernels")
         self._recording: Program | None = None
         # ctypes lets go of Python's lock during the call.
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * threads.WORK_ARGUMENTS)
         self._work = signature(load_function("work", threads.WORK_ARGUMENTS, threads.work, target))
+        self._for_helpers: SimpleQueue[_Share | None] = SimpleQueue()
+        for _ in range(num_threads - 1):
+            arguments = self._work, self._for_helpers
+            threading.Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
+            weakref.finalize(self, self._for_helpers.put, None)
 
     def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Memory for a kernel's output."""
@@ -120,12 +142,17 @@ class Launcher:
         return torch.empty(rows, width, dtype=dtype)
 
     def launch(self, kernel: Kernel, grid: Grid, *arguments: Argument, **constants: Any) -> None:
-        kinds = tuple(map(_kind_of, arguments))
+        kinds: Any = tuple(one.dtype if isinstance(one, Tensor) else type(one) for one in arguments)
         address = _compiled(kernel, kinds, tuple(constants.items()), self.target)
-        program = self._recording or Program()
-        program.add(kernel, address, grid, arguments)
-        if not self._recording:
-            self.run(program, grid.rows)
+        words = [address, grid.rows_per_task, grid.columns, grid.rows, *map(_as_word, arguments)]
+        if self._recording:
+            self._recording.parts[-1].add(kernel, grid, words)
+            self._recording.keep(arguments)
+        else:
+            launches = Launches()
+            launches.add(kernel, grid, words)
+            launches.kept.append(arguments)
+            self.run_launches(launches, grid.rows)
 
     def call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
         """Like a launch, but of Python code. It gets the rows in use of a tensor from `empty`."""
@@ -144,30 +171,35 @@ class Launcher:
             self._recording = None
 
     def run(self, program: Program, rows: int) -> None:
-        first = 0
-        for end, function, x in program.calls:
-            if end > first:
-                self._run_launches(program, slice(first, end), rows)
+        for launches, (function, x) in zip(program.parts, program.calls, strict=False):
+            self.run_launches(launches, rows)
             function(x[:rows])
-            first = end
-        self._run_launches(program, slice(first, None), rows)
+        self.run_launches(program.parts[-1], rows)
 
-    def _run_launches(self, program: Program, launches: slice, rows: int) -> None:
-        words = program.words[launches]
-        own_rows = np.minimum(words[:, threads.MOST_ROWS], rows)
-        tasks = -(-own_rows // words[:, threads.ROWS_PER_TASK]) * words[:, threads.COLUMNS]
+    def run_launches(self, launches: Launches, rows: int) -> None:
+        total, most = launches.count_tasks(rows)
         # These are new for each run, so that a helper that comes too late finds its run finished.
-        states, done = np.zeros(tasks.sum(), np.int8), np.zeros(len(words), np.int64)
-        count = min(self._num_threads, int(tasks.max()))
-
-        def work(thread: int) -> None:
-            # Reading the words through the program makes a late helper keep the program alive.
-            where = program.words[launches].ctypes.data, len(words)
-            self._work(*where, states.ctypes.data, done.ctypes.data, rows, thread, count)
-
+        states, done = array("b", bytes(total)), array("q", bytes(8 * len(launches.kernels)))
+        addresses = states.buffer_info()[0], done.buffer_info()[0]
+        shared = launches.words.buffer_info()[0], len(done), *addresses, rows
+        count = min(self._num_threads, most)
         for thread in range(1, count):
-            self._helpers.submit(work, thread)
-        work(0)
+            self._for_helpers.put(_Share((*shared, thread, count), (launches, states, done)))
+        if count:
+            self._work(*shared, 0, count)
+
+
+class _Share(NamedTuple):
+    """A helper's arguments for `threads.work`, and the memory that they point to."""
+
+    arguments: tuple[int, ...]
+    kept: object
+
+
+def _help(work: Callable[..., int], shares: "SimpleQueue[_Share | None]") -> None:
+    while share := shares.get():
+        work(*share.arguments)
+        del share  # It may have a step's logits.
 
 
 def write_task(
@@ -196,10 +228,6 @@ def _compiled(
     identity = source, kernel.function.__qualname__, kernel.restartable, kinds, constants
     body = partial(write_task, kernel, kinds, dict(constants))
     return load_function(identity, threads.TASK_ARGUMENTS, body, target)
-
-
-def _kind_of(argument: Argument) -> Any:
-    return argument.dtype if isinstance(argument, Tensor) else type(argument)
 
 
 def _as_word(argument: Argument) -> int:

@@ -1,4 +1,4 @@
-"""Kernels for what lies between a layer's matrix products. They compute in float32."""
+"""Kernels for what lies between the matrix products. They compute in float32."""
 
 from engine.kernels.cpu.compiler.functions import (
     maximum,
@@ -10,7 +10,7 @@ from engine.kernels.cpu.compiler.functions import (
     vector,
 )
 from engine.kernels.cpu.compiler.memory import Pointer
-from engine.kernels.cpu.compiler.values import Value, Variable, loop, spans
+from engine.kernels.cpu.compiler.values import ADDRESS, Value, Variable, call, loop, spans
 from engine.kernels.cpu.launcher import Kernel
 from engine.kernels.cpu.threads import CpuTask
 from engine.kernels.interface import Activation
@@ -52,17 +52,20 @@ def _add_rms_norm(
                 (output + row * width)[span] = total[span]
 
 
+def activate(gate: Value, up: Value, rule: Activation) -> Value:
+    if rule.limit:
+        gate, up = minimum(gate, rule.limit), maximum(minimum(up, rule.limit), -rule.limit)
+    steepness = gate * gate * rule.cubic + rule.slope if rule.cubic else rule.slope
+    return gate * sigmoid(gate * steepness) * (up + rule.offset)
+
+
 def _gated_activation(
     task: CpuTask, gate_up: Pointer, output: Pointer, parts: Value, *, width: int, rule: Activation
 ) -> None:
     for part in loop(task.first_row * parts, task.end_row * parts):
         gates = gate_up + part * 2 * width
         for span in spans(width):
-            gate, up = gates[span], (gates + width)[span]
-            if rule.limit:
-                gate, up = minimum(gate, rule.limit), maximum(minimum(up, rule.limit), -rule.limit)
-            steepness = gate * gate * rule.cubic + rule.slope if rule.cubic else rule.slope
-            (output + part * width)[span] = gate * sigmoid(gate * steepness) * (up + rule.offset)
+            (output + part * width)[span] = activate(gates[span], (gates + width)[span], rule)
 
 
 def _sigmoid_multiply(
@@ -92,5 +95,15 @@ def _gated_rms_norm(
             (output + head * width)[span] = normed[span] * gate * sigmoid(gate)
 
 
+def _copy_pages(
+    task: CpuTask, pool: Pointer, sources: Pointer, targets: Pointer, stride: Value, words: Value
+) -> None:
+    """A task copies one plane of one page."""
+    plane, page = pool + task.column * stride, task.first_row
+    source, copy = ((plane + pages[page] * words).address for pages in (sources, targets))
+    call("memcpy", ADDRESS, copy, source, (words * pool.dtype.itemsize).code)
+
+
+COPY_PAGES = Kernel(_copy_pages)
 ADD_RMS_NORM, GATED_RMS_NORM = Kernel(_add_rms_norm), Kernel(_gated_rms_norm)
 GATED_ACTIVATION, SIGMOID_MULTIPLY = Kernel(_gated_activation), Kernel(_sigmoid_multiply)

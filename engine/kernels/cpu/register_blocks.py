@@ -5,7 +5,7 @@ of each row by each vector. Every sum thus adds its terms in one order, whatever
 and a row's result does not depend on the other rows of the batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from engine.kernels.cpu.compiler.functions import multiply_add
 from engine.kernels.cpu.compiler.target import Target
@@ -35,7 +35,13 @@ def block_vectors(target: Target, height: int, vectors: int) -> int:
     return max(width for width in range(1, vectors + 1) if vectors % width == 0 and fits(width))
 
 
-def accumulate(sums: list[list[Variable]], scalars: list[Value], vectors: list[Value]) -> None:
+def accumulate(
+    sums: list[list[Variable]],
+    scalars: Iterable[Value],
+    vectors: list[Value],
+    add_product: Callable[[Value, Value, Value], Value] = multiply_add,
+) -> None:
+    """Give it a generator of scalars. From a list, LLVM loads all at once and moves sums out."""
     for row, scalar in zip(sums, scalars, strict=True):
         for total, vector in zip(row, vectors, strict=True):
-            total.set(multiply_add(scalar, vector, total))
+            total.set(add_product(scalar, vector, total))

@@ -25,7 +25,7 @@ from engine.kernels.cpu.compiler.memory import Pointer
 from engine.kernels.cpu.compiler.values import Value, Variable, loop, spans, target, when
 from engine.kernels.cpu.launcher import Kernel
 from engine.kernels.cpu.threads import CpuTask
-from engine.kernels.sampling import NUM_SETTINGS, OUTPUT_UNIT, PROMPT_FLAG, STOP_FLAG
+from engine.kernels.sampling import NUM_SETTINGS, OUTPUT_UNIT, PROMPT_FLAG, STOP_FLAG, with_offsets
 from engine.masks import MASK_WORD_BITS, count_mask_words
 from engine.messages import NO_TOKEN
 
@@ -218,17 +218,23 @@ def _log_softmax(task: CpuTask, logits: Pointer, output: Pointer, *, vocabulary:
 ADJUST_SCORES, SAMPLE, LOG_SOFTMAX = Kernel(_adjust_scores), Kernel(_sample), Kernel(_log_softmax)
 
 
-def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def top_k(scores: Tensor, k: int, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """torch's own `topk` is slow on long rows, so it gets only the segments that can matter.
 
     The k best scores all lie in the k segments whose own best are highest, or in the ragged end.
     """
     rows, length = scores.shape
-    whole = length - length % _SEGMENT
+    whole, part = length - length % _SEGMENT, length // (1 if offsets is None else offsets.shape[1])
+    if offsets is not None and (part % _SEGMENT or k * _SEGMENT >= whole):
+        return top_k(with_offsets(scores, offsets), k)
     if k * _SEGMENT >= whole:
         return scores.topk(k)
-    segments = scores[:, :whole].unflatten(1, (-1, _SEGMENT)).amax(2).topk(k).indices
+    peaks = scores[:, :whole].unflatten(1, (-1, _SEGMENT)).amax(2)
+    segments = with_offsets(peaks, offsets).topk(k).indices
     inside = (segments[:, :, None] * _SEGMENT + torch.arange(_SEGMENT)).flatten(1)
     shortlist = torch.cat([inside, torch.arange(whole, length).expand(rows, -1)], dim=1)
-    values, places = scores.gather(1, shortlist).topk(k)
+    listed = scores.gather(1, shortlist)
+    values, places = (
+        listed if offsets is None else listed + offsets.gather(1, shortlist // part)
+    ).topk(k)
     return values, shortlist.gather(1, places)

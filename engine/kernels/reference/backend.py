@@ -12,6 +12,7 @@ from engine.kernels.interface import AttentionSpec, BatchLayout, Matrix
 from engine.kernels.quantized import Weight
 from engine.kernels.reference import attention, layers, recurrence, sampling
 from engine.kernels.reference.products import DenseMatrix, PlainProduct, SideBySide
+from engine.kernels.sampling import with_offsets
 from engine.kv_cache import LayerCache
 
 Attend = Callable[[Tensor, LayerCache, AttentionSpec, Tensor | None], Tensor]
@@ -89,8 +90,8 @@ class TorchKernels:
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1, dtype=torch.float32)
 
-    def top_k(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return scores.topk(k)
+    def top_k(self, scores: Tensor, k: int, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return with_offsets(scores, offsets).topk(k)
 
     def _placed(self, weight: Weight, bias: Tensor | None) -> tuple[Weight, Tensor | None]:
         placed = self._floats(weight) if isinstance(weight, Tensor) else weight.to(self.device)

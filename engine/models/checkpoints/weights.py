@@ -1,13 +1,12 @@
 """Where weights come from. Each source is a `Weights`, which layers read by name."""
 
-import ctypes
 import math
 import pickle
 import posixpath
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from engine.config import EngineConfig, StartupError
+from engine.container import return_freed_memory
 from engine.layers.context import Shape, Weights
 from engine.models.checkpoints.config import own_file_stems
 from engine.models.checkpoints.files import MissingFile, is_on_disk, model_file, one_line, read_json
@@ -84,7 +84,7 @@ class Checkpoint:
         file = self._file_of(name, shape)
         with errors_naming(file):
             if self._open is None or self._open[0] != file:
-                _return_freed_memory()
+                return_freed_memory()
                 self._open, self._bytes_read = (file, _reader_of(file)), 0
             tensor = self._open[1](name)
         self._unread.discard(name)
@@ -165,12 +165,6 @@ def errors_naming(file: Path) -> Iterator[None]:
     except Exception as error:  # a damaged pickle may raise anything
         problem = one_line(error) or "it ends too soon"
         raise StartupError(f"cannot read the weights in {file.name}: {problem}") from error
-
-
-def _return_freed_memory() -> None:
-    """glibc would keep the memory of the copies that loading has made and freed."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _is_mapped(file: Path) -> bool:

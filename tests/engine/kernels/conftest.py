@@ -21,8 +21,8 @@ CPU_TARGETS = {
     "sse2": target_for("x86-64", _SSE2),
     # Products by codes take another path on CPUs that are slow with subnormal floats.
     "intel": target_for("haswell", _AVX2),
-    # The shapes and the bfloat16 pairs of AVX-512, in whatever instructions this CPU has.
-    "wide": replace(HOST, lanes=16, registers=32, bfloat16_dot=True),
+    # The shapes and the dot products of AVX-512, in whatever instructions this CPU has.
+    "wide": replace(HOST, lanes=16, registers=32, bfloat16_dot=True, bytes_dot=True),
 }
 
 

@@ -16,7 +16,9 @@ from engine.kernels.cpu.compiler.functions import exp2
 from engine.kernels.cpu.compiler.target import host_target, target_for
 from engine.kernels.cpu.compiler.values import spans
 from engine.kernels.cpu.launcher import Grid, Kernel, Launcher
+from engine.kernels.cpu.products.endings import Gate, Store
 from harness.engine.driving import start
+from harness.models.shapes import save_config
 from tests.engine.kernels.conftest import CPU_TARGETS
 
 
@@ -81,26 +83,45 @@ def test_machine_code_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM is set up for this CPU's kind")
-def test_an_engine_compiles_for_avx512_and_multiplies_in_its_bfloat16(tiny_llama, monkeypatch):
+@pytest.mark.parametrize(
+    ("quantization", "instruction"), [(None, "vdpbf16ps"), ("int8", "vpdpbusd")]
+)
+def test_an_engine_compiles_for_avx512_and_multiplies_in_its_dot_products(
+    tmp_path, monkeypatch, quantization, instruction
+):
     """It needs no such CPU. The kernels that run are those of the same shapes for this one."""
-    extensions = {f"avx512{name}" for name in ("f", "bw", "dq", "vl", "bf16")}
+    extensions = {f"avx512{name}" for name in ("f", "bw", "dq", "vl", "bf16", "vnni")}
     zen4, assembly = target_for("znver4", CPU_TARGETS["avx2"].features | extensions), {}
     compiled = launching._compiled
 
     def compile_for_both(kernel, kinds, constants, target):
-        if (name := kernel.function.__name__) not in assembly:
+        if (key := (kernel.function.__name__, kinds, constants)) not in assembly:
             body = partial(launching.write_task, kernel, kinds, dict(constants))
             module = machine_code.optimized_module("task", threads.TASK_ARGUMENTS, body, zen4)
-            assembly[name] = machine_code.target_machine(zen4).emit_assembly(module)
+            assembly[key] = machine_code.target_machine(zen4).emit_assembly(module)
         return compiled(kernel, kinds, constants, target)
+
+    def dots_by_loop(code, instruction):
+        blocks = re.split(r"\n\.LBB|\n\tj", code)
+        # What follows the last step of a chunk of integers does write its sums out.
+        loops = [body for body in blocks if instruction in body and "vcvtdq2ps" not in body]
+        assert not any(re.search(r"mm\d+, -?\d*\(%r[sb]p\)", one) for one in loops), "a sum spills"
+        return sorted(body.count(instruction) for body in loops)
 
     monkeypatch.setattr(launching, "_compiled", compile_for_both)
     wide = CpuKernels(torch.bfloat16, target=CPU_TARGETS["wide"])
     monkeypatch.setattr("engine.execution.startup.runner.first_kernels", lambda *_: wide)
-    start(tiny_llama.name, dtype="bfloat16", block_size=16)
+    model = save_config("one-layer", tmp_path, vocab_size=256, architectures=["LlamaForCausalLM"])
+    start(model, dtype="bfloat16", block_size=16, load_format="dummy", quantization=quantization)
 
-    assert len(assembly) == 8
-    assert all("%zmm" in code for code in assembly.values())
-    loops = [part for part in re.split(r"\n\.LBB", assembly["_multiply"]) if "vdpbf16ps" in part]
-    assert sorted(part.count("vdpbf16ps") for part in loops) == [4, 8, 12, 16, 20, 24]
-    assert not any(re.search(r"%zmm\d+, -?\d*\(%r[sb]p\)", part) for part in loops), "a sum spills"
+    products = {
+        type(dict(constants)["ending"]): code
+        for (name, _, constants), code in assembly.items()
+        if name == "_multiply" and dict(constants)["kind"] == quantization
+    }
+    assert products.keys() >= {Store, Gate}
+    for code in products.values():
+        assert dots_by_loop(code, instruction) == [4, 8, 12, 16, 20, 24]
+    [attention] = (code for (name, *_), code in assembly.items() if name == "_attend")
+    assert dots_by_loop(attention, "vdpbf16ps")[-1] == 24
+    assert all("%zmm" in code for (name, *_), code in assembly.items() if name != "_copy_pages")

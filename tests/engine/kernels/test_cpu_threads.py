@@ -53,7 +53,9 @@ def _stall_the_first_thread(task, arrived, released, writes):
 
 @pytest.mark.timeout(120)
 def test_a_stalled_thread_holds_up_no_task_and_later_writes_nothing():
+    others = set(threading.enumerate())
     launcher, kernel = Launcher(host_target(), 2), Kernel(_stall_the_first_thread, restartable=True)
+    helpers = set(threading.enumerate()) - others
     (arrived, released), writes = torch.zeros(2, 1, dtype=int), torch.zeros(3, 8, dtype=int)
     with launcher.recording() as program:
         for counts in writes:
@@ -64,7 +66,9 @@ def test_a_stalled_thread_holds_up_no_task_and_later_writes_nothing():
         time.sleep(0.01)
     released += 1
     caller.join()
-    launcher._helpers.shutdown()
+    del launcher
+    for helper in helpers:
+        helper.join()
     assert arrived == 1
     assert (writes == 1).all()
 

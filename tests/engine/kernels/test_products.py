@@ -9,10 +9,13 @@ from hypothesis import strategies as st
 from transformers.integrations.mxfp4 import FP4_VALUES
 
 from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.cpu.products.integers import rounding_for
 from engine.kernels.experts import RouterSpec
+from engine.kernels.interface import Activation
 from engine.kernels.quantized import FP8, Encoding, QuantizedWeight, pair_nibbles, quantize, stack
 from engine.kernels.reference.backend import TorchKernels
 from engine.kernels.reference.verification import verify_product
+from engine.messages import NO_TOKEN
 from tests.engine.kernels.conftest import HAS_GPU
 
 KINDS = ["int8", "fp8", "int4", "fp4"]
@@ -89,28 +92,31 @@ ROUNDING = pytest.mark.parametrize("cpu_backend", ["avx2-bfloat16", "wide-bfloat
 
 
 @ROUNDING
+@pytest.mark.parametrize("kind", ["int4", "int8"])
 @settings(max_examples=12)
 @given(
     rows=st.integers(1, 9) | st.integers(90, 110),
     outputs=st.integers(1, 140),
-    inputs=st.sampled_from([32, 96, 416]),
-    group_size=st.sampled_from([32, 64, 128, 416]),
+    inputs=st.sampled_from([32, 96, 192, 416, 1152]),
+    group_size=st.sampled_from([32, 64, 128, 416, 1152]),
     has_zeros=st.booleans(),
 )
-def test_in_bfloat16_4_bits_multiply_inputs_rounded_to_8(
-    cpu_backend, rows, outputs, inputs, group_size, has_zeros
+def test_in_bfloat16_integer_codes_multiply_rounded_inputs(
+    cpu_backend, kind, rows, outputs, inputs, group_size, has_zeros
 ):
-    weight, _ = random_weight("int4", outputs, inputs, min(group_size, inputs))
+    weight, _ = random_weight(kind, outputs, inputs, min(group_size, inputs))
     weight, x = (
         weight if has_zeros else replace(weight, zeros=None),
         cpu_backend.random(rows, inputs),
     )
     # The largest sums that a chunk can have, and a chunk with no scale.
-    x[-1, -32:] = 0
-    weight.codes[0], x[0, :32] = 255, -3
-    chunks = x.unflatten(1, (-1, 32))
+    x[-1, -128:] = 0
+    weight.codes[0], x[0, :128] = 255 if kind == "int4" else 127, -3
+    bits, chunk, _ = rounding_for(weight, target := cpu_backend.kernels.launcher.target)
+    assert bits == (8 if kind == "int4" or target.bytes_dot else 16)
+    chunks, largest = x.unflatten(1, (-1, chunk)), torch.tensor(2.0 ** (bits - 1) - 1)
     peaks = chunks.abs().amax(2, keepdim=True).clamp(min=1e-30)
-    rounded = ((chunks * (torch.tensor(127.0) / peaks)).round() * peaks / 127).flatten(1)
+    rounded = ((chunks * (largest / peaks)).round() * peaks / largest).flatten(1)
     found = cpu_backend.kernels.pack(weight, None).multiply(x)
     expected = rounded.double() @ weight.dequantized().double().T
     torch.testing.assert_close(found.double(), expected, atol=2e-5, rtol=2e-5)
@@ -119,11 +125,51 @@ def test_in_bfloat16_4_bits_multiply_inputs_rounded_to_8(
 @ROUNDING
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 @pytest.mark.parametrize("place", [0, 37])
-def test_an_input_that_is_not_finite_is_not_rounded_away(cpu_backend, fault, place):
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_an_input_that_is_not_finite_is_not_rounded_away(cpu_backend, kind, fault, place):
     x = cpu_backend.random(3, 64)
     x[1, place] = fault
-    found = cpu_backend.kernels.pack(random_weight("int4", 70, 64, 32)[0], None).multiply(x)
+    found = cpu_backend.kernels.pack(random_weight(kind, 70, 64, 32)[0], None).multiply(x)
     assert found.isfinite().sum(1).tolist() == [70, 0, 70]
+
+
+FUSING = pytest.mark.parametrize("cpu_backend", ["host-float32", "wide-bfloat16"], indirect=True)
+SOME_ROWS = st.integers(1, 13) | st.integers(90, 110)
+
+
+@FUSING
+@settings(max_examples=10)
+@given(rows=SOME_ROWS, half=st.sampled_from([64, 192]), inputs=st.sampled_from([34, 1100]))
+def test_a_fused_activation_has_the_bits_of_a_separate_one(cpu_backend, rows, half, inputs):
+    kernels, rule = cpu_backend.kernels, Activation(slope=1.7, offset=1, limit=7)
+    matrix = kernels.pack(torch.randn(2 * half, inputs).bfloat16(), torch.randn(2 * half))
+    x = cpu_backend.random(rows, inputs)
+    separate = kernels.gated_activation(matrix.multiply(x), rule)
+    assert torch.equal(matrix.multiply_gated(x, rule), separate)
+
+
+@FUSING
+@settings(max_examples=20)
+@given(rows=SOME_ROWS, outputs=st.integers(1, 1300), is_negative=st.booleans())
+def test_a_fused_argmax_is_the_first_largest_result(cpu_backend, rows, outputs, is_negative):
+    """Small whole numbers give many ties. Negative results lie below those of the padding."""
+    weight, x = torch.randint(1, 4, (outputs, 6)).float(), torch.randint(-2, 3, (rows, 6)).float()
+    x = -1 - x.abs() if is_negative else x
+    assert (
+        cpu_backend.kernels.pack(weight, None).argmax(x).tolist()
+        == (x @ weight.T).argmax(1).tolist()
+    )
+
+
+@FUSING
+@pytest.mark.parametrize("column", [0, 300, 699])
+def test_a_fused_argmax_gives_no_token_for_a_nan_or_a_positive_infinity(cpu_backend, column):
+    weight = torch.ones(700, 2)
+    weight[5], weight[column, 0] = -2, torch.inf
+    found = cpu_backend.kernels.pack(weight, None).argmax(
+        torch.tensor([[1.0, 1], [0, 1], [-1, -1]])
+    )
+    assert found.tolist() == [NO_TOKEN, NO_TOKEN, 5]
 
 
 @pytest.mark.parametrize("kind", KINDS)

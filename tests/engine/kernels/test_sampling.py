@@ -219,6 +219,16 @@ def test_random_rows_get_torchs_logprobs_and_top_k(cpu_backend, rows, k, scale):
         assert torch.equal(values, scores.gather(1, indices))
 
 
+@given(beams=st.integers(1, 9), width=st.sampled_from([640, 1003]), k=st.integers(1, 40))
+def test_top_k_adds_each_beams_score_to_its_part_of_the_row(beams, width, k):
+    rng = torch.Generator().manual_seed(k)
+    logprobs, so_far = (torch.randn(2, beams, n, generator=rng) for n in (width, 1))
+    totals = (logprobs + so_far).flatten(1)
+    values, indices = CpuKernels.top_k(logprobs.flatten(1), k, so_far[:, :, 0])
+    assert torch.equal(values, totals.topk(k).values)
+    assert torch.equal(values, totals.gather(1, indices))
+
+
 def sorted_draws(logits, rows, seed):
     position, vocabulary = len(PROMPT) - 1, len(logits)
     noises = (exponential_noise(seed, row, position, vocabulary) for row in range(len(rows)))

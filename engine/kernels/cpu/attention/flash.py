@@ -3,10 +3,14 @@
 A task takes one query block (see `rows.py`) and one KV head. It walks the keys in runs. For each
 run it computes scores, folds them into a running softmax, and adds up the weighted values. Runs
 start at fixed positions, so a query's result does not depend on the other rows of its step.
+
+With a bfloat16 cache and a CPU that multiplies pairs of those, queries and weights are rounded to
+bfloat16 too. Each step of a product then takes two dimensions, or two keys.
 """
 
 import math
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 
@@ -18,13 +22,16 @@ from engine.kernels.cpu.compiler.functions import (
     max_of,
     maximum,
     minimum,
+    multiply_add,
     sigmoid,
     sum_of,
     vector,
     where,
 )
-from engine.kernels.cpu.compiler.memory import CACHE_LINE_BYTES, Pointer
+from engine.kernels.cpu.compiler.memory import CACHE_LINE_BYTES, Pointer, forget_loads
+from engine.kernels.cpu.compiler.packed import dot_pairs
 from engine.kernels.cpu.compiler.values import (
+    Operand,
     Value,
     Variable,
     loop,
@@ -40,7 +47,10 @@ from engine.kernels.cpu.threads import CpuTask
 # A multiple of every block size.
 _RUN_KEYS = 128
 # Scores are computed for at most so many keys at a time, and so for fewer past the last key.
+# The softmax takes as many at once, which makes several vectors that do not wait for each other.
 _SCORED_KEYS = 32
+# The narrowest instruction for pairs takes so many.
+_FEWEST_PAIRS = 4
 # Finite, so that a query that has seen no key yet subtracts no infinities.
 _LOWEST_PEAK = -1e30
 
@@ -65,34 +75,50 @@ class _Run:
     length: Value
     # How many of them lie in blocks behind the window. Those may belong to others by now.
     freed: Value
+    # The keys that are likely to be read next, and their blocks.
+    later_keys: Pointer
+    later_blocks: Pointer
 
 
 class _Queries:
     """A task's queries, each being one head of one row, and their running softmax."""
 
-    def __init__(self, head: _KVHead, capacity: int, group_size: int, softcap: float) -> None:
+    def __init__(
+        self, head: _KVHead, capacity: int, group_size: int, softcap: float, scale: Value
+    ) -> None:
         self._head, self._group_size, self._softcap = head, group_size, softcap
-        self._scaled = Pointer.on_stack(capacity * head.head_dim)
+        self._in_pairs = (
+            target().bfloat16_dot
+            and head.keys.dtype == torch.bfloat16
+            and head.head_dim % _FEWEST_PAIRS == 0
+        )
+        self._per_step = 1 + self._in_pairs
+        self._add_product = dot_pairs if self._in_pairs else multiply_add
+        operands = torch.bfloat16 if self._in_pairs else torch.float32
+        self._queries = Pointer.on_stack(capacity * head.head_dim, operands)
+        self._scale = scale * LOG2_E
         self._weighted = Pointer.on_stack(capacity * head.head_dim)
         self._peaks = Pointer.on_stack(capacity)
-        # A vector of partial sums for each query, which are added up only at the end.
-        self._totals = Pointer.on_stack(capacity * target().lanes)
+        # Each query has partial sums, which are added up only at the end.
+        self._totals = Pointer.on_stack(capacity * _SCORED_KEYS)
         self._first_visible = Pointer.on_stack(capacity, torch.int64)
         self._last_visible = Pointer.on_stack(capacity, torch.int64)
         # These belong to the current register block.
         self._scores = Pointer.on_stack(BLOCK_ROWS * _RUN_KEYS)
+        self._weights = Pointer.on_stack(BLOCK_ROWS * _RUN_KEYS, operands)
         self._decays = Pointer.on_stack(BLOCK_ROWS)
 
-    def load(self, query: Value, source: Pointer, scale: Value, first: Value, last: Value) -> None:
+    def load(self, query: Value, source: Pointer, first: Value, last: Value) -> None:
         at = query * self._head.head_dim
         for span in spans(self._head.head_dim):
-            (self._scaled + at)[span] = source[span] * (scale * LOG2_E)
+            (self._queries + at)[span] = source[span]
             (self._weighted + at)[span] = vector(0.0)
-        self._peaks[query], self._totals[query * target().lanes] = _LOWEST_PEAK, vector(0.0)
+        self._peaks[query] = _LOWEST_PEAK
+        self._totals[query * _SCORED_KEYS] = vector(0.0, _SCORED_KEYS)
         self._first_visible[query], self._last_visible[query] = first, last
 
     def add_sink(self, query: Value, score: Value) -> None:
-        self._peaks[query], self._totals[query * target().lanes] = score * LOG2_E, 1.0
+        self._peaks[query], self._totals[query * _SCORED_KEYS] = score * LOG2_E, 1.0
 
     def attend(self, first_query: Value, end_query: Value, run: _Run) -> None:
         for query, height in row_blocks(first_query, end_query, multiple_of=self._group_size):
@@ -102,55 +128,68 @@ class _Queries:
             self._add_values(query, height, run)
 
     def store(self, query: Value, output: Pointer) -> None:
-        total = sum_of(self._totals.vector(query * target().lanes))
+        share = 1 / sum_of(self._totals.vector(query * _SCORED_KEYS, _SCORED_KEYS))
         for span in spans(self._head.head_dim):
-            output[span] = (self._weighted + query * self._head.head_dim)[span] / total
+            output[span] = (self._weighted + query * self._head.head_dim)[span] * share
+
+    def _scalar(self, source: Pointer) -> Value:
+        return source.view(torch.int32)[0] if self._in_pairs else source[0]
+
+    def _vector(self, source: Pointer, partner: Operand, lanes: int) -> Value:
+        """`partner` is how far on the second of each pair is."""
+        return source.pairs(0, partner, lanes) if self._in_pairs else source.vector(0, lanes)
 
     def _score(self, query: Value, height: int, run: _Run) -> None:
         head, size = self._head, self._head.block_size
         lanes = min(target().lanes, size)
         vectors = block_vectors(target(), height, _SCORED_KEYS // lanes)
-        queries = [self._scaled + (query + offset) * head.head_dim for offset in range(height)]
+        queries = [self._queries + (query + offset) * head.head_dim for offset in range(height)]
         for first_key in loop(0, run.length, vectors * lanes):
             # Past the last key any vector will do, as its scores are masked.
             last_vector = (run.length - 1) // lanes * lanes
             keys = [run.start + minimum(first_key + i * lanes, last_vector) for i in range(vectors)]
             starts = [run.blocks[key // size] * head.block_stride + key % size for key in keys]
             sums = [[Variable(vector(0.0, lanes)) for _ in starts] for _ in queries]
-            line = min(CACHE_LINE_BYTES // head.values.dtype.itemsize, size)
-            for dim in loop(0, head.head_dim):
+            line = min(per_line := CACHE_LINE_BYTES // head.values.dtype.itemsize, size)
+            fetched_parts = range(0, self._per_step, max(per_line // size, 1))
+            for dim in loop(0, head.head_dim, self._per_step):
                 # Values are next, and their pages are as large as these.
-                for start in starts[:: max(line // lanes, 1)]:
-                    head.values.prefetch(start + dim * size)
-                columns = [head.keys.vector(start + dim * size, lanes) for start in starts]
-                accumulate(sums, [one[dim] for one in queries], columns)
+                for start, part in product(starts[:: max(line // lanes, 1)], fetched_parts):
+                    head.values.prefetch(start + (dim + part) * size)
+                columns = [self._vector(head.keys + at + dim * size, size, lanes) for at in starts]
+                scalars = (self._scalar(one + dim) for one in queries)
+                accumulate(sums, scalars, columns, self._add_product)
             for offset, row in enumerate(sums):
                 for index, scores in enumerate(row):
-                    self._scores[offset * _RUN_KEYS + first_key + index * lanes] = scores
+                    at = offset * _RUN_KEYS + first_key + index * lanes
+                    self._scores[at] = scores * self._scale
 
     def _soften(self, query: Value, offset: Value, run: _Run) -> None:
         """Turn one query's scores into weights, relative to the highest that it has seen."""
-        lanes, scores = target().lanes, self._scores + offset * _RUN_KEYS
+        lanes, scores = _SCORED_KEYS, self._scores + offset * _RUN_KEYS
         if cap := self._softcap * LOG2_E:
             for key in loop(0, run.length, lanes):
-                scores[key] = (2 * sigmoid(scores.vector(key) * (2 / cap)) - 1) * cap
+                scores[key] = (2 * sigmoid(scores.vector(key, lanes) * (2 / cap)) - 1) * cap
         first = self._first_visible[query] - run.start
         last = minimum(self._last_visible[query] - run.start, run.length - 1)
         with when((first > 0) | (last < _RUN_KEYS - 1)):
             for key in loop(0, run.length, lanes):
-                numbers = lane_numbers() + key
+                numbers = lane_numbers(lanes) + key
                 visible = (numbers >= first) & (numbers <= last)
-                scores[key] = where(visible, scores.vector(key), -math.inf)
+                masked = where(visible, scores.vector(key, lanes), -math.inf)
+                forget_loads()  # LLVM would make it a masked store, which AMD's cores do slowly.
+                scores[key] = masked
 
         earlier_peak = self._peaks[query]
-        peaks = Variable(vector(earlier_peak))
+        peaks = Variable(vector(earlier_peak, lanes))
         for key in loop(0, run.length, lanes):
-            peaks.set(maximum(scores.vector(key), peaks))
+            peaks.set(maximum(scores.vector(key, lanes), peaks))
         self._peaks[query] = peak = max_of(peaks)
         self._decays[offset] = decay = exp2(earlier_peak - peak)
-        totals = Variable(self._totals.vector(query * lanes) * decay)
+        totals = Variable(self._totals.vector(query * lanes, lanes) * decay)
         for key in loop(0, run.length, lanes):
-            scores[key] = weights = exp2(scores.vector(key) - peak)
+            weights = exp2(scores.vector(key, lanes) - peak)
+            self._weights[offset * _RUN_KEYS + key] = weights
             totals += weights
         self._totals[query * lanes] = totals
 
@@ -159,6 +198,7 @@ class _Queries:
         lanes = math.gcd(target().lanes, head.head_dim)
         vectors = block_vectors(target(), height, head.head_dim // lanes)
         offsets = range(0, vectors * lanes, lanes)
+        line = CACHE_LINE_BYTES // head.keys.dtype.itemsize
         for dim in loop(0, head.head_dim, vectors * lanes):
             weighted = [
                 self._weighted + (query + row) * head.head_dim + dim for row in range(height)
@@ -170,10 +210,18 @@ class _Queries:
             # It stops at the last key. What an earlier sequence left beyond it may not be finite.
             for first_key in loop(run.freed, run.length, size):
                 page = head.values + run.blocks[(run.start + first_key) // size] * head.block_stride
-                weights = [self._scores + row * _RUN_KEYS + first_key for row in range(height)]
-                for key in loop(0, minimum(run.length - first_key, size)):
-                    values = [page.vector(key * head.head_dim + dim + at, lanes) for at in offsets]
-                    accumulate(sums, [one[key] for one in weights], values)
+                later = run.later_keys + run.later_blocks[first_key // size] * head.block_stride
+                weights = [self._weights + row * _RUN_KEYS + first_key for row in range(height)]
+                count = minimum(run.length - first_key, size)
+                for key in loop(0, count, self._per_step):
+                    start = key * head.head_dim + dim
+                    for at in range(0, self._per_step * offsets.stop, line):
+                        later.prefetch(dim * size + key * offsets.stop + at)
+                    # A last key without a partner is paired with itself, at a weight of 0.
+                    partner = minimum(count - key - 1, 1) * head.head_dim
+                    values = [self._vector(page + start + at, partner, lanes) for at in offsets]
+                    scalars = (self._scalar(one + key) for one in weights)
+                    accumulate(sums, scalars, values, self._add_product)
             for output, row_sums in zip(weighted, sums, strict=True):
                 for at, total in zip(offsets, row_sums, strict=True):
                     output[at] = total
@@ -206,7 +254,7 @@ def _attend(
         head_dim=head_dim,
         block_size=block_size,
     )
-    queries = _Queries(head, query_block_rows(group_size) * group_size, group_size, softcap)
+    queries = _Queries(head, query_block_rows(group_size) * group_size, group_size, softcap, scale)
     leader = Row(row_table, task.first_row, block_table)
     num_rows = leader.query_block_rows
 
@@ -221,9 +269,7 @@ def _attend(
         end = Variable(0)
         for query in loop(0, num_rows * group_size):
             row = Row(row_table, task.first_row + query // group_size, block_table)
-            queries.load(
-                query, inputs + place_of(query), scale, first_visible(row), row.last_visible
-            )
+            queries.load(query, inputs + place_of(query), first_visible(row), row.last_visible)
             if sinks:
                 queries.add_sink(query, sinks[task.column * group_size + query % group_size])
             end.set(maximum(end, row.last_visible + 1))
@@ -238,7 +284,16 @@ def _attend(
             freed = maximum(first_visible(leader) - start, 0) // block_size * block_size
             for index in loop(0, num_rows, rows_at_once):
                 blocks = Row(row_table, task.first_row + index, block_table).blocks
-                run = _Run(blocks=blocks, start=start.get(), length=length, freed=freed)
+                # After a row's last whole run, this thread is likely to take the next KV head.
+                goes_on = start + 2 * length <= limit
+                run = _Run(
+                    blocks=blocks,
+                    start=start.get(),
+                    length=length,
+                    freed=freed,
+                    later_keys=head.keys + where(goes_on, Variable(0), block_size * head_dim),
+                    later_blocks=blocks + where(goes_on, start + length, start) // block_size,
+                )
                 queries.attend(index * group_size, (index + rows_at_once) * group_size, run)
             start += length
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.cpu.attention.flash import ATTEND
-from engine.kernels.cpu.attention.rows import Row, describe_rows
+from engine.kernels.cpu.attention.rows import ROW_COLUMNS, Row, describe_rows
 from engine.kernels.cpu.compiler.functions import sqrt
 from engine.kernels.cpu.compiler.memory import Pointer
 from engine.kernels.cpu.compiler.values import Value, Variable, loop, spans
@@ -99,12 +99,12 @@ class PagedAttention:
         self._group_size = group_size
         self._output_dtype = output_dtype
         self._block_table, self._block_size = layout.block_table, layout.block_size
-        self._row_table = describe_rows(layout, group_size)
+        self._row_table = torch.empty(len(layout.slots), ROW_COLUMNS, dtype=torch.int64)
+        self.rewrite(layout)
 
     def rewrite(self, layout: BatchLayout) -> None:
         """Describe another step, with no more rows, to the launches that were recorded."""
-        table = describe_rows(layout, self._group_size)
-        self._row_table[: len(table)] = table
+        describe_rows(layout, self._group_size, self._row_table.numpy())
 
     def rotate_and_store(
         self, heads: Tensor, rope_table: Tensor | None, norms: HeadNorms | None, cache: LayerCache

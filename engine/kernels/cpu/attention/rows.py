@@ -5,14 +5,13 @@ of a prefill chunk, some beams of one search, or a single decoding sequence.
 """
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from engine.kernels.cpu.compiler.memory import Pointer
 from engine.kernels.cpu.compiler.values import Value
 from engine.kernels.interface import BatchLayout
 
-_COLUMNS = 6
+ROW_COLUMNS = 6
 _FIRST_CELL, _POSITION, _ROPE_POSITION, _LAST_VISIBLE, _QUERY_BLOCK_ROWS, _SHARED_KEYS = range(6)
 _ALL_KEYS = 2**30
 # The query heads that one task takes, over all its rows.
@@ -23,37 +22,43 @@ def query_block_rows(group_size: int) -> int:
     return max(_QUERIES_PER_TASK // group_size, 1)
 
 
-def describe_rows(layout: BatchLayout, group_size: int) -> Tensor:
+def describe_rows(layout: BatchLayout, group_size: int, table: NDArray[np.int64]) -> None:
     positions = layout.positions.numpy()
-    table = np.empty((len(positions), _COLUMNS), np.int64)
+    table = table[: len(positions)]
+    table[:] = positions[:, None]
     table[:, _FIRST_CELL] = layout.slots.numpy() * layout.block_table.stride(0)
-    table[:, _POSITION] = positions
-    table[:, _ROPE_POSITION] = positions if layout.rope_positions is None else layout.rope_positions
-    table[:, _LAST_VISIBLE] = positions if layout.last_visible is None else layout.last_visible
-    table[:, _QUERY_BLOCK_ROWS], table[:, _SHARED_KEYS] = 1, _ALL_KEYS
+    for column, given in (
+        (_ROPE_POSITION, layout.rope_positions),
+        (_LAST_VISIBLE, layout.last_visible),
+    ):
+        if given is not None:
+            table[:, column] = given.numpy()
+    table[:, _QUERY_BLOCK_ROWS:] = 1, _ALL_KEYS
 
-    most_rows = query_block_rows(group_size)
-
-    def join(first_row: int, rows: int, shared_keys: int) -> None:
+    def join(first_row: int, rows: int, shared_keys: int, most_rows: int) -> None:
         joined = table[first_row : first_row + rows]
         joined[:, _QUERY_BLOCK_ROWS], joined[:, _SHARED_KEYS] = 0, shared_keys
         joined[::most_rows, _QUERY_BLOCK_ROWS] = np.arange(rows, 0, -most_rows).clip(max=most_rows)
 
+    most_rows = query_block_rows(group_size)
+    # A search has at least two blocks, or a few KV heads would make too few tasks for the threads.
     for first_row, rows, tokens in layout.shared_prefixes:
         if rows > 1:
-            join(first_row, rows, tokens - tokens % layout.block_size)
-    first_row = layout.num_decodes
-    for length in layout.chunk_lengths.tolist():
-        join(first_row, length, _ALL_KEYS)
+            join(
+                first_row, rows, tokens - tokens % layout.block_size, min(most_rows, -(-rows // 2))
+            )
+    lengths = layout.chunk_lengths.tolist()
+    first_row = len(table) - sum(lengths)
+    for length in lengths:
+        join(first_row, length, _ALL_KEYS, most_rows)
         first_row += length
-    return torch.from_numpy(table)
 
 
 class Row:
     """One row of that table, as a kernel reads it."""
 
     def __init__(self, row_table: Pointer, index: Value, block_table: Pointer) -> None:
-        cells = row_table + index * _COLUMNS
+        cells = row_table + index * ROW_COLUMNS
         # The KV blocks of the row's sequence.
         self.blocks = block_table + cells[_FIRST_CELL]
         self.position = cells[_POSITION]

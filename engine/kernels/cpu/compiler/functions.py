@@ -32,10 +32,6 @@ _ROUNDER = 1.5 * 2**23
 FP8_SHORTFALL_LOG2 = -8
 _SIGN = 0x80000000
 
-# AVX2 computes on bytes and on 16-bit integers, which a `Value` holds packed in its lanes.
-_BYTES, _HALVES = ir.VectorType(ir.IntType(8), 32), ir.VectorType(ir.IntType(16), 16)
-_WORDS = ir.VectorType(INT32, 8)
-
 
 def vector(scalar: Operand, lanes: int | None = None) -> Value:
     """The scalar in every lane. By default there are as many as a register has."""
@@ -47,8 +43,8 @@ def constants(floats: list[float]) -> Value:
     return Value(ir.VectorType(FLOAT, len(floats))(floats))
 
 
-def lane_numbers() -> Value:
-    count = target().lanes
+def lane_numbers(lanes: int | None = None) -> Value:
+    count = lanes or target().lanes
     return Value(ir.VectorType(INT32, count)(list(range(count))))
 
 
@@ -132,36 +128,6 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp2(x * -LOG2_E))
 
 
-def split_pairs(pairs: Value, half: int) -> Value:
-    """As float32, the first (0) or the second (1) of the two bfloat16 values in each integer."""
-    return (pairs & 0xFFFF0000 if half else pairs << 16).from_bits()
-
-
-class _BFloat16(ir.Type):
-    """llvmlite has no class for this type of LLVM's."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT16 = _BFloat16()
-
-
-def dot_pairs(left: Value, right: Value, sums: Value) -> Value:
-    """Add to each sum the dot product of two pairs of bfloat16 values."""
-    left_pairs, right_pairs = unify(left, right)
-    if "avx512bf16" not in target().features:
-        # What the instruction does, so that tests can run its callers on any CPU.
-        for half in (1, 0):
-            factors = (split_pairs(Value(pairs), half) for pairs in (left_pairs, right_pairs))
-            sums = multiply_add(next(factors), next(factors), sums)
-        return sums
-    halves = ir.VectorType(_BFLOAT16, 2 * left_pairs.type.count)
-    operands = (builder().bitcast(pairs, halves) for pairs in (left_pairs, right_pairs))
-    returns = like(left_pairs.type, FLOAT)
-    return Value(call("llvm.x86.avx512bf16.dpbf16ps.512", returns, sums.code, *operands))
-
-
 def small_fp8(vector: Value) -> Value:
     """Decodes a vector of bytes. A caller that scales the values anyway saves a multiplication."""
     codes = vector.code
@@ -196,31 +162,3 @@ def _minifloat(sign: Value, fields: Value, smallest_normal: int) -> Value:
     # With an exponent of 0 there is no leading 1. Only then is the second of these the smaller.
     size = minimum(normal, normal + normal - 2.0**smallest_normal)
     return (size.to_bits() | sign).from_bits()
-
-
-def multiply_bytes(unsigned: Value, signed: Value) -> Value:
-    """Each half of a lane becomes the sum of its two bytes' products, which must fit 16 bits."""
-    return _by_register("llvm.x86.avx2.pmadd.ub.sw", _BYTES, _HALVES, unsigned, signed)
-
-
-def add_halves(left: Value, right: Value) -> Value:
-    """Half by half, with no carry between the two."""
-    halves = ir.VectorType(ir.IntType(16), 2 * left.code.type.count)
-    total = builder().add(*(builder().bitcast(one.code, halves) for one in (left, right)))
-    return Value(builder().bitcast(total, left.code.type))
-
-
-def sum_of_halves(halves: Value) -> Value:
-    """Each lane's two signed halves, added."""
-    ones = Value(unify(halves, 0x00010001)[1])
-    return _by_register("llvm.x86.avx2.pmadd.wd", _HALVES, _WORDS, halves, ones)
-
-
-def _by_register(name: str, takes: ir.Type, gives: ir.Type, left: Value, right: Value) -> Value:
-    """A wider vector, as AVX-512 has, takes two instructions."""
-    operands, parts = unify(left, right), []
-    for first in range(0, operands[0].type.count, _WORDS.count):
-        lanes = range(first, first + _WORDS.count)
-        arguments = (builder().bitcast(shuffle(one, one, lanes), takes) for one in operands)
-        parts.append(builder().bitcast(call(name, gives, *arguments), _WORDS))
-    return Value(shuffle(parts[0], parts[-1], range(operands[0].type.count)))

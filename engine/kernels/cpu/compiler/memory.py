@@ -33,6 +33,7 @@ _STORED_TYPES = {
     FP8: _BYTE,
     torch.int64: INT64,
     torch.int32: INT32,
+    torch.int16: ir.IntType(16),
     torch.int8: _BYTE,
 }
 
@@ -80,6 +81,13 @@ class Pointer:
     def vector(self, start: Operand, lanes: int | None = None) -> Value:
         lanes = lanes or target().lanes
         return self[Span(start, lanes, lanes)]
+
+    def pairs(self, first: Operand, second: Operand, lanes: int) -> Value:
+        """Two vectors of 16-bit elements as they are stored, with one of each in every lane."""
+        kind = ir.VectorType(self._stored, lanes)
+        both = [builder().load((self + at).address, typ=kind, align=2) for at in (first, second)]
+        order = [lane + half * lanes for lane in range(lanes) for half in range(2)]
+        return Value(builder().bitcast(shuffle(both[0], both[1], order), like(kind, INT32)))
 
     def vector_of_bytes(self) -> Value:
         return Value(

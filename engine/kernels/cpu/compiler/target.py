@@ -16,6 +16,8 @@ class Target:
     registers: int
     # Whether products of bfloat16 values are summed by `dot_pairs`.
     bfloat16_dot: bool
+    # Whether products of bytes are summed by `dot_bytes`.
+    bytes_dot: bool
 
     @property
     def is_x86(self) -> bool:
@@ -48,6 +50,7 @@ def target_for(cpu: str, features: frozenset[str]) -> Target:
         lanes=lanes,
         registers=registers,
         bfloat16_dot="avx512bf16" in features,
+        bytes_dot=("avx512vnni" if lanes == 16 else "avxvnni") in features,
     )
 
 

@@ -1,4 +1,4 @@
-"""A task of a product whose weights are codes of 8 or 4 bits. Its inputs are not quantized.
+"""A strip of a product whose weights are codes of 8 or 4 bits. Its inputs are not quantized.
 
 The depth is cut into pieces, none of which crosses a group. A piece sums inputs times bare codes,
 and only then applies its zero and scale:
@@ -28,13 +28,13 @@ from engine.kernels.cpu.compiler.functions import (
     vector,
 )
 from engine.kernels.cpu.compiler.memory import Pointer, forget_loads
-from engine.kernels.cpu.compiler.values import Operand, Value, Variable, loop, target
-from engine.kernels.cpu.products.blocks import SLAB_WEIGHTS, TASK_COLUMNS, TASK_ROWS, Product, Sums
+from engine.kernels.cpu.compiler.values import Operand, Value, Variable, loop, target, when
+from engine.kernels.cpu.products.blocks import TASK_ROWS, Product, Sums, strip_width
 from engine.kernels.cpu.register_blocks import BLOCK_ROWS, accumulate, block_vectors
 from engine.kernels.quantized import BITS, INPUTS_MULTIPLE, Kind
 
-# The codes of 4 bits in a word.
-NIBBLES = 8
+# As float32, the weights of a slab fill half of the smallest first-level cache.
+SLAB_WEIGHTS = 4096
 # What scaled inputs leave of a subnormal's power of two, so that neither they nor sums overflow.
 _SUBNORMAL_SUMS_LOG2 = -59
 
@@ -109,7 +109,7 @@ def _into_float32s_fields(kind: Kind) -> Decoding:
 
 
 class GroupScales(NamedTuple):
-    """Scales and zeros are [groups, TASK_COLUMNS]."""
+    """Scales and zeros are [groups, strip width]."""
 
     scales: Pointer
     zeros: Pointer | None
@@ -130,58 +130,77 @@ class GroupScales(NamedTuple):
 
         `input_sums` is None if the codes have no zeros.
         """
+        width = strip_width(target())
         for index in range(len(sums[0])):
             at = column + index * target().lanes
-            scales = self.scales.vector(group * TASK_COLUMNS + at)
+            scales = self.scales.vector(group * width + at)
             zeros: Operand = self.zero_offset
             if self.zeros:
-                stored = (self.zeros + group * TASK_COLUMNS + at).widened_bytes()
+                stored = (self.zeros + group * width + at).widened_bytes()
                 zeros = (stored + self.zero_offset).to_float()
             for row, row_sums in enumerate(sums):
-                total, row_results = row_sums[index], results + row * TASK_COLUMNS
+                total, row_results = row_sums[index], results + row * width
                 if input_sums:
                     total = multiply_add(zeros, 0 - input_sums[row], total)
                 row_results[at] = multiply_add(total, scales, row_results.vector(at))
 
 
-def piece_size(group_size: int, depth: int, panel_width: int) -> int:
-    slab_depth = SLAB_WEIGHTS // panel_width
+def piece_size(group_size: int, depth: int, slab_depth: int) -> int:
     return slab_depth if group_size >= depth else math.gcd(group_size, slab_depth)
 
 
 class CodeProduct(Product):
     def __init__(
-        self, x: Pointer, codes: Pointer, depth: Value, kind: Kind, groups: GroupScales
+        self,
+        results: Pointer,
+        x: Pointer,
+        codes: Pointer,
+        depth: Value,
+        kind: Kind,
+        groups: GroupScales,
     ) -> None:
-        super().__init__(x, codes, depth, per_step=codes_per_step(kind))
+        super().__init__(results, x, codes, depth, per_step=codes_per_step(kind))
         self._groups, self._exact, self._quick = groups, exact_decoding(kind), quick_decoding(kind)
         self._has_zeros = kind in ("int4", "int8")
         self._is_bound_by_memory = kind == "int8"
         # This has the sum of each row's inputs over the current piece.
         self._input_sums = Pointer.on_stack(TASK_ROWS)
 
+    def compute(self, rows: Value) -> None:
+        for at in loop(0, rows * self._strip_width, target().lanes):
+            self._results[at] = vector(0.0)
+        left_over = rows % BLOCK_ROWS
+        with when(rows >= BLOCK_ROWS):
+            self._compute_whole_blocks(rows - left_over)
+        for height in range(1, BLOCK_ROWS):
+            with when(left_over == height):
+                self._compute_low_block(rows - height, height)
+
     def _compute_whole_blocks(self, rows: Value) -> None:
-        vectors, blocks = self._panel_width // target().lanes, rows // BLOCK_ROWS
-        fetched = Variable(self._steps * TASK_COLUMNS)
+        """They are bound by arithmetic, so all use one slab that is decoded once."""
+        vectors = self._panel_width // target().lanes
+        next_strip = self._weights + self._steps * self._strip_width
+        prefetch = self._fetcher(next_strip, rows // BLOCK_ROWS)
         for first, end in self._pieces(0, rows):
-            for column in loop(0, TASK_COLUMNS, self._panel_width):
+            for column in loop(0, self._strip_width, self._panel_width):
                 slab = self._widen_slab(first, end, column)
                 for row in loop(0, rows, BLOCK_ROWS):
                     with self._piece_block(
                         row, BLOCK_ROWS, column, vectors, first, self._exact
                     ) as sums:
                         for step in loop(first, end):
-                            self._fetch_for_next_task(fetched, blocks)
+                            prefetch(step)
                             self._add_from_slab(sums, row, step, slab)
 
     def _compute_low_block(self, row: Value, height: int) -> None:
+        """It has few rows to share a weight, so it is as wide as the registers allow."""
         lanes = target().lanes
-        vectors = block_vectors(target(), height, TASK_COLUMNS // lanes)
-        # While slow codes are decoded, there is time to fetch the next task's, which follow them.
-        fetched = Variable(self._steps * TASK_COLUMNS)
+        vectors = block_vectors(target(), height, self._strip_width // lanes)
+        # While slow codes are decoded, there is time to fetch the next strip's, which follow them.
+        fetched = Variable(self._steps * self._strip_width)
         for first, end in self._pieces(row, row + height):
             inputs = self._scaled_inputs(row, height, first, end)
-            for column in loop(0, TASK_COLUMNS, vectors * lanes):
+            for column in loop(0, self._strip_width, vectors * lanes):
                 with self._piece_block(row, height, column, vectors, first, self._quick) as sums:
                     for step in loop(first, end):
                         if self._is_bound_by_memory:
@@ -220,13 +239,28 @@ class CodeProduct(Product):
         exact = [[total * 2.0**-decoding.sums_error for total in row_sums] for row_sums in sums]
         input_sums = [self._input_sums[row + one] for one in range(height)]
         group = first_step * self._per_step // self._groups.size
-        results = self.results + row * TASK_COLUMNS
+        results = self._results + row * self._strip_width
         self._groups.add_scaled(
             results, exact, input_sums if self._has_zeros else None, group, column
         )
 
-    def _widened(self, step: Value, part: int, column: Value, vectors: int) -> list[Value]:
-        return [self._exact.decode(codes, part) for codes in self._stored(step, column, vectors)]
+    def _widen_slab(self, first: Value, end: Value, column: Value) -> Pointer:
+        """Returns where step 0 would be, so that the slab is indexed by depth like the inputs."""
+        lanes, width = target().lanes, self._panel_width
+        slab = Pointer.on_stack(SLAB_WEIGHTS) + first * (-self._per_step * width)
+        for step in loop(first, end):
+            for part in range(self._per_step):
+                start = slab + (step * self._per_step + part) * width
+                for index, codes in enumerate(self._stored(step, column, width // lanes)):
+                    start[index * lanes] = self._exact.decode(codes, part)
+        return slab
+
+    def _add_from_slab(self, sums: Sums, row: Value, step: Value, slab: Pointer) -> None:
+        inputs, width = self._inputs(row, len(sums), step), self._panel_width
+        for part in range(self._per_step):
+            start = slab + (step * self._per_step + part) * width
+            weights = [start.vector(at) for at in range(0, width, target().lanes)]
+            accumulate(sums, (x[part] for x in inputs), weights)
 
     def _scaled_inputs(self, row: Value, height: int, first: Value, end: Value) -> list[Pointer]:
         """A piece's inputs, to go with the quick decoding. Gives where step 0 of each would be."""
@@ -248,7 +282,4 @@ class CodeProduct(Product):
             forget_loads()
             stored = self._stored(step, column, len(sums[0]))
             weights = [self._quick.decode(codes, part) for codes in stored]
-            accumulate(sums, [x[step * self._per_step + part] for x in inputs], weights)
-
-    def _stored(self, step: Value, column: Value, vectors: int) -> list[Pointer]:
-        return [self._packed(step, column, index * target().lanes) for index in range(vectors)]
+            accumulate(sums, (x[step * self._per_step + part] for x in inputs), weights)

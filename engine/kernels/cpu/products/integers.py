@@ -1,114 +1,160 @@
-"""A task of a product of 4-bit integer codes and inputs that are rounded to 8 bits.
+"""A strip of a product of integer codes and inputs that are rounded to integers.
 
-One instruction multiplies 32 such pairs, against 8 floats, and no code has to be converted. The
-inputs are rounded beforehand, in chunks of 32 that each have a scale of their own. A chunk's sum is
-exact, so a row's result does not depend on the other rows.
+One instruction multiplies two or four times as many such pairs as floats, and no code has to be
+converted. The inputs are rounded beforehand, in chunks that each have a scale of their own. A
+chunk's sum is exact, so a row's result does not depend on the other rows.
 """
 
-from functools import reduce
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from engine.kernels.cpu.compiler.functions import (
-    add_halves,
     max_of,
     maximum,
     minimum,
     multiply_add,
-    multiply_bytes,
     reordered,
     rounded,
     rounded_bits,
     sum_of,
-    sum_of_halves,
     vector,
 )
 from engine.kernels.cpu.compiler.memory import Pointer, forget_loads
-from engine.kernels.cpu.compiler.values import Value, Variable, loop, target, when
+from engine.kernels.cpu.compiler.packed import (
+    dot_bytes,
+    dot_bytes_in_halves,
+    dot_halves,
+    sum_of_halves,
+)
+from engine.kernels.cpu.compiler.target import Target
+from engine.kernels.cpu.compiler.values import Value, Variable, loop, target
 from engine.kernels.cpu.launcher import Kernel
-from engine.kernels.cpu.products.blocks import TASK_COLUMNS, Product, Sums
-from engine.kernels.cpu.products.codes import NIBBLES, GroupScales
+from engine.kernels.cpu.products.blocks import Block, Product, Sums
+from engine.kernels.cpu.products.codes import GroupScales, codes_per_step
+from engine.kernels.cpu.register_blocks import BLOCK_ROWS, accumulate
 from engine.kernels.cpu.threads import CpuTask
-from engine.kernels.quantized import QuantizedWeight, Weight
+from engine.kernels.quantized import BITS, Kind, QuantizedWeight, Weight
 
-# Sums of this many products still fit the 16-bit halves of a lane.
-CHUNK = 32
-# A rounded chunk is its bytes in 8 words, then its scale, and then the sum of what it stands for.
-_SCALE, _SUM, CHUNK_WORDS = range(CHUNK // 4, CHUNK // 4 + 3)
-# A word's low nibbles are its even inputs, and its high nibbles the odd ones.
-_EVEN_THEN_ODD = [step + at for step in range(0, CHUNK, NIBBLES) for at in (0, 2, 4, 6, 1, 3, 5, 7)]
-_LOW_NIBBLES, _LARGEST_BYTE = 0x0F0F0F0F, 127
-# How many vectors of columns a block of each height has, so that its sums stay in registers.
-_VECTORS_BY_HEIGHT = {1: 4, 2: 4, 3: 2, 4: 2}
-_TALLEST = max(_VECTORS_BY_HEIGHT)
+SLAB_DEPTH = 512
 
 
-def suits_integer_product(weight: Weight) -> bool:
-    if not isinstance(weight, QuantizedWeight) or weight.kind != "int4":
-        return False
-    return weight.shape[-1] % CHUNK == weight.group_size % CHUNK == 0
+class Rounding(NamedTuple):
+    """A rounded chunk is its integers, then its scale, and then the sum of what it stands for."""
+
+    bits: int
+    chunk: int
+    # How many codes lie where a word of inputs has one. Each instruction takes one of them.
+    parts: int
+
+    @property
+    def integer_words(self) -> int:
+        return self.chunk * self.bits // 32
+
+    @property
+    def chunk_words(self) -> int:
+        return self.integer_words + 2
 
 
-def _round_inputs(task: CpuTask, x: Pointer, output: Pointer, chunks_per_row: Value) -> None:
+def rounding_for(weight: Weight, target: Target) -> Rounding | None:
+    """None if the weight needs a product by floats."""
+    if not (isinstance(weight, QuantizedWeight) and weight.kind in ("int4", "int8")):
+        return None
+    # Without VNNI, two products of bytes are added in 16 bits, which 8-bit codes would overflow.
+    bits = 16 if weight.kind == "int8" and not target.bytes_dot else 8
+    # Finer integers can share a scale among more inputs, and each chunk's end costs time.
+    for chunk in (128, 64, 32) if bits == 16 else (32,):
+        if weight.shape[-1] % chunk == weight.group_size % chunk == 0:
+            return Rounding(bits, chunk, bits // BITS[weight.kind])
+    return None
+
+
+def dot_for(rounding: Rounding, target: Target) -> Callable[[Value, Value, Value], Value]:
+    if rounding.bits == 16:
+        return dot_halves
+    return dot_bytes if target.bytes_dot else dot_bytes_in_halves
+
+
+def _round_inputs(
+    task: CpuTask, x: Pointer, output: Pointer, chunks_per_row: Value, *, rounding: Rounding
+) -> None:
+    bits, size, parts = rounding
+    largest, per_step = 2 ** (bits - 1) - 1, parts * 32 // bits
+    # The inputs of a step's first part come first.
+    order = sorted(range(size), key=lambda at: (at // per_step, at % parts))
     for chunk in loop(task.first_row * chunks_per_row, task.end_row * chunks_per_row):
-        values, words = x.vector(chunk * CHUNK, CHUNK), output + chunk * CHUNK_WORDS
+        values, words = x.vector(chunk * size, size), output + chunk * rounding.chunk_words
         peak = maximum(max_of(maximum(values, 0 - values)), 1e-30)
-        scaled = values * (_LARGEST_BYTE / peak)
-        words.view(torch.int8)[0] = reordered(rounded_bits(scaled), _EVEN_THEN_ODD)
-        words.view(torch.float32)[_SCALE] = scale = peak / _LARGEST_BYTE
-        # A NaN or an infinity has no byte, and reaches the results through this.
-        words.view(torch.float32)[_SUM] = sum_of(rounded(scaled)) * scale
+        scaled = values * (largest / peak)
+        integers = words.view(torch.int8 if bits == 8 else torch.int16)
+        integers[0] = reordered(rounded_bits(scaled), order)
+        floats = words.view(torch.float32) + rounding.integer_words
+        floats[0] = scale = peak / largest
+        # A NaN or an infinity has no integer, and reaches the results through this.
+        floats[1] = sum_of(rounded(scaled)) * scale
 
 
 ROUND_INPUTS = Kernel(_round_inputs)
 
 
 class IntegerProduct(Product):
-    def __init__(self, x: Pointer, codes: Pointer, depth: Value, groups: GroupScales) -> None:
+    def __init__(
+        self,
+        results: Pointer,
+        x: Pointer,
+        codes: Pointer,
+        depth: Value,
+        kind: Kind,
+        groups: GroupScales,
+        rounding: Rounding,
+    ) -> None:
         """`x` is what `ROUND_INPUTS` has written. The depth and the groups are whole chunks."""
-        super().__init__(x, codes, depth, per_step=NIBBLES)
-        self._groups, self._chunks = groups, depth // CHUNK
+        super().__init__(results, x, codes, depth, codes_per_step(kind))
+        self._groups, self._rounding, self._code_bits = groups, rounding, BITS[kind]
+        self._chunk_steps = rounding.chunk // self._per_step
+        self._dot = dot_for(rounding, target())
 
     def compute(self, rows: Value) -> None:
-        left_over = rows % _TALLEST
-        for row in loop(0, rows - left_over, _TALLEST):
-            self._compute_rows(row, _TALLEST)
-        for height in range(1, _TALLEST):
-            with when(left_over == height):
-                self._compute_rows(rows - height, height)
+        for at in loop(0, rows * self._strip_width, target().lanes):
+            self._results[at] = vector(0.0)
+        # A mask and a product need a register each.
+        tallest = BLOCK_ROWS - (target().registers <= 16)
+        piece_steps = self._groups.piece_size // self._per_step
+        for block in self._blocks(rows, SLAB_DEPTH // self._per_step, tallest):
+            for first in loop(block.first, block.end, piece_steps):
+                self._add_piece(block, first, minimum(first + piece_steps, block.end))
 
-    def _compute_rows(self, row: Value, height: int) -> None:
-        lanes, group_chunks = target().lanes, self._groups.size // CHUNK
-        vectors = max(_VECTORS_BY_HEIGHT[height], self._panel_width // lanes)
-        inputs = [self._x + (row + index) * self._chunks * CHUNK_WORDS for index in range(height)]
-        for at in loop(row * TASK_COLUMNS, (row + height) * TASK_COLUMNS, lanes):
-            self.results[at] = vector(0.0)
-        for column in loop(0, TASK_COLUMNS, vectors * lanes):
-            for first in loop(0, self._chunks, group_chunks):
-                sums = [[Variable(vector(0.0)) for _ in range(vectors)] for _ in range(height)]
-                input_sums = [Variable(0.0) for _ in range(height)]
-                for chunk in loop(first, minimum(first + group_chunks, self._chunks)):
-                    rounded_rows = [one + chunk * CHUNK_WORDS for one in inputs]
-                    self._add_chunk(sums, rounded_rows, chunk, column)
-                    for total, words in zip(input_sums, rounded_rows, strict=True):
-                        total += words.view(torch.float32)[_SUM]
-                results = self.results + row * TASK_COLUMNS
-                self._groups.add_scaled(results, sums, input_sums, first // group_chunks, column)
+    def _add_piece(self, block: Block, first: Value, end: Value) -> None:
+        """A piece lies within one slab, and within one group."""
+        rounding, rows = self._rounding, range(block.height)
+        row_words = self._depth // rounding.chunk * rounding.chunk_words
+        sums = [[Variable(vector(0.0)) for _ in range(block.vectors)] for _ in rows]
+        input_sums = [Variable(0.0) for _ in rows]
+        for chunk in loop(first // self._chunk_steps, end // self._chunk_steps):
+            start = self._x + chunk * rounding.chunk_words
+            inputs = [start + (block.row + index) * row_words for index in rows]
+            exact = self._sum_chunk(block, inputs, chunk * self._chunk_steps)
+            for index, words in enumerate(inputs):
+                floats = words.view(torch.float32) + rounding.integer_words
+                input_sums[index] += floats[1]
+                for total, whole in zip(sums[index], exact[index], strict=True):
+                    summed = sum_of_halves(whole) if self._dot is dot_bytes_in_halves else whole
+                    total.set(multiply_add(summed.to_float(), floats[0], total))
+        results = self._results + block.row * self._strip_width
+        group = first * self._per_step // self._groups.size
+        self._groups.add_scaled(results, sums, input_sums, group, block.column)
 
-    def _add_chunk(self, sums: Sums, inputs: list[Pointer], chunk: Value, column: Value) -> None:
-        lanes, steps = target().lanes, CHUNK // NIBBLES
-        halves = [[vector(0) for _ in row_sums] for row_sums in sums]
-        for step in range(steps):
-            # LLVM would otherwise load all the steps at once, into registers that the sums need.
-            forget_loads()
-            self._fetch_ahead(chunk * steps + step, column, len(sums[0]))
-            for index in range(len(sums[0])):
-                codes = self._packed(chunk * steps + step, column, index * lanes).vector(0)
-                nibbles = codes & _LOW_NIBBLES, codes >> 4 & _LOW_NIBBLES
-                for row_halves, words in zip(halves, inputs, strict=True):
-                    products = map(multiply_bytes, nibbles, (words[2 * step], words[2 * step + 1]))
-                    row_halves[index] = reduce(add_halves, products, row_halves[index])
-        for row_sums, row_halves, words in zip(sums, halves, inputs, strict=True):
-            scale = words.view(torch.float32)[_SCALE]
-            for total, exact in zip(row_sums, row_halves, strict=True):
-                total.set(multiply_add(sum_of_halves(exact).to_float(), scale, total))
+    def _sum_chunk(self, block: Block, inputs: list[Pointer], first: Value) -> Sums:
+        bits, _, parts = self._rounding
+        mask = sum(2**self._code_bits - 1 << at for at in range(0, 32, bits))
+        sums = [[Variable(vector(0)) for _ in range(block.vectors)] for _ in inputs]
+        for step in loop(0, self._chunk_steps):
+            block.prefetch(first + step)
+            stored = self._stored(first + step, block.column, block.vectors)
+            for part in range(parts):
+                # LLVM would otherwise load the next part early, into registers that the sums need.
+                forget_loads()
+                codes = [one.vector(0) >> part * self._code_bits & mask for one in stored]
+                accumulate(sums, (x[step * parts + part] for x in inputs), codes, self._dot)
+        return sums

@@ -9,31 +9,41 @@ import mmap
 from collections.abc import Sequence
 from contextlib import suppress
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.kernels.cpu.compiler.functions import minimum
-from engine.kernels.cpu.compiler.memory import Pointer
-from engine.kernels.cpu.compiler.values import Value, Variable, loop, spans, when
+from engine.kernels.cpu.compiler.memory import CACHE_LINE_BYTES, Pointer
+from engine.kernels.cpu.compiler.values import Operand, Value, Variable, loop, target, when
 from engine.kernels.cpu.launcher import Grid, Kernel, Launcher
-from engine.kernels.cpu.products.blocks import TASK_COLUMNS, TASK_ROWS, Product, panel_width
-from engine.kernels.cpu.products.codes import CodeProduct, GroupScales, codes_per_step, piece_size
+from engine.kernels.cpu.products.blocks import TASK_ROWS, panel_width, strip_width
+from engine.kernels.cpu.products.codes import (
+    SLAB_WEIGHTS,
+    CodeProduct,
+    GroupScales,
+    codes_per_step,
+    piece_size,
+)
+from engine.kernels.cpu.products.endings import Argmax, Ending, Gate, Store, Strips
 from engine.kernels.cpu.products.floats import FloatProduct
 from engine.kernels.cpu.products.integers import (
-    CHUNK,
-    CHUNK_WORDS,
     ROUND_INPUTS,
+    SLAB_DEPTH,
     IntegerProduct,
-    suits_integer_product,
+    Rounding,
+    rounding_for,
 )
 from engine.kernels.cpu.threads import CpuTask
 from engine.kernels.experts import Routing
+from engine.kernels.interface import Activation
 from engine.kernels.quantized import INT4_ZERO, Kind, Weight
 
 # What packing adds to an int8 code, to make it unsigned.
 INT8_OFFSET = 128
 
 _NO_EXTENTS = torch.zeros(1, dtype=torch.int64)
+_STORE = Store()
 
 
 def extent_word(expert: Value, first_pair: Value, pairs: Value) -> Value:
@@ -57,49 +67,44 @@ def _multiply(
     piece_size: Value,
     *,
     kind: Kind | None,
+    rounding: Rounding | None,
+    ending: Ending,
 ) -> None:
-    strips = (width + (TASK_COLUMNS - 1)) // TASK_COLUMNS
+    size = strip_width(target())
+    strips = (width + (size - 1)) // size
+    tasks = (strips + (ending.strips_per_task - 1)) // ending.strips_per_task
     expert, first_row = Variable(0), Variable(task.first_row)
     rows = Variable(task.end_row - task.first_row)
     with when(top_k > 0):
-        word = (extents + task.first_row * top_k + task.column // strips).atomic_load()
+        word = (extents + task.first_row * top_k + task.column // tasks).atomic_load()
         expert.set(word >> 48)
         first_row.set(word >> 16 & 0xFFFFFFFF)
         rows.set(word & 0xFFFF)
-    first_column = task.column % strips * TASK_COLUMNS
-    skipped = expert * strips * TASK_COLUMNS + first_column
+    x += first_row * (depth // rounding.chunk * rounding.chunk_words if rounding else depth)
 
-    is_rounded = x.dtype == torch.int32
-    x += first_row * (depth // CHUNK * CHUNK_WORDS if is_rounded else depth)
-    product: Product
-    if kind and scales:
+    def compute(first_column: Operand, results: Pointer) -> None:
+        skipped = expert * strips * size + first_column
+        if not (kind and scales):
+            FloatProduct(results, x, weight + skipped * depth, depth).compute(rows)
+            return
         by_group = skipped * ((depth + group_size - 1) // group_size)
         offset = {"int8": INT8_OFFSET, "int4": 0 if zeros else INT4_ZERO}.get(kind, 0)
         groups = GroupScales(
             scales + by_group, zeros and zeros + by_group, offset, group_size, piece_size
         )
         codes = weight + skipped * (depth // codes_per_step(kind))
-        product = (
-            IntegerProduct(x, codes, depth, groups)
-            if is_rounded
-            else CodeProduct(x, codes, depth, kind, groups)
-        )
-    else:
-        product = FloatProduct(x, weight + skipped * depth, depth)
-    product.compute(rows.get())
+        parts = results, x, codes, depth, kind, groups
+        (IntegerProduct(*parts, rounding) if rounding else CodeProduct(*parts)).compute(rows)
 
-    task.begin_writing()
-    columns = minimum(width - first_column, TASK_COLUMNS)
-    biases = bias + expert * width + first_column if bias else None
-    for row in loop(0, rows):
-        sources = product.results + row * TASK_COLUMNS
-        targets = output + (first_row + row) * output_stride + first_column
-        with when(columns == TASK_COLUMNS):
-            for span in spans(TASK_COLUMNS):
-                targets[span] = sources[span] + biases[span] if biases else sources[span]
-        with when(columns < TASK_COLUMNS):
-            for at in loop(0, columns):
-                targets[at] = sources[at] + biases[at] if biases else sources[at]
+    def output_of(row: Value) -> Pointer:
+        return output + (first_row + row) * output_stride
+
+    biases = bias and bias + expert * width
+    # An extent with no pairs stands for those that a step does not need.
+    with when(rows == 0):
+        task.begin_writing()
+    with when(rows > 0):
+        ending(Strips(task, task.column % tasks, rows, width, compute, biases, output_of))
 
 
 def _reorder(
@@ -130,48 +135,71 @@ class PackedMatrix:
         may_round_inputs: bool,
     ) -> None:
         """`input_dtype` is what the other kernels give it. Sums and results are float32."""
-        self._rounds_inputs = may_round_inputs and suits_integer_product(weight)
+        self._rounding = rounding_for(weight, launcher.target) if may_round_inputs else None
         self._launcher, self._input_dtype = launcher, input_dtype
         self.width, self._depth = weight.shape[-2:]
         self._bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
         self._kind = self._scales = self._zeros = self._order = None
         self._group_sizes, panel = (0, 0), panel_width(launcher.target)
+        self._strip_width = strip = strip_width(launcher.target)
         if isinstance(weight, Tensor):
             if weight.dtype == torch.bfloat16 and self._depth % 2:
                 weight = weight.float()  # Its values do not pair up.
             steps = _as_words(weight) if weight.dtype == torch.bfloat16 else weight
-            self.packed = _in_panels(steps, panel).unsqueeze(-1).view(weight.dtype)
+            self._steps = _in_panels(steps, panel, strip)
+            self.packed = self._steps.unsqueeze(-1).view(weight.dtype)
             return
         codes = weight.codes if weight.kind == "fp8" else _as_words(weight.codes)
-        self._kind, self.packed = weight.kind, _in_panels(codes, panel)
+        self._kind, self.packed = weight.kind, _in_panels(codes, panel, strip)
         if weight.kind == "int8":
             self.packed.view(torch.uint8).add_(INT8_OFFSET)
-        self._scales = _in_panels(weight.scales, TASK_COLUMNS)
-        self._zeros = None if weight.zeros is None else _in_panels(weight.zeros, TASK_COLUMNS)
+        self._scales = _in_panels(weight.scales, strip, strip)
+        self._zeros = None if weight.zeros is None else _in_panels(weight.zeros, strip, strip)
         self._order = None if weight.order is None else weight.order.contiguous()
-        self._group_sizes = weight.group_size, piece_size(weight.group_size, self._depth, panel)
+        slab = SLAB_DEPTH if self._rounding else SLAB_WEIGHTS // panel
+        self._group_sizes = weight.group_size, piece_size(weight.group_size, self._depth, slab)
 
     def multiply(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         output = self._empty(x, self.width, torch.float32)
         self.multiply_into(output, x, routing)
         return output
 
-    def multiply_into(self, output: Tensor, x: Tensor, routing: Routing | None = None) -> None:
+    def multiply_gated(self, x: Tensor, activation: Activation) -> Tensor | None:
+        if self.width % (2 * self._strip_width):
+            return None
+        output = self._empty(x, self.width // 2, self._input_dtype)
+        self.multiply_into(output, x, None, Gate(activation))
+        return output
+
+    def argmax(self, x: Tensor) -> NDArray[np.int64]:
+        assert self._bias is None
+        found = np.empty((len(x), 2, self._count_tasks(ending := Argmax())), np.float32)
+        self.multiply_into(torch.from_numpy(found.reshape(len(x), -1)), x, None, ending)
+        return found[np.arange(len(x)), 1, found[:, 0].argmax(1)].astype(np.int64)
+
+    def multiply_into(
+        self, output: Tensor, x: Tensor, routing: Routing | None = None, ending: Ending = _STORE
+    ) -> None:
         x = self._in_order(x.to(self._input_dtype).contiguous(), routing)
-        if self._rounds_inputs:
-            x = self._rounded(x)
-        strips = -(-self.width // TASK_COLUMNS)
-        grid, extents, top_k = Grid(len(x), TASK_ROWS, strips), _NO_EXTENTS, 0
+        if self._rounding:
+            x = self._rounded(x, self._rounding)
+        tasks = self._count_tasks(ending)
+        grid, extents, top_k = Grid(len(x), TASK_ROWS, tasks), _NO_EXTENTS, 0
         if routing:
             extents, top_k = routing.extents, x.shape[1]
-            grid = Grid(len(extents), 1, top_k * strips)
+            grid = Grid(len(extents), 1, top_k * tasks)
         tensors = x, self.packed, self._scales, self._zeros, self._bias, output, extents
         sizes = top_k, self._depth, self.width, output.stride(-2), *self._group_sizes
-        self._launcher.launch(MULTIPLY, grid, *tensors, *sizes, kind=self._kind)
+        constants = {"kind": self._kind, "rounding": self._rounding, "ending": ending}
+        self._launcher.launch(MULTIPLY, grid, *tensors, *sizes, **constants)
 
     def rows(self, indices: Tensor) -> Tensor:
-        panel = self.packed.shape[2]
-        return self.packed[indices // panel, :, indices % panel].flatten(1).float()
+        panels, columns = np.divmod(indices.numpy(), self._steps.shape[2])
+        rows = np.ascontiguousarray(self._steps.numpy()[panels, :, columns])
+        return torch.from_numpy(rows).view(self.packed.dtype).float()
+
+    def _count_tasks(self, ending: Ending) -> int:
+        return -(-self.width // (self._strip_width * ending.strips_per_task))
 
     def _in_order(self, x: Tensor, routing: Routing | None) -> Tensor:
         if self._order is None:
@@ -182,10 +210,10 @@ class PackedMatrix:
         self._launcher.launch(REORDER, grid, x, self._order, experts, output, *sizes)
         return output
 
-    def _rounded(self, x: Tensor) -> Tensor:
-        output = self._empty(x, self._depth // CHUNK * CHUNK_WORDS, torch.int32)
-        grid = Grid.by_rows(len(x), x[0].numel())
-        self._launcher.launch(ROUND_INPUTS, grid, x, output, x[0].numel() // CHUNK)
+    def _rounded(self, x: Tensor, rounding: Rounding) -> Tensor:
+        output = self._empty(x, self._depth // rounding.chunk * rounding.chunk_words, torch.int32)
+        grid, chunks = Grid.by_rows(len(x), x[0].numel()), x[0].numel() // rounding.chunk
+        self._launcher.launch(ROUND_INPUTS, grid, x, output, chunks, rounding=rounding)
         return output
 
     def _empty(self, x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -210,16 +238,18 @@ def _as_words(values: Tensor) -> Tensor:
 
 def _zeros_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A decode step reads every weight once, which is a little faster with fewer pages."""
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    size = math.prod(shape) * dtype.itemsize
+    # A product may read a little past the last weight.
+    memory = mmap.mmap(-1, size + CACHE_LINE_BYTES, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # Only Linux has them, and not every build of it.
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).view(shape)
+    return torch.frombuffer(memory, dtype=torch.uint8, count=size).view(dtype).view(shape)
 
 
-def _in_panels(steps: Tensor, width: int) -> Tensor:
-    """A copy of [columns, steps] as [panels, steps, width], padded to whole tasks."""
+def _in_panels(steps: Tensor, width: int, strip: int) -> Tensor:
+    """A copy of [columns, steps] as [panels, steps, width], padded to whole strips."""
     *stack, columns, depth = steps.shape
-    shape = *stack, (columns + -columns % TASK_COLUMNS) // width, depth, width
+    shape = *stack, (columns + -columns % strip) // width, depth, width
     panels = _zeros_on_huge_pages(shape, steps.dtype)
     by_column, (whole, rest) = panels.mT, divmod(columns, width)
     by_column[..., :whole, :, :] = steps[..., : whole * width, :].unflatten(-2, (whole, width))
