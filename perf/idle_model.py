@@ -8,11 +8,11 @@ TOKEN = 260  # " the"
 def install() -> None:
     import torch
 
-    from engine.execution.outputs.pending import PendingResult
+    from engine.execution.outputs.pending import Download, PendingResult
     from engine.execution.runner import Runner
 
     Runner.launch = lambda _, plan: PendingResult(
-        torch.full((len(plan.sample_rows),), TOKEN), [], []
+        Download(torch.full((len(plan.sample_rows),), TOKEN)), [], []
     )
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -63,19 +64,19 @@ def command_line(program: str, suite: Suite, port: int) -> list[str]:
     return [*shlex.split(program), "serve", suite.model, *flags.split()]
 
 
-def serve_and_run(program: str, suite: Suite, share: float) -> Results:
-    results = {}
+def serve_and_run(program: str, suite: Suite, options: argparse.Namespace) -> list[Results]:
+    runs: list[Results] = [{} for _ in range(options.runs)]
     with Server(show_log=False) as server:
         server.environment["VLLM_NO_USAGE_STATS"] = "1"
         began, command = time.monotonic(), command_line(program, suite, server.port)
         server.launch(*command)
         wait_until(server.is_healthy, seconds=1200)
         print(f"  {Path(command[0]).name} is healthy after {time.monotonic() - began:.0f} s")
-        for name, load in suite.workloads.items():
-            results[name] = result = run(server, suite.model, load, share)
+        for results, (name, load) in product(runs, suite.workloads.items()):
+            results[name] = result = run(server, suite.model, load, options.share)
             shown = (f"{figure} {result[figure]:,.3f}" for figure in load.targets)
             print(f"    {name}:", *shown, flush=True)
-    return results
+    return runs
 
 
 def compare(name: str, load: Workload, ours: list[Results], theirs: list[Results]) -> None:
@@ -98,10 +99,12 @@ def parse_options() -> argparse.Namespace:
         default="vllm",
         help="A program that takes vLLM's `serve MODEL FLAGS`, or a whole command with {port}.",
     )
+    parser.add_argument("--flags", default="", help="More flags for Rayloom alone.")
     parser.add_argument("--peer-flags", default="", help="More flags for the peer alone.")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--workloads", nargs="+", help="Only those of these names.")
-    parser.add_argument("--rounds", type=int, default=1, help="Turns of each server, for medians.")
+    parser.add_argument("--rounds", type=int, default=1, help="Starts of each server, in turns.")
+    parser.add_argument("--runs", type=int, default=3, help="Runs after each start, for medians.")
     parser.add_argument("--share", type=float, default=1, help="Scales users and requests.")
     options = parser.parse_args()
     if not shutil.which(program := shlex.split(options.peer)[0]):
@@ -125,10 +128,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model = save_shape(suite.model, Path(folder)) if suite.model in SHAPES else suite.model
             suite = replace(suite, model=model, workloads=chosen)
-            for_peer = replace(suite, flags=f"{suite.flags} {options.peer_flags}")
+            for_us, for_peer = (
+                replace(suite, flags=f"{suite.flags} {more}")
+                for more in (options.flags, options.peer_flags)
+            )
             for _ in range(options.rounds):
-                ours.append(serve_and_run(shlex.quote(str(BIN / "rayloom")), suite, options.share))
-                theirs.append(serve_and_run(options.peer, for_peer, options.share))
+                ours += serve_and_run(shlex.quote(str(BIN / "rayloom")), for_us, options)
+                theirs += serve_and_run(options.peer, for_peer, options)
         for name, load in chosen.items():
             compare(name, load, ours, theirs)
 

@@ -1,4 +1,4 @@
-"""Model folders with no weights, in the shapes of SmolLM2, Llama 3.2 1B and Llama 3.1 8B."""
+"""Model folders with no weights, shaped as SmolLM2, Llama 3.2 1B, Llama 3.1 8B or one layer."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoTokenizer
 from harness.models.shapes import save_config
 from harness.models.text import SMOLLM
 
-SHAPES = ("135m", "1b", "8b")
+SHAPES = ("one-layer", "135m", "1b", "8b")
 
 
 def save_shape(name: str, folder: Path) -> str:

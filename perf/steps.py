@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections import defaultdict
+from functools import partial
 from statistics import median
 from unittest.mock import patch
 
@@ -10,8 +11,13 @@ import torch
 
 from engine.core import Engine
 from engine.kernels.cpu.compiler.functions import multiply_add, vector
+from engine.kernels.cpu.compiler.memory import forget_loads
+from engine.kernels.cpu.compiler.packed import dot_pairs
 from engine.kernels.cpu.compiler.values import Variable, loop, target
-from engine.kernels.cpu.launcher import Grid, Kernel, Launcher, Program
+from engine.kernels.cpu.launcher import Grid, Kernel, Launcher, Launches
+from engine.kernels.cpu.products.integers import Rounding, dot_for
+from engine.kernels.cpu.products.matrices import MULTIPLY
+from engine.kernels.cpu.threads import LAUNCH_WORDS
 from engine.messages import Abort, SearchParams
 from harness.engine.driving import random_prompts, request, start
 from harness.engine.footprint import bytes_held
@@ -27,17 +33,32 @@ DECODES = {
     "30 beams": (1, 512, {"search": SearchParams(width=30)}),
     "128 beams": (1, 512, {"search": SearchParams(width=128)}),
 }
-_SUMS, _ITERATIONS, _TASK_FLOATS = 12, 10**5, 2**18
+_ITERATIONS, _TASKS, _TASK_FLOATS = 10**5, 512, 2**18
+# What may add a product to a sum: the bits of an operand, and the instruction for a target.
+INSTRUCTIONS = {
+    "float32": (32, lambda _: multiply_add),
+    "bfloat16": (16, lambda _: dot_pairs),
+    "16-bit integers": (16, partial(dot_for, Rounding(16, 0, 0))),
+    "8-bit integers": (8, partial(dot_for, Rounding(8, 0, 0))),
+}
 
 
-def _only_arithmetic(task, numbers):
-    sums = [Variable(numbers.vector(index)) for index in range(_SUMS)]
-    factor = numbers.vector(_SUMS)
+def _count_sums(target) -> int:
+    return 3 * target.registers // 4
+
+
+def _only_arithmetic(task, numbers, *, operands):
+    add_product, lanes = INSTRUCTIONS[operands][1](target()), target().lanes
+    factors = numbers if operands == "float32" else numbers.view(torch.int32)
+    totals = factors if "integers" in operands else numbers
+    sums = [Variable(totals.vector(index)) for index in range(_count_sums(target()))]
+    left = factors.vector(0)
     for _ in loop(0, _ITERATIONS):
-        for total in sums:
-            total.set(multiply_add(factor, factor, total))
+        forget_loads()  # LLVM would otherwise multiply integers once, ahead of the loop.
+        for index, total in enumerate(sums):
+            total.set(add_product(left, factors.vector(index * lanes), total))
     for index, total in enumerate(sums):
-        numbers[index * target().lanes] = total
+        (totals + (task.first_row + 1) * _TASK_FLOATS // 2)[index * lanes] = total
 
 
 def _only_reading(task, numbers):
@@ -49,20 +70,37 @@ def _only_reading(task, numbers):
     first[0] = sum(streams)
 
 
+def only(kernel: Kernel, launches: Launches) -> Launches:
+    chosen = Launches()
+    for index, (one, grid) in enumerate(zip(launches.kernels, launches.grids, strict=True)):
+        if one is kernel:
+            chosen.add(one, grid, list(launches.words[index * LAUNCH_WORDS :][:LAUNCH_WORDS]))
+    return chosen
+
+
 class Profiler:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.runner = engine, engine.executor.runner
         self.launcher: Launcher = self.runner.kernels.launcher
         # One thread's own time is right on a busy machine too.
         self.clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
-        tasks, lanes = 512, self.launcher.target.lanes
-        numbers = torch.zeros(tasks * _TASK_FLOATS)
-        arithmetic_s, reading_s = (
-            min(self.timed(self.launcher.launch, kernel, Grid(tasks), numbers) for _ in range(5))
-            for kernel in (Kernel(_only_arithmetic), Kernel(_only_reading))
-        )
-        self.flops = 2 * lanes * _SUMS * _ITERATIONS * tasks / arithmetic_s
-        self.bandwidth = numbers.nbytes / reading_s
+        numbers, target = torch.rand(_TASKS * _TASK_FLOATS), self.launcher.target
+
+        def quickest_s(function, **constants) -> float:
+            launch = partial(self.launcher.launch, Kernel(function), Grid(_TASKS), **constants)
+            return min(self.timed(launch, numbers) for _ in range(5))
+
+        self.bandwidth = numbers.nbytes / quickest_s(_only_reading)
+        names = ["float32", *["bfloat16"] * target.bfloat16_dot]
+        names += ["16-bit integers", "8-bit integers"] * target.multiplies_bytes
+        bits_in_all = 32 * target.lanes * _count_sums(target) * _ITERATIONS * _TASKS
+        self.rates = {
+            name: 2
+            * bits_in_all
+            / INSTRUCTIONS[name][0]
+            / quickest_s(_only_arithmetic, operands=name)
+            for name in names
+        }
 
     def timed(self, work, *arguments) -> float:
         began = self.clock()
@@ -71,21 +109,19 @@ class Profiler:
 
     def next_step(self) -> dict[str, float]:
         """Seconds by kernel. The step's graph runs once more for each of its kernels alone."""
-        runs, seconds, run = [], defaultdict(float), self.launcher.run
+        runs, seconds, run = [], defaultdict(float), self.launcher.run_launches
 
-        def noting(program: Program, rows: int) -> None:
-            runs.append((program, rows, self.timed(run, program, rows)))
+        def noting(launches: Launches, rows: int) -> None:
+            runs.append((launches, rows, self.timed(run, launches, rows)))
 
-        with patch.object(self.launcher, "run", noting):
+        with patch.object(self.launcher, "run_launches", noting):
             seconds["step"] = self.timed(self.engine.step) + self.timed(self.engine.step)
         seconds["host and torch"] = seconds["step"] - sum(took for *_, took in runs)
-        for program, rows, took in runs:
-            for kernel in dict.fromkeys(program.kernels):
-                alone = Program()
-                alone.words = program.words[[one is kernel for one in program.kernels]]
-                is_graph = len(program.kernels) > 1
-                name = kernel.function.__name__.strip("_")
-                seconds[name] += self.timed(run, alone, rows) if is_graph else took
+        for launches, rows, took in runs:
+            # Products alone overflow, so they come after the kernel that fills the cache.
+            for kernel in sorted(dict.fromkeys(launches.kernels), key=lambda one: one is MULTIPLY):
+                name, is_graph = kernel.function.__name__.strip("_"), len(launches.kernels) > 1
+                seconds[name] += self.timed(run, only(kernel, launches), rows) if is_graph else took
         return seconds
 
     def decode(self, count: int, tokens: int, fields: dict) -> list[dict[str, float]]:
@@ -103,13 +139,23 @@ class Profiler:
         return [self.next_step() for _ in range(tokens // self.runner.limits.max_step_tokens)]
 
     def floor_s(self, rows: int, head_rows: int) -> float:
-        """The matrices alone, bound by float32 arithmetic or by memory, whichever is slower."""
+        """The matrices alone, bound by their instruction or by memory, whichever is slower."""
         shape, model = self.runner.model.shape, self.runner.model
-        work = shape.layer_parameters * rows + shape.vocab_size * shape.hidden_size * head_rows
+        products = [
+            (model.layers[0].attention._qkv._matrix, shape.layer_parameters * rows),
+            (model.head.matrix, shape.vocab_size * shape.hidden_size * head_rows),
+        ]
+        arithmetic_s = sum(2 * work / self.rates[operands_of(matrix)] for matrix, work in products)
         layers = [(layer.attention, layer.mlp) for layer in model.layers]
         # The RoPE table is the one tensor here of which a step reads next to nothing.
         size = bytes_held([layers, model.head]) - layers[0][0]._rope_table.nbytes
-        return max(2 * work / self.flops, size / self.bandwidth)
+        return max(arithmetic_s, size / self.bandwidth)
+
+
+def operands_of(matrix) -> str:
+    if rounding := matrix._rounding:
+        return f"{rounding.bits}-bit integers"
+    return "bfloat16" if matrix.packed.dtype == matrix._input_dtype == torch.bfloat16 else "float32"
 
 
 def show(name: str, steps: list[dict[str, float]], floor_s: float) -> None:
@@ -121,13 +167,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--quantization")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--only", nargs="+", choices=[*DECODES, "prefill"])
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     settings = {"block_size": 16, "max_model_len": 2048, "num_gpu_blocks_override": 400}
-    profiler = Profiler(start(options.model, dtype=options.dtype, **settings))
-    print(f"the machine: {profiler.flops / 1e9:.0f} GFLOP/s, {profiler.bandwidth / 1e9:.1f} GB/s")
+    settings |= {"dtype": options.dtype, "quantization": options.quantization}
+    profiler = Profiler(start(options.model, **settings))
+    rates = (f"{rate / 1e9:.0f} in {name}" for name, rate in profiler.rates.items())
+    print(
+        f"the machine: {profiler.bandwidth / 1e9:.1f} GB/s. Billions of operations a second:",
+        ", ".join(rates),
+    )
     for name in options.only or [*DECODES, "prefill"]:
         if name == "prefill":
             show(

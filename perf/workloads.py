@@ -52,18 +52,27 @@ def _search(*, width: int, users: int, requests: int, tokens: int, times: float)
 
 
 _CPU_FLAGS = "--max-model-len 2048"
-_CPU_BUSY = _tokens(32, 64, (64, 64), {TOKENS: 1.25})
+_CPU_BUSY = _tokens(32, 64, (64, 64), {TOKENS: 1.35})
 CPU_SUITES = {
+    "high-qps": Suite(
+        model="one-layer",
+        flags=f"{_CPU_FLAGS} --load-format dummy",
+        workloads={
+            "lone": _tokens(1, 50, (32, 16), {WHOLE: 1, FIRST: None}),
+            "short": _tokens(256, 1024, (32, 16), {REQUESTS: 1.8}),
+            "stream": _tokens(256, 256, (32, 200), {TOKENS: 1.6}),
+        },
+    ),
     "135m": Suite(
         model=SMOLLM,
         flags=_CPU_FLAGS,
         workloads={
-            "single": _tokens(1, 3, (64, 64), {TOKENS: 1.5}),
+            "single": _tokens(1, 3, (64, 64), {TOKENS: 1.6}),
             "busy": _CPU_BUSY,
-            "chat-sampled": replace(_CPU_BUSY, requests=32, flags=SAMPLED_CHAT),
-            "long-prompt": _tokens(2, 4, (1500, 16), {REQUESTS: 1.1}),
-            "beam30": _search(width=30, users=1, requests=3, tokens=8, times=2),
-            "beam128": _search(width=128, users=1, requests=2, tokens=8, times=2.5),
+            "chat-sampled": _tokens(32, 32, (64, 64), {TOKENS: 2.5}, SAMPLED_CHAT),
+            "long-prompt": _tokens(2, 4, (1500, 16), {REQUESTS: 1.15}),
+            "beam30": _search(width=30, users=1, requests=3, tokens=8, times=2.5),
+            "beam128": _search(width=128, users=1, requests=2, tokens=8, times=3.5),
         },
     ),
     "135m-float32": Suite(
@@ -76,7 +85,8 @@ CPU_SUITES = {
         flags=_CPU_FLAGS,
         workloads={
             "single": _tokens(1, 2, (32, 32), {TOKENS: 1}),
-            "8-users": _tokens(8, 8, (32, 32), {TOKENS: 1}),
+            "8-users": _tokens(8, 8, (32, 32), {TOKENS: 1.15}),
+            "long-prompt": _tokens(1, 1, (1000, 1), {WHOLE: 1.15}),
         },
     ),
     "granite": Suite(
