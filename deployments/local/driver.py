@@ -28,7 +28,7 @@ from engine.execution.startup.device import choose_device
 _APP = "rayloom"
 # Ray restarts its other processes, and Serve its replicas, but nothing restarts these.
 _VITAL_PROCESSES = ("gcs_server", "raylet")
-_WATCH_PERIOD_S, _STATUS_PERIOD_S, _TLS_PERIOD_S = 0.25, 5, 2
+_WATCH_PERIOD_S, _STATUS_PERIOD_S, _TLS_PERIOD_S = 0.5, 15, 2
 
 
 class ServerLost(Exception):

@@ -13,6 +13,7 @@ from pathlib import Path
 from huggingface_hub import constants as hub
 
 from engine.config import StartupError
+from engine.container import usable_cores
 
 # These lie above the ports of `ray start`'s workers, and below those that Linux hands out.
 _FIRST_PORT, _END_PORT = 20000, 32500
@@ -75,6 +76,12 @@ def quiet_node_settings() -> dict[str, str]:
         "RAY_report_worker_backlog_interval_ms": "10000",
         "RAY_ray_syncer_message_refresh_interval_ms": "10000",
         "REPORTER_UPDATE_INTERVAL_MS": "30000",
+        # With this, new log files are sought twice a second, and not ten times.
+        "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+        # Nothing reads Ray's own metrics here, and they take time from each call and each request.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+        "RAY_SERVE_HAPROXY_NBTHREAD": str(min(-(-usable_cores() // 4), 4)),
     }
 
 
