@@ -19,7 +19,7 @@ from engine.kernels.cpu.register_blocks import BLOCK_ROWS, block_vectors
 
 TASK_ROWS = 16 * BLOCK_ROWS
 _STRIP_VECTORS = 4
-_LINES_AHEAD = 12
+_LINES_AHEAD = 16
 # With fewer rows, reading the weights takes longer than the arithmetic.
 _MANY_ROWS = 3
 
@@ -102,9 +102,12 @@ class Product:
         return [one + step * self._per_step for one in rows]
 
     def _fetch_ahead(self, step: Value, column: Value, vectors: int) -> None:
-        lanes = target().lanes
-        for at in range(0, vectors * lanes, max(min(self._line, self._panel_width), lanes)):
-            self._packed(step, column, at).prefetch(_LINES_AHEAD * self._line)
+        """Past a panel's end, it fetches the panel that takes its place in the next block."""
+        lanes, width, near = target().lanes, self._panel_width, _LINES_AHEAD * self._line
+        other_panels = self._steps * (vectors * lanes - width)
+        ahead = near + where(step + near // width < self._steps, 0, other_panels)
+        for at in range(0, vectors * lanes, max(min(self._line, width), lanes)):
+            self._packed(step, column, at).prefetch(ahead)
 
     def _fetcher(self, weights: Pointer, blocks: Value) -> Callable[[Value], None]:
         """Each step of so many blocks fetches its share of these, while the arithmetic goes on."""
