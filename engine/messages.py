@@ -1,4 +1,7 @@
-"""What crosses process boundaries into and out of an engine. Needs only NumPy."""
+"""What crosses process boundaries into and out of an engine. Needs only NumPy.
+
+Those that each request or step sends have no slots, which would make pickling them run Python code.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,7 +54,7 @@ class Constraint:
     thinking_budget: ThinkingBudget | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How tokens are chosen and when a sequence ends. The sender has validated the values."""
 
@@ -134,7 +137,7 @@ class Adapter:
     revision: str | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Generate:
     """Asks for `n` samples of one prompt, as the sequences numbered from `first_id`."""
 
@@ -347,7 +350,7 @@ class BeamSteps:
         return self.headers.nbytes + self.candidates.nbytes + self.alternatives.nbytes
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TokenBatch:
     """One row per generated token, in order within each sequence."""
 

@@ -1,4 +1,7 @@
-"""What crosses process boundaries between the ingress and the pool."""
+"""What crosses process boundaries between the ingress and the pool.
+
+Those that each request or step sends have no slots, which would make pickling them run Python code.
+"""
 
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -61,7 +64,7 @@ class Markup:
         return [*texts, repr(self.template.fields).replace("\\", "")] if self.template else texts
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TextParams:
     stop: tuple[str, ...] = ()
     # The special tokens that a stop spells and that the text does not show, by their spelling.
@@ -96,7 +99,7 @@ class EventTemplate(NamedTuple):
     reasoning: Sequence[bytes]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Open:
     """Announces the sequences that an engine has been asked to generate for one prompt."""
 
