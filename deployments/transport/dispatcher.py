@@ -183,17 +183,21 @@ class Dispatcher:
     def _take_deltas(self, rows: list[tuple[Any, ...]]) -> None:
         """Each row is a `FormedEvent`, or has the fields of a `Delta`."""
         now, buffer_limit = time.monotonic(), self.config.max_stream_buffer_bytes
+        with_events: set[InFlightGeneration] = set()
         for row in rows:
             if (generation := self._request_of.get(row[0])) is None:
                 continue
             if len(row) < len(Delta._fields):
                 generation.receive_event(*row, now)
+                with_events.add(generation)
             elif not self._take_delta(generation, Delta._make(row), now):
                 continue
             if generation.buffered_bytes > buffer_limit and row[0] in self._request_of:
                 self._fail(generation, Failure("The client read the stream too slowly."))
             if generation is self._on_trial:
                 self._acquit()
+        for generation in with_events:
+            generation.send_events()
 
     def _take_delta(self, generation: InFlightGeneration, delta: Delta, now: float) -> bool:
         """Returns whether it was output, and not a failure."""

@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -50,13 +51,12 @@ class Mailbox(Generic[Item]):
     async def take(self, patience_s: float | None = None) -> list[Item]:
         """All that has piled up, as soon as there is anything. Empty if patience runs out."""
         self.last_seen = time.monotonic()
-        if not self.items:
-            self._filled.clear()
-            try:
+        with suppress(TimeoutError):
+            # Items may be withdrawn between a wake and the turn that it gives this task.
+            while not self.items:
+                self._filled.clear()
                 async with asyncio.timeout(patience_s):
                     await self._filled.wait()
-            except TimeoutError:
-                pass
         items, self.items = self.items, []
         return items
 

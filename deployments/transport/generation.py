@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from deployments.metrics.catalogue import MetricValues
 from deployments.transport.in_flight import Assignment, InFlightRequest
@@ -84,13 +85,20 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
     def receive_event(
         self, sequence_id: int, token_ids: list[int], event: bytes, now: float
     ) -> None:
-        """It goes straight to the client, unless earlier output has yet to get there."""
+        """`send_events` must follow, once for all those that have come together."""
         assert self.assignment is not None
         self._count_tokens(self.unfinished[sequence_id - self.assignment.first_id], token_ids, now)
-        is_next = self._reader_waits and not self._inbox.items
-        if event and not (is_next and self.try_write and self.try_write(event)):
-            self._inbox.put(event)
-            self.buffered_bytes += 0 if self._reader_waits else len(event)
+        self._inbox.items.append(event)
+        self.buffered_bytes += 0 if self._reader_waits else len(event)
+
+    def send_events(self) -> None:
+        """They go straight to the client in one write, unless a delta or earlier output is due."""
+        items: list[Any] = self._inbox.items
+        is_next = self._reader_waits and all(type(item) is bytes for item in items)
+        if is_next and self.try_write and self.try_write(b"".join(items)):
+            items.clear()
+        else:
+            self._inbox.wake()
 
     def _count_tokens(self, choice: _ChoiceProgress, token_ids: list[int], now: float) -> None:
         if choice.delivered:

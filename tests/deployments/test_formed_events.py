@@ -39,11 +39,12 @@ def test_they_are_the_bytes_that_the_ingress_would_form(pipeline, monkeypatch, b
         return sorted(same.split(b"\n\n"), key=lambda event: re.findall(rb'"index":\d+', event))
 
     written, try_write = [], ReplyWriter.try_write
-    monkeypatch.setattr(ReplyWriter, "try_write", lambda *a: written.append(a) or try_write(*a))
+    monkeypatch.setattr(ReplyWriter, "try_write", lambda *a: written.append(a[1]) or try_write(*a))
     by_the_pool, count = stream(), len(written)
     monkeypatch.setattr(CompletionReply, "event_templates", lambda _: [])
     assert by_the_pool == stream()
-    assert len(written) == count > len(by_the_pool) / 2
+    assert len(written) == count
+    assert b"".join(written).count(b"data: {") > len(by_the_pool) / 2
 
 
 @pytest.mark.parametrize("include_reasoning", [True, False])
@@ -69,18 +70,24 @@ async def test_none_passes_earlier_output_and_a_stalled_client_is_cut_off():
         generation.try_write = lambda event: has_room and not written.append(event)
         reader, sequence_id = aiter(generation), generation.assignment.first_id
 
-        async def next_after(*events):
+        async def next_after(*parcels):
+            nonlocal has_room
             waiting = asyncio.ensure_future(anext(reader))
             await asyncio.sleep(0)
-            nonlocal has_room
-            for event in events:
-                has_room = event != b"no room"
-                stage.dispatcher._take_deltas([(sequence_id, [7], event)])
+            for parcel in parcels:
+                has_room = parcel != [b"no room"]
+                rows = [(sequence_id, [7], one) if type(one) is bytes else one for one in parcel]
+                stage.dispatcher._take_deltas(rows)
             return await waiting
 
-        assert await next_after(b"a", b"", b"no room", b"b") == [b"no room", b"b"]
-        assert await next_after(b"c", b"no room") == [b"no room"]
-        assert (written, generation.output_tokens) == ([b"a", b"c"], 6)
+        delta = Delta(sequence_id, "x", [7], 0, None, None)
+        assert await next_after([b"a", b"b"], [b"no room"]) == [b"no room"]
+        assert await next_after([b"no room"], [b"c"], [b"d", delta], [b"e"]) == [
+            b"d",
+            (0, delta),
+            b"e",
+        ]
+        assert (written, generation.output_tokens) == ([b"ab", b"no roomc"], 8)
         stage.dispatcher._take_deltas([(sequence_id, [7], b"x" * 20)] * 9)
         assert len(await anext(reader)) == 3
         with pytest.raises(Failure, match="too slowly"):

@@ -50,15 +50,17 @@ class ReplyWriter:
                 await self._send({"type": "http.response.body", "body": body, "more_body": more})
             self._is_inside_event = False
 
-    def try_write(self, event: bytes) -> bool:
-        """Send an event of a stream that has begun, from any task and without a wait.
+    def try_write(self, events: bytes) -> bool:
+        """Send events of a stream that has begun, from any task and without a wait.
 
         uvicorn waits for a slow client before it takes anything of a message. So a send that would
-        wait is called off with nothing sent, and the event is left to the stream's own task.
+        wait is called off with nothing sent, and they are left to the stream's own task.
         """
         if self._turn.locked():
             return False
-        sending: Any = self._send({"type": "http.response.body", "body": event, "more_body": True})
+        if not events:
+            return True
+        sending: Any = self._send({"type": "http.response.body", "body": events, "more_body": True})
         try:
             sending.send(None)
         except StopIteration:
