@@ -13,7 +13,7 @@ from ray import serve
 
 from deployments.config import Config
 from deployments.config.models import engine_name, parse_models
-from deployments.config.replicas import EngineReplicaConfig, PoolConfig
+from deployments.config.replicas import EngineReplicaConfig, PoolConfig, StoreConfig
 from deployments.engines.log_lines import ModelLabel
 from deployments.engines.replica import Engine
 from deployments.ingress import Ingress, ModelEntry
@@ -63,7 +63,7 @@ def assemble(
     configs: Sequence[Config], server_folder: ServerFolder | None = None
 ) -> serve.Application:
     """There is a `server_folder` only under `rayloom serve`."""
-    entries, engines, is_templated = [], [], False
+    entries, engines, prefills, is_templated = [], [], [], False
     is_alone, is_local = len(configs) == 1, server_folder is not None
     for_pool: list[bytes] = []
     for config in configs:
@@ -79,17 +79,20 @@ def assemble(
             is_templated |= bool(tokenizer.response_template)
         packed_tokens = zlib.compress(pickle.dumps(token_bytes), 1)
         entries.append(ModelEntry(config, card, packed_tokens))
-        engines.append(
-            engine_deployment(config, engine_name(config, configs)).bind(
-                config.only(EngineReplicaConfig),
-                card.model_id,
-                card.digests,
-                ModelLabel(card.name, card.tool_format),
-                card.vision,
-                packed_tokens,
-                server_folder,
-            )
+        arguments = (
+            config.only(EngineReplicaConfig),
+            config.only(StoreConfig),
+            card.model_id,
+            card.digests,
+            ModelLabel(card.name, card.tool_format),
+            card.vision,
+            packed_tokens,
+            server_folder,
         )
+        engine, prefill = (engine_name(config, configs, role) for role in ("Engine", "Prefill"))
+        engines.append(engine_deployment(config, engine).bind(*arguments))
+        is_split = config.prefill_replicas > 0
+        prefills.append(engine_deployment(config, prefill).bind(*arguments) if is_split else None)
 
     shared = _for_shared_deployments([entry.config for entry in entries])
     pool_id = repr([entry.card.model_id for entry in entries if not entry.card.embedding])
@@ -106,13 +109,13 @@ def assemble(
         # With an empty one, Serve also tells the ingress when the operator's own is taken away.
         user_config={},
     )
-    return ingress.bind(entries, engines, pool, pool_id, server_folder)
+    return ingress.bind(entries, engines, prefills, pool, pool_id, server_folder)
 
 
 def reserved_cpus(configs: Sequence[Config]) -> float:
     """Counts what all the replicas reserve when there are the most of them."""
     shared = map(_for_shared_deployments(configs).sizing, ("Ingress", "Postprocess"))
-    sizings = *shared, *(config.sizing("Engine") for config in configs)
+    sizings = *shared, *(config.sizing(one) for config in configs for one in ("Engine", "Prefill"))
     return sum(sizing.most * sizing.cpus for sizing in sizings)
 
 
@@ -151,8 +154,8 @@ def engine_deployment(config: Config, name: str = "Engine") -> serve.Deployment:
 
 
 def _deployment(replica_class: type, config: Config, **options: Any) -> serve.Deployment:
-    name = replica_class.__name__
-    fewest, most, cpus = config.sizing(name)
+    name = options.setdefault("name", replica_class.__name__)
+    fewest, most, cpus = config.sizing(name.partition("-")[0])
     count: dict[str, Any] = {"num_replicas": fewest}
     if most > fewest:
         autoscaling = {
@@ -164,7 +167,6 @@ def _deployment(replica_class: type, config: Config, **options: Any) -> serve.De
             "downscale_delay_s": config.downscale_delay_s,
         }
         count = {"autoscaling_config": autoscaling}
-    options.setdefault("name", name)
     options.setdefault("ray_actor_options", {"num_cpus": cpus})
     return serve.deployment(
         replica_class,

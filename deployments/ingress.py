@@ -52,6 +52,7 @@ class Ingress:
         self,
         entries: list[ModelEntry],
         engines: list[DeploymentHandle],
+        prefills: list[DeploymentHandle | None],
         pool: DeploymentHandle | None,
         pool_id: str,
         server_folder: ServerFolder | None,
@@ -64,14 +65,18 @@ class Ingress:
             self._readers = Readers(self._setups)
             await self._readers.start()
             self._reporter = MetricsReporter(engines[0].app_name)
+            self._reporter.metrics_of(None).set("rayloom:replicas", 1, "Ingress")
             self._dispatchers = [
                 Dispatcher(
                     config,
                     DeploymentRef(handle, card.model_id),
                     None if card.embedding or pool is None else DeploymentRef(pool, pool_id),
                     self._reporter,
+                    None if prefill is None else DeploymentRef(prefill, card.model_id),
                 )
-                for (config, card, _), handle in zip(entries, engines, strict=True)
+                for (config, card, _), handle, prefill in zip(
+                    entries, engines, prefills, strict=True
+                )
             ]
             models = list(map(ServedModel, self._setups, self._dispatchers))
             self._api = Api(models, self._readers, self._reporter)
@@ -125,6 +130,7 @@ class Ingress:
             await self._send_last_spans()
         if hasattr(self, "_dispatchers"):
             await asyncio.gather(*(dispatcher.close() for dispatcher in self._dispatchers))
+            self._reporter.metrics_of(None).set("rayloom:replicas", 0, "Ingress")
             await self._reporter.close()
 
 

@@ -159,6 +159,10 @@ def _read_adapter(config: Config, module: LoraModule, shapes: dict[str, MatrixSh
 def _read_embedding_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     if config.takes_adapters or config.speculative_config:
         raise StartupError("a model that gives embeddings takes no LoRA and no speculative_config")
+    if config.prefill_replicas or config.kv_offloading_size:
+        raise StartupError(
+            "a model that gives embeddings has no KV for prefill_replicas or kv_offloading_size"
+        )
     recipe, tokenizer = read_recipe(config), load_tokenizer(config)
     vocab_size = recipe.source.get_text_config().vocab_size
     card = ModelCard(

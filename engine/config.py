@@ -160,6 +160,13 @@ class EngineConfig(BaseModel):
     num_gpu_blocks_override: int | None = Field(
         None, ge=1, description="The KV cache's size in blocks, on either device."
     )
+    kv_offloading_size: float | None = Field(
+        None,
+        ge=0,
+        allow_inf_nan=False,
+        description="GiB of host memory for KV that leaves the device, over all of an engine's "
+        "ranks. 0 keeps KV on the device alone. Default: for each rank, 1/16 of what is free.",
+    )
     enforce_eager: bool = Field(False, description="Launch kernels one by one, with no graphs.")
     gpu_kernels: Literal["auto", "triton", "torch"] = Field(
         "auto", description="auto takes each Triton kernel that agrees with its PyTorch reference."
@@ -201,6 +208,18 @@ class EngineConfig(BaseModel):
         if value not in ("auto", "fp8", others.data.get("dtype")):
             raise ValueError("must be auto, fp8, or the same as dtype")
         return value
+
+    @field_validator("kv_offloading_size")
+    @classmethod
+    def _needs_the_prefix_cache(cls, size: float | None, others: ValidationInfo) -> float | None:
+        if size and not others.data.get("enable_prefix_caching", True):
+            raise ValueError("needs enable_prefix_caching")
+        return size
+
+    @property
+    def has_host_tier(self) -> bool:
+        is_wanted = self.enable_prefix_caching and self.kv_offloading_size != 0
+        return is_wanted and self.runner != "pooling"
 
     @property
     def takes_adapters(self) -> bool:

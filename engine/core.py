@@ -10,6 +10,7 @@ from engine.embedding.executor import EmbeddingExecutor
 from engine.execution.executor import DeviceExecutor
 from engine.execution.startup.runner import start_runner
 from engine.messages import Abort, Batches, Embed, Generate, Survivors, VisionSpec
+from engine.scheduling.fetches import Fetch
 from engine.scheduling.planning.builder import ScheduledStep
 from engine.scheduling.scheduler import Scheduler
 from engine.sharding.ranks import ALONE, Ranks
@@ -74,15 +75,17 @@ class Engine:
         scheduler = self.scheduler
         stalled = self._stalled and not any(wait.is_busy for wait in scheduler.lifecycle.waits)
         has_work = scheduler.sequences or self._in_flight or self._unmasked
-        return (stalled or not has_work) and not scheduler.kv.moves.unfinished
+        return (stalled or not has_work) and not scheduler.kv.moves.is_busy
 
-    def receive(self, message: Generate | Embed | Abort | Survivors) -> Batches:
+    def receive(self, message: Generate | Embed | Abort | Survivors | Fetch) -> Batches:
         self._stalled = False
         batches: Batches = {}
         if isinstance(message, Abort):
             batches = self.scheduler.abort(message.sequence_ids)
         elif isinstance(message, Survivors):
             self.scheduler.searches.keep(message)
+        elif isinstance(message, Fetch):
+            self.scheduler.lifecycle.fetches.finish(message)
         elif isinstance(message, Embed):
             for one in message.inputs():
                 self.scheduler.add(one)

@@ -164,6 +164,9 @@ class Generate:
     is_timed: bool = False
     # Whether it is one input of an `Embed`, which ends with its prefill.
     is_embedding: bool = False
+    # The addresses of an engine that has more of its KV, and of one that is to compute the rest.
+    kv_source: int | None = None
+    prefill_engine: int | None = None
 
     @property
     def owner(self) -> int:

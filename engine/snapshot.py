@@ -2,7 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+# Where a prefix's KV comes from. "engine" is another engine, and "prefill" one that computes it.
+Tier = Literal["device", "host", "store", "engine", "prefill"]
+
+
+class PrefixLoad(NamedTuple):
+    tier: Tier
+    tokens: int
+    seconds: float
 
 
 class EngineCapacity(NamedTuple):
@@ -24,6 +33,7 @@ class EngineSummary:
     max_model_len: int
     kv_tokens: int = 0
     full_length_requests: int = 0
+    host_tier_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,6 +57,8 @@ class EngineSnapshot:
     # How many engines the running and waiting work would fill: by slots, beams or KV blocks,
     # whichever is most.
     demand: float
+    # The tokens of prompts that are still to be computed or loaded.
+    queued_tokens: int
     # Totals since the engine started.
     counters: Mapping[str, int]
     # Of the sequences that have ended since the snapshot before this one.

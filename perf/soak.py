@@ -11,17 +11,18 @@ import time
 from collections import Counter
 from itertools import cycle, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import psutil
 
+from engine.snapshot import Tier
 from harness.engine.driving import random_prompts
 from harness.models.text import SERVABLE_VOCABULARY, save_servable
 from harness.serving.cluster import TITLES, Cluster
 from harness.serving.load import Outcome, completion, in_background, run_users
 from harness.serving.server import wait_until
 
-KILLS, REQUESTS, USERS = 24, 10_000, 12
+KILLS, REQUESTS, USERS = 30, 10_000, 12
 # Those of one entry are killed at once.
 VICTIMS = [
     ["engine actor"],
@@ -34,17 +35,25 @@ VICTIMS = [
     ["controller"],
     ["controller", "engine actor"],
     ["engine actor", "pool actor"],
+    ["store"],
+    ["prefill actor"],
+    ["store", "prefill actor", "engine actor"],
     ["controller", "ingress"],
     ["ingress", "engine replica"],
 ]
 WATCHED = ["engine actor", "pool actor", "ingress", "ledger"]
 MOST_GROWTH = 1.05
+# So small that the mixed requests overflow each tier.
+TIERS = {"num_gpu_blocks_override": 400, "kv_offloading_size": 2**-8, "kv_store_size": 2**-6}
+SPLIT = {"prefill_replicas": 1, "prefill_min_tokens": 200}
 
 
 def mixed_bodies(rng: random.Random) -> list[dict]:
     bodies = []
     for number in range(250):
-        prompt = rng.choices(range(20, SERVABLE_VOCABULARY), k=rng.randint(1, 80))
+        prompt = rng.choices(
+            range(20, SERVABLE_VOCABULARY), k=rng.randint(1, rng.choice([80, 80, 600]))
+        )
         fields = {"stream": rng.random() < 0.8, "user": str(number)}
         if rng.random() < 0.2:
             fields |= {"use_beam_search": True, "n": rng.choice([2, 4, 8]), "ignore_eos": False}
@@ -126,6 +135,12 @@ def verdict(outcome: Outcome, expected: dict[str, tuple], kills: list[Kill]) -> 
     return "right, at a later node" if outcome.earlier else "right"
 
 
+def own_memory(process: psutil.Process) -> int:
+    """Without the object store, of which a process comes to map all. Its objects are counted."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return process.memory_info().rss - 1024 * int(status.partition("RssShmem:")[2].split()[0])
+
+
 def accepted(outcomes: list[Outcome]) -> int:
     return sum(one.status == 200 for one in outcomes)
 
@@ -136,7 +151,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Cluster(show_log=False) as cluster:
         replicas = {f"{name}_replicas": 2 for name in ("ingress", "engine", "postprocess")}
         model = save_servable(Path(folder)).name
-        cluster.start(engine_nodes=2, model=model, dtype="float32", **replicas)
+        cluster.start(engine_nodes=2, model=model, dtype="float32", **replicas, **TIERS, **SPLIT)
         wait_for_the_healing(cluster)
         expected = {one.body["user"]: one.answer for one in run_users(cluster.url, bodies, 1)}
         run_users(cluster.url, bodies * 4, USERS)
@@ -146,7 +161,7 @@ def main() -> None:
         time.sleep(3)
         objects = cluster.ask_probe("objects_of_actors")
         memory = {
-            (kind, process): process.memory_info().rss
+            (kind, process): own_memory(process)
             for kind in WATCHED
             for process in cluster.processes(kind)
         }
@@ -161,7 +176,7 @@ def main() -> None:
         with in_background(cluster.urls, traffic, USERS, pause_s=0.05) as outcomes:
             for kinds in islice(cycle(VICTIMS), KILLS):
                 kills.append(kill_and_heal(cluster, kinds))
-                sizes = [f"{one.memory_info().rss >> 20}" for _, one in memory if one.is_running()]
+                sizes = [f"{own_memory(one) >> 20}" for _, one in memory if one.is_running()]
                 print(f"killed: {kinds}; {dict(judge())}; MiB:", *sizes, flush=True)
             # The deadline is for each hundred, so that it catches a stall on any machine.
             for count in range(100, REQUESTS + 1, 100):
@@ -171,8 +186,10 @@ def main() -> None:
         print(dict(verdicts), "recoveries:", cluster.metric("rayloom:recoveries_total"))
         cluster.wait_until_idle(60)
         wait_until(lambda: not cluster.total("unclaimed") + cluster.metric("rayloom:open_requests"))
+        hits = {tier: cluster.metric("rayloom:kv_hits_total", tier=tier) for tier in get_args(Tier)}
+        print("tokens from each tier:", hits)
         growth = {
-            kind: process.memory_info().rss / before
+            kind: own_memory(process) / before
             for (kind, process), before in memory.items()
             if process.is_running()
         }
@@ -184,6 +201,7 @@ def main() -> None:
         )
         wait_until(lambda: cluster.ask_probe("objects_of_actors") <= objects, 30)
         assert not any(name.startswith("FAILED") for name in verdicts)
+        assert all(hits.values())
         assert growth.keys() == set(WATCHED)
         assert max(growth.values()) < MOST_GROWTH
 

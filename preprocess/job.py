@@ -24,13 +24,6 @@ class Prompt:
     # What each of its choices starts with.
     echo: str = ""
 
-    def fingerprint(self) -> TokenIds:
-        """The token ids, changed so that prompts with different images differ."""
-        marked = self.token_ids.copy() if self.images else self.token_ids
-        for image in self.images:
-            marked[list(image.starts)] = [int.from_bytes(one[:3]) for one in image.hashes]
-        return marked
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 
-from deployments.config.replicas import EngineReplicaConfig, PoolConfig
+from deployments.config.replicas import EngineReplicaConfig, PoolConfig, StoreConfig
 from deployments.from_vllm.settings import in_our_terms
 from engine.config import StartupError
 from engine.container import usable_cores
@@ -157,7 +157,7 @@ class ModelConfig(ModelLimits, PreprocessConfig, EngineReplicaConfig):
         return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
 
 
-class Config(HttpLimits, PoolConfig, ModelConfig):
+class Config(HttpLimits, StoreConfig, PoolConfig, ModelConfig):
     """Every key, as it holds for one model. `models.py` makes one of these for each."""
 
     api_key: list[SecretStr] = Field(
@@ -185,7 +185,9 @@ class Config(HttpLimits, PoolConfig, ModelConfig):
         25, ge=0, description="How long open requests may go on after a signal to stop."
     )
 
-    @field_validator("ingress_max_replicas", "engine_max_replicas", "postprocess_max_replicas")
+    @field_validator(
+        *(f"{one}_max_replicas" for one in ("ingress", "engine", "prefill", "postprocess"))
+    )
     @classmethod
     def _not_under_the_fewest(cls, most: int | None, info: ValidationInfo) -> int | None:
         fewest_key = str(info.field_name).replace("_max", "")
@@ -235,15 +237,15 @@ class Config(HttpLimits, PoolConfig, ModelConfig):
         return kind.model_construct(self.model_fields_set & values.keys(), **values)
 
     def sizing(self, deployment: str) -> Sizing:
-        fewest, most, cpus = (
-            getattr(self, f"{deployment.lower()}_{key}")
-            for key in ("replicas", "max_replicas", "cpus")
-        )
+        name = deployment.lower()
+        fewest, most = getattr(self, f"{name}_replicas"), getattr(self, f"{name}_max_replicas")
+        is_engine = deployment in ("Engine", "Prefill")
+        cpus = self.engine_cpus if is_engine else getattr(self, f"{name}_cpus")
         if fewest is None:
             # One GPU can keep several of these busy, while a CPU engine needs the cores itself.
             share = min(usable_cores(), _MOST_CORES_FOR_TEXT) // _CORES_PER_REPLICA[deployment]
             fewest = max(share, 1) if self.device == "cuda" and most is None else 1
-        if deployment == "Engine" and self.tensor_parallel_size > 1:
+        if is_engine and self.tensor_parallel_size > 1:
             cpus = self.tensor_parallel_size * self.rank_resources["CPU"]
         return Sizing(fewest, most or fewest, cpus)
 

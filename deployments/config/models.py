@@ -44,10 +44,10 @@ def _with_distinct_adapters(configs: list[Config]) -> list[Config]:
     return configs
 
 
-def engine_name(config: Config, among: Sequence[Config]) -> str:
+def engine_name(config: Config, among: Sequence[Config], role: str = "Engine") -> str:
     """Names the Serve deployment that runs this model."""
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", config.model_names[0]).strip("-")
-    return "Engine" if len(among) == 1 else f"Engine-{name}"
+    return role if len(among) == 1 else f"{role}-{name}"
 
 
 def with_limits(configs: Sequence[Config], limits: Any) -> list[Config]:

@@ -6,25 +6,25 @@ import pickle
 import threading
 import time
 import zlib
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import ray
 
 from deployments.config.replicas import EngineReplicaConfig
+from deployments.engines.cache import EngineCache, Membership
 from deployments.engines.log_lines import TRAFFIC_PERIOD_S, ModelLabel, summary_lines, traffic_line
 from deployments.engines.rank import RankPlacement, start_rank
 from deployments.garbage import collection_paused
+from deployments.kv.store import Parcel
 from deployments.log import log
 from deployments.transport.endpoint import ActorStatus, Endpoint, HolderStatus
 from deployments.transport.link import inline
-from deployments.transport.routing import PREFIXES_REMEMBERED, Backlog, RememberPrefixes
+from deployments.transport.routing import Backlog
 from engine.constraints.lanes import ENGINE_STACK_BYTES, stacks_of
 from engine.messages import (
     Abort,
@@ -36,6 +36,7 @@ from engine.messages import (
     VectorBatch,
     VisionSpec,
 )
+from engine.scheduling.fetches import NOWHERE, Ask, Fetch, Offer
 from engine.snapshot import EngineSnapshot
 
 if TYPE_CHECKING:
@@ -67,7 +68,9 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
     """
 
     deployment = "Engine"
+    _counts_requests = True
     _engine: "core.Engine"
+    _cache: EngineCache
 
     def __init__(
         self,
@@ -77,8 +80,10 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         vision: VisionSpec | None,
         packed_tokens: bytes,
         placement: RankPlacement,
+        member: Membership,
     ) -> None:
         super().__init__()
+        self._address, self._member = address, member
         self._config, self._label = config, label
         self._start_engine = partial(
             start_rank, config, 0, placement, partial(_start_engine, config, vision, packed_tokens)
@@ -87,8 +92,7 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         self._failure: BaseException | None = None
         self._step_began: float | None = None
         self._stored_batches = self._inline_batches = 0
-        self._prefix_hashes: deque[int] = deque(maxlen=PREFIXES_REMEMBERED)
-        self._num_hashes_told = 0
+        self._handing_over: asyncio.Task[None] | None = None
         self._trial_holder: int | None = None
 
     async def start(self) -> None:
@@ -98,6 +102,7 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         with stacks_of(ENGINE_STACK_BYTES):
             threading.Thread(target=self._run, args=(loop, warm), name="steps", daemon=True).start()
         await asyncio.wrap_future(warm)
+        self._join_cluster()
         seconds = time.monotonic() - began
         log.info("%s", summary_lines(self._label, os.getpid(), self._engine.summary, seconds))
         if not self._config.disable_log_stats:
@@ -112,19 +117,27 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         if began is not None and time.monotonic() - began > limit:
             raise TimeoutError(f"a step has run for more than {limit} s")
 
-    async def deliver(
-        self, messages: list[Generate | Embed | Abort | Survivors | RememberPrefixes]
-    ) -> None:
+    async def deliver(self, messages: list[Generate | Embed | Abort | Survivors]) -> None:
         commands: list[_Command] = []
         for message in messages:
-            if isinstance(message, RememberPrefixes):
-                self._prefix_hashes += message.prefix_hashes
-                self._num_hashes_told += len(message.prefix_hashes)
-            else:
-                if isinstance(message, Generate) and message.images:
-                    message = await _with_pixels(message)
-                commands.append(partial(self._engine.receive, message))
+            if isinstance(message, Generate) and message.images:
+                message = await _with_pixels(message)
+            commands.append(partial(self._engine.receive, message))
         self._commands.put(commands)
+
+    async def offer(self, messages: list[Generate | Abort], asks: list[Ask]) -> list[Offer]:
+        """To another engine. Its messages are of prompts that it wants computed here."""
+        self._commands.put([partial(self._engine.receive, message) for message in messages])
+        fetches = self._engine.scheduler.lifecycle.fetches
+        return await self._on_engine(lambda: list(map(fetches.offer, asks)))
+
+    async def read(self, format: bytes, run: list[bytes]) -> list[Parcel]:
+        return await self._cache.read(format, run)
+
+    async def drain(self) -> bool:
+        await self.check_health()
+        self._handing_over = self._handing_over or asyncio.create_task(self._hand_over())
+        return await super().drain() and self._handing_over.done()
 
     async def fetch(self, receiver: int) -> "bytes | ray.ObjectRef":
         if not (posted := await self._take(receiver)):
@@ -148,6 +161,33 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         batches = {"stored_batches": self._stored_batches, "inline_batches": self._inline_batches}
         return await super().stats() | self._engine.snapshot.stats() | batches
 
+    def _join_cluster(self) -> None:
+        def on_fetched(fetch: Fetch) -> None:
+            self._commands.put([partial(self._engine.receive, fetch)])
+
+        self._cache = EngineCache(
+            self._address, self._member, self._engine, self._on_engine, on_fetched, self._metrics
+        )
+
+    async def _on_engine(self, function: Callable[[], Any]) -> Any:
+        """Call it on the engine's thread. Gives its result once the moves so far are over."""
+        result: Future[Any] = Future()
+        result.set_running_or_notify_cancel()
+
+        def command() -> Batches:
+            self._engine.scheduler.kv.moves.when_finished(partial(result.set_result, function()))
+            return {}
+
+        self._commands.put([command])
+        return await asyncio.wrap_future(result)
+
+    async def _hand_over(self) -> None:
+        """Until the store has its cache, other engines can fetch from this one."""
+        await self._cache.hand_over()
+        while self._holds:  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
+        await self._cache.hand_over()
+
     async def _log_traffic_forever(self) -> None:
         while True:
             before, began = self._engine.snapshot, time.monotonic()
@@ -158,14 +198,16 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
     def _has_news(self, status: HolderStatus) -> bool:
         return (
             status.has_suspects
-            or status.num_hashes_heard < self._num_hashes_told
+            or (status.has_choice and status.contents_version < self._cache.contents().version)
             or super()._has_news(status)
         )
 
     def _report(self, status: HolderStatus) -> ActorStatus:
         snapshot = self._engine.snapshot
         stats = snapshot.stats()
-        for stat, name in _METRIC_OF_STAT.items():
+        self._cache.set_metrics(with_hits=self._counts_requests)
+        self._metrics.set("rayloom:queued_prompt_tokens", snapshot.queued_tokens, self.deployment)
+        for stat, name in _METRIC_OF_STAT.items() if self._counts_requests else ():
             self._metrics.set(name, stats.get(stat, 0))
         for part in self._engine.fallbacks:
             self._metrics.set("rayloom:engine_fallbacks", 1, part)
@@ -173,31 +215,37 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         asking = [key for key, hold in self._holds.items() if hold.status.has_suspects]
         if self._trial_holder not in asking:
             self._trial_holder = next(iter(asking), None)
-        unheard = islice(
-            reversed(self._prefix_hashes), self._num_hashes_told - status.num_hashes_heard
-        )
-        others = Backlog()
+        others, queued_tokens = Backlog(), 0
         for holder in self._holds.keys() - {status.holder}:
             others.update(self._holds[holder].status.backlog)
+            queued_tokens += self._holds[holder].status.queued_tokens
         return replace(
             super()._report(status),
             backlog_of_others=others,
             num_slots=snapshot.max_sequences,
             capacity=snapshot.capacity,
             may_try_suspects=status.holder == self._trial_holder,
-            prefix_hashes=tuple(unheard)[::-1],
-            num_hashes_told=self._num_hashes_told,
+            queued_tokens_of_others=queued_tokens,
+            contents=self._cache.contents().since(status.contents_version),
+            short_context=self._engine.scheduler.limits.short_context,
+            has_pages_to_give=self._cache.has_pages_to_give,
         )
 
     def _forget(self, receiver: int) -> None:
         self._commands.put([partial(self._engine.abort_destination, receiver)])
 
+    def _sweep(self, before: float) -> None:
+        super()._sweep(before)
+        # Or the journal would grow while no ingress asks.
+        self._cache.contents()
+
     def _post(self, batches: Batches, snapshot: EngineSnapshot) -> None:
         for destination, batch in batches.items():
-            self._mailboxes[destination].put((time.monotonic(), batch))
+            if destination != NOWHERE:
+                self._mailboxes[destination].put((time.monotonic(), batch))
         # A sequence ends only with a batch, so no snapshot that has timings is missed here.
         metrics = self._metrics
-        for timing in snapshot.timings:
+        for timing in snapshot.timings if self._counts_requests else ():
             metrics.observe("vllm:request_queue_time_seconds", timing.queue)
             metrics.observe("vllm:request_prefill_time_seconds", timing.prefill)
             metrics.observe("vllm:request_decode_time_seconds", timing.decode)
@@ -227,6 +275,16 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
             if batches := command():
                 loop.call_soon_threadsafe(self._post, batches, self._engine.snapshot)
         self._step_began = None
+
+
+class PrefillActor(EngineActor):
+    """Its requests come from the other engines, which count them."""
+
+    deployment = "Prefill"
+    _counts_requests = False
+
+    async def load(self) -> float:
+        return self._engine.snapshot.queued_tokens / self._config.prefill_target_tokens
 
 
 async def _with_pixels(request: Generate) -> Generate:

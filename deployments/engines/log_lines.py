@@ -29,6 +29,8 @@ def summary_lines(label: ModelLabel, pid: int, summary: EngineSummary, seconds: 
         fitting = summary.full_length_requests
         requests = f"{fitting:,} request{'s' * (fitting != 1)}"
         rows["KV cache"] = f"{summary.kv_tokens:,} tokens, enough for {requests} of {context}"
+    if summary.host_tier_bytes:
+        rows["KV on host"] = gib(summary.host_tier_bytes)
     if label.tool_format:
         rows["Tool calls"] = label.tool_format
     heading = f"Engine {pid} of {label.name} is ready after {seconds:.0f} s."

@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig
 from deployments.garbage import collect_rarely, collection_paused
+from deployments.kv.parcels import PageArray, write_pages
 from deployments.log import log
 from engine.container import usable_cores
 from engine.messages import VisionSpec
+from engine.scheduling.kv.pages import Pages
 
 if TYPE_CHECKING:
     from engine.execution.executor import Follower
@@ -84,12 +86,14 @@ def _cpu_threads(config: EngineReplicaConfig) -> int:
     cores = usable_cores()
     # A machine that can afford it leaves two cores to the text work.
     usable = cores - 2 if cores > _FEW_CORES else cores
-    ranks = (config.engine_max_replicas or config.engine_replicas) * config.tensor_parallel_size
+    ranks = config.most_engines * config.tensor_parallel_size
     return config.engine_threads or max(usable // ranks, 1)
 
 
 class FollowerActor:
-    """Its plans come through `torch.distributed`. Ray only starts it, checks it and ends it."""
+    """Its plans come through `torch.distributed`. Ray starts, checks and ends it, and carries
+    the pages that leave or join its host memory.
+    """
 
     _failure: BaseException | None = None
 
@@ -119,6 +123,7 @@ class FollowerActor:
             except BaseException as error:
                 warm.set_exception(error)
                 return
+            self._pages = follower.runner.host_pages.arrays
             warm.set_result(None)
             try:
                 follower.follow()
@@ -129,6 +134,14 @@ class FollowerActor:
         threading.Thread(target=run, name="steps", daemon=True).start()
         await asyncio.wrap_future(warm)
         collect_rarely()
+
+    async def read_pages(self, of_states: bool, pages: Pages) -> PageArray:
+        return await asyncio.to_thread(self._pages[of_states].__getitem__, pages)
+
+    async def write_pages(
+        self, of_states: bool, pages: Pages, part: PageArray, rows: list[int]
+    ) -> None:
+        await asyncio.to_thread(write_pages, self._pages[of_states], pages, part, rows)
 
     async def check_health(self) -> None:
         if self._failure is not None:

@@ -1,4 +1,4 @@
-"""A replica of `Engine`. It hosts an actor for each rank, and they live and die together."""
+"""A replica of `Engine` or `Prefill`. It hosts an actor for each rank, and they die together."""
 
 import asyncio
 import tempfile
@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray import serve
 from ray.exceptions import RayError
 from ray.util import get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig
-from deployments.engines.actor import EngineActor
+from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig, StoreConfig
+from deployments.engines.actor import EngineActor, PrefillActor
+from deployments.engines.cache import Membership
 from deployments.engines.log_lines import ModelLabel
 from deployments.engines.rank import FollowerActor, RankPlacement, reserved_gpus
 from deployments.failed_start import reporting_failure
@@ -27,6 +29,7 @@ class Engine(ActorHost):
     async def __init__(  # type: ignore[misc]
         self,
         config: EngineReplicaConfig,
+        store: StoreConfig,
         model_id: str,
         digests: Mapping[str, str],
         label: ModelLabel,
@@ -40,9 +43,19 @@ class Engine(ActorHost):
             with reporting_failure(server_folder):
                 await asyncio.to_thread(refuse_changed_files, digests)
                 placement = await self._place_ranks(config, server_folder)
+                context = serve.get_replica_context()
+                actor = PrefillActor if context.deployment.startswith("Prefill") else EngineActor
+                member = Membership(context.app_name, model_id, store, self._followers)
                 await asyncio.gather(
                     self._launch(
-                        model_id, EngineActor, config, label, vision, packed_tokens, placement
+                        model_id,
+                        actor,
+                        config,
+                        label,
+                        vision,
+                        packed_tokens,
+                        placement,
+                        member,
                     ),
                     *(
                         follower.start.remote(config, vision, rank, placement)

@@ -185,7 +185,7 @@ _LACKS: dict[str, dict[str, Any]] = {
         "swa_bounded_replay": _EITHER,
         "disable_hybrid_kv_cache_manager": _EITHER,
     },
-    "Rayloom cannot offload weights or KV to the host": {
+    "Rayloom cannot offload weights to the host": {
         "cpu_offload_gb": 0,
         "cpu_offload_params": [],
         "offload_backend": "auto",
@@ -193,7 +193,8 @@ _LACKS: dict[str, dict[str, Any]] = {
         "offload_num_in_group": 1,
         "offload_prefetch_step": 1,
         "offload_params": [],
-        "kv_offloading_size": 0,
+    },
+    "KV is offloaded only to host memory and to the cluster's own store": {
         "kv_offloading_backend": "native",
     },
     "Rayloom cannot pass KV or embeddings between servers": {
@@ -412,7 +413,7 @@ IMPLYING = {
 # These are taken at any value, with a note that says why they change nothing.
 WITHOUT_EFFECT = {
     "seed": "only a request's own seed makes it repeatable",
-    "swap_space": "a preempted sequence is computed again",
+    "swap_space": "kv_offloading_size sets the host memory for KV",
     "max_cpu_loras": "an adapter is read from its file when it is swapped in",
     "max_seq_len_to_capture": "graphs serve any length",
     "log_level": "the log has no level to choose",

@@ -53,7 +53,7 @@ def _serve(configs: Sequence[Config], listener: Listener, server_folder: ServerF
     # This machine is the whole cluster, so a GPU that it lacks can be refused at once.
     configs = [one.model_copy(update={"device": choose_device(one).type}) for one in configs]
     gpus = sum(
-        config.sizing("Engine").most * config.engine_gpus * config.tensor_parallel_size
+        config.most_engines * config.engine_gpus * config.tensor_parallel_size
         for config in configs
         if config.device == "cuda"
     )
@@ -141,7 +141,7 @@ def _can_answer(deployments: "dict[str, serve.schema.DeploymentStatusOverview]")
     """One model with an engine is enough."""
     alive = {name: _has_a_replica(status) for name, status in deployments.items()}
     shared = [alive.pop(name) for name in ("Ingress", "Postprocess") if name in alive]
-    return all(shared) and any(alive.values())
+    return all(shared) and any(alive[name] for name in alive if name.startswith("Engine"))
 
 
 def _has_a_replica(deployment: "serve.schema.DeploymentStatusOverview") -> bool:

@@ -5,8 +5,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from typing import Any, Literal, NamedTuple
 
-# A metric's name, and then its label's value or, in a histogram, a bucket's index or SUM.
-Key = tuple[str, str | int]
+# A metric's name, and then its label's value or, in a histogram, a bucket's index or SUM. A
+# histogram with a label has a pair of the two.
+Part = str | int | tuple[str, str | int]
+Key = tuple[str, Part]
 SUM = "sum"
 # A key with the name of its model, or with None if it is of the whole app.
 ModelKey = tuple[str | None, Key]
@@ -23,8 +25,8 @@ def _bounds(steps: tuple[float, ...], decades: range) -> tuple[float, ...]:
     return tuple(float(f"{step}e{decade}") for decade in decades for step in steps)
 
 
-def _seconds(meaning: str) -> Metric:
-    return Metric("histogram", meaning, bounds=_bounds((1, 1.5, 2.5, 5, 7.5), range(-3, 4)))
+def _seconds(meaning: str, label: str | None = None) -> Metric:
+    return Metric("histogram", meaning, label, _bounds((1, 1.5, 2.5, 5, 7.5), range(-3, 4)))
 
 
 def _tokens(meaning: str) -> Metric:
@@ -58,6 +60,19 @@ METRICS = {
     "rayloom:open_requests": Metric("gauge", "HTTP requests being answered."),
     "rayloom:kv_blocks": Metric("gauge", "KV blocks in all engines."),
     "rayloom:kv_blocks_used": Metric("gauge", "KV blocks that running choices hold."),
+    "rayloom:kv_hits": Metric("counter", "Tokens whose KV came from each tier.", "tier"),
+    "rayloom:kv_load_seconds": _seconds("How long a choice waited for a tier's KV.", "tier"),
+    "rayloom:kv_read_bytes": Metric("counter", "KV copied from each tier.", "tier"),
+    "rayloom:kv_written_bytes": Metric("counter", "KV copied to each tier.", "tier"),
+    "rayloom:kv_tier_bytes": Metric("gauge", "The KV that each tier holds.", "tier"),
+    "rayloom:kv_tier_capacity_bytes": Metric("gauge", "The size of each tier.", "tier"),
+    "rayloom:recomputed_tokens": Metric(
+        "histogram",
+        "What a choice that moved or was preempted computed again.",
+        "cause",
+        tuple(4**power for power in range(10)),
+    ),
+    "rayloom:queued_prompt_tokens": Metric("gauge", "Those not yet computed.", "deployment"),
     "rayloom:engine_fallbacks": Metric(
         "gauge", "Engines that do without a GPU kernel, or without graphs, as it failed.", "part"
     ),
@@ -100,9 +115,10 @@ class MetricValues:
     def set(self, name: str, value: float, label: str = "") -> None:
         (self._levels if METRICS[name].kind == "gauge" else self._counts)[name, label] = value
 
-    def observe(self, name: str, value: float) -> None:
-        self._counts[name, bisect_left(METRICS[name].bounds, value)] += 1
-        self._counts[name, SUM] += value
+    def observe(self, name: str, value: float, label: str = "") -> None:
+        bucket = bisect_left(METRICS[name].bounds, value)
+        self._counts[name, (label, bucket) if label else bucket] += 1
+        self._counts[name, (label, SUM) if label else SUM] += value
 
     def snapshot(self) -> MetricsSnapshot:
         return MetricsSnapshot(time.monotonic(), dict(self._counts), self._levels.copy())

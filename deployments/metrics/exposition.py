@@ -8,7 +8,7 @@ from prometheus_client import Metric as MetricFamily
 from prometheus_client import generate_latest
 from prometheus_client.registry import Collector
 
-from deployments.metrics.catalogue import METRICS, OF_THE_WHOLE_APP, SUM, Metric, ModelKey
+from deployments.metrics.catalogue import METRICS, OF_THE_WHOLE_APP, SUM, Metric, ModelKey, Part
 
 
 def render(totals: Mapping[ModelKey, float], model_names: Sequence[str]) -> bytes:
@@ -21,7 +21,7 @@ class _Totals(Collector):
         # What belongs to no one model has the only model's name, or else an empty one.
         self._app_name = model_names[0] if len(model_names) == 1 else ""
         # Values are kept by metric and model, and then by the rest of the key.
-        self._values: dict[tuple[str, str], Counter[str | int]] = defaultdict(Counter)
+        self._values: dict[tuple[str, str], Counter[Part]] = defaultdict(Counter)
         for (model, (name, part)), value in totals.items():
             self._values[name, model or self._app_name].update({part: value})
         for model in model_names:
@@ -40,20 +40,19 @@ class _Totals(Collector):
             yield family
 
 
-def _add_samples(
-    family: MetricFamily, metric: Metric, model: str, values: Counter[str | int]
-) -> None:
+def _add_samples(family: MetricFamily, metric: Metric, model: str, values: Counter[Part]) -> None:
     # vLLM's dashboards expect an engine label. All of a model's engines report as engine 0.
     name, labels = family.name, {"model_name": model, "engine": "0"}
-    if metric.kind == "histogram":
+    counted = (part[0] if isinstance(part, tuple) else str(part) for part in values)
+    for label in dict.fromkeys(counted) if metric.label else [""]:
+        own = labels | ({metric.label: label} if metric.label else {})
+        if metric.kind != "histogram":
+            family.add_sample(name + "_total" * (metric.kind == "counter"), own, values[label])
+            continue
         edges = [*map(str, metric.bounds), "+Inf"]
-        counts = list(accumulate(values[index] for index in range(len(edges))))
-        for edge, count in zip(edges, counts, strict=True):
-            family.add_sample(f"{name}_bucket", labels | {"le": edge}, count)
-        family.add_sample(f"{name}_count", labels, counts[-1])
-        family.add_sample(f"{name}_sum", labels, values[SUM])
-        return
-    sample = f"{name}_total" if metric.kind == "counter" else name
-    for part in values if metric.label else [""]:
-        extra = {metric.label: str(part)} if metric.label else {}
-        family.add_sample(sample, labels | extra, values[part])
+        parts: list[str | int] = [*range(len(edges)), SUM]
+        *counts, total = (values[(label, part) if label else part] for part in parts)
+        for edge, count in zip(edges, accumulate(counts), strict=True):
+            family.add_sample(f"{name}_bucket", own | {"le": edge}, count)
+        family.add_sample(f"{name}_count", own, sum(counts))
+        family.add_sample(f"{name}_sum", own, total)

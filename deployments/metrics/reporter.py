@@ -1,4 +1,4 @@
-"""The actor that adds up an app's metrics, and each ingress replica's line to it."""
+"""The actor that adds up an app's metrics, and the line to it from an ingress or the KV store."""
 
 import asyncio
 import contextlib
@@ -21,13 +21,24 @@ _PERIOD_S = 1.0
 _PATIENCE_S = 10.0
 
 
+class Abandonment:
+    """Ends a detached actor that nobody calls, as nothing else does when the app is deleted."""
+
+    _end: asyncio.TimerHandle | None = None
+
+    def put_off(self) -> None:
+        if self._end is not None:
+            self._end.cancel()
+        self._end = asyncio.get_running_loop().call_later(_ABANDONED_S, _end_this_actor)
+
+
 class Ledger:
     """It outlives the replicas, so that no total falls when one ends. No request depends on it."""
 
     def __init__(self) -> None:
         self._latest: dict[int, tuple[float, MetricsSnapshot]] = {}
         self._of_the_gone: Counter[ModelKey] = Counter()
-        self._farewell: asyncio.TimerHandle | None = None
+        self._abandonment = Abandonment()
 
     async def record(
         self, snapshots: dict[int, MetricsSnapshot], read: bool
@@ -39,11 +50,7 @@ class Ledger:
                 self._latest[source] = now, snapshot
         for source in [key for key, (heard, _) in self._latest.items() if now - heard > _GONE_S]:
             self._of_the_gone.update(self._latest.pop(source)[1].counts)
-
-        # It is detached, so nothing else ends it when the app is deleted.
-        if self._farewell is not None:
-            self._farewell.cancel()
-        self._farewell = asyncio.get_running_loop().call_later(_ABANDONED_S, _end_this_actor)
+        self._abandonment.put_off()
         return self._totals(now) if read else {}
 
     def _totals(self, now: float) -> dict[ModelKey, float]:
@@ -64,7 +71,6 @@ class MetricsReporter:
         self._app_name = app_name
         # Each model's values have the address that the ledger knows it by.
         self._metrics_by_model: dict[str | None, tuple[int, MetricValues]] = {}
-        self.metrics_of(None).set("rayloom:replicas", 1, "Ingress")
         self._unsent: dict[int, tuple[MetricsSnapshot, str | None]] = {}
         self._ledger: Any = None
         self._task = asyncio.create_task(self._report_forever())
@@ -93,7 +99,6 @@ class MetricsReporter:
 
     async def close(self) -> None:
         self._task.cancel()
-        self.metrics_of(None).set("rayloom:replicas", 0, "Ingress")
         if self._ledger is not None:
             await self.report()
 

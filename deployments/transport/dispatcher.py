@@ -28,6 +28,7 @@ from deployments.transport.failures import (
 from deployments.transport.generation import InFlightGeneration
 from deployments.transport.in_flight import Assignment, InFlightRequest
 from deployments.transport.replica_set import DeploymentRef, ReplicaLink, ReplicaSet
+from deployments.transport.routing import Needs
 from engine.messages import VectorBatch
 from engine.snapshot import EngineCapacity
 from postprocess.messages import Delta, FinishReason
@@ -55,6 +56,7 @@ class Dispatcher:
         engines: DeploymentRef,
         pool: DeploymentRef | None,
         reporter: MetricsReporter,
+        prefills: DeploymentRef | None = None,
     ) -> None:
         """A model that gives embeddings needs no pool."""
         self.config = config
@@ -62,6 +64,7 @@ class Dispatcher:
         self._metrics = reporter.metrics_of(config.model_names[0])
         self._engines = ReplicaSet(engines, self, None if pool else self._take_vectors)
         self._pool = pool and ReplicaSet(pool, self, self._take_deltas)
+        self._prefills = prefills and ReplicaSet(prefills, self)
         self._request_of: dict[int, Any] = {}
         # These requests have had no actors since these times.
         self._stranded: dict[InFlightRequest[Any], float] = {}
@@ -82,6 +85,10 @@ class Dispatcher:
     @property
     def has_suspects(self) -> bool:
         return self._on_trial is not None or any(map(_is_suspect, self._stranded))
+
+    @property
+    def has_choice(self) -> bool:
+        return self._engines.count > 1 or self._prefills is not None
 
     async def wait_until_ready(self, patience_s: float) -> None:
         self._num_awaiting_readiness += 1
@@ -129,8 +136,7 @@ class Dispatcher:
                 self._strand(request, "postprocess", "Its postprocess actor was lost.")
 
     def on_report(self, replica: ReplicaLink, report: ActorStatus) -> None:
-        is_engine = replica in self._engines
-        model = self.config.model_names[0] if is_engine else None
+        model = None if self._pool and replica in self._pool else self.config.model_names[0]
         self._reporter.relay(replica.address, report.snapshot, model)
         if not self.ready:
             return
@@ -148,7 +154,11 @@ class Dispatcher:
     async def close(self) -> None:
         self._timekeeper.cancel()
         await asyncio.gather(
-            *(replicas.close() for replicas in (self._engines, self._pool) if replicas)
+            *(
+                replicas.close()
+                for replicas in (self._engines, self._prefills, self._pool)
+                if replicas
+            )
         )
 
     def _with_room(self, engines: list[ReplicaLink], sequences: int) -> list[ReplicaLink]:
@@ -162,14 +172,31 @@ class Dispatcher:
         self, request: InFlightRequest[Any], engines: list[ReplicaLink], pool: list[ReplicaLink]
     ) -> None:
         with_room = self._with_room(engines, request.load)
-        engine = self._engines.pick(with_room or engines, request.fingerprint())
-        assignment = Assignment(
-            self._next_id, engine, self._pool.pick(pool) if self._pool else None
+        config, needs = self.config, None
+        if self.has_choice:
+            needs = request.needs(config.block_size, engines[0].short_context)
+        engine, source, cached = self._engines.pick(
+            with_room or engines, needs, config.has_host_tier
         )
+        uncached, prefill = request.prompt_tokens - cached, None
+        if request.moved_from:
+            source, uncached = None if request.moved_from is engine else request.moved_from, 0
+        elif uncached >= config.prefill_min_tokens * request.num_prompts:
+            prefill = self._pick_prefill(needs)
+        for lender in filter(None, (source, prefill)):
+            request.borrow_from(lender)
+        request.queue_at(prefill or engine, uncached)
+        actor = self._pool.pick(pool).engine if self._pool else None
+        assignment = Assignment(self._next_id, engine, actor, source, prefill)
         self._next_id += request.num_ids
         self._request_of |= dict.fromkeys(request.start(assignment), request)
 
+    def _pick_prefill(self, needs: Needs | None) -> ReplicaLink | None:
+        ready = self._prefills.accepting() if self._prefills else []
+        return self._prefills.pick(ready, needs).engine if self._prefills and ready else None
+
     def _withdraw(self, request: InFlightRequest[Any]) -> None:
+        request.stop_waiting()
         for sequence_id in request.withdraw():
             del self._request_of[sequence_id]
         self._stranded.pop(request, None)
@@ -249,7 +276,11 @@ class Dispatcher:
             message = f"The request was given up after {request.losses} attempts. {detail}"
             self._fail(request, RetriesExhausted(message))
             return
+        assignment = request.assignment
         self._withdraw(request)
+        if assignment and cause != "engine" and self.config.has_host_tier:
+            request.borrow_from(assignment.engine)
+            request.moved_from = assignment.engine
         self._stranded[request] = time.monotonic()
         self._metrics.add("rayloom:recoveries", label=cause)
         log.warning("Request %s will go on elsewhere. %s", request.request_id, detail)

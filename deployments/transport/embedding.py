@@ -55,6 +55,7 @@ class InFlightEmbedding(InFlightRequest[VectorBatch]):
     def receive(self, batch: VectorBatch, now: float) -> None:
         """`batch` has this request's rows alone."""
         assert self.assignment is not None
+        self.stop_waiting()
         lengths, before = self._job.lengths[batch.indices].tolist(), self.load
         if (attempt := self.attempts[-1]).queue_s is None:
             attempt.queue_s = float(batch.queue_seconds.min())

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from deployments.garbage import collect_rarely
 from deployments.metrics.catalogue import MetricsSnapshot, MetricValues
+from deployments.transport.contents import Changes
 from deployments.transport.routing import Backlog
 from engine.snapshot import EngineCapacity
 
@@ -69,7 +70,10 @@ class HolderStatus:
     renewal: bool = False
     sequences: int = 0
     backlog: Backlog = field(default_factory=Backlog)
-    num_hashes_heard: int = 0
+    queued_tokens: int = 0
+    contents_version: int = 0
+    # Whether it has other engines to route to, and so wants news of the contents at once.
+    has_choice: bool = False
     has_suspects: bool = False
 
 
@@ -85,9 +89,13 @@ class ActorStatus:
     num_slots: int = 0
     capacity: EngineCapacity | None = None
     may_try_suspects: bool = False
-    # The prefix hashes that the holder has not heard, and the count of all so far.
-    prefix_hashes: tuple[int, ...] = ()
-    num_hashes_told: int = 0
+    queued_tokens_of_others: int = 0
+    # The prefix hashes and the adapters that it has gained and lost.
+    contents: Changes | None = None
+    # As in the engine's `Limits`, since prefix hashes depend on it.
+    short_context: int | None = None
+    # Whether it has a cache that it has not handed over yet.
+    has_pages_to_give: bool = False
 
 
 class _Hold(NamedTuple):

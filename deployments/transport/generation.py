@@ -6,8 +6,9 @@ from typing import Any
 
 from deployments.metrics.catalogue import MetricValues
 from deployments.transport.in_flight import Assignment, InFlightRequest
-from deployments.transport.routing import with_adapter, with_salt
-from engine.messages import Abort, Generate, TokenIds
+from deployments.transport.routing import Needs
+from engine.messages import Abort, Generate
+from engine.prefix_hashes import extend_prefix_hashes, root_hash
 from postprocess.messages import Close, Delta, Open, Update
 from preprocess.job import Job, Prompt
 
@@ -31,16 +32,20 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
     def __init__(self, request_id: str, job: Job, arrived_at: float, metrics: MetricValues) -> None:
         prompt_tokens = sum(len(one.token_ids) for one in job.prompts)
         super().__init__(request_id, prompt_tokens, arrived_at, metrics)
-        self.job, self.num_ids = job, job.sequences
+        self.job, self.num_ids, self.num_prompts = job, job.sequences, len(job.prompts)
         self.unfinished = {index: _ChoiceProgress() for index in range(job.sequences)}
 
     @property
     def load(self) -> int:
         return len(self.unfinished)
 
-    def fingerprint(self) -> TokenIds:
-        job = self.job
-        return with_adapter(with_salt(job.prompts[0].fingerprint(), job.salt), job.adapter)
+    def needs(self, block_size: int, short_context: int | None) -> Needs:
+        """Of its first prompt."""
+        job, prompt = self.job, self.job.prompts[0]
+        is_long = short_context is not None and len(prompt.token_ids) > short_context
+        root = root_hash(job.salt, job.adapter, is_long)
+        hashes = extend_prefix_hashes([], root, prompt.token_ids[:-1], prompt.images, block_size)
+        return Needs(hashes, block_size, [job.adapter.digest] if job.adapter else [])
 
     def start(self, assignment: Assignment) -> list[int]:
         """Each unfinished sequence goes on from its last delivered token.
@@ -101,6 +106,8 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
             self._inbox.wake()
 
     def _count_tokens(self, choice: _ChoiceProgress, token_ids: list[int], now: float) -> None:
+        if self._queued:
+            self.stop_waiting()
         if choice.delivered:
             self._metrics.observe("vllm:inter_token_latency_seconds", now - choice.last_at)
         else:
@@ -146,6 +153,8 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
             salt=job.salt,
             shared_owner=assignment.first_id,
             is_timed=job.is_timed,
+            kv_source=assignment.source.address if assignment.source else None,
+            prefill_engine=assignment.prefill.address if assignment.prefill else None,
         )
         opening = Open(
             first_id=first_id,

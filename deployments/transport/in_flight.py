@@ -9,7 +9,7 @@ from deployments.metrics.catalogue import MetricValues
 from deployments.transport.endpoint import Mailbox
 from deployments.transport.failures import Failure
 from deployments.transport.replica_set import ReplicaLink
-from engine.messages import TokenIds
+from deployments.transport.routing import Needs
 
 _Update = TypeVar("_Update")
 
@@ -22,6 +22,9 @@ class Assignment:
     engine: ReplicaLink
     # Embeddings have none, since they need no text work.
     pool: ReplicaLink | None
+    # The engine fetches the prefix that `source` has, and has `prefill` compute the rest.
+    source: ReplicaLink | None = None
+    prefill: ReplicaLink | None = None
 
 
 @dataclass(slots=True)
@@ -38,6 +41,7 @@ class Attempt:
 class InFlightRequest(Generic[_Update]):
     # Each attempt uses up so many sequence ids.
     num_ids: int
+    num_prompts = 1
 
     def __init__(
         self, request_id: str, prompt_tokens: int, arrived_at: float, metrics: MetricValues
@@ -49,6 +53,11 @@ class InFlightRequest(Generic[_Update]):
         self.first_output_at: float | None = None
         self.finish_reasons: set[str] = set()
         self.attempts: list[Attempt] = []
+        # The engine that it has been moved from, while that still has its KV.
+        self.moved_from: ReplicaLink | None = None
+        # Until its next output: where it has queued how many tokens, and whom it fetches from.
+        self._queued: tuple[ReplicaLink, int] | None = None
+        self._lenders: set[ReplicaLink] = set()
         self.losses = self.engine_losses = 0
         # This counts from when the reader last waited, since a burst is not the client's fault.
         self.buffered_bytes = 0
@@ -68,9 +77,25 @@ class InFlightRequest(Generic[_Update]):
         """Whether its reader has been given all that there will be."""
         return not (self.load or self._inbox.items)
 
-    def fingerprint(self) -> TokenIds | None:
-        """What an engine may have a cached prefix of."""
+    def needs(self, block_size: int, short_context: int | None) -> Needs | None:
         return None
+
+    def queue_at(self, engine: ReplicaLink, tokens: int) -> None:
+        self._queued = engine, tokens
+        engine.own_queued_tokens += tokens
+
+    def borrow_from(self, engine: ReplicaLink) -> None:
+        """If that engine is being removed, it waits."""
+        engine.num_borrowers += engine not in self._lenders
+        self._lenders.add(engine)
+
+    def stop_waiting(self) -> None:
+        """Undo `queue_at` and `borrow_from`."""
+        if self._queued:
+            self._queued[0].own_queued_tokens -= self._queued[1]
+        for engine in self._lenders:
+            engine.num_borrowers -= 1
+        self._queued, self._lenders, self.moved_from = None, set(), None
 
     def start(self, assignment: Assignment) -> list[int]:
         """Ask for what is left. Returns the ids under which it will come."""

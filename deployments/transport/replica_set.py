@@ -11,15 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.log import log
 from deployments.transport.endpoint import CALL_TIMEOUT_S, ActorStatus, HolderStatus, new_address
 from deployments.transport.link import Consume, Link, Loop
-from deployments.transport.routing import (
-    Backlog,
-    KnownPrefixes,
-    RememberPrefixes,
-    choose,
-    hash_prefixes,
-    worth_remembering,
-)
-from engine.messages import TokenIds
+from deployments.transport.routing import Backlog, KnownContents, Needs, Route, choose
 from engine.snapshot import EngineCapacity
 
 _REFRESH_S = 1.0
@@ -37,8 +29,13 @@ class ReplicaLink(Link):
         self.capacity: EngineCapacity | None = None
         self.may_try_suspects = False
         self.open_sequences = 0
-        self.prefixes = KnownPrefixes()
-        self._sequences_of_others = 0
+        self.contents = KnownContents()
+        self.short_context: int | None = None
+        # The prompt tokens that requests of this ingress replica wait for it to compute.
+        self.own_queued_tokens = 0
+        # Requests on other engines that wait for pages from this one.
+        self.num_borrowers = 0
+        self._sequences_of_others = self._queued_tokens_of_others = 0
         # An engine's requests: those of this ingress replica, and those of the others.
         self.backlog, self._backlog_of_others = Backlog(), Backlog()
 
@@ -46,12 +43,18 @@ class ReplicaLink(Link):
     def load(self) -> int:
         return self.open_sequences + self._sequences_of_others
 
+    @property
+    def queued_tokens(self) -> int:
+        return self.own_queued_tokens + self._queued_tokens_of_others
+
     def load_ahead_of(self, sequences: int) -> int:
         return self.backlog.ahead_of(sequences) + self._backlog_of_others.ahead_of(sequences)
 
     async def hold_until_drained(self, owner: "ReplicaSetOwner") -> None:
-        renewal, num_hashes_heard = False, 0
-        while self.accepting or self.open_sequences or not renewal:
+        renewal, has_pages = False, False
+        while (
+            not renewal or self.accepting or self.open_sequences or self.num_borrowers or has_pages
+        ):
             suspects = owner.has_suspects
             self.may_try_suspects &= suspects
             status = HolderStatus(
@@ -59,18 +62,23 @@ class ReplicaLink(Link):
                 renewal=renewal,
                 sequences=self.open_sequences,
                 backlog=self.backlog,
-                num_hashes_heard=num_hashes_heard,
+                queued_tokens=self.own_queued_tokens,
+                contents_version=self.contents.version,
+                has_choice=owner.has_choice,
                 has_suspects=suspects,
             )
             async with asyncio.timeout(CALL_TIMEOUT_S):
                 report: ActorStatus = await self.actor.hold.remote(status)
-            renewal, num_hashes_heard = True, report.num_hashes_told
+            renewal, has_pages = True, report.has_pages_to_give
             self.accepting = not report.draining
             self.num_slots, self.capacity = report.num_slots, report.capacity
             self.may_try_suspects = report.may_try_suspects
             self._sequences_of_others = report.sequences_of_others
             self._backlog_of_others = report.backlog_of_others
-            self.prefixes.add(report.prefix_hashes)
+            self._queued_tokens_of_others = report.queued_tokens_of_others
+            self.short_context = report.short_context
+            if report.contents:
+                self.contents.update(report.contents)
             if self.accepting:
                 self.open_until = time.monotonic()
             owner.on_report(self, report)
@@ -79,6 +87,9 @@ class ReplicaLink(Link):
 class ReplicaSetOwner(Protocol):
     @property
     def has_suspects(self) -> bool: ...
+
+    @property
+    def has_choice(self) -> bool: ...
 
     def on_report(self, replica: ReplicaLink, report: ActorStatus) -> None: ...
 
@@ -104,6 +115,10 @@ class ReplicaSet:
     def __contains__(self, replica: ReplicaLink) -> bool:
         return replica.address in self._replicas
 
+    @property
+    def count(self) -> int:
+        return len(self._replicas)
+
     def accepting(self, heard_since: float = 0.0) -> list[ReplicaLink]:
         replicas = self._replicas.values()
         return [one for one in replicas if one.accepting and one.open_until > heard_since]
@@ -111,17 +126,18 @@ class ReplicaSet:
     def own_load_ahead_of(self, sequences: int) -> int:
         return sum(one.backlog.ahead_of(sequences) for one in self._replicas.values())
 
-    def pick(self, candidates: list[ReplicaLink], prompt: TokenIds | None = None) -> ReplicaLink:
-        """Chooses by load, and by the prompt's prefix if one is given. Ties go in turn."""
-        if len(self._replicas) == 1:
-            return candidates[0]
-        prefix_hashes = [] if prompt is None else hash_prefixes(prompt)
-        chosen = choose(candidates, prefix_hashes)
+    def pick(
+        self, candidates: list[ReplicaLink], needs: Needs | None = None, can_fetch: bool = False
+    ) -> Route[ReplicaLink]:
+        """Ties go in turn. An engine that is being removed is still a source of pages."""
+        if len(self._replicas) == 1 and not needs:
+            return Route(candidates[0], None, 0)
+        needs = needs or Needs()
+        route = choose(candidates, needs, list(self._replicas.values()) if can_fetch else ())
+        chosen = route.engine
         self._replicas[chosen.address] = self._replicas.pop(chosen.address)
-        if kept := worth_remembering(prefix_hashes):
-            chosen.prefixes.add(kept)
-            chosen.send(RememberPrefixes(kept))
-        return chosen
+        chosen.contents.expect([*needs.adapters, *needs.prefix_hashes])
+        return route
 
     async def close(self) -> None:
         for task in self._tasks:

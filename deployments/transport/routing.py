@@ -1,97 +1,111 @@
-"""Which actor gets a request: the one that has seen its prefix, unless that one is overloaded."""
+"""Which engine gets a request: the one where its first token would come soonest.
 
-import zlib
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Protocol, TypeVar
+Times are reckoned in the tokens of a prompt that could be computed meanwhile.
+"""
 
-import numpy as np
-from numpy.typing import NDArray
+import time
+from collections import Counter
+from collections.abc import Sequence
+from itertools import compress
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from engine.messages import Adapter, TokenIds
+from deployments.transport.contents import Changes
+from engine.prefix_hashes import FEW_BLOCKS
 
-PREFIXES_REMEMBERED = 2**16
-_TOKENS_PER_HASH = 16
-# An actor is overloaded beyond this multiple of the lightest load, plus this many sequences.
+# A token that is computed again also delays the requests that come after it.
+_COMPUTED_TOKEN, _FETCHED_TOKEN = 8, 0.25
+# A queue of so many tokens is gone in a step or two, so it counts for this little.
+_SHORT_QUEUE, _SHORT_QUEUE_TOKEN = 2048, 1 / 16
+# Each sequence makes an engine's steps longer, and an adapter must be read from its file.
+_SEQUENCE, _ADAPTER_LOAD = 4, 512
+# A sequence counts for this much more if it finds no slot, or if its engine has far more than the
+# least busy one. So a popular prefix spreads before its first engine is full.
+_EXCESS_SEQUENCE = 320
 _TOLERATED_RATIO, _TOLERATED_EXTRA = 1.25, 4
+# An engine is taken to have a prompt that was sent to it, for at least so long.
+_EXPECTED_S = 2.0
 
 
-@dataclass(frozen=True, slots=True)
-class RememberPrefixes:
-    """Tells an engine the prefix hashes of a prompt, to pass on to other ingress replicas."""
+class KnownContents:
+    """An ingress replica's copy of an engine's prefix hashes, and of its adapters' digests."""
 
-    prefix_hashes: list[int]
-
-
-def with_salt(prompt: TokenIds, salt: bytes) -> TokenIds:
-    """An engine that has seen the prompt under another salt has nothing of use."""
-    return prompt ^ (zlib.crc32(salt) >> 1) if salt else prompt
-
-
-def with_adapter(prompt: TokenIds, adapter: Adapter | None) -> TokenIds:
-    """The adapter counts as the prompt's first tokens, so its requests meet where it is loaded."""
-    if adapter is None:
-        return prompt
-    mark = zlib.crc32(repr(adapter).encode()) >> 1
-    return np.concatenate([np.full(_TOKENS_PER_HASH, mark, np.int32), prompt])
-
-
-def hash_prefixes(prompt: TokenIds) -> list[int]:
-    """A hash of each prefix whose length is a multiple of 16. A collision only misroutes."""
-    weights = _weights(1 << len(prompt).bit_length())[: len(prompt)]
-    sums = ((prompt.astype(np.uint64) + 1) * weights).cumsum()
-    return sums[_TOKENS_PER_HASH - 1 :: _TOKENS_PER_HASH].tolist()
-
-
-def worth_remembering(prefix_hashes: list[int]) -> list[int]:
-    """Powers of two find a shared document. The last hashes find a conversation's next turn.
-
-    Two of those, because a chat template may write the end of a turn anew once it is past.
-    """
-    powers = range(len(prefix_hashes).bit_length())
-    return [prefix_hashes[2**power - 1] for power in powers] + prefix_hashes[-2:]
-
-
-@cache
-def _weights(length: int) -> NDArray[np.uint64]:
-    # Every ingress replica draws the same stream, and a longer one starts with the shorter.
-    return np.random.PCG64(0).random_raw(length) | np.uint64(1)
-
-
-class KnownPrefixes:
     def __init__(self) -> None:
-        self._prefix_hashes: OrderedDict[int, None] = OrderedDict()
+        self.version = 0
+        self._held: set[bytes] = set()
+        self._expected: tuple[set[bytes], set[bytes]] = set(), set()
+        self._turned_at = time.monotonic()
 
-    def add(self, prefix_hashes: Iterable[int]) -> None:
-        for prefix_hash in prefix_hashes:
-            self._prefix_hashes[prefix_hash] = None
-            self._prefix_hashes.move_to_end(prefix_hash)
-        while len(self._prefix_hashes) > PREFIXES_REMEMBERED:
-            self._prefix_hashes.popitem(last=False)
+    def update(self, changes: Changes) -> None:
+        changes.apply_to(self._held)
+        self.version = changes.version
+        if (now := time.monotonic()) - self._turned_at > _EXPECTED_S:
+            self._expected, self._turned_at = (set(), self._expected[0]), now
 
-    def longest(self, prefix_hashes: Sequence[int]) -> int:
-        known = self._prefix_hashes
-        counts = range(len(prefix_hashes), 0, -1)
-        return next((count for count in counts if prefix_hashes[count - 1] in known), 0)
+    def expect(self, hashes: Sequence[bytes]) -> None:
+        self._expected[0].update(hashes)
+
+    def longest(self, hashes: Sequence[bytes]) -> int:
+        """It looks from the end, since a window or a state needs no page of the start."""
+        counts = range(len(hashes), 0, -1)
+        return max(
+            next(compress(counts, map(known.__contains__, reversed(hashes))), 0) if known else 0
+            for known in (self._held, *self._expected)
+        )
 
 
 class Candidate(Protocol):
-    prefixes: KnownPrefixes
+    contents: KnownContents
+    num_slots: int
 
     @property
     def load(self) -> int: ...
+
+    @property
+    def queued_tokens(self) -> int: ...
 
 
 _Candidate = TypeVar("_Candidate", bound=Candidate)
 
 
-def choose(candidates: Sequence[_Candidate], prefix_hashes: Sequence[int]) -> _Candidate:
-    """Ties go to the lighter load, and then to the earlier candidate."""
-    limit = min(one.load for one in candidates) * _TOLERATED_RATIO + _TOLERATED_EXTRA
-    tolerable = (one for one in candidates if one.load <= limit)
-    return min(tolerable, key=lambda one: (-one.prefixes.longest(prefix_hashes), one.load))
+class Needs(NamedTuple):
+    """What an engine may have of a request already."""
+
+    prefix_hashes: Sequence[bytes] = ()
+    block_size: int = 0
+    # The digest of its adapter, if it has one.
+    adapters: Sequence[bytes] = ()
+
+
+class Route(NamedTuple, Generic[_Candidate]):
+    engine: _Candidate
+    # Another engine, from which it is to fetch more of the prefix.
+    source: _Candidate | None
+    cached_tokens: int
+
+
+def choose(
+    candidates: Sequence[_Candidate], needs: Needs, sources: Sequence[_Candidate] = ()
+) -> Route[_Candidate]:
+    """Ties go to the earlier candidate. Any of them can fetch from the `sources`."""
+    hashes, size = needs.prefix_hashes, needs.block_size
+    held = {id(one): one.contents.longest(hashes) for one in (*candidates, *sources) if hashes}
+    richest = max(sources, key=lambda one: held.get(id(one), 0), default=None)
+    most = held.get(id(richest), 0)
+    tolerated = min(one.load for one in candidates) * _TOLERATED_RATIO + _TOLERATED_EXTRA
+
+    def with_time(engine: _Candidate) -> tuple[float, Route[_Candidate]]:
+        own = held.get(id(engine), 0)
+        cached, source = (most, richest) if most - own >= FEW_BLOCKS else (own, None)
+        excess = max(engine.load - min(tolerated, (engine.num_slots or tolerated) - 1), 0)
+        work = _COMPUTED_TOKEN * (len(hashes) - cached) + _FETCHED_TOKEN * (cached - own)
+        queued = engine.queued_tokens
+        wait = max(queued - _SHORT_QUEUE, 0) + _SHORT_QUEUE_TOKEN * min(queued, _SHORT_QUEUE)
+        wait += _SEQUENCE * engine.load + _EXCESS_SEQUENCE * excess
+        if needs.adapters and not engine.contents.longest(needs.adapters):
+            wait += _ADAPTER_LOAD
+        return work * size + wait, Route(engine, source, cached * size)
+
+    return min(map(with_time, candidates), key=lambda pair: pair[0])[1]
 
 
 class Backlog(Counter[int]):

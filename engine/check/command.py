@@ -155,4 +155,5 @@ def _verify_cpu_kernels(runner: Runner) -> dict[str, Verdict]:
     if runner.ranks is not ALONE:  # A forward pass on one rank would wait for the others.
         return {}
     workload = observe(runner.model, runner.kernels, runner.limits.block_size)
-    return {name: verify_kernel(name, runner.kernels, workload) for name in kernels_used(workload)}
+    kernels = {one: verify_kernel(one, runner.kernels, workload) for one in kernels_used(workload)}
+    return kernels | {"page moves": runner.host_pages.verify()}

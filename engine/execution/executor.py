@@ -81,7 +81,14 @@ class DeviceExecutor:
             max_model_len=limits.max_model_len,
             kv_tokens=capacity.num_whole_blocks * limits.block_size,
             full_length_requests=capacity.num_blocks // blocks_of_one,
+            host_tier_bytes=int(np.dot(capacity.host_pages, capacity.page_bytes)),
         )
+
+    def describe_pages(self) -> str:
+        """Two engines of one model can use each other's pages if this is the same."""
+        runner, layout = self.runner, self.runner.cache_layout
+        computed_by = type(runner.model).__name__, runner.device.type, runner.kernels.dtype
+        return repr((*computed_by, runner.ranks.shard.size, layout.format, layout.specs))
 
     @torch.inference_mode()
     def submit(self, plan: StepPlan) -> PendingStep:

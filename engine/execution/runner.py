@@ -78,7 +78,6 @@ class Runner:
         columns = len(limits.windows) * limits.group_columns
         self._block_table = torch.zeros(limits.num_slots, columns, dtype=torch.int32, device=device)
         self._row_inputs = RowInputs(limits, model.shape.has_states, kernels)
-        self.host_pages = HostPages(ranks)
         # Only rank 0 has the draft model, and has it whole.
         self.draft: Runner | None = None
         self.adapter_loader: AdapterLoader | None = None
@@ -87,9 +86,12 @@ class Runner:
         self._cpu_graph: CpuGraph | None = None
         self.allocate_caches(0, 0)
 
-    def allocate_caches(self, num_blocks: int, num_states: int) -> None:
+    def allocate_caches(
+        self, num_blocks: int, num_states: int, host_pages: tuple[int, ...] = (0, 0)
+    ) -> None:
         """So many for the scheduler to hand out, and one of each as scratch."""
         self.kv_cache = KVCache(self.cache_layout, num_blocks + 1, num_states + 1, self.device)
+        self.host_pages = HostPages(self.kv_cache.pools, host_pages)
 
     def decode_waits_for_the_device(self) -> bool:
         """If it does, no graph can hold it. A transformers class may, to route to experts."""
@@ -116,6 +118,7 @@ class Runner:
     def capture_cpu_graph(self) -> None:
         assert isinstance(self.kernels, CpuKernels)
         zeros = np.zeros(self.limits.max_step_tokens + self.limits.max_beams, np.int64)
+        # An upload to the CPU shares its array's memory, and each replay writes to both tensors.
         largest = self._layout(*self._upload(zeros.copy(), zeros.copy()), host_positions=zeros)
         self._cpu_graph = CpuGraph(self.model, self.kernels, self._context(largest))
 
@@ -156,10 +159,8 @@ class Runner:
         drafted = self._place_drafts(plan.drafts) if plan.drafts else None
         self._update_block_table(plan.table_changes)
         self._row_inputs.write(plan)
-        moves, (blocks, states) = None, self.kv_cache.pools
-        if runs := plan.page_moves:
-            failures = Download(self.host_pages.move(runs, self.kv_cache.pools))
-            moves = [key for run in runs for key in run.keys], failures
+        self.host_pages.start(plan.page_moves or [])
+        blocks, states = self.kv_cache.pools
         self._copy(plan.block_copies, blocks)
         if plan.states:
             self._copy(plan.states.copies, states)
@@ -167,11 +168,18 @@ class Runner:
         hidden, graph = self._run_rows(plan) if len(plan.slots) else (blocks[:0], None)
 
         def finish(masks: MaskPlan | None) -> PendingResult:
+            moves = None if plan.page_moves is None else self._finished_moves(plan)
             pending = self._outputs.finish(plan, hidden, masks, graph)
             return pending._replace(draft_tokens=drafted, moves=moves)
 
         draft_token_ids = drafted.token_ids if drafted else no_tokens
         return LaunchedForward(Milestone(self.device).is_reached, draft_token_ids, finish)
+
+    def _finished_moves(self, plan: StepPlan) -> Download:
+        own = np.array([self.host_pages.last_finished(is_idle=not len(plan.slots))])
+        if self.ranks.shard.size == 1:
+            return Download(torch.from_numpy(own))
+        return Download(self.ranks.all_gather(*self._upload(own)))
 
     def _place_drafts(self, plan: DraftPlan) -> Download:
         """Put each draft token in its borrowed slot, where its row looks it up."""

@@ -47,6 +47,11 @@ class AdapterSlots(Wait):
     def is_busy(self) -> bool:
         return self._has_changed or bool(self._loads)
 
+    @property
+    def digests(self) -> set[bytes]:
+        """Of the adapters on the device. Any thread may ask."""
+        return {adapter.digest for slot in self._slots if (adapter := slot.adapter)}
+
     def request(self, sequence: Sequence) -> bool:
         if not (adapter := sequence.request.adapter) or sequence.adapter_slot is not None:
             return False

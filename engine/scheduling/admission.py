@@ -61,20 +61,33 @@ class Admission:
                 yield one
         for head in newcomers:
             while one := shares.holder_of_blocks_for(head):
-                if self._fits(head, self._kv.find_prefix(head)):
+                if head.is_loading or self._fits(head, self._kv.find_prefix(head)):
                     break
                 yield one
             if not running.count_with_owner_of(head):
                 break
 
     def next(self) -> Admitted | None:
-        if not self._running.num_vacant:
+        while first := self._first_that_fits():
+            if not self._kv.make_room(self._blocks_to_start(first.sequence), first.prefix):
+                return None
+            if not self._kv.load(*first):
+                return first
+        return None
+
+    def _first_that_fits(self) -> Admitted | None:
+        if not (vacant := self._running.num_vacant):
             return None
         most_steps = self._most_steps_to_pass()
         # The last that found too few blocks. Once one blocks the line, only short ones go on.
         misfit: Sequence | None = None
         most_tokens: float | None = None
         for place, sequence in enumerate(self._shares.line()):
+            # Others pass one whose prefix is being loaded, but leave it a slot.
+            if sequence.is_loading:
+                if not (vacant := vacant - 1):
+                    return None
+                continue
             must_pass = self._must_pass(sequence)
             if (must_pass and not most_steps) or (misfit and sequence.priority > misfit.priority):
                 return None
@@ -107,10 +120,12 @@ class Admission:
         return head if has_turn and self._can_spare(len(self._limits.windows)) else None
 
     def _fits(self, sequence: Sequence, prefix: Prefix) -> bool:
-        blocks = self._limits.blocks_in_all_groups(len(sequence.tokens))
+        return self._can_spare(self._blocks_to_start(sequence) - self._kv.count_in_use(prefix))
+
+    def _blocks_to_start(self, sequence: Sequence) -> int:
         if sequence.request.search:
-            blocks = self._searches.blocks_to_start(sequence)
-        return self._can_spare(blocks - self._kv.count_in_use(prefix))
+            return self._searches.blocks_to_start(sequence)
+        return self._limits.blocks_in_all_groups(len(sequence.tokens))
 
     def _can_spare(self, blocks: int) -> bool:
         # One block stays free per sequence and beam, or a newcomer would be preempted at once.
@@ -125,8 +140,8 @@ class Admission:
         # A prompt's first sample brings the prompt's scores, which the others must not come before.
         if any(one.request is waiting.request for one in self._prefilling):
             return False
-        cached = self._kv.find_prefix(waiting).num_tokens if steps and asks_cache else 0
-        return self._steps(waiting, cached) <= steps
+        blocks = self._kv.reach(self._kv.usable_hashes(waiting)) if steps and asks_cache else 0
+        return self._steps(waiting, blocks * self._limits.block_size) <= steps
 
     def _steps(self, sequence: Sequence, start: int) -> float:
         """About how many steps its prefill takes from this position on."""

@@ -4,7 +4,7 @@ Nothing else changes a status. When to do so is for `scheduler.py` and `results.
 """
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from itertools import dropwhile
 from types import MappingProxyType
@@ -16,6 +16,7 @@ from engine.constraints.states import Grammars
 from engine.messages import Batches, Finish, Generate, TokenBatch
 from engine.scheduling.adapters import AdapterSlots, LoadAdapter
 from engine.scheduling.constraints import Constraints
+from engine.scheduling.fetches import Fetches
 from engine.scheduling.kv.manager import KVManager, Prefix
 from engine.scheduling.queue import Queue
 from engine.scheduling.searches import BeamSlots, SearchTable, longest_search
@@ -23,8 +24,10 @@ from engine.scheduling.sequence import Sequence, Status
 from engine.scheduling.slots import SlotTable
 from engine.scheduling.speculation.speculator import Speculator
 from engine.scheduling.waits import Outcomes, Wait
-from engine.snapshot import EngineCapacity, EngineSnapshot, Timing
+from engine.snapshot import EngineCapacity, EngineSnapshot, PrefixLoad, Timing
 from engine.step.limits import Capacity
+
+_MOST_UNREAD = 4096
 
 
 @dataclass(kw_only=True)
@@ -62,13 +65,18 @@ class Lifecycle:
         if speculation := capacity.speculation:
             self.speculator = Speculator(speculation, self.running, self.kv, prefix_caching)
 
+        self.fetches = Fetches(self.kv, self.sequences, limits.block_size)
         self.constraints = Constraints(grammars, self.sequences, self.running)
         self.adapters = AdapterSlots(limits.max_adapters, load_adapter)
         self.beam_slots = BeamSlots(limits, self.waiting)
         # A sequence goes through these in order, so it holds no slots while its grammar compiles.
-        self.waits: list[Wait] = [self.constraints, self.adapters, self.beam_slots]
+        self.waits: list[Wait] = [self.fetches, self.constraints, self.adapters, self.beam_slots]
 
         self.counters = Counters()
+        # These three are for the metrics, which another thread reads.
+        self.hits_by_tier: Counter[str] = Counter()
+        self.loads: deque[PrefixLoad] = deque(maxlen=_MOST_UNREAD)
+        self.recomputed: deque[tuple[str, int]] = deque(maxlen=_MOST_UNREAD)
         self.unfinished_by_owner: Counter[int] = Counter()
         self._num_requested_beams = 0
         self._timings: list[Timing] = []
@@ -112,11 +120,12 @@ class Lifecycle:
 
     def admit(self, sequence: Sequence, prefix: Prefix) -> None:
         """Give a sequence a slot, and blocks for all its tokens."""
-        if sequence.status is Status.WAITING:
-            sequence.num_cached_tokens = min(prefix.num_tokens, len(sequence.request.prompt))
-        if self.kv.capacity:
-            self.counters.prefix_cache_queries += len(sequence.tokens)
-            self.counters.prefix_cache_hits += prefix.num_tokens
+        hits = self._count_hits(sequence, prefix.num_tokens) if self.kv.capacity else 0
+        if sequence.has_output:
+            cause = "moved" if sequence.status is Status.WAITING else "preempted"
+            self.recomputed.append((cause, len(sequence.tokens) - prefix.num_tokens))
+        elif sequence.status is Status.WAITING:
+            sequence.num_cached_tokens = hits
         self._occupy(sequence, prefix.num_tokens)
         self.kv.allocate(sequence, prefix)
 
@@ -148,6 +157,7 @@ class Lifecycle:
         if not sequence.is_queued:
             sequence.status = Status.PREEMPTED
             self.counters.preemptions += 1
+            self.kv.moves.note_reuse()
         self._enqueue(sequence, first=True)
 
     def finish(self, sequence: Sequence) -> None:
@@ -175,9 +185,27 @@ class Lifecycle:
             capacity=self._offered,
             kv_blocks_used=-(-self.kv.num_used // (len(self.limits.windows) or 1)),
             demand=self._demand(),
+            queued_tokens=self.waiting.num_tokens
+            + sum(map(self.running.count_uncomputed, self.prefilling)),
             counters=MappingProxyType(vars(self.counters) | of_speculation),
             timings=timings,
         )
+
+    def _count_hits(self, sequence: Sequence, num_tokens: int) -> int:
+        """Returns how many were cached, which those that a prefill engine has computed were not."""
+        loads, sequence.loads = sequence.loads, []
+        self.loads += loads
+        hits, left = Counter[str](), num_tokens
+        for tier, tokens, _ in loads:
+            # What came from further away has passed through host memory too.
+            own = min(tokens - hits.total() * (tier == "host"), left)
+            hits[tier] += max(own, 0)
+            left = num_tokens - hits.total()
+        hits["device"] = left
+        self.hits_by_tier.update(hits)
+        self.counters.prefix_cache_queries += len(sequence.tokens)
+        self.counters.prefix_cache_hits += num_tokens - hits["prefill"]
+        return num_tokens - hits["prefill"]
 
     def _demand(self) -> float:
         limits, kv, waiting = self.limits, self.kv, self.waiting

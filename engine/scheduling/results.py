@@ -41,7 +41,7 @@ class StepCommit:
         step, result, running, plan = self._step, self._result, self._running, self._step.plan
         if result.vectors is not None:
             return self._commit_vectors(result.vectors)
-        self._life.kv.moves.finish(result.finished_moves)
+        self._life.kv.moves.finish(result.last_finished_move)
         if step.drafts and (speculator := self._life.speculator):
             speculator.verify(step, result)
         for sequence in self._with_unusable_logits():
@@ -144,6 +144,9 @@ class StepCommit:
             return
         sequence.has_first_token, sequence.first_token_at = True, time.monotonic()
         request = sequence.request
+        if sequence.id == request.first_id and not request.resumed:
+            computed = len(request.prompt) - sequence.num_cached_tokens
+            self._life.fetches.note_prefill(computed, sequence.timing().prefill)
         if sequence.num_cached_tokens and sequence.id == request.first_id:
             self._note(sequence, ScoreKind.CACHED, position=sequence.num_cached_tokens)
         if request.is_timed:

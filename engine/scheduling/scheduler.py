@@ -68,6 +68,7 @@ class Scheduler:
     def schedule(self) -> ScheduledStep | None:
         """Plan the next step, or return None if it would have nothing to do."""
         life = self.lifecycle
+        self.kv.moves.save_aging()
         for victim in self._admission.victims() if self.waiting else ():
             life.preempt(victim)
             if self.running.count_with_owner_of(victim):
@@ -77,7 +78,7 @@ class Scheduler:
             builder = self._schedule_decodes()
             # A step that had to preempt has no blocks to spare for a newcomer.
             self._schedule_prefills(builder, may_admit=life.counters.preemptions == preemptions)
-            if builder.num_rows or self.kv.moves.unplanned:
+            if builder.num_rows or self.kv.moves.is_busy:
                 return self._close(builder)
             if not life.prefilling:
                 return None
@@ -203,7 +204,7 @@ class Scheduler:
 
     def _close(self, builder: StepBuilder) -> ScheduledStep:
         step = builder.finish(self.kv, self.speculator.take_accepted() if self.speculator else None)
-        self.lifecycle.counters.steps += 1
+        self.lifecycle.counters.steps += bool(builder.num_rows)
         self.lifecycle.counters.encoded_image_tiles += len(builder.image_tiles.pixels)
         # Only now, because this step's rows still use the slots that the prompts were prefilled in.
         for sequence in builder.leaving:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from engine.constraints.states import GrammarState
 from engine.messages import Generate, TokenIds
 from engine.scheduling.waits import Wait
-from engine.snapshot import Timing
+from engine.snapshot import PrefixLoad, Tier, Timing
 from engine.step.result import SearchResult
 
 
@@ -51,6 +51,10 @@ class Sequence:
     prefix_hashes: list[bytes] = field(default_factory=list)
     # How much of its prompt was in the prefix cache when it was first admitted.
     num_cached_tokens: int = 0
+    # Whether it is next in line, and waits for a prefix from host memory.
+    is_loading: bool = False
+    # What each tier has added to its prefix since it was last admitted, the furthest tier first.
+    loads: list[PrefixLoad] = field(default_factory=list)
     # Whether this engine has produced a token for it.
     has_first_token: bool = False
     arrived_at: float = field(default_factory=time.monotonic)
@@ -87,6 +91,9 @@ class Sequence:
         """The alternatives to give with each prompt token, or None if it scores no prompt."""
         unscored = self.id == self.request.first_id and not self.has_output
         return self.request.sampling.prompt_logprobs if unscored else None
+
+    def note_load(self, tier: Tier, tokens: int, began_at: float) -> None:
+        self.loads.append(PrefixLoad(tier, tokens, time.monotonic() - began_at))
 
     def timing(self) -> Timing:
         """Up to now. It must have had its first token."""

@@ -135,6 +135,9 @@ class Capacity:
     num_blocks: int
     # Of linear attention. If there are any, there are more than there are slots.
     num_states: int = 0
+    # Of blocks and of states: how many host memory holds, and the size of one over all ranks.
+    host_pages: tuple[int, ...] = (0, 0)
+    page_bytes: tuple[int, ...] = (0, 0)
     # None for a model that takes no images.
     image_tiles: ImageTileLimits | None = None
     speculation: Speculation | None = None

@@ -41,13 +41,14 @@ class BlockCopies:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PageMoves:
-    """A run of pages to load from host memory, or to store there. No step waits for them."""
+    """A run of pages to load from host memory, or to save there. No step waits for them."""
 
+    # Runs end in the order of their numbers.
+    number: int
     are_loads: bool
     are_states: bool
-    # A key is a prefix hash, and for a block the number of its group after that.
-    keys: list[bytes]
     pages: Indices
+    host_pages: Indices
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -209,7 +210,8 @@ class StepPlan:
 
     table_changes: BlockTableChanges = field(default_factory=BlockTableChanges)
     block_copies: BlockCopies = field(default_factory=BlockCopies)
-    page_moves: list[PageMoves] = field(default_factory=list)
+    # The new runs. None if the result need not tell of any, new or old.
+    page_moves: list[PageMoves] | None = None
     image_tiles: ImageTilePlan | None = None
     states: StatePlan | None = None
     # With longrope: for each row, whether its sequence is past `Limits.short_context`.

@@ -45,5 +45,5 @@ class StepResult:
     logprobs: Logprobs | None = None
     # One for each of the plan's `searches`.
     searches: list[SearchResult] = field(default_factory=list)
-    # The key of each page whose move is over, and whether it has moved.
-    finished_moves: dict[bytes, bool] = field(default_factory=dict)
+    # The number of the last run of page moves that is over on every rank.
+    last_finished_move: int = 0

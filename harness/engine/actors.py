@@ -13,11 +13,14 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from deployments.config import Config
+from deployments.config.replicas import StoreConfig
 from deployments.engines.actor import EngineActor
+from deployments.engines.cache import Membership
 from deployments.postprocess import PostprocessActor
 from deployments.transport import link
 
 _CONFIG = Config(model="any", inline_batch_bytes=sys.maxsize)
+WITHOUT_A_STORE = Membership("any", "any", StoreConfig(kv_store_size=0), [])
 _LONGEST_TICK_S, _MOST_SKIPS = 0.1, 100
 
 
@@ -31,9 +34,10 @@ class _WithoutSweeps:
 class SteppedEngineActor(_WithoutSweeps, EngineActor):
     """It has no thread. The test takes each turn of that thread's loop."""
 
-    def __init__(self, address, engine):
-        super().__init__(address, _CONFIG, None, None, b"", None)
+    def __init__(self, address, engine, member=WITHOUT_A_STORE):
+        super().__init__(address, _CONFIG, None, None, b"", None, member)
         self._engine = engine
+        self._join_cluster()
 
     @property
     def has_work(self):

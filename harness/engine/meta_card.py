@@ -65,6 +65,11 @@ class MetaCard(TorchDispatchMode):
         # What the host has asked of the card: kernels, copies and replays of graphs.
         self.launches = Counter()
         self.captures = 0
+        # The sizes of the registered host memory by its address, and the copies of that memory.
+        self.registered, self.page_copies = {}, Counter()
+        # Copies on the stream of their own end only while this is set.
+        self.ends_copies = True
+        self._stream = None
         self._watching = self._capturing = False
 
     def start(self, model, token_bytes=(), rank=0, **settings):
@@ -89,7 +94,10 @@ class MetaCard(TorchDispatchMode):
                 self._cross(args[0], kwargs.get("non_blocking") or args[3:4] == (True,))
                 return torch.zeros_like(args[0], device=target, dtype=kwargs.get("dtype"))
         elif kind is _aten.copy_ and on_card[0] != on_card[1]:
-            self._cross(args[1], args[2:3] == (True,))
+            if self._is_registered(args[on_card[0]]):
+                self._copy_page(on_card[0], args[2:3] == (True,))
+            else:
+                self._cross(args[1], args[2:3] == (True,))
             return args[0]
         elif kind is _aten._has_compatible_shallow_copy_type:
             return False
@@ -137,6 +145,41 @@ class MetaCard(TorchDispatchMode):
         self.captures += 1
         return SimpleNamespace(replay=lambda: self.launches.update(graph=1), pool=int)
 
+    def new_stream(self):
+        def record_event():
+            stream.has_waited = False
+            return SimpleNamespace(query=lambda: self.ends_copies)
+
+        def wait_stream(_):
+            stream.has_waited = True
+
+        stream = SimpleNamespace(
+            has_waited=False, wait_stream=wait_stream, record_event=record_event
+        )
+        return stream
+
+    @contextmanager
+    def on_stream(self, stream):
+        self._stream = stream
+        yield
+        self._stream = None
+
+    def register(self, address, size, _flags):
+        self.registered[address] = size
+        return 0
+
+    def _is_registered(self, tensor):
+        return any(0 <= tensor.data_ptr() - at < size for at, size in self.registered.items())
+
+    def _copy_page(self, is_load, non_blocking):
+        self.page_copies["load" if is_load else "save"] += 1
+        if not non_blocking:
+            self._fault("host sync", always=True)
+        if self._stream is None:
+            self._fault("a page moves on the steps' stream", always=True)
+        elif not self._stream.has_waited:
+            self._fault("a page moves before the steps that write it", always=True)
+
     def _cross(self, source, non_blocking):
         self.launches["copy"] += 1
         if self._capturing:
@@ -174,7 +217,8 @@ def _verify_without_values(kernel, backend, workload):
 @contextmanager
 def meta_card(compile_kernel=None, **options):
     """`compile_kernel` gets each launch too. Only with it are tiles tuned."""
-    card, empty = MetaCard(**options), torch.empty
+    card, empty, equal = MetaCard(**options), torch.empty, torch.equal
+    cudart = SimpleNamespace(cudaHostRegister=card.register, cudaHostUnregister=card.registered.pop)
 
     def run(kernel, *args, grid, warmup, **kwargs):
         card.launch(kernel.fn, args, kwargs)
@@ -198,6 +242,12 @@ def meta_card(compile_kernel=None, **options):
         "torch.distributed.all_gather": card.collective,
         "torch.empty": empty_maybe_pinned,
         "torch._weight_int4pack_mm": _int4_product,
+        "torch.equal": lambda a, b: a.is_meta or equal(a, b),
+        "torch.cuda.Stream": card.new_stream,
+        "torch.cuda.stream": card.on_stream,
+        "torch.cuda.current_stream": lambda: None,
+        "torch.cuda.cudart": lambda: cudart,
+        "torch.cuda.check_error": lambda status: None,
         "torch.cuda.is_bf16_supported": lambda **_: True,
         "torch.cuda.mem_get_info": lambda: (card.free, card.total),
         "torch.cuda.memory_reserved": lambda: card.reserved,

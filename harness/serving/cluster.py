@@ -16,6 +16,8 @@ TITLES = {
     "engine actor": "ray::EngineActor",
     "follower": "ray::FollowerActor",
     "engine replica": "ray::ServeReplica:rayloom:Engine",
+    "prefill actor": "ray::PrefillActor",
+    "store": "ray::KVStore",
     "pool actor": "ray::PostprocessActor",
     "pool replica": "ray::ServeReplica:rayloom:Postprocess",
     "ingress": "ray::ServeReplica:rayloom:Ingress",
@@ -40,6 +42,9 @@ class Cluster(Server):
         app["args"] = {"device": "cpu", "engine_threads": 1, "num_gpu_blocks_override": 2048} | args
         # A node has a CPU for each rank, so only an engine's node has room for several ranks.
         self._ranks = args.get("tensor_parallel_size", 1)
+        if prefills := args.get("prefill_replicas", 0):
+            app["deployments"].append({"name": "Prefill"})
+        self._prefills = prefills
         for deployment in app["deployments"]:
             if deployment["name"] == "Engine" and self._ranks > 1:
                 continue
@@ -110,7 +115,7 @@ class Cluster(Server):
 
         def whole():
             holds = [actor["holds"] for actor in self.ask_probe("actors") if not actor["draining"]]
-            return holds == [replicas] * 2 * replicas and self.is_healthy()
+            return holds == [replicas] * (2 * replicas + self._prefills) and self.is_healthy()
 
         wait_until(whole, 240)
 

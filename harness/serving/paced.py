@@ -14,24 +14,28 @@ _DEFAULT_SHORTEST_STEP_S = 0.004
 _SETTING = "shortest-step"
 
 
-def set_shortest_step(server, seconds):
+def set_shortest_step(server, seconds, per_prompt_token=0.0):
     """Takes effect at the next step."""
     draft = server.home / f"{_SETTING}.draft"
-    draft.write_text(str(seconds))
+    draft.write_text(f"{seconds} {per_prompt_token}")
     draft.replace(server.home / _SETTING)
 
 
-def shortest_step_s():
-    setting = Path(os.environ["RAY_TMPDIR"]) / _SETTING
-    return float(setting.read_text()) if setting.exists() else _DEFAULT_SHORTEST_STEP_S
+def shortest_step_s(prompt_tokens):
+    if not (setting := Path(os.environ["RAY_TMPDIR"]) / _SETTING).exists():
+        return _DEFAULT_SHORTEST_STEP_S
+    seconds, per_prompt_token = map(float, setting.read_text().split())
+    return seconds + prompt_tokens * per_prompt_token
 
 
 def slow_down(engine_class):
     step = engine_class.step
 
     def paced_step(self):
-        ends_at = time.monotonic() + shortest_step_s()
+        counters = self.scheduler.lifecycle.counters
+        began, before = time.monotonic(), counters.prefilled_tokens
         batches = step(self)
+        ends_at = began + shortest_step_s(counters.prefilled_tokens - before)
         time.sleep(max(ends_at - time.monotonic(), 0))
         return batches
 

@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import ray
 from ray.exceptions import RayError
+from ray.experimental import get_object_locations
 from ray.util import list_named_actors, placement_group_table
 
+from deployments.kv import store
 from deployments.transport.endpoint import NAMESPACE, new_address
 from engine.messages import Generate, SamplingParams
 
@@ -73,6 +75,23 @@ def objects_of_actors():
     return sum(int(pid) in pids and float(size) >= 1024 for pid, size in rows)
 
 
+def spilled_by_a_flood():
+    """Puts twice what the object store holds, and counts the spilled objects by their owner."""
+    size = 8 * 2**20
+    flood = [
+        ray.put(np.full(size, 1, np.uint8))
+        for _ in range(2 * int(ray.cluster_resources()["object_store_memory"]) // size)
+    ]
+    [name] = (one for one in list_named_actors(True) if one["namespace"] == store.NAMESPACE)
+    parts = ray.get_actor(**name).__ray_call__.remote(
+        lambda actor: [part for one in actor._parcels for part in one.parcel.parts]
+    )
+    return {
+        owner: sum(one["did_spill"] for one in get_object_locations(references).values())
+        for owner, references in (("flood", flood), ("store", ray.get(parts)))
+    }
+
+
 def busy_step():
     """Act as a pool actor for one step of 100 sequences, and see how its batch arrives."""
     [engine] = [actor for actor, stats in live_actors() if "kv_blocks" in stats]
@@ -108,6 +127,7 @@ if __name__ == "__main__":
             reservations,
             stored_objects,
             objects_of_actors,
+            spilled_by_a_flood,
             busy_step,
         )
     }

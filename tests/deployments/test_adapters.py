@@ -11,10 +11,7 @@ from deployments.api import adapters
 from deployments.config.models import parse_models
 from deployments.local.launch import local_configs
 from deployments.model_card import read_model
-from deployments.transport.routing import hash_prefixes, with_adapter
 from engine.config import StartupError
-from engine.messages import Adapter
-from harness.engine.driving import request
 from harness.models.adapters import save_adapter
 from tests.pipeline import Pipeline, Refusal, app_of, call
 
@@ -235,14 +232,6 @@ def test_a_request_whose_adapter_is_deleted_meanwhile_gets_a_404(
         answer = shared.post("/v1/completions", body_for("going"))
     assert (answer.status, answer.json()["error"]["param"]) == (404, "model")
     assert b"The model `going` does not exist" in answer.body
-
-
-def test_routing_tells_adapters_apart_and_knows_one_by_a_short_prompt():
-    prompt = request(range(40), 1).prompt
-    adapters = None, Adapter("a", "/a", b"1"), Adapter("b", "/b", b"1"), Adapter("a", "/a", b"2")
-    hashes = [hash_prefixes(with_adapter(prompt, adapter)) for adapter in adapters]
-    assert len({one for some in hashes for one in some}) == sum(map(len, hashes))
-    assert hash_prefixes(with_adapter(prompt[:2], adapters[1])) == hashes[1][:1]
 
 
 @pytest.mark.parametrize(

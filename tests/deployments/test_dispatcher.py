@@ -51,9 +51,9 @@ def sent(replica):
 class Stage(AsyncExitStack):
     def __init__(self, **settings):
         super().__init__()
-        self.dispatcher = Dispatcher(
-            Config(model="m", **settings), SILENT, SILENT, MetricsByModel()
-        )
+        config = Config(model="m", **settings)
+        prefills = SILENT if config.prefill_replicas else None
+        self.dispatcher = Dispatcher(config, SILENT, SILENT, MetricsByModel(), prefills)
         self.pool = join(self.dispatcher, self.dispatcher._pool)
 
     def engine(self):
@@ -68,9 +68,9 @@ class Stage(AsyncExitStack):
         del self.dispatcher._engines._replicas[engine.address]
         self.dispatcher.on_lost(engine)
 
-    async def start(self, prompts=1, n=1):
+    async def start(self, prompts=1, n=1, tokens=(5,)):
         sampling = SamplingParams(max_tokens=9)
-        prompt = Prompt(token_ids=np.array([5], np.int32), tail=[5], sampling=sampling)
+        prompt = Prompt(token_ids=np.array(tokens, np.int32), tail=[5], sampling=sampling)
         job = Job(prompts=[prompt] * prompts, n=n, text=TextParams())
         return await self.enter_async_context(self.dispatcher.run("id", job, time.monotonic()))
 
@@ -191,7 +191,24 @@ async def test_a_draining_engine_keeps_its_work_until_there_is_another():
         stage.hear(old, draining=True)
         stage.hear(new)
         stage.hear(stage.pool)
-        assert [type(message) for message in sent(old) + sent(new)] == [Generate, Abort, Generate]
+        messages = sent(old) + sent(new)
+        assert [type(message) for message in messages] == [Generate, Abort, Generate]
+        assert (messages[-1].kv_source, old.num_borrowers) == (old.address, 1)
+        stage.emit(generation)
+        assert old.num_borrowers == 0
+
+
+@in_event_loop
+async def test_only_much_uncached_work_goes_to_a_prefill_engine_and_only_if_one_is_ready():
+    async with Stage(prefill_replicas=1, prefill_min_tokens=100) as stage:
+        engine = stage.engine()
+        await stage.start(tokens=[1] * 200)
+        prefill = join(stage.dispatcher, stage.dispatcher._prefills)
+        for tokens in [2] * 99, [1] * 250, [3] * 100:
+            await stage.start(tokens=tokens)
+        assert [one.prefill_engine for one in sent(engine)] == [None, None, None, prefill.address]
+        assert (prefill.queued_tokens, prefill.num_borrowers) == (100, 1)
+    assert engine.queued_tokens == prefill.queued_tokens == prefill.num_borrowers == 0
 
 
 @in_event_loop

@@ -10,8 +10,11 @@ from PIL import Image
 
 from deployments.config import Config
 from deployments.transport.failures import QueueFull
+from deployments.transport.generation import InFlightGeneration
 from harness.models.vision import as_file, chat, image_part, noise
+from postprocess.messages import TextParams
 from preprocess.errors import RequestError
+from preprocess.job import Job
 from preprocess.pictures import Picture
 from tests.deployments.loops import in_event_loop
 from tests.imaging import load, loader_of, prepare
@@ -138,7 +141,9 @@ def test_a_marker_without_images_stays_text(model):
 def test_prompts_with_other_images_are_routed_as_other_prompts(model):
     prompts = [prepare(model, chat([image]))[0] for image in (PHOTO, PHOTO, noise(60, 40, seed=1))]
     assert len({prompt.token_ids.tobytes() for prompt in prompts}) == 1
-    assert len({prompt.fingerprint().tobytes() for prompt in prompts}) == 2
+    jobs = (Job(prompts=[prompt], n=1, text=TextParams()) for prompt in prompts)
+    needs = (InFlightGeneration("", job, 0, None).needs(4, None) for job in jobs)
+    assert len({one.prefix_hashes[-1] for one in needs}) == 2
 
 
 @in_event_loop

@@ -72,7 +72,7 @@ def test_the_manuals_example_is_valid():
 
 def arguments(app):
     """Of each deployment but the ingress, by its name."""
-    _, engines, pool, *_ = app._bound_deployment.init_args
+    _, engines, _, pool, *_ = app._bound_deployment.init_args
     bound = [one._bound_deployment for one in (*engines, pool) if one]
     return {one.name: one.init_args for one in bound}
 
@@ -95,7 +95,7 @@ def test_one_pool_writes_each_models_text_with_its_own_tokenizer(small_model, tm
     save_tiny(tmp_path, "llama", vocab_size=len(tokenizer), max_position_embeddings=1024)
     tokenizer.save_pretrained(tmp_path)
     names = [small_model.name, str(tmp_path)]
-    entries, _, pool, *_ = build({"models": names})._bound_deployment.init_args
+    entries, _, _, pool, *_ = build({"models": names})._bound_deployment.init_args
     config, _, tokenizers, *_ = pool._bound_deployment.init_args
     table = PostprocessActor(1, config, tokenizers)._table
     body = {"prompt": "The loom", "max_tokens": 8, "temperature": 0}

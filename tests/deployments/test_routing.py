@@ -1,45 +1,83 @@
+from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import patch
 
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deployments.transport import routing
-from deployments.transport.routing import KnownPrefixes, choose, hash_prefixes, worth_remembering
+from deployments.transport import contents, routing
+from deployments.transport.contents import Changes, Contents
+from deployments.transport.routing import KnownContents, Needs, choose
 
-TOKENS = np.random.default_rng(0).integers(0, 200_000, 5000).astype(np.int32)
-
-
-def engine(load, *prompts):
-    prefixes = KnownPrefixes()
-    for prompt in prompts:
-        prefixes.add(worth_remembering(hash_prefixes(prompt)))
-    return SimpleNamespace(load=load, prefixes=prefixes)
+HASHES = [b"%d" % block for block in range(250)]
+NEEDS = Needs(HASHES, 16)
 
 
-@given(st.integers(1, 2500), st.integers(1, 2500))
-def test_the_next_turn_finds_all_of_the_last_and_a_sibling_half_of_what_it_shares(shared, more):
-    prefix_hashes = hash_prefixes(TOKENS[: shared + more])
-    assert engine(0, TOKENS[:shared]).prefixes.longest(prefix_hashes) == shared // 16
-    sibling = np.append(TOKENS[:shared], TOKENS[shared:][:more] + 1)
-    assert shared // 16 / 2 <= engine(0, sibling).prefixes.longest(prefix_hashes) <= shared // 16
+def engine(blocks=0, load=0, queued_tokens=0, others=()):
+    known = KnownContents()
+    known.update(Changes(1, [*HASHES[:blocks], *others], []))
+    return SimpleNamespace(load=load, queued_tokens=queued_tokens, num_slots=128, contents=known)
 
 
-def test_a_prefix_outweighs_load_until_its_engine_is_overloaded():
-    prefix_hashes, stranger = hash_prefixes(TOKENS[:200]), engine(40, TOKENS[:32])
-    familiar = engine(54, TOKENS[:100])
-    assert choose([stranger, familiar], prefix_hashes) is familiar
-    familiar.load += 1
-    assert choose([stranger, familiar], prefix_hashes) is stranger
+@given(st.lists(st.tuples(st.integers(0, 9), st.sampled_from(["gain", "lose", "tell"]))))
+def test_a_copy_equals_the_contents_however_much_it_has_missed(events):
+    with patch.object(contents, "_CHANGES_KEPT", 4):
+        truth, held = Contents(), Counter()
+    copies, versions = [set(), set()], [0, 0]
+    for key, event in events:
+        if event == "tell":
+            changes = truth.since(versions[key % 2])
+            changes.apply_to(copies[key % 2])
+            versions[key % 2] = changes.version
+            assert copies[key % 2] == set(+held)
+        elif event == "gain" or held[key]:
+            truth.change(key, by := 1 if event == "gain" else -1)
+            held[key] += by
+
+
+def test_a_prefix_that_was_lost_or_never_came_attracts_nothing(monkeypatch):
+    monkeypatch.setattr(routing, "_EXPECTED_S", 0)
+    known = engine(100).contents
+    known.expect(HASHES)
+    known.update(Changes(2, [], HASHES[40:]))
+    assert known.longest(HASHES) == 250
+    known.update(Changes(2, [], []))
+    assert known.longest(HASHES) == 40
+
+
+def test_a_state_or_a_window_needs_no_page_of_the_start():
+    assert engine(others=[HASHES[99]]).contents.longest(HASHES) == 100
+
+
+def test_a_prefix_outweighs_a_short_queue_and_not_a_long_one():
+    stranger, familiar = engine(2), engine(250, load=3, queued_tokens=3000)
+    assert choose([stranger, familiar], NEEDS) == (familiar, None, 4000)
+    familiar.queued_tokens = 40_000
+    assert choose([stranger, familiar], NEEDS) == (stranger, None, 32)
+
+
+def test_a_popular_prefix_spreads_and_sooner_if_it_can_be_fetched():
+    def load_at_which_it_spreads(can_fetch):
+        stranger, familiar = engines = [engine(), engine(250)]
+        while (route := choose(engines, NEEDS, engines * can_fetch)).engine is familiar:
+            familiar.load += 1
+        assert route == ((stranger, familiar, 4000) if can_fetch else (stranger, None, 0))
+        return familiar.load
+
+    assert 4 < load_at_which_it_spreads(True) < 16 < load_at_which_it_spreads(False) < 128
+
+
+def test_an_engine_that_takes_no_work_is_a_source_but_not_of_a_few_blocks():
+    leaving, staying = engine(250), engine(100)
+    assert choose([staying], NEEDS, [leaving, staying]) == (staying, leaving, 4000)
+    assert choose([near := engine(247)], NEEDS, [leaving, near]).source is None
 
 
 def test_with_no_prefix_known_the_lightest_is_chosen():
-    engines = [engine(3), engine(2), engine(2)]
-    assert choose(engines, hash_prefixes(TOKENS)) is engines[1]
+    engines = [engine(load=3), engine(load=2), engine(load=2)]
+    assert choose(engines, NEEDS).engine is engines[1]
 
 
-def test_the_least_recent_prefix_hashes_are_forgotten():
-    known = KnownPrefixes()
-    known.add([1, 2, 1])
-    known.add(range(3, routing.PREFIXES_REMEMBERED + 2))
-    assert (known.longest([1]), known.longest([2])) == (1, 0)
+def test_a_short_prompt_goes_where_its_adapter_is_loaded():
+    engines = [engine(others=[b"theirs"]), engine(load=2, others=[b"ours"])]
+    assert choose(engines, Needs(adapters=[b"ours"])).engine is engines[1]

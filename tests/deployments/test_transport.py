@@ -15,8 +15,10 @@ from deployments.engines.actor import EngineActor
 from deployments.engines.log_lines import ModelLabel
 from deployments.engines.rank import RankPlacement
 from deployments.transport.endpoint import HolderStatus
-from deployments.transport.routing import RememberPrefixes
+from deployments.transport.generation import InFlightGeneration
+from harness.engine.actors import WITHOUT_A_STORE
 from harness.engine.driving import request
+from preprocess.job import Job, Prompt
 from tests.deployments.loops import in_event_loop
 
 
@@ -24,7 +26,9 @@ async def started_actor(model, **settings):
     settings |= {"device": "cpu", "engine_threads": torch.get_num_threads()}
     config = Config(model=model.name, num_gpu_blocks_override=99, **settings)
     no_tokens = zlib.compress(pickle.dumps([]))
-    actor = EngineActor(1, config, ModelLabel("m"), None, no_tokens, RankPlacement(None, None))
+    actor = EngineActor(
+        1, config, ModelLabel("m"), None, no_tokens, RankPlacement(None, None), WITHOUT_A_STORE
+    )
     await actor.start()
     gc.unfreeze()  # An actor has its process to itself, and a test does not.
     return actor
@@ -72,22 +76,36 @@ async def test_a_drain_waits_for_holds_and_an_expired_hold_cannot_be_renewed(tin
     await actor.release(2)
     assert not await actor.drain()
     actor._sweep(before=time.monotonic())
-    assert await actor.drain()
+    await until(actor.drain)
     with pytest.raises(TimeoutError, match="expired"):
         await actor.hold(HolderStatus(holder=1, renewal=True))
 
 
 @in_event_loop
-async def test_a_holder_hears_of_the_others_load_and_of_each_prefix_once(tiny_llama):
-    actor = await started_actor(tiny_llama, max_num_seqs=9)
-    await actor.hold(HolderStatus(holder=1, sequences=30))
-    await actor.deliver([RememberPrefixes([11, 12])])
-    report = await actor.hold(HolderStatus(holder=2, sequences=5))
-    assert (report.sequences_of_others, report.num_slots, report.prefix_hashes) == (30, 9, (11, 12))
-    await actor.deliver([RememberPrefixes([13])])
-    assert (
-        await actor.hold(HolderStatus(holder=2, num_hashes_heard=report.num_hashes_told))
-    ).prefix_hashes == (13,)
+async def test_a_holder_hears_of_the_others_load_and_of_each_change_of_contents_once(tiny_llama):
+    actor = await started_actor(tiny_llama, max_num_seqs=9, kv_offloading_size=0)
+    await actor.hold(HolderStatus(holder=1, sequences=30, queued_tokens=70))
+
+    async def report_after(salts, version):
+        for salt in salts:
+            await actor.deliver([request([5] * 161, 1, salt=bytes([salt]))])
+            await actor.fetch(0)
+        return await actor.hold(HolderStatus(holder=2, sequences=5, contents_version=version))
+
+    first = await report_after([0], 0)
+    assert (first.sequences_of_others, first.queued_tokens_of_others, first.num_slots) == (
+        30,
+        70,
+        9,
+    )
+    prompt = Prompt(token_ids=request([5] * 161, 1).prompt, tail=[], sampling=None)
+    job = Job(prompts=[prompt], n=1, text=None, salt=bytes([0]))
+    routed_by = InFlightGeneration("", job, 0, None).needs(16, first.short_context).prefix_hashes
+    assert sorted(first.contents.gained) == sorted(routed_by)
+    # They take every block.
+    second = (await report_after(range(1, 11), first.contents.version)).contents
+    assert {*second.lost} >= {*routed_by}
+    assert (await report_after([], second.version)).contents == (second.version, [], [])
 
 
 @in_event_loop

@@ -1,5 +1,6 @@
 """The production config on four nodes, with engines of two ranks, and every autoscaler on."""
 
+import time
 from itertools import count, repeat
 
 import pytest
@@ -103,6 +104,11 @@ def test_streams_go_on_with_the_same_tokens_when_a_rank_and_the_pool_replica_die
     cluster, small_model
 ):
     undisturbed = recovering.undisturbed_answers(cluster, small_model, users=6)
+    # It is popular, so each rank's part of it goes to the store, which is on another node.
+    [prefix] = random_prompts([161], seed=99)
+    for _ in range(9):
+        cluster.complete(prefix, 1)
+    time.sleep(8)
     with recovering.in_mid_stream(cluster, undisturbed):
         ranks = cluster.processes("engine actor") + cluster.processes("follower")
         for victim in cluster.processes("follower") + cluster.processes("pool replica"):
@@ -113,3 +119,6 @@ def test_streams_go_on_with_the_same_tokens_when_a_rank_and_the_pool_replica_die
     lost = [cluster.metric("rayloom:recoveries_total", cause=cause) for cause in causes]
     assert sum(lost) >= len(undisturbed)
     assert_each_engine_has_a_node_to_itself(cluster, engines=1)
+    reply = cluster.complete(prefix, 9)
+    assert reply.choices[0].token_ids == small_model.greedy(prefix, 9)
+    assert reply.usage.prompt_tokens_details.cached_tokens == 160

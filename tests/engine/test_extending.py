@@ -10,9 +10,8 @@ from engine.kv_cache import CacheSpec
 from engine.messages import Abort, Finish
 from engine.models.families import FAMILIES
 from engine.scheduling.waits import Wait
-from harness.engine.driving import assert_every_row_equals, generate, random_prompts, request, start
+from harness.engine.driving import assert_every_row_equals, random_prompts, request, start
 from tests.engine.test_not_finite import run_to_the_end
-from tests.engine.test_page_moves import JOB, SAVED, give, move, save
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +66,11 @@ def test_a_new_cache_is_chunked_forked_cached_and_preempted(toy, tiny_llama):
     assert min(stats["preemptions"], stats["prefix_cache_hits"]) > 0
 
 
-def test_a_new_cache_moves_between_engines(toy, tiny_llama):
-    first, second = toy(), toy()
-    give(save(first, [first.executor.runner]), [second.executor.runner])
-    move(second, "load")
-    assert generate(second, [JOB]) == [tiny_llama.greedy(JOB["prompt"], 12)]
-    assert second.snapshot.stats()["prefix_cache_hits"] == SAVED
+def test_a_new_cache_goes_to_host_memory_and_back(toy, tiny_llama):
+    engine, prompts = toy(num_gpu_blocks_override=14), random_prompts([75] * 3)
+    for prompt in prompts * 2:
+        assert_every_row_equals(tiny_llama, engine, [{"prompt": prompt, "max_tokens": 5}])
+    assert +engine.scheduler.lifecycle.hits_by_tier == {"host": 3 * 72}
 
 
 class Approval(Wait):

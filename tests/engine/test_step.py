@@ -22,6 +22,7 @@ class Pickling:
         self.capacity, self.fallbacks = executor.capacity, executor.fallbacks
         self.used = set()
         self._executor = executor
+        self.runner, self.describe_pages = executor.runner, executor.describe_pages
 
     def submit(self, plan):
         return self._pending(self._executor.submit(self._send(plan)))

@@ -24,7 +24,8 @@ def test_a_window_of_512_holds_constant_kv_at_ten_times_that_length(tmp_path):
     assert engine.scheduler.limits.windows == (512, 0, 512)
     sliding, full, _ = torch.tensor([one for one in held if any(one)]).T
     assert (sliding.max(), full.max()) == ((512 + 128) // 16 + 2, 320)
-    assert set(sliding[-2000:].tolist()) == {512 // 16 + 1}
+    # One block more than its tokens span stays, for a request that moves.
+    assert set(sliding[-2000:].tolist()) == {512 // 16 + 2}
     logits = reference.logits(prompt + output[:-1])[len(prompt) - 1 :]
     assert (logits.max(1).values - logits[range(1120), output]).max() < 1e-3
 

@@ -51,21 +51,17 @@ class PendingResult(NamedTuple):
     scored: list[Scored]
     shortlists: list[Shortlist]
     draft_tokens: Download | None = None
-    # The keys of the pages that move, and for each how many ranks have failed to move it.
-    moves: tuple[list[bytes], Download] | None = None
+    # Each rank's last run of page moves that is over.
+    moves: Download | None = None
 
     def ready(self) -> bool:
         return self.tokens.arrival.is_reached()
 
     def result(self) -> StepResult:
-        token_ids, finished_moves = self.tokens.token_ids(), {}
-        if self.moves:
-            keys, failures = self.moves
-            finished_moves = dict(zip(keys, (failures.wait() == 0).tolist(), strict=True))
         return StepResult(
-            token_ids=token_ids,
+            token_ids=self.tokens.token_ids(),
             draft_token_ids=self.draft_tokens.token_ids() if self.draft_tokens else no_tokens(),
             logprobs=join_scores(self.scored),
             searches=join_shortlists(self.shortlists),
-            finished_moves=finished_moves,
+            last_finished_move=int(self.moves.wait().min()) if self.moves else 0,
         )

@@ -7,6 +7,7 @@ import torch
 
 from engine.config import EngineConfig, StartupError
 from engine.container import free_memory
+from engine.execution.page_moves import GPU_PIECE_BYTES
 from engine.execution.runner import Runner
 from engine.progress import gib
 from engine.sharding.ranks import Ranks
@@ -16,6 +17,11 @@ _log = logging.getLogger("rayloom")
 
 # The host's memory is shared with the other deployments, and often with a desktop.
 _HOST_KV_SHARE = 0.25
+# By default, each rank's pages in host memory take this share of what is free, up to a size that
+# is pinned in a few seconds. A machine may have eight ranks, which all start at once.
+_HOST_TIER_SHARE, _HOST_TIER_BYTES = 1 / 16, 16 * 2**30
+# Each page costs some hundred bytes to keep track of, here and in every ingress replica.
+_MOST_DEFAULT_HOST_PAGES = 2**17
 # The most of the caches' memory that the states of linear attention take.
 _STATE_SHARE = 0.5
 # A draft model's KV cache, as a share of the memory that there is for the served model's.
@@ -99,7 +105,29 @@ def size_caches(config: EngineConfig, runner: Runner) -> Capacity:
             f"and {gib(free)} is free"
         )
     limits = _fit_context(config, limits, whole_blocks * groups, block_bytes, states_bytes)
-    return Capacity(limits=limits, num_blocks=whole_blocks * groups, num_states=num_states)
+    capacity = Capacity(limits=limits, num_blocks=whole_blocks * groups, num_states=num_states)
+    return _with_host_tier(config, runner, capacity)
+
+
+def _with_host_tier(config: EngineConfig, runner: Runner, capacity: Capacity) -> Capacity:
+    """Blocks and states share it as they share the device, up to the same limit for states."""
+    ranks, layout = runner.ranks.shard.size, runner.cache_layout
+    free = min(runner.ranks.all_gather_object(free_memory()))
+    page_bytes = layout.block_bytes * ranks, layout.state_bytes * ranks
+    if config.kv_offloading_size is None:
+        size = min(free * _HOST_TIER_SHARE, _HOST_TIER_BYTES) * ranks
+    elif (size := config.kv_offloading_size * 2**30) > free:
+        raise StartupError(
+            f"too little memory: kv_offloading_size is {gib(size)}, and {gib(free)} is free"
+        )
+    of_blocks, of_states = capacity.num_blocks * page_bytes[0], capacity.num_states * page_bytes[1]
+    for_states = size * min(of_states / (of_blocks + of_states), _STATE_SHARE)
+    blocks = round((size - for_states) / page_bytes[0])
+    if config.kv_offloading_size is None:
+        blocks = min(blocks, _MOST_DEFAULT_HOST_PAGES)
+    states = round(for_states / max(page_bytes[1], 1))
+    pages = (blocks, states) if config.has_host_tier else (0, 0)
+    return replace(capacity, host_pages=pages, page_bytes=page_bytes)
 
 
 def size_draft_cache(config: EngineConfig, runner: Runner) -> Capacity:
@@ -164,7 +192,9 @@ def _kv_budget(config: EngineConfig, runner: Runner, activations: int) -> int:
         return int(_free_to_rank(config, runner.device) * _HOST_KV_SHARE)
     # Graphs keep their activations in memory of their own.
     graphs = activations + len(runner.model.shape.caches) * _GRAPH_BYTES_PER_LAYER
-    return _room_left(config, runner.device) - activations - (0 if config.enforce_eager else graphs)
+    # A piece of a run may be made before the last one is freed.
+    others = activations + (0 if config.enforce_eager else graphs) + 2 * GPU_PIECE_BYTES
+    return _room_left(config, runner.device) - others
 
 
 def _activation_bytes(runner: Runner) -> int:

@@ -11,6 +11,7 @@ import torch
 
 from engine.config import EngineConfig, SpeculativeConfig, StartupError
 from engine.execution.adapters import AdapterLoader
+from engine.execution.page_moves import HostPages
 from engine.execution.runner import Runner, cache_layout
 from engine.execution.startup.device import choose_device, choose_dtype
 from engine.execution.startup.kernels import KernelChooser, first_kernels
@@ -123,7 +124,7 @@ def _load(
 def _make_ready(
     config: EngineConfig, info: ModelInfo, loaded: _Loaded, runner: Runner, capacity: Capacity
 ) -> Started:
-    runner.allocate_caches(capacity.num_blocks, capacity.num_states)
+    runner.allocate_caches(capacity.num_blocks, capacity.num_states, capacity.host_pages)
     if store := loaded.model.adapters:
         free = partial(free_bytes, runner.device)
         runner.adapter_loader = AdapterLoader(config, store, runner.device, free)
@@ -132,11 +133,28 @@ def _make_ready(
         sizes = {"cache_size": len(tower.cache), "per_step": tower.tiles_per_step}
         capacity = replace(capacity, image_tiles=ImageTileLimits(spec=tower.spec, **sizes))
     verdicts, fallbacks = loaded.chooser.verdicts, loaded.chooser.fallbacks
+    if any(capacity.host_pages) and runner.device.type != "cpu":
+        verdict = verdicts["page moves"] = _start_page_moves(runner)
+        if not verdict.passed:
+            _log.warning("Going on with no KV in host memory, because %s.", verdict.finding)
+            fallbacks.append("page moves")
+            runner.host_pages = HostPages(runner.kv_cache.pools, none := (0, 0))
+            capacity = replace(capacity, host_pages=none)
     is_native = info.native is not None
     if not config.enforce_eager and (failure := _capture_graphs(runner, loaded.planner, is_native)):
         verdicts["graphs"] = Verdict(False, failure)
         fallbacks.append("graphs")
     return Started(runner, capacity, verdicts, tuple(fallbacks), loaded.weight_bytes)
+
+
+def _start_page_moves(runner: Runner) -> Verdict:
+    """The verdict of the worst rank."""
+    try:
+        runner.host_pages.pin()
+        own = runner.host_pages.verify()
+    except RuntimeError as error:
+        own = Verdict(False, f"it cannot be pinned or copied: {one_line(error)}")
+    return min(runner.ranks.all_gather_object(own), key=lambda verdict: verdict.passed)
 
 
 def _start_draft(config: EngineConfig, target: Limits) -> Started:

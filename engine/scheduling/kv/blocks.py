@@ -1,8 +1,10 @@
 """The blocks of one group of layers. `engine/kv_cache.py` says why there are groups."""
 
+from itertools import takewhile
+
 import numpy as np
 
-from engine.scheduling.kv.pages import CacheTable, PageAllocator, Pages, Writers
+from engine.scheduling.kv.pages import CacheTable, Lookup, PageAllocator, Pages, Writers
 from engine.step.limits import Limits
 from engine.step.plan import Indices
 
@@ -14,12 +16,9 @@ class BlockTable(CacheTable):
     its block. `_first` stays 0 unless the group has a window.
     """
 
-    of_states = False
-
     def __init__(self, limits: Limits, index: int, allocator: PageAllocator) -> None:
         self.window = limits.windows[index]
         self._limits, self._index, self.allocator = limits, index, allocator
-        self.max_moving = allocator.num_free
         # Added to a prefix hash, since each group has its own block for the same tokens.
         self._tag = b"%d" % index
         self._table = np.zeros((limits.num_slots, limits.blocks_per_sequence), np.int32)
@@ -42,16 +41,19 @@ class BlockTable(CacheTable):
     def keys(self, prefix_hashes: list[bytes]) -> list[bytes]:
         num_tokens = len(prefix_hashes) * self._limits.block_size
         first = int(self._first_needed(num_tokens)) if self.window else 0
-        return [one + self._tag for one in prefix_hashes[first:]]
+        return self.every_key(prefix_hashes[first:])
 
-    def find(self, prefix_hashes: list[bytes]) -> tuple[int, list[int]]:
+    def every_key(self, prefix_hashes: list[bytes]) -> list[bytes]:
+        return [one + self._tag for one in prefix_hashes]
+
+    def find(self, prefix_hashes: list[bytes], page_of: Lookup) -> tuple[int, list[int]]:
         if not self.window:
-            blocks = self.allocator.longest_prefix(one + self._tag for one in prefix_hashes)
+            blocks = list(takewhile(bool, (page_of(one + self._tag) or 0 for one in prefix_hashes)))
             return len(blocks), blocks
         end, backwards = len(prefix_hashes), list[int]()
         while end - len(backwards) > self._first_needed(end * self._limits.block_size):
             column = end - len(backwards) - 1
-            if (block := self.allocator.find(prefix_hashes[column] + self._tag)) is None:
+            if not (block := page_of(prefix_hashes[column] + self._tag)):
                 end, backwards = column, []
             else:
                 backwards.append(block)
@@ -59,12 +61,8 @@ class BlockTable(CacheTable):
 
     def remember(self, slot: int, prefix_hashes: list[bytes], start: int, end: int) -> None:
         columns = slice(max(start, int(self._first[slot])), end)
-        tagged = [one + self._tag for one in prefix_hashes[columns]]
-        self.allocator.remember(tagged, self._table[slot, columns].tolist())
-
-    def forget(self, prefix_hashes: list[bytes]) -> None:
-        for prefix_hash in prefix_hashes:
-            self.allocator.forget(prefix_hash + self._tag)
+        keys = self.every_key(prefix_hashes[columns])
+        self.allocator.remember(keys, self._table[slot, columns].tolist())
 
     def adopt(self, slot: int, end: int, pages: list[int]) -> None:
         self.allocator.claim_cached(pages)
@@ -112,7 +110,8 @@ class BlockTable(CacheTable):
 
     def find_writers(self, slots: Indices, positions: Indices) -> Writers:
         if self.window:
-            self.slide(slots, positions)
+            # A request that moves goes on from its last delivered token, which may be a block back.
+            self.slide(slots, positions - self._limits.block_size)
         columns = positions // self._limits.block_size
         starts_block = columns == self._end[slots]
         current = self._table[slots, columns]

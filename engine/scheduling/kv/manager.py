@@ -1,14 +1,14 @@
 """The one owner of the KV cache on the host, for sequences and beams alike."""
 
-from collections import defaultdict
-from hashlib import blake2b
+import time
 from typing import NamedTuple
 
 import numpy as np
 
+from engine.prefix_hashes import FEW_BLOCKS, extend_prefix_hashes, root_hash
 from engine.scheduling.kv.blocks import BlockTable
 from engine.scheduling.kv.moves import Moves
-from engine.scheduling.kv.pages import CacheTable, PageAllocator
+from engine.scheduling.kv.pages import CacheTable, Journal, Lookup, PageAllocator
 from engine.scheduling.kv.states import StateTable
 from engine.scheduling.sequence import Sequence
 from engine.step.limits import Capacity
@@ -42,11 +42,13 @@ class KVManager:
         self.groups = [BlockTable(limits, index, allocator) for index in range(len(limits.windows))]
         self._windowed = [group for group in self.groups if group.window]
         self._tables: list[CacheTable] = [*self.groups]
-        self.states = None
+        self.states, self.allocators = None, [allocator]
         if capacity.num_states:
             self.states = StateTable(limits, capacity.num_states, prefix_caching)
             self._tables.append(self.states)
-        self.moves = Moves(self._tables)
+            self.allocators.append(self.states.allocator)
+        self.moves = Moves(capacity, self.allocators)
+        self.has_host_tier = self._prefix_caching and any(capacity.host_pages)
         # What the device has of a slot is in this row of its table. That is another slot's row
         # after a fork.
         self._all_slots = np.arange(limits.num_slots)
@@ -75,23 +77,72 @@ class KVManager:
         _extend_prefix_hashes(sequence, num_tokens, self._limits.block_size)
         return sequence.prefix_hashes[: num_tokens // self._limits.block_size]
 
-    def find_prefix(self, sequence: Sequence) -> Prefix:
-        """The longest that every table can go on from.
+    def usable_hashes(self, sequence: Sequence) -> list[bytes]:
+        """Of the blocks that it may take from a cache.
 
-        It stops short of the last token, which must go through the model to give logits. For the
-        same reason, a sequence whose prompt is scored finds none.
+        They stop short of the last token, which must go through the model to give logits. For the
+        same reason, a sequence whose prompt is scored has none.
         """
         is_barred = sequence.prompt_logprobs is not None or sequence.distrusts_cache
-        if is_barred or not (hashes := self.prefix_hashes(sequence, len(sequence.tokens) - 1)):
-            return Prefix(0, [[] for _ in self._tables])
-        num_shared = 0
-        while True:
-            ends, pages = zip(*(table.find(hashes) for table in self._tables), strict=True)
-            num_shared = num_shared or max(ends)
-            if min(ends) == max(ends):
-                return Prefix(ends[0] * self._limits.block_size, list(pages), num_shared)
-            # A shorter prefix needs other pages of a window or a state, so all are asked again.
-            hashes = hashes[: min(ends)]
+        return [] if is_barred else self.prefix_hashes(sequence, len(sequence.tokens) - 1)
+
+    def keys(self, hashes: list[bytes]) -> list[bytes]:
+        """Of the pages that it takes to go on after these blocks."""
+        return [key for table in self._tables for key in table.keys(hashes)]
+
+    def find_prefix(self, sequence: Sequence) -> Prefix:
+        """The longest that is on the device."""
+        return self._find(self.usable_hashes(sequence), None)
+
+    def reach(self, hashes: list[bytes], has: Lookup | None = None) -> int:
+        """How many of these blocks it can go on after, by default with what is in host memory."""
+        return self._find(hashes, has or self.moves.has).num_tokens // self._limits.block_size
+
+    def load(self, sequence: Sequence, on_device: Prefix) -> bool:
+        """Start to load more of its prefix from host memory. Returns whether it should wait."""
+        if not self.has_host_tier:
+            return False
+        end = self.reach(hashes := self.usable_hashes(sequence))
+        gain = end - on_device.num_tokens // self._limits.block_size
+        if gain < (1 if sequence.has_output else FEW_BLOCKS):
+            return False
+        if not self.moves.load(self.keys(hashes[:end])):
+            return False
+        sequence.is_loading, began_at = True, time.monotonic()
+
+        def finish() -> None:
+            sequence.is_loading = False
+            sequence.note_load("host", gain * self._limits.block_size, began_at)
+
+        self.moves.when_finished(finish)
+        return True
+
+    def make_room(self, blocks: int, prefix: Prefix) -> bool:
+        """Save what a sequence of so many blocks would evict. Returns whether that is done."""
+        if self.moves.has_room(blocks):
+            return True
+        # Its own prefix must not count among the pages that it may evict.
+        own = [page for pages in prefix.pages[: len(self.groups)] for page in pages]
+        self._allocator.claim_cached(own)
+        is_ready = self.moves.make_room(blocks - len(own))
+        self._allocator.release(np.array(own, np.int32))
+        return is_ready
+
+    def keys_by_age(self) -> list[bytes]:
+        """Of all its pages, with the most recently used last."""
+        on_device = [key for allocator in self.allocators for key in allocator.keys_by_age()]
+        return list(dict.fromkeys((self.moves.host.keys_by_age() + on_device)[::-1]))[::-1]
+
+    def take_most_used(self, least: float, decay: float) -> dict[bytes, float]:
+        each = (allocator.take_most_used(least, decay) for allocator in self.allocators)
+        return {key: uses for found in each for key, uses in found.items()}
+
+    def keep_journal(self) -> Journal:
+        """Of the device and host memory. Any thread may take entries from it."""
+        journal = Journal()
+        for allocator in (*self.allocators, *self.moves.host.allocators):
+            allocator.journal = journal
+        return journal
 
     def cache_prefix(self, sequence: Sequence, start: int, end: int) -> None:
         """Let later sequences find the blocks that the tokens from `start` to `end` complete.
@@ -108,7 +159,9 @@ class KVManager:
 
     def uncache(self, sequence: Sequence) -> None:
         for table in self._tables:
-            table.forget(sequence.prefix_hashes)
+            self.moves.host.forget(keys := table.every_key(sequence.prefix_hashes))
+            for key in keys:
+                table.allocator.forget(key)
 
     def allocate(self, sequence: Sequence, prefix: Prefix) -> None:
         """Give a sequence's empty slot the prefix, and blocks for the rest of its tokens.
@@ -120,6 +173,8 @@ class KVManager:
         # All adopt first, or one could evict what another has found.
         for table, pages in zip(self._tables, prefix.pages, strict=True):
             table.adopt(slot, end, pages)
+            if end >= FEW_BLOCKS:
+                table.allocator.uses[pages] += 1
         hashes = self.prefix_hashes(sequence, num_tokens)
         for table in self._tables:
             table.prepare(slot, num_tokens, hashes, prefix.num_shared_blocks)
@@ -200,27 +255,22 @@ class KVManager:
         self._device_row[forked] = forked
         return changes, self._allocator.take_copies()
 
+    def _find(self, hashes: list[bytes], page_of: Lookup | None) -> Prefix:
+        """The longest prefix that every table can go on from."""
+        num_shared = 0
+        while hashes:
+            found = (one.find(hashes, page_of or one.allocator.find) for one in self._tables)
+            ends, pages = zip(*found, strict=True)
+            num_shared = num_shared or max(ends)
+            if min(ends) == max(ends):
+                return Prefix(ends[0] * self._limits.block_size, list(pages), num_shared)
+            # A shorter prefix needs other pages of a window or a state, so all are asked again.
+            hashes = hashes[: min(ends)]
+        return Prefix(0, [[] for _ in self._tables], num_shared)
+
 
 def _extend_prefix_hashes(sequence: Sequence, num_tokens: int, block_size: int) -> None:
-    """Give the sequence a hash for each full block among its first `num_tokens` tokens.
-
-    A hash covers its tokens and all before them, the image tiles that start in its block, and the
-    request's salt and adapter. A collision would serve one user another's KV, so the hash is
-    a cryptographic one.
-    """
-    hashes, request = sequence.prefix_hashes, sequence.request
-    image_tiles: dict[int, bytes] = defaultdict(bytes)
-    for image in request.images:
-        for position, pixel_hash in zip(image.starts, image.hashes, strict=True):
-            image_tiles[position // block_size] += position.to_bytes(8) + pixel_hash
-    for block in range(len(hashes), num_tokens // block_size):
-        before = hashes[-1] if hashes else _root_hash(sequence)
-        tokens = sequence.tokens[block * block_size : (block + 1) * block_size]
-        content = before + tokens.tobytes() + image_tiles.get(block, b"")
-        hashes.append(blake2b(content, digest_size=16).digest())
-
-
-def _root_hash(sequence: Sequence) -> bytes:
-    request = sequence.request
-    salted = blake2b(request.salt, key=request.adapter.digest if request.adapter else b"")
-    return salted.digest() + bytes([sequence.is_long])
+    if len(hashes := sequence.prefix_hashes) < num_tokens // block_size:
+        request, tokens = sequence.request, sequence.tokens[:num_tokens]
+        root = root_hash(request.salt, request.adapter, sequence.is_long)
+        extend_prefix_hashes(hashes, root, tokens, request.images, block_size)

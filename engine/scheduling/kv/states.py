@@ -7,7 +7,7 @@ checkpoint goes into the prefix cache. Checkpoints take only the states that no 
 
 import numpy as np
 
-from engine.scheduling.kv.pages import CacheTable, PageAllocator, Writers
+from engine.scheduling.kv.pages import CacheTable, Lookup, PageAllocator, Writers
 from engine.step.limits import Limits
 from engine.step.plan import Indices, StatePlan, no_indices
 
@@ -17,29 +17,30 @@ _UNREPEATED_TOKENS = 8
 
 
 class StateTable(CacheTable):
-    of_states = True
-
     def __init__(self, limits: Limits, capacity: int, prefix_caching: bool) -> None:
         self._limits, self._prefix_caching = limits, prefix_caching
         self.allocator = PageAllocator(capacity)
-        self.max_moving = capacity - limits.max_sequences - limits.max_beams
         self._states = np.zeros(limits.num_slots, np.int32)
         # The checkpoints that the step in the making reads or writes.
         self._held: list[int] = []
         # For each slot in prefill: the prefix hash of each length that is to have a checkpoint.
         self._wanted: dict[int, dict[int, bytes]] = {}
-        # A decoding sequence has one checkpoint, which moves along. Its tokens have not all reached
-        # the host, so it gets its hash only when the sequence leaves. This is its length.
-        self._latest_length = np.zeros(limits.num_slots, np.int64)
+        # A decoding sequence has two checkpoints, which move along: a request that moves goes on
+        # from its last delivered token, which may be before the newer. Its tokens have not all
+        # reached the host, so they get their hashes only when it leaves. This is the newer's end.
+        self._latest_end = np.zeros(limits.num_slots, np.int64)
 
     def keys(self, prefix_hashes: list[bytes]) -> list[bytes]:
         return prefix_hashes[-1:]
 
-    def find(self, prefix_hashes: list[bytes]) -> tuple[int, list[int]]:
+    def every_key(self, prefix_hashes: list[bytes]) -> list[bytes]:
+        return prefix_hashes
+
+    def find(self, prefix_hashes: list[bytes], page_of: Lookup) -> tuple[int, list[int]]:
         # A checkpoint is held while it is copied, and every vacant slot must still find a state.
         vacant = np.count_nonzero(self._states[: self._limits.max_sequences] == NO_STATE)
         for end in range(len(prefix_hashes), 0, -1) if self.allocator.num_free > vacant else ():
-            if checkpoint := self.allocator.find(prefix_hashes[end - 1]):
+            if checkpoint := page_of(prefix_hashes[end - 1]):
                 return end, [checkpoint]
         return 0, []
 
@@ -62,10 +63,6 @@ class StateTable(CacheTable):
     def remember(self, slot: int, prefix_hashes: list[bytes], start: int, end: int) -> None:
         """A state has only its latest tokens, so `plan` makes checkpoints as the rows go by."""
 
-    def forget(self, prefix_hashes: list[bytes]) -> None:
-        for prefix_hash in prefix_hashes:
-            self.allocator.forget(prefix_hash)
-
     def find_writers(self, slots: Indices, positions: Indices) -> Writers:
         states = self._states[slots]
         shared = np.flatnonzero(self.allocator.references[states] > 1)
@@ -87,15 +84,16 @@ class StateTable(CacheTable):
         self.allocator.release(states)
 
     def free(self, slot: int, prefix_hashes: list[bytes]) -> None:
-        """The slot's moving checkpoint gets its hash, if that is among these."""
-        end = self._latest_length[slot] // self._limits.block_size
-        if (checkpoint := self.allocator.find(_latest_key(slot))) and end <= len(prefix_hashes):
-            self.allocator.claim_cached([checkpoint])
-            self.allocator.forget(_latest_key(slot))
-            self.allocator.remember([prefix_hashes[end - 1]], [checkpoint])
-            self.allocator.release(np.array([checkpoint], np.int32))
+        """The slot's moving checkpoints get their hashes, if those are among these."""
+        for end in (self._latest_end[slot] - 1, self._latest_end[slot]):
+            key = _moving_key(slot, end)
+            if (checkpoint := self.allocator.find(key)) and end <= len(prefix_hashes):
+                self.allocator.claim_cached([checkpoint])
+                self.allocator.forget(key)
+                self.allocator.remember([prefix_hashes[end - 1]], [checkpoint])
+                self.allocator.release(np.array([checkpoint], np.int32))
+            self.allocator.forget(key)
         self.allocator.release(self._states[slot : slot + 1])
-        self.allocator.forget(_latest_key(slot))
         self._states[slot] = NO_STATE
         self._wanted.pop(slot, None)
 
@@ -108,9 +106,9 @@ class StateTable(CacheTable):
         for row in rows[::-1].tolist() if self._prefix_caching else ():
             slot, length = int(slots[row]), int(positions[row]) + 1
             if row < num_decodes:
-                self.allocator.forget(_latest_key(slot))
-                self._latest_length[slot] = length
-                checkpoints[row] = self._add_checkpoint(_latest_key(slot))
+                self._latest_end[slot] = end = length // self._limits.block_size
+                self.allocator.forget(_moving_key(slot, end))
+                checkpoints[row] = self._add_checkpoint(_moving_key(slot, end))
             elif prefix_hash := self._wanted.get(slot, {}).get(length):
                 checkpoints[row] = self._add_checkpoint(prefix_hash)
         self.allocator.release(np.array(self._held, np.int32))
@@ -129,6 +127,6 @@ class StateTable(CacheTable):
         return state
 
 
-def _latest_key(slot: int) -> bytes:
-    """Shorter than any hash."""
-    return b"%d" % slot
+def _moving_key(slot: int, end: int) -> bytes:
+    """Shorter than any hash. The checkpoints of even and of odd blocks each replace their own."""
+    return b"%d %d" % (slot, end % 2)

@@ -1,5 +1,7 @@
 """The real runner at real sizes, on a stand-in for a GPU."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -62,6 +64,40 @@ def test_nor_does_one_with_experts_states_or_codes(
         assert run_every_kind(engine) > 20
     assert (card.faults, engine.executor.fallbacks, tried) == (set(), (), products)
     assert bool(card.launches["graph"]) != ("enforce_eager" in settings)
+
+
+def step_until_idle(engine, prompts):
+    for number, prompt in enumerate(prompts):
+        engine.receive(request(prompt, 2, first_id=number))
+        while not engine.idle:
+            engine.step()
+
+
+@pytest.mark.parametrize("shape", ["8b", "gpt-oss-20b", "qwen3.5-35b"])
+def test_pages_move_on_a_stream_of_their_own_and_no_step_waits(tmp_path, shape, monkeypatch):
+    monkeypatch.setattr(
+        "engine.execution.startup.kernels.verify_product", lambda *_: Verdict(True, "")
+    )
+    settings = {"num_gpu_blocks_override": 64, "max_model_len": 900, "enforce_eager": True}
+    with meta_card() as card:
+        engine = card.start(save_config(shape, tmp_path), kv_offloading_size=2, **settings)
+        assert card.page_copies == {"save": 1, "load": 1}, "the check at start"
+        first, *others = random_prompts([801] * 3)
+        step_until_idle(engine, [first, *others, first])
+        assert engine.scheduler.lifecycle.hits_by_tier["host"] > 750
+        engine.receive(request([1], 40))
+        card.ends_copies = False
+        assert sum(bool(engine.step()) for _ in range(50)) == 40
+    assert (card.faults, engine.executor.fallbacks) == (set(), ())
+    assert min(card.page_copies.values()) > 40
+
+
+def test_an_engine_whose_pages_come_back_changed_keeps_them_on_the_device(tmp_path):
+    with meta_card() as card, patch("torch.equal", lambda *_: False):
+        engine = card.start(save_config("tiny", tmp_path), num_gpu_blocks_override=64)
+        step_until_idle(engine, random_prompts([200] * 9))
+    assert (engine.executor.fallbacks, card.page_copies.total()) == (("page moves",), 2)
+    assert not card.registered
 
 
 def test_nor_does_one_that_scales_its_queries_and_its_cache(tmp_path, monkeypatch):

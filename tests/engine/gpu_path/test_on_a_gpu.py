@@ -103,6 +103,16 @@ def test_adapters_swap_in_and_drafts_are_verified(tiny_family, tmp_path, family,
     assert engine.snapshot.stats()["accepted_tokens"] > 0
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
+def test_pages_come_back_from_host_memory(tiny_family, name, eager):
+    reference, prompts = tiny_family(name), random_prompts([150] * 6)
+    engine = start(reference.name, device="cuda", enforce_eager=eager, **CRAMPED)
+    for _ in range(2):
+        outputs = generate(engine, [{"prompt": one, "max_tokens": 8} for one in prompts])
+        assert regrets(reference, prompts, outputs).max() < 1e-3
+    assert engine.scheduler.lifecycle.hits_by_tier["host"] > 400
+
+
 def test_the_reference_kernels_alone_give_the_same_answers(tiny_llama):
     engine = start(tiny_llama.name, device="cuda", gpu_kernels="torch")
     assert_right_answers(engine, tiny_llama)

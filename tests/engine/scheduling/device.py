@@ -1,6 +1,6 @@
 """A stand-in device whose cache holds token ids in place of KV."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from copy import copy
 from itertools import chain
 
@@ -37,8 +37,11 @@ def limits_of(max_model_len, max_sequences, max_step_tokens, block_size, max_bea
     )
 
 
-def scheduler_of(limits, num_blocks, prefix_caching, num_states=0, policy="fair"):
-    capacity = Capacity(limits=limits, num_blocks=num_blocks, num_states=num_states)
+def scheduler_of(
+    limits, num_blocks, prefix_caching, num_states=0, policy="fair", host_pages=(0, 0)
+):
+    sizes = {"num_states": num_states, "host_pages": host_pages, "page_bytes": (1, 1)}
+    capacity = Capacity(limits=limits, num_blocks=num_blocks, **sizes)
     return Scheduler(capacity, prefix_caching, policy=policy)
 
 
@@ -48,26 +51,27 @@ cache_kinds = st.sampled_from(
 )
 
 
-def cramped_scheduler(limits, spare_blocks, spare_states, prefix_caching):
+def cramped_scheduler(limits, spare_blocks, spare_states, prefix_caching, host_pages=(0, 0)):
     """With little more room than one sequence needs."""
     blocks = limits.blocks_in_all_groups(limits.max_model_len) + spare_blocks
     states = spare_states and limits.max_sequences + limits.max_beams + spare_states
-    return scheduler_of(limits, blocks, prefix_caching, states)
+    return scheduler_of(limits, blocks, prefix_caching, states, host_pages=host_pages)
 
 
 class Device:
     """Each cache cell and each state holds its whole prefix, so any wrong sharing shows."""
 
-    def __init__(self, limits, draw=next_token, draft=None):
-        """`draft` is the device of a draft model."""
+    def __init__(self, limits, draw=next_token, draft=None, lag=lambda: 0):
+        """`draft` is the device of a draft model. `lag` gives the steps that a page move takes."""
         self.limits, self.draw, self.draft = limits, draw, draft
         self.table = np.zeros((limits.num_slots, len(limits.windows), limits.group_columns), int)
         self.cache = defaultdict(lambda: [None] * limits.block_size)
         self.states, self.last_token, self.sample_index = {}, {}, {}
         # The number of the adapter in each adapter slot.
         self.adapters = {}
-        # The pages in host memory, by key.
-        self.stored = {}
+        # The pages in host memory, by whether they are states and by their number.
+        self.host = {}
+        self._lag, self._moves, self._steps, self._last_move = lag, deque(), 0, 0
 
     def cell(self, slot, group, position):
         column, offset = divmod(position, self.limits.block_size)
@@ -121,9 +125,9 @@ class Device:
             self.states[state] = self.states[checkpoint] = context
 
     def run(self, plan):
-        assert len(plan.slots) or plan.page_moves
+        assert len(plan.slots) or plan.page_moves is not None
         assert len(plan.slots) <= self.limits.max_step_tokens + len(plan.beam_token_ids)
-        finished_moves = dict(pair for run in plan.page_moves for pair in self.move(run))
+        self.move(plan.page_moves or [])
         self.catch_up(plan.table_changes, plan.block_copies)
         if plan.accepted:
             self.last_token |= zip(plan.accepted.slots, plan.accepted.tokens, strict=True)
@@ -148,18 +152,28 @@ class Device:
         return StepResult(
             token_ids=np.array(tokens, np.int32),
             draft_token_ids=np.array(drafted, np.int32),
-            finished_moves=finished_moves,
+            last_finished_move=self._last_move,
             searches=[self.rank(plan, search) for search in plan.searches],
         )
 
-    def move(self, run):
-        pages = self.states if run.are_states else self.cache
-        for key, page in zip(run.keys, run.pages, strict=True):
-            if not run.are_loads:
-                self.stored[key] = copy(pages[page])
-            elif key in self.stored:
-                pages[page] = copy(self.stored[key])
-            yield key, key in self.stored
+    def move(self, runs):
+        """A copy takes what a page has when its turn comes. Until then its target has garbage."""
+        self._steps += 1
+        for run in runs:
+            self._moves.append((self._steps + self._lag(), run))
+            for page, host_page in zip(run.pages, run.host_pages, strict=True):
+                if run.are_loads:
+                    (self.states if run.are_states else self.cache).pop(page, None)
+                else:
+                    self.host[run.are_states, host_page] = None
+        while self._moves and self._moves[0][0] <= self._steps:
+            _, run = self._moves.popleft()
+            pages, self._last_move = self.states if run.are_states else self.cache, run.number
+            for page, host_page in zip(run.pages, run.host_pages, strict=True):
+                if run.are_loads:
+                    pages[page] = copy(self.host[run.are_states, host_page])
+                else:
+                    self.host[run.are_states, host_page] = copy(pages.get(page))
 
     def run_drafts(self, plan):
         sampled = [token for step in plan.steps for token in self.draft.run(step).token_ids]
@@ -208,7 +222,9 @@ class Transcript:
 
 def expected_output(message, sample_index, adapter=0):
     tokens, output = message.prompt.tolist(), []
-    while len(output) < message.sampling.max_tokens and STOP not in output:
+    while len(output) < message.sampling.max_tokens and not {*output} & {
+        *message.sampling.stop_token_ids
+    }:
         context = [token + VOCABULARY * adapter for token in tokens + output]
         output.append(next_token(context, sample_index))
     return output
@@ -223,18 +239,18 @@ arrivals = st.tuples(
 def audit_blocks(kv, slots):
     """Each block has one reference for each of these slots or moves that holds it, and no other."""
 
-    def moving(allocator):
-        return Counter(page for of, page, _ in kv.moves.unfinished.values() if of is allocator)
+    def moving(of_states):
+        return Counter(page for pages in kv.moves.held[of_states] for page in pages.tolist())
 
     held = Counter(
         chain(*(group.blocks_of(slot).tolist() for slot in slots for group in kv.groups))
     )
-    held += moving(kv._allocator)
+    held += moving(False)
     assert kv._allocator.references.tolist() == [held[block] for block in range(kv.capacity + 1)]
     assert kv.num_free == kv.capacity - len(held)
     if kv.states:
         references = kv.states.allocator.references
-        held = Counter(kv.states._states[list(slots)].tolist()) + moving(kv.states.allocator)
+        held = Counter(kv.states._states[list(slots)].tolist()) + moving(True)
         assert references[1:].tolist() == [held[state] for state in range(1, len(references))]
 
 

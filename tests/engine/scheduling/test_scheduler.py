@@ -1,12 +1,11 @@
 from collections import deque
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.messages import Finish, SearchParams
-from engine.scheduling.sequence import Sequence, Status
+from engine.scheduling.sequence import Status
 from harness.engine.driving import request
 from tests.engine.scheduling.device import (
     STOP,
@@ -22,15 +21,11 @@ from tests.engine.scheduling.device import (
 )
 
 MAX_LENGTH = 32
-# Which way the pages of a prefix go, and which of the prompts so far it is of.
-moves = st.builds(SimpleNamespace, way=st.sampled_from(["store", "load"]), of=st.integers(0, 20))
 
 
 @settings(max_examples=700)
 @given(
-    events=st.lists(
-        st.one_of(arrivals, st.integers(0, 20), st.none(), moves), min_size=8, max_size=50
-    ),
+    events=st.lists(st.one_of(arrivals, st.integers(0, 20), st.none()), min_size=8, max_size=50),
     block_size=st.sampled_from([1, 2, 4, 8]),
     sequences=st.integers(1, 8),
     spare_tokens=st.integers(0, 20),
@@ -39,14 +34,14 @@ moves = st.builds(SimpleNamespace, way=st.sampled_from(["store", "load"]), of=st
     ahead=st.integers(0, 1),
     caches=cache_kinds,
 )
-def test_random_arrivals_aborts_and_moves_get_right_tokens_and_leak_no_block(
+def test_random_arrivals_and_aborts_get_right_tokens_and_leak_no_block(
     events, block_size, sequences, spare_tokens, spare_blocks, caching, ahead, caches
 ):
     windows, spare_states = caches
     limits = limits_of(MAX_LENGTH, sequences, sequences + spare_tokens, block_size, windows=windows)
     scheduler = cramped_scheduler(limits, spare_blocks, spare_states, caching)
     device, in_flight = Device(limits), deque()
-    expected, transcript, prefixes = [], Transcript(), [[]]
+    expected, transcript = [], Transcript()
 
     def step():
         if scheduled := scheduler.schedule():
@@ -60,10 +55,6 @@ def test_random_arrivals_aborts_and_moves_get_right_tokens_and_leak_no_block(
             message = request(*event, first_id=len(expected), stop_token_ids=(STOP,))
             scheduler.add(message)
             expected += [expected_output(message, i) for i in range(message.n)]
-            sequence = Sequence(id=0, request=message, tokens=message.prompt)
-            prefixes.append(scheduler.kv.prefix_hashes(sequence, len(message.prompt)))
-        elif isinstance(event, SimpleNamespace):
-            getattr(scheduler.kv.moves, event.way)(prefixes[event.of % len(prefixes)])
         elif event is not None:
             transcript.record(scheduler.abort([event]))
         step()
