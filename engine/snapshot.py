@@ -57,8 +57,6 @@ class EngineSnapshot:
     # How many engines the running and waiting work would fill: by slots, beams or KV blocks,
     # whichever is most.
     demand: float
-    # The tokens of prompts that are still to be computed or loaded.
-    queued_tokens: int
     # Totals since the engine started.
     counters: Mapping[str, int]
     # Of the sequences that have ended since the snapshot before this one.

@@ -53,6 +53,11 @@ def first_token(_: str) -> None:
         cluster.start(engine_nodes=2, model=SMOLLM, engine_replicas=2, kv_store_size=0)
         wait_until(lambda: cluster.each("holds") == [1, 1, 1], 240)
         fetched = median(first_token_after_spreading(cluster) for _ in range(RUNS))
+        time.sleep(2)
+        assert cluster.metric("rayloom:kv_hits_total", tier="engine") == RUNS * 4000
+        for tier in "engine", "host":
+            waited = cluster.metric("rayloom:kv_load_seconds_sum", tier=tier) / RUNS
+            print(f"mean wait for the {tier} tier: {waited:.2f} s")
     print(f"from a busy engine on another node: {fetched:.3f} s, {computed / fetched:.0f}x")
 
 

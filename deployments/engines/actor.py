@@ -64,7 +64,8 @@ _METRIC_OF_STAT = {
 class EngineActor(Endpoint[tuple[float, _Batch]]):
     """The engine lives on a thread of its own, so that calls are answered during a step.
 
-    The event loop passes work to that thread as commands. Of the engine it reads only the snapshot.
+    The event loop passes work to that thread as commands. It reads the engine's snapshot, and what
+    `EngineCache` shares with it.
     """
 
     deployment = "Engine"
@@ -161,6 +162,11 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         batches = {"stored_batches": self._stored_batches, "inline_batches": self._inline_batches}
         return await super().stats() | self._engine.snapshot.stats() | batches
 
+    @property
+    def _queued_tokens(self) -> int:
+        """As the ingress replicas count them, since they know of those still on their way here."""
+        return sum(hold.status.queued_tokens for hold in self._holds.values())
+
     def _join_cluster(self) -> None:
         def on_fetched(fetch: Fetch) -> None:
             self._commands.put([partial(self._engine.receive, fetch)])
@@ -206,7 +212,7 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         snapshot = self._engine.snapshot
         stats = snapshot.stats()
         self._cache.set_metrics(with_hits=self._counts_requests)
-        self._metrics.set("rayloom:queued_prompt_tokens", snapshot.queued_tokens, self.deployment)
+        self._metrics.set("rayloom:queued_prompt_tokens", self._queued_tokens, self.deployment)
         for stat, name in _METRIC_OF_STAT.items() if self._counts_requests else ():
             self._metrics.set(name, stats.get(stat, 0))
         for part in self._engine.fallbacks:
@@ -215,17 +221,16 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         asking = [key for key, hold in self._holds.items() if hold.status.has_suspects]
         if self._trial_holder not in asking:
             self._trial_holder = next(iter(asking), None)
-        others, queued_tokens = Backlog(), 0
+        others = Backlog()
         for holder in self._holds.keys() - {status.holder}:
             others.update(self._holds[holder].status.backlog)
-            queued_tokens += self._holds[holder].status.queued_tokens
         return replace(
             super()._report(status),
             backlog_of_others=others,
             num_slots=snapshot.max_sequences,
             capacity=snapshot.capacity,
             may_try_suspects=status.holder == self._trial_holder,
-            queued_tokens_of_others=queued_tokens,
+            queued_tokens_of_others=self._queued_tokens - status.queued_tokens,
             contents=self._cache.contents().since(status.contents_version),
             short_context=self._engine.scheduler.limits.short_context,
             has_pages_to_give=self._cache.has_pages_to_give,
@@ -284,7 +289,7 @@ class PrefillActor(EngineActor):
     _counts_requests = False
 
     async def load(self) -> float:
-        return self._engine.snapshot.queued_tokens / self._config.prefill_target_tokens
+        return self._queued_tokens / self._config.prefill_target_tokens
 
 
 async def _with_pixels(request: Generate) -> Generate:

@@ -74,9 +74,11 @@ class EngineCache:
         return await self._packer.pack(run) if format == self._format else []
 
     async def hand_over(self) -> None:
-        if self._store:
-            await self._store.hand_over()
-        self.has_pages_to_give = False
+        try:
+            if self._store:
+                await self._store.hand_over()
+        finally:
+            self.has_pages_to_give = False
 
     def set_metrics(self, with_hits: bool) -> None:
         life, metrics, moves = self._life, self._metrics, self._kv.moves

@@ -149,9 +149,9 @@ class StoreClient:
         new = dict.fromkeys(key for key in keys if key not in self._fetcher.stored)
         with contextlib.suppress(RayError):
             for run in self._packer.runs(new, min(PARCEL_BYTES, self._capacity * _PART)):
-                for parcel in (
-                    await self._packer.pack(run) if (store := self._fetcher.store) else ()
-                ):
+                if not (store := self._fetcher.store):
+                    return
+                for parcel in await self._packer.pack(run):
                     await store.keep.remote(self._format, parcel)
                     size = self._packer.count_bytes(filter(None, parcel.keys))
                     self._metrics.add("rayloom:kv_written_bytes", size, "store")

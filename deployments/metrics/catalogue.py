@@ -72,7 +72,9 @@ METRICS = {
         "cause",
         tuple(4**power for power in range(10)),
     ),
-    "rayloom:queued_prompt_tokens": Metric("gauge", "Those not yet computed.", "deployment"),
+    "rayloom:queued_prompt_tokens": Metric(
+        "gauge", "Uncached ones, until a first token.", "deployment"
+    ),
     "rayloom:engine_fallbacks": Metric(
         "gauge", "Engines that do without a GPU kernel, or without graphs, as it failed.", "part"
     ),

@@ -28,7 +28,6 @@ from deployments.transport.failures import (
 from deployments.transport.generation import InFlightGeneration
 from deployments.transport.in_flight import Assignment, InFlightRequest
 from deployments.transport.replica_set import DeploymentRef, ReplicaLink, ReplicaSet
-from deployments.transport.routing import Needs
 from engine.messages import VectorBatch
 from engine.snapshot import EngineCapacity
 from postprocess.messages import Delta, FinishReason
@@ -171,29 +170,32 @@ class Dispatcher:
     def _place(
         self, request: InFlightRequest[Any], engines: list[ReplicaLink], pool: list[ReplicaLink]
     ) -> None:
-        with_room = self._with_room(engines, request.load)
-        config, needs = self.config, None
-        if self.has_choice:
-            needs = request.needs(config.block_size, engines[0].short_context)
-        engine, source, cached = self._engines.pick(
-            with_room or engines, needs, config.has_host_tier
-        )
-        uncached, prefill = request.prompt_tokens - cached, None
-        if request.moved_from:
-            source, uncached = None if request.moved_from is engine else request.moved_from, 0
-        elif uncached >= config.prefill_min_tokens * request.num_prompts:
-            prefill = self._pick_prefill(needs)
-        for lender in filter(None, (source, prefill)):
-            request.borrow_from(lender)
-        request.queue_at(prefill or engine, uncached)
+        engine, source, prefill = self._route(request, engines)
         actor = self._pool.pick(pool).engine if self._pool else None
         assignment = Assignment(self._next_id, engine, actor, source, prefill)
         self._next_id += request.num_ids
         self._request_of |= dict.fromkeys(request.start(assignment), request)
 
-    def _pick_prefill(self, needs: Needs | None) -> ReplicaLink | None:
-        ready = self._prefills.accepting() if self._prefills else []
-        return self._prefills.pick(ready, needs).engine if self._prefills and ready else None
+    def _route(
+        self, request: InFlightRequest[Any], engines: list[ReplicaLink]
+    ) -> tuple[ReplicaLink, ReplicaLink | None, ReplicaLink | None]:
+        """Its engine, one that has more of its prefix, and one that is to compute the rest."""
+        config, prefills, prefill = self.config, self._prefills, None
+        short_context = engines[0].short_context
+        needs = request.needs(config.block_size, short_context) if self.has_choice else None
+        candidates = self._with_room(engines, request.load) or engines
+        engine, source, cached = self._engines.pick(candidates, needs, config.has_host_tier)
+        uncached = request.prompt_tokens - cached
+        is_long = uncached >= config.prefill_min_tokens * request.num_prompts
+        if request.moved_from:
+            source, uncached = None if request.moved_from is engine else request.moved_from, 0
+        # One that may be what kills engines should not take two with it each time.
+        elif is_long and prefills and not request.engine_losses and (ready := prefills.accepting()):
+            prefill = prefills.pick(ready, needs).engine
+        for lender in filter(None, (source, prefill)):
+            request.borrow_from(lender)
+        request.queue_at(prefill or engine, uncached)
+        return engine, source, prefill
 
     def _withdraw(self, request: InFlightRequest[Any]) -> None:
         request.stop_waiting()

@@ -185,8 +185,6 @@ class Lifecycle:
             capacity=self._offered,
             kv_blocks_used=-(-self.kv.num_used // (len(self.limits.windows) or 1)),
             demand=self._demand(),
-            queued_tokens=self.waiting.num_tokens
-            + sum(map(self.running.count_uncomputed, self.prefilling)),
             counters=MappingProxyType(vars(self.counters) | of_speculation),
             timings=timings,
         )

@@ -191,3 +191,19 @@ def test_auto_goes_by_the_clusters_gpus_or_asks(resources, variable, device, mon
 def test_an_engines_replica_loads_no_torch():
     check = "import sys, deployments.engines.replica; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ({"prefill_replicas": 1, "kv_offloading_size": 0}, "prefill_replicas: .*above 0"),
+        ({"prefill_replicas": 1, "enable_prefix_caching": False}, "needs enable_prefix_caching"),
+        ({"prefill_max_replicas": 2}, "needs prefill_replicas"),
+        ({"prefill_replicas": 3, "prefill_max_replicas": 2}, "at least prefill_replicas"),
+        ({"kv_offloading_size": 4, "enable_prefix_caching": False}, "needs enable_prefix_caching"),
+        ({"kv_store_size": "nan"}, "kv_store_size"),
+    ],
+)
+def test_a_tier_or_a_split_that_cannot_work_is_refused_by_name(settings, problem):
+    with pytest.raises(StartupError, match=problem):
+        Config.parse({"model": "m"} | settings)
