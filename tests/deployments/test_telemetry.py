@@ -180,13 +180,15 @@ def test_an_engines_summary_and_traffic(small_model):
     engine = start(small_model.name, max_model_len=100, block_size=16, num_gpu_blocks_override=30)
     summary = engine.summary
     assert summary.weight_bytes == pytest.approx(bytes_held(engine.executor.runner.model), rel=0.05)
-    assert summary_lines(ModelLabel("m", "hermes"), 7, replace(summary, weight_bytes=2**29), 2) == (
+    summary = replace(summary, weight_bytes=2**29, host_tier_bytes=2**31)
+    assert summary_lines(ModelLabel("m", "hermes"), 7, summary, 2) == (
         "Engine 7 of m is ready after 2 s.\n"
         f"  Device      {summary.device}\n"
         "  dtype       float32\n"
         "  Weights     0.5 GiB\n"
         "  Context     100 tokens\n"
         "  KV cache    480 tokens, enough for 4 requests of 100 tokens\n"
+        "  KV on host  2 GiB\n"
         "  Tool calls  hermes"
     )
     before = engine.snapshot
