@@ -56,10 +56,24 @@ def memory_report(*flags):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def parts_in_the_kv_store():
+    [name] = (one for one in list_named_actors(True) if one["namespace"] == store.NAMESPACE)
+    return ray.get(
+        ray.get_actor(**name).__ray_call__.remote(
+            lambda actor: [part for one in actor._parcels for part in one.parcel.parts]
+        )
+    )
+
+
 def stored_objects():
-    """How many objects the store holds, by its own account."""
-    report = memory_report("--stats-only")
-    return int(re.search(r"Plasma memory usage .*?, (\d+) objects", report)[1])
+    """How many the object store holds by its own account, less the KV store's.
+
+    A popular prefix may go to the KV store at any moment, so the count is taken between two.
+    """
+    while True:
+        of_kv, report = len(parts_in_the_kv_store()), memory_report("--stats-only")
+        if of_kv == len(parts_in_the_kv_store()):
+            return int(re.search(r"Plasma memory usage .*?, (\d+) objects", report)[1]) - of_kv
 
 
 def objects_of_actors():
@@ -82,13 +96,9 @@ def spilled_by_a_flood():
         ray.put(np.full(size, 1, np.uint8))
         for _ in range(2 * int(ray.cluster_resources()["object_store_memory"]) // size)
     ]
-    [name] = (one for one in list_named_actors(True) if one["namespace"] == store.NAMESPACE)
-    parts = ray.get_actor(**name).__ray_call__.remote(
-        lambda actor: [part for one in actor._parcels for part in one.parcel.parts]
-    )
     return {
         owner: sum(one["did_spill"] for one in get_object_locations(references).values())
-        for owner, references in (("flood", flood), ("store", ray.get(parts)))
+        for owner, references in (("flood", flood), ("store", parts_in_the_kv_store()))
     }
 
 
