@@ -1,5 +1,6 @@
 """One measurement: requests made, sent and summed up as a result."""
 
+import contextlib
 import math
 import secrets
 import time
@@ -11,9 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench import BenchError
+from bench.load.replicas import ReplicaSamples, watching_replicas
 from bench.load.run import Run, arrival_times, run_load
 from bench.load.target import find_target
-from bench.results.figures import TimedRequest, details, failures, summarise, warnings
+from bench.results import stored
+from bench.results.figures import (
+    TimedRequest,
+    details,
+    failures,
+    replicas_over_time,
+    summarise,
+    warnings,
+)
 from bench.workload.requests import Request, Workload
 
 
@@ -36,8 +46,13 @@ class Benchmark:
         if warm_ups:
             self._warm_up(requests[len(rates) :], concurrency)
         requests = requests[: len(rates)]
-        arrivals = arrival_times(rates, options.burstiness, for_arrivals)
-        run = self._send(requests, arrivals, concurrency)
+        arrivals = self.workload.arrivals or arrival_times(rates, options.burstiness, for_arrivals)
+        replicas: ReplicaSamples = {}
+        with contextlib.ExitStack() as stack:
+            # Only a file shows the replicas, and scraping costs the server a little.
+            if stored.wants_file(options):
+                stack.enter_context(watching_replicas(self._target, replicas))
+            run = self._send(requests, arrivals, concurrency)
         timed = self._timed(run, requests)
         load = {
             "num_prompts": len(requests),
@@ -49,11 +64,13 @@ class Benchmark:
             "failures": failures(run),
         }
         figures = summarise(timed, options.metric_percentiles, dict(options.goodput))
+        if replicas and timed:
+            figures["timeline"]["replicas"] = replicas_over_time(replicas, run.start)
         return self.heading() | load | figures | (details(timed) if options.save_detailed else {})
 
     def heading(self) -> dict[str, Any]:
         options = self._options
-        return {
+        heading = {
             "date": time.strftime("%Y%m%d-%H%M%S"),
             "backend": options.backend,
             "label": options.label,
@@ -63,6 +80,13 @@ class Benchmark:
             "seed": options.seed,
             "targets_ms": dict(options.goodput),
         }
+        if options.dataset_name == "timed_trace":
+            heading["trace"] = {"file": options.dataset_path.name} | {
+                name.removeprefix("timed_trace_"): value
+                for name, value in vars(options).items()
+                if name.startswith(("timed_trace_", "self_timed")) and value is not None
+            }
+        return heading
 
     def _warm_up(self, requests: list[Request], concurrency: int | None) -> None:
         run = self._send(requests, [0.0] * len(requests), concurrency)

@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,9 @@ def serve(options: Namespace) -> int:
     count = benchmark.workload.count_for(options.num_prompts)
     result = benchmark.measure(rates_of(count), options.max_concurrency)
     print(*table(result, options.percentile_metrics, options.metric_percentiles), sep="\n")
-    _save(result, options, f"{result['request_rate']}qps")
+    file = _save(result, options, f"{result['request_rate']}qps")
+    if file and options.plot_timeline:
+        _plot([file], file.with_suffix(".timeline.png"), over_time=True)
     return INTERRUPTED if result["interrupted"] else int(not result["completed"])
 
 
@@ -66,27 +69,44 @@ def sweep(options: Namespace) -> int:
 
 
 def plot(options: Namespace) -> int:
+    _plot(options.results, options.output, options.plot_timeline)
+    return 0
+
+
+def _plot(files: list[Path], output: Path, over_time: bool) -> None:
     from bench.results import plot  # matplotlib is slow to load
 
-    plot.plot(options.results, options.output)
-    print(f"Drew {options.output}")
-    return 0
+    (plot.plot_timeline if over_time else plot.plot)(files, output)
+    print(f"Drew {output}")
 
 
 def _rates(options: Namespace) -> Callable[[int], np.ndarray]:
     """From a number of requests to the rate of each."""
     ends = options.ramp_up_start_rps, options.ramp_up_end_rps
-    if not (options.ramp_up_strategy or any(ends)):
+    ramps = options.ramp_up_strategy or any(ends)
+    if options.dataset_name == "timed_trace":
+        has_rate = ramps or math.isfinite(options.request_rate) or options.burstiness != 1
+        if options.self_timed is not False and has_rate:
+            raise BenchError(
+                "a trace has its own times; give --timed-trace-speedup to change its rate, or "
+                "--no-self-timed to use --request-rate, --burstiness or a ramp"
+            )
+        if options.self_timed is False and options.timed_trace_speedup != 1:
+            raise BenchError("--timed-trace-speedup needs the times that --no-self-timed ignores")
+    if not ramps:
         return partial(np.full, fill_value=options.request_rate)
     if not all(ends) or math.isfinite(options.request_rate):
         raise BenchError("a ramp needs --ramp-up-start-rps and -end-rps, and no --request-rate")
     return partial(RAMPS[options.ramp_up_strategy or "linear"], *ends)
 
 
-def _save(result: dict[str, Any], options: Namespace, load: str) -> None:
-    if stored.wants_file(options):
-        # What the run itself has recorded wins.
-        print(f"Saved {stored.save(dict(options.metadata) | result, options, load)}")
+def _save(result: dict[str, Any], options: Namespace, load: str) -> Path | None:
+    if not stored.wants_file(options):
+        return None
+    # What the run itself has recorded wins.
+    file = stored.save(dict(options.metadata) | result, options, load)
+    print(f"Saved {file}")
+    return file
 
 
 class RateSearch:

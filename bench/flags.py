@@ -16,6 +16,7 @@ from bench.load.run import RAMPS
 from bench.results.figures import METRICS
 from bench.workload.files import FILE_DATA_SETS
 from bench.workload.requests import SAMPLING_FIELDS
+from bench.workload.traces import MOONCAKE_BLOCK_TOKENS
 
 
 def _checked(
@@ -102,13 +103,20 @@ def add_commands(parser: ArgumentParser) -> None:
     commands = parser.add_subparsers(dest="action", required=True)
     serve = commands.add_parser("serve", help="measure a server under load", allow_abbrev=False)
     flag = _group(serve, "Load")
-    flag("--num-prompts", int, 1000, "Requests to send. 0 or less is all those of a file.")
+    flag(
+        "--num-prompts", int, None, "0 or less is all of a file. Default: 1000, or all of a trace."
+    )
     flag("--request-rate", _OR_INF, math.inf, "Requests per second.")
     flag("--max-concurrency", _COUNT, None, "The most in flight. The wait for a slot is not timed.")
     flag("--ramp-up-strategy", str, None, "How the rate goes from start to end.", choices=RAMPS)
     flag("--ramp-up-start-rps", _POSITIVE, None, "A ramp's first rate.")
     flag("--ramp-up-end-rps", _POSITIVE, None, "A ramp's last rate.")
+    flag = partial(flag, only=["timed_trace"])
+    flag("--self-timed", bool, None, "Send a trace at its own times, as is the default.")
+    flag("--timed-trace-speedup", _POSITIVE, 1.0, "Send it so many times as fast.")
     _add_shared_flags(serve)
+    flag = _group(serve, "Picture")
+    flag("--plot-timeline", bool, False, "Save the result, and a plot of it over time.")
 
     sweep = commands.add_parser(
         "sweep", help="find the highest rate that meets latency targets", allow_abbrev=False
@@ -121,10 +129,14 @@ def add_commands(parser: ArgumentParser) -> None:
     flag("--max-rate", _POSITIVE, 1024.0, "The highest rate to try.")
     flag("--precision", _PRECISION, 0.1, "End when a rate misses within this share of a pass.")
     _add_shared_flags(sweep)
+    # A sweep sets its own counts and rates, even for a trace.
+    sweep.set_defaults(num_prompts=None, self_timed=False, plot_timeline=False)
 
     plot = commands.add_parser("plot", help="draw result files", allow_abbrev=False)
     plot.add_argument("results", type=Path, nargs="+", metavar="RESULT", help="A run or a sweep.")
-    _group(plot, "Picture")("--output", Path, Path("bench.png"), "A .png, .svg or .pdf file.")
+    flag = _group(plot, "Picture")
+    flag("--output", Path, Path("bench.png"), "A .png, .svg or .pdf file.")
+    flag("--plot-timeline", bool, False, "Draw load, replicas and latency over time.")
 
 
 def _add_shared_flags(parser: ArgumentParser) -> None:
@@ -153,7 +165,7 @@ def _add_shared_flags(parser: ArgumentParser) -> None:
     flag("--num-processes", _COUNT, 1, "Client processes.")
     flag("--request-timeout", _POSITIVE, 3600, "Seconds after which a request has failed.")
     flag("--beam-width", _COUNT, None, "Send beam searches of this width, not streamed.")
-    flag("--ignore-eos", bool, False, "Random prompts always do.")
+    flag("--ignore-eos", bool, False, "Random prompts and traces always do.")
     for name, kind in SAMPLING_FIELDS.items():
         flag(f"--{name.replace('_', '-')}", kind, None, "Default: the server's.")
     flag("--logprobs", _WHOLE, None, "Ask for so many alternatives with each token.")
@@ -202,7 +214,7 @@ def _add_data_set_flags(parser: ArgumentParser) -> None:
     flag("--prefix-repetition-output-len", _COUNT, 128, "Output tokens.")
 
     flag = _group(parser, "Prompts from a file")
-    flag("--dataset-path", Path, None, "The file of sharegpt, custom or spec_bench.")
+    flag("--dataset-path", Path, None, "The file of sharegpt, custom, spec_bench or timed_trace.")
     flag("--disable-shuffle", bool, False, "Keep the prompts in their order.")
     flag("--oversample", bool, True, "Go through a file again if it has too few prompts.")
     flag("--skip-chat-template", bool, False, "Send a completion's prompt as the file has it.")
@@ -212,11 +224,17 @@ def _add_data_set_flags(parser: ArgumentParser) -> None:
     flag("--spec-bench-output-len", _COUNT, 256, "Output tokens.")
     flag("--spec-bench-category", str, None, "Default: all of them.")
 
+    flag = partial(_group(parser, "Prompts from a trace"), only=["timed_trace"])
+    flag("--timed-trace-input-scale", _POSITIVE, 1.0, "Multiplies prompts and their prefixes.")
+    flag("--timed-trace-output-scale", _POSITIVE, 1.0, "Multiplies output lengths.")
+    flag("--timed-trace-chunk-hash-size", _COUNT, MOONCAKE_BLOCK_TOKENS, "Tokens for each hash id.")
+    flag("--timed-trace-sec-multiplier", _POSITIVE, None, "Default: 0.001 for JSON, 1 for CSV.")
+
 
 _BACKENDS = ("openai", "vllm", "openai-chat")
 _RANDOM = ("random", "random-mm")
 _MADE_UP = (*_RANDOM, "prefix_repetition")
-_DATA_SETS = (*_MADE_UP, *FILE_DATA_SETS)
+_DATA_SETS = (*_MADE_UP, *FILE_DATA_SETS, "timed_trace")
 
 
 def _group(parser: ArgumentParser, title: str) -> Callable[..., None]:
@@ -242,9 +260,6 @@ def _group(parser: ArgumentParser, title: str) -> Callable[..., None]:
 _LACKING_DATA_SETS = {
     "hf": """hf-name hf-subset hf-split hf-output-len no-stream bfcl-categories
         blazedit-min-distance blazedit-max-distance asr-min-audio-len-sec asr-max-audio-len-sec""",
-    "timed_trace": """self-timed no-self-timed timed-trace-chunk-hash-size
-        timed-trace-sec-multiplier timed-trace-label-timestamp timed-trace-label-input-length
-        timed-trace-label-output-length timed-trace-label-hash-ids""",
     "speed_bench": "speed-bench-dataset-subset speed-bench-output-len speed-bench-category",
     "sonnet": "sonnet-input-len sonnet-output-len sonnet-prefix-len",
     "custom_image": "custom-ensure-client-side-data",
@@ -253,7 +268,12 @@ _LACKING_DATA_SETS = {
     "burstgpt": "",
 }
 _ONLY_TEXT = "the benchmark sends only completions (--backend openai) and chats (openai-chat)"
+_TRACE_LABELS = {
+    f"timed-trace-label-{key.replace('_', '-')}": (key,)
+    for key in ("timestamp", "input_length", "output_length", "hash_ids")
+}
 _LACKING_FEATURES = {
+    "a trace's keys must have Mooncake's names": " ".join(_TRACE_LABELS),
     _ONLY_TEXT: "random-batch-size",
     "the benchmark counts tokens with a Hugging Face tokenizer, and needs one": (
         "tokenizer-mode skip-tokenizer-init"
@@ -261,12 +281,12 @@ _LACKING_FEATURES = {
     "a beam search needs a width, so give --beam-width": "use-beam-search",
     "the benchmark sends no probes; start a second one with --output-len 1": "probe-request-rate",
     "the benchmark does not start a server's profiler": "profile",
-    "the benchmark has no such plot; `rayloom bench plot` draws a saved run over time": (
-        "plot-timeline timeline-itl-thresholds plot-dataset-stats"
+    "the benchmark has no such plot; --plot-timeline draws a run over time": (
+        "timeline-itl-thresholds plot-dataset-stats"
     ),
 }
 # With these values, a flag asks for nothing.
-_HARMLESS = {
+_HARMLESS = _TRACE_LABELS | {
     "random-batch-size": ("1",),
     "tokenizer-mode": ("auto", "hf"),
     "probe-request-rate": ("0", "0.0"),

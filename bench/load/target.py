@@ -15,6 +15,7 @@ from bench import BenchError
 @dataclass(frozen=True)
 class TargetServer:
     url: str
+    metrics_url: str
     headers: dict[str, str] = field(repr=False)
     timeout_s: float
     model: str
@@ -46,6 +47,7 @@ def find_target(options: Namespace) -> TargetServer:
     tokenizer = options.tokenizer or options.model or card.get("root") or model
     return TargetServer(
         url=f"{base}/{endpoint.lstrip('/')}",
+        metrics_url=f"{base}/metrics",
         headers=headers,
         timeout_s=options.request_timeout,
         model=model,

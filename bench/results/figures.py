@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bench.load.client import Answer
+from bench.load.replicas import ReplicaSamples
 from bench.load.run import Run
 from bench.workload.requests import Request
 
@@ -103,7 +104,7 @@ def summarise(
     return figures | {
         "latencies": [_only(one.seconds("e2el")) for one in requests],
         "queue_times": [one.answer.queue_time for one in requests],
-        "timeline": _timeline(requests, done, duration),
+        "timeline": _timeline(requests, done, duration, targets_ms),
     }
 
 
@@ -120,25 +121,43 @@ def details(requests: list[TimedRequest]) -> dict[str, list[Any]]:
 
 
 def _timeline(
-    requests: list[TimedRequest], done: list[TimedRequest], duration: float
+    requests: list[TimedRequest],
+    done: list[TimedRequest],
+    duration: float,
+    targets_ms: dict[str, float],
 ) -> dict[str, Any]:
     # A bin has about four requests at least, so that a percentile means something.
     bins = min(max(len(requests) // 4, 1), _MOST_BINS)
     width = (duration or 1) * (1 + 1e-9) / bins
-    waits: list[list[float]] = [[] for _ in range(bins)]
-    failed = [0] * bins
+    by_bin: list[list[TimedRequest]] = [[] for _ in range(bins)]
     for one in requests:
-        waits[int(one.sent / width)] += [1e3 * wait for wait in one.seconds("ttft")]
-        failed[int(one.sent / width)] += bool(one.answer.error)
+        by_bin[int(one.sent / width)].append(one)
     middles = (np.arange(bins) + 0.5) * width
     sent, ended = _sorted_spans(done)
-    return {
+    timeline = {
         "seconds": middles.tolist(),
+        "request_rate": [len(part) / width for part in by_bin],
         "output_throughput": (_tokens_by_bin(done, width, bins) / width).tolist(),
         "in_flight": (sent.searchsorted(middles) - ended.searchsorted(middles)).tolist(),
-        "failed": failed,
-        "median_ttft_ms": [_percentile(one, 50) for one in waits],
-        "p99_ttft_ms": [_percentile(one, 99) for one in waits],
+        "failed": [sum(bool(one.answer.error) for one in part) for part in by_bin],
+    }
+    if targets_ms:
+        good = (sum(one.meets(targets_ms) for one in part) for part in by_bin)
+        timeline["request_goodput"] = [count / width for count in good]
+    for metric in ("ttft", "tpot"):
+        ms = [[1e3 * sample for one in part for sample in one.seconds(metric)] for part in by_bin]
+        for name, percentile in (("median", 50), ("p99", 99)):
+            timeline[f"{name}_{metric}_ms"] = [_percentile(one, percentile) for one in ms]
+    return timeline
+
+
+def replicas_over_time(samples: ReplicaSamples, start: float) -> dict[str, Any]:
+    """A deployment that a sample does not list had no replica then."""
+    names = sorted({name for counts in samples.values() for name in counts})
+    return {
+        # The first samples are taken while the client processes start.
+        "seconds": [round(max(at - start, 0), 3) for at in samples],
+        "counts": {name: [counts[name] for counts in samples.values()] for name in names},
     }
 
 

@@ -1,6 +1,7 @@
-"""Latency against throughput, and a run over time, with one colour for each server."""
+"""Latency against throughput, and the load, replicas and latency of runs over time."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from bench import BenchError
 from bench.results.figures import METRICS
@@ -17,12 +18,33 @@ from bench.results.stored import load
 
 Result = dict[str, Any]
 _STYLES = {"median": "-", "p99": "--"}
+_LOAD, _REPLICAS = ("Load", "requests/s"), ("Replicas", "replicas")
+# Under each panel's title and unit are the timeline's keys that it draws, with their names.
+_PANELS = {
+    _LOAD: {"request_rate": "sent", "request_goodput": "goodput"},
+    ("Requests in flight", "requests"): {"in_flight": "in flight"},
+    _REPLICAS: {},
+    **{
+        (f"{METRICS[metric]}, by when sent", "ms"): {f"{one}_{metric}_ms": one for one in _STYLES}
+        for metric in ("ttft", "tpot")
+    },
+}
 
 
 def plot(files: list[Path], output: Path) -> None:
+    """Draws latency against throughput, with one colour for each label."""
+    _save(draw, files, output)
+
+
+def plot_timeline(files: list[Path], output: Path) -> None:
+    """Draws load, replicas and latency over time, with one column for each file."""
+    _save(draw_timeline, files, output)
+
+
+def _save(drawn: Callable[[dict[Path, Result]], Figure], files: list[Path], output: Path) -> None:
     # A label with dollar signs is not a formula.
     with matplotlib.rc_context({"text.parse_math": False}):
-        figure = draw({file: load(file) for file in files})
+        figure = drawn({file: load(file) for file in files})
         try:
             figure.savefig(output, dpi=100)
         except ValueError as error:
@@ -36,8 +58,7 @@ def draw(results: dict[Path, Result]) -> Figure:
     for file, result in results.items():
         label, runs = str(result.get("label") or file.stem), result.get("runs", [result])
         runs_of[label] += runs
-        best = (run for run in runs if run.get("request_rate") == result.get("highest_rate"))
-        if timeline := next(best, runs[-1]).get("timeline"):
+        if timeline := _timeline_of(result):
             shown[label] = timeline
 
     figure = Figure(figsize=(12, 7.5 if shown else 4.2), layout="constrained")
@@ -48,7 +69,7 @@ def draw(results: dict[Path, Result]) -> Figure:
         for axes, metric in zip(rows[0], ("ttft", "tpot", "e2el"), strict=True):
             _draw_curve(axes, metric, runs, f"C{number}")
         if label in shown:
-            _draw_timeline(list(rows[1]), shown[label], f"C{number}")
+            _draw_run(list(rows[1]), shown[label], f"C{number}")
     for axes in rows.flat:
         _finish(axes)
     keys += [Line2D([], [], color="grey", ls=style, label=name) for name, style in _STYLES.items()]
@@ -56,6 +77,69 @@ def draw(results: dict[Path, Result]) -> Figure:
         keys.append(Line2D([], [], color="grey", ls="", marker="x", label="with failures"))
     figure.legend(keys, [str(one.get_label()) for one in keys], loc="outside upper center", ncols=6)
     return figure
+
+
+def draw_timeline(results: dict[Path, Result]) -> Figure:
+    """Each result has a column. A row is left out if no result has its figures."""
+    lines = defaultdict(list)
+    for column, (file, result) in enumerate(results.items()):
+        if not (timeline := _timeline_of(result)):
+            raise BenchError(f"{file} has no timeline; only `rayloom bench` stores one")
+        for panel, *line in _series(timeline):
+            lines[panel].append((column, *line))
+
+    panels = [panel for panel in _PANELS if panel in lines]
+    figure = Figure(figsize=(4 + 6 * len(results), 0.6 + 1.8 * len(panels)), layout="constrained")
+    rows = figure.subplots(len(panels), len(results), sharex=True, squeeze=False)
+    for row, panel in zip(rows, panels, strict=True):
+        _draw_panel(list(row), panel, lines[panel])
+    end = max(axes.dataLim.x1 for axes in rows.flat)
+    for top, bottom, (file, result) in zip(rows[0], rows[-1], results.items(), strict=True):
+        top.set_title(f"{result.get('label') or file.stem}\n{top.get_title()}")
+        bottom.set(xlabel="seconds", xlim=(0, 1.02 * end))
+    return figure
+
+
+def _draw_panel(row: list[Axes], panel: tuple[str, str], lines: list[Any]) -> None:
+    names, keys = list(dict.fromkeys(name for _, name, _, _ in lines)), {}
+    for column, name, seconds, values in lines:
+        rank = names.index(name)
+        # Equal counts of replicas would hide each other, so each line is thinner than the last.
+        steps = {"drawstyle": "steps-post", "lw": 1.5 * (len(names) - rank)}
+        look: dict[str, Any] = steps if panel == _REPLICAS else {"marker": ".", "ms": 4}
+        colour = "red" if name == "failed" else f"C{rank}"
+        [keys[name]] = row[column].plot(seconds, np.array(values, float), color=colour, **look)
+    row[-1].legend(keys.values(), keys, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    # The columns get one scale, so that they can be compared.
+    corners = np.concatenate([axes.dataLim.get_points() for axes in row if axes.lines])
+    for axes in row:
+        axes.update_datalim(corners)
+        axes.set(title=panel[0], ylabel=panel[1])
+        if panel == _REPLICAS:
+            axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        _finish(axes)
+
+
+def _series(timeline: Result) -> Iterator[tuple[tuple[str, str], str, Any, Any]]:
+    """Yields each line's panel, name, seconds and values. Older files lack some of them."""
+    seconds = timeline["seconds"]
+    for panel, names in _PANELS.items():
+        for key, name in names.items():
+            if any(value is not None for value in timeline.get(key, ())):
+                yield panel, name, seconds, timeline[key]
+    if any(failed := timeline.get("failed", ())):
+        # The first bin's middle is half of a bin's width.
+        yield _LOAD, "failed", seconds, np.array(failed) / (2 * seconds[0])
+    if replicas := timeline.get("replicas"):
+        for name, counts in replicas["counts"].items():
+            yield _REPLICAS, name, replicas["seconds"], counts
+
+
+def _timeline_of(result: Result) -> Result | None:
+    """That of a sweep's highest passing run, or else of the last run."""
+    runs = result.get("runs", [result])
+    best = (run for run in runs if run.get("request_rate") == result.get("highest_rate"))
+    return next(best, runs[-1]).get("timeline")
 
 
 def _draw_curve(axes: Axes, metric: str, runs: list[Result], colour: str) -> None:
@@ -77,7 +161,7 @@ def _draw_curve(axes: Axes, metric: str, runs: list[Result], colour: str) -> Non
     axes.set(title=METRICS[metric], xlabel="output tokens/s", ylabel="ms")
 
 
-def _draw_timeline(row: list[Axes], timeline: Result, colour: str) -> None:
+def _draw_run(row: list[Axes], timeline: Result, colour: str) -> None:
     seconds, (tokens, in_flight, waits) = np.array(timeline["seconds"]), row
     tokens.plot(seconds, timeline["output_throughput"], ".-", color=colour)
     tokens.set(title="Throughput over a run", xlabel="seconds", ylabel="output tokens/s")

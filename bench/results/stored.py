@@ -22,7 +22,7 @@ def check_destination(options: Namespace) -> None:
 
 def wants_file(options: Namespace) -> bool:
     switches = options.save_result, options.save_detailed, options.append_result
-    return any(switches) or bool(options.result_filename)
+    return any((*switches, options.plot_timeline, options.result_filename))
 
 
 def save(result: dict[str, Any], options: Namespace, load: str) -> Path:

@@ -60,6 +60,10 @@ class TokenCounter:
         # A vision model's template passes over content that is not a list of parts.
         self._as_parts = chat and _PROBE not in self.render([_PROBE])[0]
 
+    def ordinary_ids(self) -> list[int]:
+        added = self.backend.get_added_tokens_decoder()
+        return sorted(set(self.backend.get_vocab().values()) - added.keys())
+
     def prompt_lengths(self, prompts: Sequence[str | Messages]) -> list[int]:
         return self.lengths(self.render(prompts) if self.chat else prompts, self._special_tokens)
 

@@ -36,8 +36,6 @@ class FilePrompts:
         self, options: Namespace, counter: TokenCounter, template: TokenCounter | None
     ) -> None:
         """`template` renders each prompt as a chat before it is sent."""
-        if options.dataset_path is None:
-            raise BenchError(f"--dataset-name {options.dataset_name} needs --dataset-path")
         self._counter, self._template = counter, template
         self._shuffles = not options.disable_shuffle
         self._path = options.dataset_path

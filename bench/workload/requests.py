@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from numpy.random import Generator
 from bench import BenchError
 from bench.workload.counting import Prompt, TokenCounter, as_messages, is_plain, load_tokenizer
 from bench.workload.files import FILE_DATA_SETS, FilePrompts
+from bench.workload.replay import Replay
 from bench.workload.synthetic import RandomPrompts
 
+_DEFAULT_COUNT = 1000
 SAMPLING_FIELDS = {
     "temperature": float,
     "top_p": float,
@@ -35,11 +38,17 @@ class Request(NamedTuple):
 class Workload:
     def __init__(self, options: Namespace, model: str, tokenizer: str, context: int | None) -> None:
         self._options, name, chat = options, options.dataset_name, options.backend == "openai-chat"
-        if options.dataset_path and name not in FILE_DATA_SETS:
+        reads_a_file = name in (*FILE_DATA_SETS, "timed_trace")
+        if reads_a_file and not options.dataset_path:
+            raise BenchError(f"--dataset-name {name} needs --dataset-path")
+        if options.dataset_path and not reads_a_file:
             raise BenchError(f"{name} reads no --dataset-path; give the file's --dataset-name")
         if options.enable_multimodal_chat and not chat:
             raise BenchError("--enable-multimodal-chat needs --backend openai-chat")
         self._fields = _shared_fields(options, model, chat)
+        # A trace is read first, so that a bad row does not wait for the tokenizer to load.
+        replay = Replay(options, context) if name == "timed_trace" else None
+        self.arrivals = replay.arrivals if replay else None
         loaded = load_tokenizer(tokenizer, options.trust_remote_code)
         self.counter = counter = TokenCounter(loaded, chat, self._fields)
         # As in vLLM, a completion of these data sets is a chat that the client has rendered.
@@ -48,25 +57,32 @@ class Workload:
         template = (
             TokenCounter(loaded, True, variables) if renders and loaded.chat_template else None
         )
-        self._prompts = (
+        self._prompts = replay or (
             FilePrompts(options, counter, template)
             if name in FILE_DATA_SETS
             else RandomPrompts(options, counter, context)
         )
         _name_unread_flags(options, has_template=chat or template is not None)
 
-    def count_for(self, wanted: int) -> int:
+    def count_for(self, wanted: int | None) -> int:
         """How many requests a run has that asks for so many. 0 or less asks for a whole file."""
-        if wanted > 0 and self._options.oversample:
+        if wanted is None:
+            wanted = 0 if isinstance(self._prompts, Replay) else _DEFAULT_COUNT
+        if wanted > 0 and self._options.oversample and not self.arrivals:
             return wanted
-        if isinstance(self._prompts, FilePrompts):
+        if isinstance(self._prompts, FilePrompts | Replay):
             return self._prompts.count(most=wanted if wanted > 0 else None)
         if wanted < 1:
             raise BenchError("--num-prompts must be at least 1, unless the prompts are a file's")
         return wanted
 
     def requests(self, count: int, rng: Generator, **defaults: Any) -> list[Request]:
-        prompts, adapters = self._prompts.sample(count, rng), self._options.lora_modules
+        prompts: Iterable[Prompt] = (
+            self._prompts.prompts(count, self.counter.ordinary_ids(), rng)
+            if isinstance(self._prompts, Replay)
+            else self._prompts.sample(count, rng)
+        )
+        adapters = self._options.lora_modules
         if adapters and self._options.lora_assignment == "random":
             adapters = rng.choice(adapters, count).tolist()
         models = cycle(adapters or [self._fields["model"]])
@@ -113,7 +129,7 @@ def _shared_fields(options: Namespace, model: str, chat: bool) -> dict[str, Any]
         fields |= {"use_beam_search": True, "n": options.beam_width}
     else:
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
-    if options.ignore_eos or options.dataset_name.startswith("random"):
+    if options.ignore_eos or options.dataset_name.startswith(("random", "timed_trace")):
         fields["ignore_eos"] = True
     for name in SAMPLING_FIELDS:
         if (value := getattr(options, name)) is not None:

@@ -107,9 +107,7 @@ def _span(length: int, ratio: float, least: int = 1) -> tuple[int, int]:
 class ExactPrompts:
     def __init__(self, counter: TokenCounter) -> None:
         self._counter = counter
-        backend = counter.backend
-        ordinary = set(backend.get_vocab().values()) - backend.get_added_tokens_decoder().keys()
-        self._ids = sorted(ordinary)
+        self._ids = counter.ordinary_ids()
 
     def token_ids(self, lengths: list[int], prefix: int, rng: Generator) -> list[list[int]]:
         """Each has the same `prefix` tokens, and then its length in tokens of its own."""

@@ -41,7 +41,7 @@ def read_trace(
     with path.open(encoding="utf-8", errors="replace") as file:
         for number, text in enumerate(file, 1):
             # Joined files have a byte order mark in the middle, and spreadsheets save empty rows.
-            if not (line := text.strip("\ufeff \t\n")).strip(","):
+            if not (line := text.strip("\ufeff \t\n")).strip(",;"):
                 continue
             try:
                 if parse is None and not line.startswith("{"):
@@ -109,7 +109,9 @@ def _azure_row(header: list[str], line: str) -> TracedRequest:
 
 
 def _cells(line: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], skipinitialspace=True))]
+    """Spreadsheets also save with semicolons or tabs, which no cell of a trace holds."""
+    [cells] = csv.reader([line.replace(";", ",").replace("\t", ",")], skipinitialspace=True)
+    return [cell.strip() for cell in cells]
 
 
 def _number(value: Any) -> float:

@@ -1,6 +1,7 @@
 """A loopback server whose timings and faults are known: python -m tests.bench.scripted PORT
 
 A request's `script` field sets them. It counts a prompt's words as its tokens.
+Its /metrics has a gauge of replicas only for requests that have the header `x-replicas`.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import socket
 import ssl
 import subprocess
 import sys
-from itertools import count
+from itertools import count, cycle
 
 from aiohttp import web
 
@@ -77,7 +78,8 @@ async def generate(request):
             await reply.write(FAULTS[fault])
     await asyncio.sleep(script.get("usage_s", 0))
     if script.get("usage", True):
-        words = len(body.get("prompt", "").split())
+        prompt = body.get("prompt", "")
+        words = len(prompt.split() if isinstance(prompt, str) else prompt)
         usage = {"prompt_tokens": words, "completion_tokens": tokens}
         await reply.write(event({"choices": [], "usage": usage}))
     await reply.write(b"data: [DONE]\n\n")
@@ -88,12 +90,30 @@ async def models(_):
     return web.json_response({"data": [{"id": "scripted"}, {"id": "salted", "owned_by": "vllm"}]})
 
 
+async def metrics(request):
+    """The header lists the engines of one scrape after another. A dash is a scrape that fails."""
+    text = 'vllm:num_requests_running{engine="0"} 0.0\n'
+    if script := request.headers.get("x-replicas"):
+        engines = next(SCRAPES.setdefault(script, cycle(script.split(","))))
+        if engines == "-":
+            return web.Response(status=503)
+        for model, name, replicas in (
+            ("a", "Engine", engines),
+            ("b", "Engine", 1),
+            ("", "Ingress", 1),
+        ):
+            text += f'rayloom:replicas{{deployment="{name}",model_name="{model}"}} {replicas}.0\n'
+    return web.Response(text=text)
+
+
+SCRAPES = {}
 NUMBERS, ONE_AT_A_TIME, SEEN = count(), asyncio.Lock(), set()
 FAULTS = {"error": event({"error": {"message": "lost"}}), "garbage": b"data: [1\n\n"}
 
 if __name__ == "__main__":
-    app = web.Application()
+    app = web.Application(client_max_size=2**24)
     app.add_routes([web.get("/v1/models", models), web.post("/v1/{route:.*}", generate)])
+    app.add_routes([web.get("/metrics", metrics)])
     tls = None
     if files := sys.argv[2:]:
         (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*files)

@@ -52,6 +52,22 @@ def test_figures_equal_those_worked_by_hand_and_leave_failures_out():
     assert figures["queue_times"] == [0, 0.5, 1, 0]
 
 
+def test_the_timeline_has_load_goodput_and_latency_by_when_requests_were_sent():
+    early = [timed(0, [0.1, 0.3], tokens=3)] * 5 + [timed(1, [1.1], tokens=1, error="broke")]
+    late = [timed(3, [3.5, 4], tokens=2)] * 2
+    timeline = summarise(early + late, [], {"ttft": 400})["timeline"]
+    expected = {
+        "seconds": [1, 3],
+        "request_rate": [3, 1],
+        "request_goodput": [2.5, 0],
+        "failed": [1, 0],
+        "median_ttft_ms": [100, 500],
+        "p99_tpot_ms": [100, 500],
+    }
+    for key, values in expected.items():
+        assert timeline[key] == pytest.approx(values)
+
+
 def test_a_run_without_answers_has_no_latencies():
     figures = summarise([], [99], {})
     assert (figures["completed"], figures["output_throughput"]) == (0, 0)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from bench.results import stored
-from bench.results.plot import draw
+from bench.results.plot import draw, draw_timeline
 from tests.bench.running import bench
 
 STORED = Path(__file__).parent / "stored"
@@ -21,6 +21,17 @@ def test_a_file_of_each_format_version_opens_whole_and_is_drawn(name):
     ]
     [shown] = [run for run in runs if result.get("highest_rate") in (None, run["request_rate"])]
     assert list(throughput.lines[0].get_ydata()) == shown["timeline"]["output_throughput"]
+
+
+@pytest.mark.parametrize("name", ["run-1.json", "sweep-1.json"])
+def test_an_older_timeline_is_drawn_with_the_panels_that_it_has(name):
+    figure = draw_timeline({Path(name): stored.load(STORED / name)})
+    assert [axes.get_ylabel() for axes in figure.axes] == ["requests", "ms"]
+
+
+def test_a_file_without_a_timeline_is_named(tmp_path):
+    (file := tmp_path / "vllm.json").write_text('{"output_throughput": 1}')
+    assert "vllm.json has no timeline" in bench("plot", file, "--plot-timeline")
 
 
 def test_runs_join_by_label_which_stays_text_and_vllms_files_are_drawn(tmp_path):

@@ -85,7 +85,7 @@ def test_the_spellings_of_serve_are_taken(line):
     [
         ("--dataset-name hf", "--dataset-name: the benchmark has no hf data set"),
         ("--hf_split train", "--hf-split: the benchmark has no hf data set"),
-        ("--no-self-timed", "--no-self-timed: the benchmark has no timed_trace"),
+        ("--timed-trace-label-timestamp at", "label-timestamp: a trace's keys must have"),
         ("--backend openai-embeddings", "has no openai-embeddings"),
         ("--use-beam-search --num-prompts 1", "give --beam-width"),
         ("--tokenizer-mode mistral", "--tokenizer-mode: the benchmark counts"),

@@ -7,8 +7,12 @@ import subprocess
 
 import pytest
 
+from bench.load.replicas import watching_replicas
+from bench.load.target import find_target
+from bench.results.plot import draw_timeline
+from deployments.cli import make_parser
 from harness.models.text import SMOLLM
-from harness.serving.server import BIN, free_port
+from harness.serving.server import BIN, free_port, wait_until
 from tests.bench.running import bench, result_of
 from tests.bench.scripted import scripted_server
 from tests.certificates import Authority
@@ -68,6 +72,36 @@ def test_a_ramp_sends_on_time_however_slow_the_answers(port, tmp_path):
     assert result["start_times"] == pytest.approx([1, 1.5, 1.75], abs=0.1)
     assert result["output_lens"] == [6] * 3
     assert "3 answers had no usage" in result["warnings"][-1]
+
+
+@pytest.mark.parametrize("has_gauge", [True, False])
+def test_a_trace_is_replayed_and_drawn_over_time(port, tmp_path, has_gauge):
+    rows = [f"2024-05-10 00:00:{at:02}+00:00,{100 + at},4" for at in (0, 10, 30, 50)]
+    (trace := tmp_path / "t.csv").write_text(
+        "\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows])
+    )
+    words = f"--dataset-name timed_trace --dataset-path {trace} --num-prompts 3 --num-warmups 1 "
+    words += "--timed-trace-speedup 20 --timed-trace-input-scale 0.1 --goodput e2el:600000 "
+    words += "--plot-timeline" + " --header x-replicas=2" * has_gauge
+    result = result_of(tmp_path, "serve", *flags(port, words))
+    # A busy machine sends late, and the wait in the client says by how much.
+    due = [
+        sent - wait for sent, wait in zip(result["start_times"], result["queue_times"], strict=True)
+    ]
+    assert due == pytest.approx([0, 0.5, 1.5], abs=0.01)
+    assert (result["input_lens"], result["output_lens"]) == ([10, 11, 13], [4, 4, 4])
+    assert result["request_goodput"] == result["request_throughput"]
+    assert result["trace"].items() >= {"file": "t.csv", "speedup": 20, "input_scale": 0.1}.items()
+    assert (tmp_path / "result.timeline.png").read_bytes().startswith(b"\x89PNG")
+    units = [axes.get_ylabel() for axes in draw_timeline({trace: result}).axes]
+    assert units == ["requests/s", "requests", *["replicas"] * has_gauge, "ms", "ms"]
+
+
+def test_replicas_are_added_up_over_models_and_a_failed_scrape_is_passed_over(port):
+    words = ["bench", "serve", f"--port={port}", "--header=x-replicas=-,0,2"]
+    with watching_replicas(find_target(make_parser().parse_args(words)), samples := {}):
+        wait_until(lambda: len(samples) >= 2)
+    assert list(samples.values())[:2] == [{"Engine": 1, "Ingress": 1}, {"Engine": 3, "Ingress": 1}]
 
 
 def test_failures_are_counted_and_explained(port, tmp_path, capsys):
