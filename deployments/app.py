@@ -13,15 +13,14 @@ from ray import serve
 
 from deployments.config import Config
 from deployments.config.models import engine_name, parse_models
-from deployments.config.replicas import EngineReplicaConfig, PoolConfig, StoreConfig
+from deployments.config.replicas import EngineReplicaConfig, StoreConfig
 from deployments.engines.log_lines import ModelLabel
 from deployments.engines.replica import Engine
 from deployments.ingress import Ingress, ModelEntry
+from deployments.liveness import LONGEST_SILENCE_S
 from deployments.model_card import pinned, read_model
 from deployments.postprocess import Postprocess
-from deployments.scaling import by_load
 from deployments.server_folder import ServerFolder
-from deployments.transport.endpoint import PEER_TIMEOUT_S
 from engine.config import StartupError
 from engine.execution.startup.device import choose_device
 from engine.execution.startup.preflight import fetch_and_check_weights
@@ -30,10 +29,6 @@ from preprocess.card import ModelCard
 
 # How long a replica that is being removed may take to finish its streams.
 _LONGEST_DRAIN_S = 24 * 3600
-# Serve gathers the replicas' loads every 10 s, and this must be longer.
-_LOAD_WINDOW_S = 12
-# Serve replaces a replica after three such waits. An ingress answers at once unless it is frozen.
-_INGRESS_HEALTH_TIMEOUT_S = 8
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -98,14 +93,12 @@ def assemble(
     pool_id = repr([entry.card.model_id for entry in entries if not entry.card.embedding])
     pool = None
     if for_pool:
-        settings = shared.only(PoolConfig)
-        pool = _deployment(Postprocess, shared).bind(
-            settings, pool_id, for_pool, is_templated, server_folder
-        )
+        pool = _deployment(Postprocess, shared).bind(pool_id, for_pool, is_templated, server_folder)
     ingress = _deployment(Ingress, shared).options(
         # This is past our own limit, so that an excess request gets a 429 and does not wait.
         max_ongoing_requests=2 * sum(config.max_open_choices for config in configs) + 1024,
-        health_check_timeout_s=_INGRESS_HEALTH_TIMEOUT_S,
+        # Serve replaces a replica after three such waits.
+        health_check_timeout_s=LONGEST_SILENCE_S / 3,
         # With an empty one, Serve also tells the ingress when the operator's own is taken away.
         user_config={},
     )
@@ -158,21 +151,22 @@ def _deployment(replica_class: type, config: Config, **options: Any) -> serve.De
     fewest, most, cpus = config.sizing(name.partition("-")[0])
     count: dict[str, Any] = {"num_replicas": fewest}
     if most > fewest:
+        delays = config.model_dump(include={"upscale_delay_s", "downscale_delay_s"})
         autoscaling = {
             "min_replicas": fewest,
             "max_replicas": most,
-            "policy": {"policy_function": by_load},
-            "look_back_period_s": _LOAD_WINDOW_S,
-            "upscale_delay_s": config.upscale_delay_s,
-            "downscale_delay_s": config.downscale_delay_s,
+            # The policy keeps the delays itself, since it decides by all that it saw during them.
+            "policy": {"policy_function": "deployments.scaling:by_load", "policy_kwargs": delays},
+            **dict.fromkeys(delays, 0),
         }
         count = {"autoscaling_config": autoscaling}
     options.setdefault("ray_actor_options", {"num_cpus": cpus})
+    # Serve cannot tell a busy replica from a frozen one. Our own checks can, and end only those.
+    options.setdefault("health_check_timeout_s", LONGEST_SILENCE_S + 10)
     return serve.deployment(
         replica_class,
         max_ongoing_requests=1024,
         health_check_period_s=2,
-        health_check_timeout_s=PEER_TIMEOUT_S + 5,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=_LONGEST_DRAIN_S,
         logging_config={"enable_access_log": False},

@@ -4,15 +4,17 @@ import os
 import re
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
 
 from deployments.log import log
+from deployments.metrics.ledger import find_ledger
 from deployments.server_folder import ServerFolder
 from engine.config import StartupError
 
+_NOTE_TIMEOUT_S = 5
 _FRAME = re.compile(r'File ".*?([^/"]*/?[^/"]+)", line (\d+)')
 
 
@@ -40,7 +42,12 @@ def reporting_failure(server_folder: ServerFolder | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause, name = cause_of(error), serve.get_replica_context().deployment
+        context = serve.get_replica_context()
+        cause, name = cause_of(error), context.deployment
+        # Serve kills this process next, so the note must have arrived by then.
+        with suppress(RayError, TimeoutError, ValueError):
+            note = find_ledger(context.app_name).note_failed_start.remote(name, cause)
+            note.future().result(_NOTE_TIMEOUT_S)
         # With several models, an engine's name also says which one it is.
         role, _, model = name.partition("-")
         if server_folder is None:

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import ray
 import uvicorn
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -23,12 +24,13 @@ from deployments.failed_start import reporting_failure
 from deployments.folder_digests import refuse_changed_files
 from deployments.garbage import collect_rarely
 from deployments.log import log
-from deployments.metrics.reporter import MetricsReporter
+from deployments.metrics.demand import Demand
+from deployments.metrics.reporter import Reporter
 from deployments.preprocessing import load_preprocessing, load_tokenizer
-from deployments.scaling import LOAD
 from deployments.server_folder import SOCKET_VARIABLE, ServerFolder
-from deployments.transport.dispatcher import Dispatcher
-from deployments.transport.replica_set import DeploymentRef
+from deployments.transport.directory import Directory
+from deployments.transport.dispatcher import Deployments, Dispatcher
+from deployments.transport.endpoint import Identity
 from engine.config import StartupError
 from preprocess.card import ModelCard
 
@@ -64,15 +66,19 @@ class Ingress:
             self._limits: Any = {}
             self._readers = Readers(self._setups)
             await self._readers.start()
-            self._reporter = MetricsReporter(engines[0].app_name)
+            app_name, actor = engines[0].app_name, ray.get_runtime_context().current_actor
+            self._reporter, self._directory = Reporter(app_name, actor), Directory()
             self._reporter.metrics_of(None).set("rayloom:replicas", 1, "Ingress")
             self._dispatchers = [
                 Dispatcher(
                     config,
-                    DeploymentRef(handle, card.model_id),
-                    None if card.embedding or pool is None else DeploymentRef(pool, pool_id),
+                    Deployments(
+                        _identity(handle, card.model_id),
+                        None if card.embedding or pool is None else _identity(pool, pool_id),
+                        None if prefill is None else _identity(prefill, card.model_id),
+                    ),
+                    self._directory,
                     self._reporter,
-                    None if prefill is None else DeploymentRef(prefill, card.model_id),
                 )
                 for (config, card, _), handle, prefill in zip(
                     entries, engines, prefills, strict=True
@@ -80,14 +86,17 @@ class Ingress:
             ]
             models = list(map(ServedModel, self._setups, self._dispatchers))
             self._api = Api(models, self._readers, self._reporter)
+            self._reporter.demand_sources.append(self._demand)
             if path := os.environ.get(SOCKET_VARIABLE):
                 self._drainer = asyncio.create_task(self._drain_when_asked(path))
             collect_rarely()
             accept_in_bursts()
             # A replica that joins a running app should not get requests before it has found the
             # actors. One that starts before them goes on after this, and its requests wait.
-            connections = (one.wait_until_ready(_CONNECT_S) for one in self._dispatchers)
-            await asyncio.gather(*connections, return_exceptions=True)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CONNECT_S):
+                    while not all(one.can_answer for one in self._dispatchers):  # noqa: ASYNC110
+                        await asyncio.sleep(0.02)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._api.app
@@ -107,8 +116,9 @@ class Ingress:
         pairs = zip(self._setups, configs, strict=True)
         await self._readers.reconfigure([replace(setup, config=config) for setup, config in pairs])
 
-    async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {LOAD: len(self._api.open_requests) / self._config.ingress_target_requests}
+    def _demand(self) -> dict[str, Demand]:
+        load = len(self._api.open_requests) / self._config.ingress_target_requests
+        return {"Ingress": Demand(loads={self._reporter.address: load})}
 
     async def _drain_when_asked(self, path: str) -> None:
         incoming, outgoing = await asyncio.open_unix_connection(path)
@@ -129,9 +139,15 @@ class Ingress:
         if hasattr(self, "_api"):
             await self._send_last_spans()
         if hasattr(self, "_dispatchers"):
+            self._directory.close()
             await asyncio.gather(*(dispatcher.close() for dispatcher in self._dispatchers))
             self._reporter.metrics_of(None).set("rayloom:replicas", 0, "Ingress")
             await self._reporter.close()
+
+
+def _identity(handle: DeploymentHandle, model_id: str) -> Identity:
+    """No call goes by the handle. Binding it is what makes its deployment a part of the app."""
+    return Identity(handle.app_name, handle.deployment_name, model_id)
 
 
 def _warn_of_missing_settings() -> None:

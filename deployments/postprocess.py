@@ -3,14 +3,18 @@
 import asyncio
 import time
 import zlib
-from functools import partial
 from importlib import import_module
 from typing import Any
 
-from deployments.config.replicas import PoolConfig
 from deployments.failed_start import reporting_failure
 from deployments.server_folder import ServerFolder
-from deployments.transport.endpoint import ActorStatus, Endpoint, HolderStatus
+from deployments.transport.endpoint import (
+    CATCH_UP_TICK_S,
+    ActorStatus,
+    Endpoint,
+    HolderStatus,
+    TimeShare,
+)
 from deployments.transport.host import ActorHost
 from deployments.transport.link import Link, inline
 from engine.messages import Abort, TokenBatch
@@ -22,31 +26,29 @@ from postprocess.vocabulary import Vocabulary
 class Postprocess(ActorHost):
     async def __init__(  # type: ignore[misc]
         self,
-        config: PoolConfig,
         model_id: str,
         tokenizers: list[bytes],
         templated: bool,
         server_folder: ServerFolder | None,
     ) -> None:
         with reporting_failure(server_folder):
-            await self._launch(model_id, PostprocessActor, config, tokenizers, templated)
+            await self._launch(PostprocessActor, tokenizers, templated)
+            await self._announce(model_id)
 
 
 class PostprocessActor(Endpoint[Delta | FormedEvent]):
     deployment = "Postprocess"
+    most_unfetched = 2**15
 
-    def __init__(
-        self, address: int, config: PoolConfig, tokenizers: list[bytes], templated: bool = False
-    ) -> None:
+    def __init__(self, address: int, tokenizers: list[bytes], templated: bool = False) -> None:
         """`tokenizers` are compressed. `templated` says that a model has a response template."""
         super().__init__()
         if templated:
             # It is imported now, as that takes a second in which every stream would stall.
             import_module("postprocess.markup.templated")
         self._address = address
-        self._config = config
         self._busy_s = 0.0
-        self._last_reading = time.monotonic(), self._busy_s
+        self._busy_share = TimeShare()
         self._table = StreamTable(
             *(Vocabulary(zlib.decompress(one).decode()) for one in tokenizers)
         )
@@ -73,12 +75,6 @@ class PostprocessActor(Endpoint[Delta | FormedEvent]):
         # Plain tuples are pickled without a call to Python for each.
         return inline(list(map(tuple, await self._take(receiver))))
 
-    async def load(self) -> float:
-        # Time in Ray's calls is left out: each new replica would add as much of it again.
-        then, busy_then = self._last_reading
-        now, busy = self._last_reading = time.monotonic(), self._busy_s
-        return (busy - busy_then) / (now - then) / self._config.postprocess_target_busy
-
     async def stats(self) -> dict[str, Any]:
         return await super().stats() | {
             "streams": len(self._table.streams),
@@ -95,8 +91,15 @@ class PostprocessActor(Endpoint[Delta | FormedEvent]):
             self._send_outgoing()
             self._busy_s += time.monotonic() - began
 
+        async def fetch_forever() -> None:
+            while True:
+                await engine.fetch(self._address, consume)
+                # An ingress that falls behind slows the pool, which in turn slows the engines.
+                while self._is_backed_up:  # noqa: ASYNC110
+                    await asyncio.sleep(CATCH_UP_TICK_S)
+
         try:
-            await engine.run(partial(engine.fetch_forever, self._address, consume))
+            await engine.run(fetch_forever)
         except Exception as error:
             del self._engines[engine.address], self._followers[engine.address]
             self._table.fail_where(
@@ -126,6 +129,10 @@ class PostprocessActor(Endpoint[Delta | FormedEvent]):
         for engine, survivors in outgoing.survivors_by_engine.items():
             if link := self._engines.get(engine):
                 link.send(*survivors)
+
+    def _load(self) -> float:
+        # Time in Ray's calls is left out: each new replica would add as much of it again.
+        return self._busy_share.of(self._busy_s)
 
     def _report(self, status: HolderStatus) -> ActorStatus:
         self._metrics.set("rayloom:pool_busy_seconds", self._busy_s)

@@ -1,5 +1,6 @@
 """The engine: a scheduler that plans one step ahead of an executor."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Self
@@ -31,6 +32,9 @@ class Engine:
         self._unmasked: tuple[ScheduledStep, PendingForward] | None = None
         # Whether the last step found nothing to do, and no message has come since.
         self._stalled = False
+        # The time that prompts have added to its steps. Other threads may read this too.
+        self.prompt_s = 0.0
+        self._step_began = self._decode_step_s = 0.0
 
     @classmethod
     def start(
@@ -132,7 +136,8 @@ class Engine:
         if not commits_first and (step := self.scheduler.schedule()):
             # On the CPU, `submit` lasts as long as the step. Readers should see what it runs.
             self._publish()
-            is_first = not in_flight
+            if is_first := not in_flight:
+                self._step_began = time.monotonic()
             if step.needs_masks:
                 self._unmasked = step, self.executor.submit_forward(step.plan)
             else:
@@ -143,7 +148,16 @@ class Engine:
             self._stalled = True
             return {}
         step, pending = in_flight.popleft()
-        return self.scheduler.commit(step, pending.result())
+        batches = self.scheduler.commit(step, pending.result())
+        self._time_step(has_prompts=len(step.plan.chunk_lengths) > len(step.drafts))
+        return batches
+
+    def _time_step(self, has_prompts: bool) -> None:
+        began, self._step_began = self._step_began, time.monotonic()
+        if has_prompts:
+            self.prompt_s += max(self._step_began - began - self._decode_step_s, 0)
+        else:
+            self._decode_step_s = self._step_began - began
 
     def _publish(self) -> None:
         self.snapshot = self.scheduler.lifecycle.take_snapshot()

@@ -162,6 +162,8 @@ class Generate:
     shared_owner: int | None = None
     # Whether to report how long its queueing and its prefill took.
     is_timed: bool = False
+    # How long it has waited on its way to this engine, which counts as time in the queue.
+    waited_s: float = 0.0
     # Whether it is one input of an `Embed`, which ends with its prefill.
     is_embedding: bool = False
     # The addresses of an engine that has more of its KV, and of one that is to compute the rest.
@@ -205,6 +207,7 @@ class Embed:
     destination: int
     # Lower goes first.
     priority: int = 0
+    waited_s: float = 0.0
 
     def inputs(self) -> Iterator[Generate]:
         """Longest first, so that a step has inputs of similar lengths."""
@@ -219,6 +222,7 @@ class Embed:
                 destination=self.destination,
                 priority=self.priority,
                 shared_owner=self.id,
+                waited_s=self.waited_s,
                 is_embedding=True,
             )
 

@@ -17,8 +17,9 @@ from deployments.api.reading.tasks import ReadTaskRunner
 from deployments.api.served import ServedModel
 from deployments.config import Config
 from deployments.metrics.catalogue import MetricValues
-from deployments.transport.dispatcher import Dispatcher
-from deployments.transport.replica_set import DeploymentRef
+from deployments.transport.directory import Directory
+from deployments.transport.dispatcher import Deployments, Dispatcher
+from deployments.transport.endpoint import Identity
 from engine.core import Engine
 from harness.engine.actors import PoolActor, SteppedEngineActor, network, settle
 from harness.engine.driving import start
@@ -56,15 +57,20 @@ class Answer(NamedTuple):
 
 
 class MetricsByModel:
-    """Stands in for the `MetricsReporter`."""
+    """Stands in for the `Reporter`."""
 
     def __init__(self):
         self._by_model = defaultdict(MetricValues)
+        self.demand_sources, self.listeners, self.losses = [], [], []
+        self.note_loss = self.losses.append
 
     def metrics_of(self, model):
         return self._by_model[model]
 
     def relay(self, *_):
+        pass
+
+    def report_now(self):
         pass
 
     def count(self, model, name, label=""):
@@ -125,46 +131,33 @@ class Pipeline:
         return openai.OpenAI(base_url="http://127.0.0.1/v1", **options)
 
 
-class _Deployment:
-    """Called as Serve's handle is. It has one replica, or none."""
-
-    deployment_name, address = "in this process", None
-
-    def __init__(self):
-        self.locate = SimpleNamespace(remote=self._locate)
-
-    async def _locate(self):
-        if self.address is None:
-            raise ConnectionError("there is no replica")
-        return self.address, ""
-
-
 class Actors:
     """A pipeline's dispatcher, and the actors that it finds and holds."""
 
     def __init__(self, pipeline, network, metrics):
         self._pipeline, self._network, self._steps = pipeline, network, 0
-        self._engines, self._pool = _Deployment(), _Deployment()
-        pool = DeploymentRef(self._pool, "") if pipeline.table else None
-        engines = DeploymentRef(self._engines, "")
-        self.dispatcher = Dispatcher(pipeline.setup.config, engines, pool, metrics)
+        app, self._directory = str(next(_addresses)), Directory()
+        pool = Identity(app, "Postprocess", "") if pipeline.table else None
+        self._deployments = Deployments(Identity(app, "Engine", ""), pool)
+        config = pipeline.setup.config
+        self.dispatcher = Dispatcher(config, self._deployments, self._directory, metrics)
 
     async def start(self):
         if table := self._pipeline.table:
-            self._pool.address = address = next(_addresses)
-            await self._network.add(address, PoolActor(address, table))
+            address = next(_addresses)
+            await self._network.add(address, PoolActor(address, table), self._deployments.pool)
         await self.start_engine()
 
     async def start_engine(self):
-        self._engines.address = address = next(_addresses)
+        self._address = address = next(_addresses)
         self._actor = SteppedEngineActor(address, self._pipeline.engine)
-        await self._network.add(address, self._actor)
+        await self._network.add(address, self._actor, self._deployments.engines)
         await self._network.skip_until(
             lambda: self.dispatcher.ready and not self.dispatcher._stranded
         )
 
     async def kill_engine(self):
-        address, self._engines.address = self._engines.address, None
+        address, self._address = self._address, None
         self._network.handles[address].kill()
         self._actor.abandon()
         await settle()
@@ -183,7 +176,7 @@ class Actors:
 
     async def wind_down(self):
         await settle()
-        if self._engines.address is None:
+        if self._address is None:
             await self.start_engine()
         while self._actor.has_work:
             await self.step()
@@ -192,6 +185,7 @@ class Actors:
         assert stats["kv_blocks_used"] == stats["waiting"] == engine.open_sequences == 0
         assert not self.dispatcher._request_of
         assert not (table and table.streams)
+        self._directory.close()
         await self.dispatcher.close()
 
 

@@ -4,11 +4,12 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+import orjson
 from starlette import routing
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -30,7 +31,7 @@ from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
 from deployments.config import Config
 from deployments.log import log
-from deployments.metrics.reporter import MetricsReporter
+from deployments.metrics.reporter import Reporter
 from deployments.transport.failures import QueueFull
 from preprocess.errors import RequestError
 from preprocess.job import Job
@@ -65,9 +66,7 @@ def _let_go(error: BaseException) -> None:
 
 
 class Api:
-    def __init__(
-        self, models: Sequence[ServedModel], readers: Readers, reporter: MetricsReporter
-    ) -> None:
+    def __init__(self, models: Sequence[ServedModel], readers: Readers, reporter: Reporter) -> None:
         self._models = models
         self._readers = readers
         self._reporter = reporter
@@ -124,7 +123,7 @@ class Api:
         try:
             async with self.open_requests.admit() as request:
                 with ExitStack() as until_the_end:
-                    outcome = await self._read(exchange, request, until_the_end)
+                    outcome = await self._read(exchange, request, writer, until_the_end)
                     if isinstance(outcome, PreparedJob):
                         assert exchange.model is not None
                         async with exchange.model.adapters.noticing_removal(exchange.adapter):
@@ -144,13 +143,20 @@ class Api:
             answer = self._count_error(exchange, error)
             if exchange.reply and writer.is_streaming:
                 await writer.break_off(exchange.reply.failure(answer))
+            elif writer.is_streaming:
+                body = orjson.dumps(exchange.route.errors.body(answer))
+                await writer.break_off(b"event: error\ndata: %b\n\n" % body)
             else:
                 await writer.refuse(exchange.route.errors.response(answer))
         finally:
             self._log_and_trace(exchange)
 
     async def _read(
-        self, exchange: Exchange, request: OpenRequest, until_the_end: ExitStack
+        self,
+        exchange: Exchange,
+        request: OpenRequest,
+        writer: ReplyWriter,
+        until_the_end: ExitStack,
     ) -> Outcome:
         if exchange.route.needs_engine and not any(
             model.dispatcher.has_capacity() for model in self._models
@@ -161,12 +167,15 @@ class Api:
             model, outcome = await self._read_step(exchange, task)
             if isinstance(outcome, PausedRequest) and not outcome.urls:
                 self._uploads.blame_for_waiting(request)
-                await model.dispatcher.wait_until_ready(model.config.recovery_timeout_s)
+                # Its reply depends on what the first engine has room for, so there is none yet.
+                comments = writer.kept_alive(Reply().keep_alive)
+                with comments if outcome.is_streamed else nullcontext():
+                    await model.dispatcher.wait_until_ready()
                 task = task._replace(body=outcome.state, resumes=True)
                 model, outcome = await self._read_step(exchange, task)
             if not (model.images and isinstance(outcome, PausedRequest)):
                 return outcome
-            images, (state, urls, optional) = model.images, outcome
+            images, (state, urls, optional, _) = model.images, outcome
             while True:
                 pictures = await images.open(urls, optional)
                 sizes = [picture.size if picture else None for picture in pictures]

@@ -18,7 +18,7 @@ from deployments.api.errors import json_response, unknown_model
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
 from deployments.metrics.exposition import render
-from deployments.metrics.reporter import MetricsReporter
+from deployments.metrics.reporter import Reporter
 from preprocess.errors import RequestError
 
 _KEY_SCHEMES = {
@@ -29,7 +29,7 @@ _KEY_SCHEMES = {
 
 class Pages:
     def __init__(
-        self, models: Sequence[ServedModel], open_requests: OpenRequests, reporter: MetricsReporter
+        self, models: Sequence[ServedModel], open_requests: OpenRequests, reporter: Reporter
     ) -> None:
         self._models = models
         self._by_name = {name: model for model in models for name in model.config.model_names}
@@ -58,11 +58,11 @@ class Pages:
         """One model is enough, or a load balancer would drop them all when one of them fails."""
         name = http.query_params.get("model")
         asked_about = [self._named(name)] if name else self._models
-        is_ready = any(model.dispatcher.ready for model in asked_about)
+        is_ready = any(model.dispatcher.can_answer for model in asked_about)
         return Response(status_code=200 if is_ready and not self._open_requests.stopping else 503)
 
     async def metrics(self, _: Request) -> Response:
-        if (totals := await self._reporter.report(read=True)) is None:
+        if (totals := await self._reporter.totals()) is None:
             raise RequestError("The metrics are not ready. Try again shortly.", status=503)
         names = [model.card.name for model in self._models]
         return Response(render(totals, names), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 
-from deployments.config.replicas import EngineReplicaConfig, PoolConfig, StoreConfig
+from deployments.config.replicas import EngineReplicaConfig, StoreConfig
 from deployments.from_vllm.settings import in_our_terms
 from engine.config import StartupError
 from engine.container import usable_cores
@@ -119,8 +119,14 @@ class ModelConfig(ModelLimits, PreprocessConfig, EngineReplicaConfig):
         False, description="Let clients add and remove the adapters of lora_dir by HTTP."
     )
 
+    engine_target_load: float = Field(
+        0.8, gt=0, description="How full autoscaling aims to keep an engine."
+    )
+    target_ttft_s: float | None = Field(
+        None, gt=0, description="In place of that, scale for 99% of first tokens within this."
+    )
     upscale_delay_s: float = Field(
-        10, ge=0, description="How long load must stay high before replicas are added."
+        1, ge=0, description="How long load must stay high before replicas are added."
     )
     downscale_delay_s: float = Field(
         300, ge=0, description="How long load must stay low before replicas are removed."
@@ -157,7 +163,7 @@ class ModelConfig(ModelLimits, PreprocessConfig, EngineReplicaConfig):
         return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
 
 
-class Config(HttpLimits, StoreConfig, PoolConfig, ModelConfig):
+class Config(HttpLimits, StoreConfig, ModelConfig):
     """Every key, as it holds for one model. `models.py` makes one of these for each."""
 
     api_key: list[SecretStr] = Field(
@@ -181,6 +187,18 @@ class Config(HttpLimits, StoreConfig, PoolConfig, ModelConfig):
         512, gt=0, description="The open requests per replica that autoscaling aims for."
     )
     ingress_cpus: float = Field(0.25, ge=0, description="CPUs that Ray reserves for each.")
+    postprocess_replicas: int | None = Field(
+        None,
+        ge=1,
+        description="Replicas of Postprocess, or the fewest. Default: 1, more with a GPU.",
+    )
+    postprocess_max_replicas: int | None = Field(
+        None, description="Autoscale Postprocess up to this."
+    )
+    postprocess_target_busy: float = Field(
+        0.3, gt=0, lt=1, description="The share of its time on text that autoscaling aims for."
+    )
+    postprocess_cpus: float = Field(0.25, ge=0, description="CPUs that Ray reserves for each.")
     shutdown_timeout_s: float = Field(
         25, ge=0, description="How long open requests may go on after a signal to stop."
     )
@@ -191,8 +209,10 @@ class Config(HttpLimits, StoreConfig, PoolConfig, ModelConfig):
     @classmethod
     def _not_under_the_fewest(cls, most: int | None, info: ValidationInfo) -> int | None:
         fewest_key = str(info.field_name).replace("_max", "")
+        if most is None and info.data.get(fewest_key) == 0:
+            raise ValueError(f"must be given when {fewest_key} is 0")
         if most is not None and most < (info.data.get(fewest_key) or 1):
-            raise ValueError(f"must be at least {fewest_key}")
+            raise ValueError(f"must be at least {fewest_key}, and at least 1")
         return most
 
     @field_validator("api_key", mode="before")

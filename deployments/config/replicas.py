@@ -1,4 +1,4 @@
-"""The slices of the config that the engines, the store and the pool get. They see no other key."""
+"""The slices of the config that the engines and the store get. They see no other key."""
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
@@ -11,10 +11,11 @@ _FEWEST_CPUS_OF_A_RANK = 0.01
 
 
 class EngineReplicaConfig(EngineConfig):
-    engine_replicas: int = Field(1, ge=1, description="Replicas of Engine, or the fewest.")
-    engine_max_replicas: int | None = Field(None, description="Autoscale Engine up to this.")
-    engine_target_load: float = Field(
-        0.8, gt=0, description="The share of an engine's slots or KV that autoscaling aims to fill."
+    engine_replicas: int = Field(
+        1, ge=0, description="Replicas of Engine, or the fewest. 0 lets an idle model sleep."
+    )
+    engine_max_replicas: int | None = Field(
+        None, validate_default=True, description="Autoscale Engine up to this."
     )
     engine_cpus: float = Field(1, ge=0, description="CPUs that Ray reserves for each rank.")
     engine_gpus: float = Field(1, gt=0, le=1, description="The share of a GPU reserved for each.")
@@ -93,18 +94,3 @@ class StoreConfig(BaseModel):
         min_length=1,
         description="The store runs on a node that has this resource. By default that is the head.",
     )
-
-
-class PoolConfig(BaseModel):
-    postprocess_replicas: int | None = Field(
-        None,
-        ge=1,
-        description="Replicas of Postprocess, or the fewest. Default: 1, more with a GPU.",
-    )
-    postprocess_max_replicas: int | None = Field(
-        None, description="Autoscale Postprocess up to this."
-    )
-    postprocess_target_busy: float = Field(
-        0.3, gt=0, lt=1, description="The share of its time on text that autoscaling aims for."
-    )
-    postprocess_cpus: float = Field(0.25, ge=0, description="CPUs that Ray reserves for each.")

@@ -16,15 +16,20 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from deployments.config.replicas import EngineReplicaConfig
-from deployments.engines.cache import EngineCache, Membership
+from deployments.engines.cache import EngineCache, Membership, start_store
 from deployments.engines.log_lines import TRAFFIC_PERIOD_S, ModelLabel, summary_lines, traffic_line
 from deployments.engines.rank import RankPlacement, start_rank
 from deployments.garbage import collection_paused
 from deployments.kv.store import Parcel
 from deployments.log import log
-from deployments.transport.endpoint import ActorStatus, Endpoint, HolderStatus
+from deployments.transport.endpoint import (
+    CATCH_UP_TICK_S,
+    ActorStatus,
+    Endpoint,
+    HolderStatus,
+    TimeShare,
+)
 from deployments.transport.link import inline
-from deployments.transport.routing import Backlog
 from engine.constraints.lanes import ENGINE_STACK_BYTES, stacks_of
 from engine.messages import (
     Abort,
@@ -69,6 +74,8 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
     """
 
     deployment = "Engine"
+    # These are batches, so it runs at most so many steps ahead of the pool.
+    most_unfetched = 64
     _counts_requests = True
     _engine: "core.Engine"
     _cache: EngineCache
@@ -95,6 +102,8 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         self._stored_batches = self._inline_batches = 0
         self._handing_over: asyncio.Task[None] | None = None
         self._trial_holder: int | None = None
+        self._paused_s = 0.0
+        self._paused_share, self._prompt_share = TimeShare(), TimeShare()
 
     async def start(self) -> None:
         warm: Future[None] = Future()
@@ -102,8 +111,9 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         # It frees grammars, which llguidance also does by recursion.
         with stacks_of(ENGINE_STACK_BYTES):
             threading.Thread(target=self._run, args=(loop, warm), name="steps", daemon=True).start()
-        await asyncio.wrap_future(warm)
+        await asyncio.gather(asyncio.wrap_future(warm), start_store(self._config, self._member))
         self._join_cluster()
+        await self._cache.wait_for_store()
         seconds = time.monotonic() - began
         log.info("%s", summary_lines(self._label, os.getpid(), self._engine.summary, seconds))
         if not self._config.disable_log_stats:
@@ -153,19 +163,18 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         self._stored_batches += 1
         return ray.put(batch)
 
-    async def load(self) -> float:
-        return self._engine.snapshot.demand / self._config.engine_target_load
-
     async def stats(self) -> dict[str, Any]:
         if not hasattr(self, "_engine"):
             return await super().stats()
         batches = {"stored_batches": self._stored_batches, "inline_batches": self._inline_batches}
         return await super().stats() | self._engine.snapshot.stats() | batches
 
-    @property
-    def _queued_tokens(self) -> int:
-        """As the ingress replicas count them, since they know of those still on their way here."""
-        return sum(hold.status.queued_tokens for hold in self._holds.values())
+    def _load(self) -> float:
+        """Long prompts fill its steps while its slots stay empty, so their time counts too."""
+        held = min(self._engine.snapshot.demand, 1)
+        # While it waits for the pool its slots fill up, but more engines would not help.
+        running = max(1 - self._paused_share.of(self._paused_s), 0)
+        return max(held * running, self._prompt_share.of(self._engine.prompt_s))
 
     def _join_cluster(self) -> None:
         def on_fetched(fetch: Fetch) -> None:
@@ -215,22 +224,19 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         self._metrics.set("rayloom:queued_prompt_tokens", self._queued_tokens, self.deployment)
         for stat, name in _METRIC_OF_STAT.items() if self._counts_requests else ():
             self._metrics.set(name, stats.get(stat, 0))
+        self._metrics.set("rayloom:engine_paused_seconds", self._paused_s)
         for part in self._engine.fallbacks:
             self._metrics.set("rayloom:engine_fallbacks", 1, part)
         # One ingress at a time tries its suspects here, so that a death points to one request.
         asking = [key for key, hold in self._holds.items() if hold.status.has_suspects]
         if self._trial_holder not in asking:
             self._trial_holder = next(iter(asking), None)
-        others = Backlog()
-        for holder in self._holds.keys() - {status.holder}:
-            others.update(self._holds[holder].status.backlog)
         return replace(
             super()._report(status),
-            backlog_of_others=others,
             num_slots=snapshot.max_sequences,
+            step_tokens=self._engine.scheduler.limits.max_step_tokens,
             capacity=snapshot.capacity,
             may_try_suspects=status.holder == self._trial_holder,
-            queued_tokens_of_others=self._queued_tokens - status.queued_tokens,
             contents=self._cache.contents().since(status.contents_version),
             short_context=self._engine.scheduler.limits.short_context,
             has_pages_to_give=self._cache.has_pages_to_give,
@@ -266,9 +272,16 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         try:
             while True:
                 self._turn(loop)
+                self._wait_for_the_pool()
         except BaseException as error:
             log.exception("The engine has failed")
             self._failure = error
+
+    def _wait_for_the_pool(self) -> None:
+        while self._is_backed_up:
+            began = time.monotonic()
+            time.sleep(CATCH_UP_TICK_S)
+            self._paused_s += time.monotonic() - began
 
     def _turn(self, loop: asyncio.AbstractEventLoop) -> None:
         # In a call of its own, no local keeps a request's pixels through the next wait.
@@ -288,7 +301,7 @@ class PrefillActor(EngineActor):
     deployment = "Prefill"
     _counts_requests = False
 
-    async def load(self) -> float:
+    def _load(self) -> float:
         return self._queued_tokens / self._config.prefill_target_tokens
 
 

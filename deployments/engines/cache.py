@@ -1,15 +1,17 @@
 """An engine's cache as the cluster sees it: what it holds, and its ways in and out."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from deployments.config.replicas import StoreConfig
+from deployments.config.replicas import EngineReplicaConfig, StoreConfig
 from deployments.kv.fetcher import Fetcher
 from deployments.kv.parcels import Packer
-from deployments.kv.store import Parcel
+from deployments.kv.store import Parcel, find_store
 from deployments.kv.store_client import OnEngine, StoreClient
 from deployments.metrics.catalogue import MetricValues
 from deployments.transport.contents import Contents
@@ -17,6 +19,8 @@ from engine.scheduling.fetches import Fetch
 
 if TYPE_CHECKING:
     from engine.core import Engine
+
+_STORE_PATIENCE_S = 3.0
 
 
 class Membership(NamedTuple):
@@ -27,6 +31,13 @@ class Membership(NamedTuple):
     store: StoreConfig
     # The actors of its other ranks.
     followers: list[Any]
+
+
+async def start_store(config: EngineReplicaConfig, member: Membership) -> None:
+    """The app's first engine has the store's process start while it loads its own weights."""
+    if config.has_host_tier and member.store.kv_store_size != 0:
+        with contextlib.suppress(ValueError):  # Its actor has just died.
+            await asyncio.to_thread(find_store, member.app_name, member.store)
 
 
 class EngineCache:
@@ -60,6 +71,12 @@ class EngineCache:
                     member.app_name, member.store, format, kv, on_engine, packer, fetcher, metrics
                 )
         self.has_pages_to_give = self._store is not None
+
+    async def wait_for_store(self) -> None:
+        """So that even its first request finds a prefix that an earlier engine has left there."""
+        if self._store:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._store.has_answered.wait(), _STORE_PATIENCE_S)
 
     def contents(self) -> Contents:
         """The prefix hashes on the device and in host memory, and the digests of the adapters."""

@@ -48,7 +48,6 @@ class Engine(ActorHost):
                 member = Membership(context.app_name, model_id, store, self._followers)
                 await asyncio.gather(
                     self._launch(
-                        model_id,
                         actor,
                         config,
                         label,
@@ -62,6 +61,7 @@ class Engine(ActorHost):
                         for rank, follower in enumerate(self._followers, 1)
                     ),
                 )
+                await self._announce(model_id)
         except Exception:
             self._end_ranks()
             raise

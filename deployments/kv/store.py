@@ -16,7 +16,8 @@ import ray
 
 from deployments.config.replicas import StoreConfig
 from deployments.log import log
-from deployments.metrics.reporter import Abandonment, MetricsReporter
+from deployments.metrics.ledger import Abandonment, Answer
+from deployments.metrics.reporter import Reporter
 from deployments.transport.contents import Changes, Contents
 from engine.progress import gib
 
@@ -66,9 +67,11 @@ class KVStore:
     """A `format` tells the pages of one model from those of any other."""
 
     def __init__(self, app_name: str) -> None:
-        self._reporter = MetricsReporter(app_name)
+        self._reporter = Reporter(app_name)
+        self._reporter.listeners.append(self._stay_while_served)
         self._metrics = self._reporter.metrics_of(None)
         self._abandonment = Abandonment()
+        self._abandonment.put_off()
         self._config: StoreConfig | None = None
         self._capacity = self._size = 0
         # The least recently used comes first.
@@ -83,7 +86,6 @@ class KVStore:
         self, config: StoreConfig, format: bytes, version: int | None
     ) -> tuple[int, Changes]:
         """Its size in bytes, and its changes once there are any. A first call has no version."""
-        self._abandonment.put_off()
         if version is None and config != self._config:
             self._config, self._capacity = config, _capacity(config)
             self._make_room(0, 0)
@@ -128,6 +130,11 @@ class KVStore:
     async def stats(self) -> dict[str, int]:
         sizes = {"bytes": self._size, "capacity": self._capacity, "pages": len(self._by_key)}
         return {"pid": os.getpid()} | sizes
+
+    def _stay_while_served(self, answer: Answer) -> None:
+        """An app may have no engine for days, and the next one is to find these pages."""
+        if answer.has_ingress:
+            self._abandonment.put_off()
 
     def _use(self, format: bytes, keys: list[bytes]) -> dict[bytes, _Stored]:
         """Backwards, so that the end of a prefix is evicted before the start that it depends on."""

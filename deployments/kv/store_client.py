@@ -56,6 +56,7 @@ class StoreClient:
         # If the store cannot keep up, the oldest of these are evicted before their turn.
         self._aging: deque[bytes] = deque(maxlen=sum(self._host.sizes))
         self._has_aging = asyncio.Event()
+        self.has_answered = asyncio.Event()
         self._handed_over: set[bytes] = set()
         loop = asyncio.get_running_loop()
         self._host.on_aging = lambda keys: loop.call_soon_threadsafe(self._age, keys)
@@ -98,6 +99,7 @@ class StoreClient:
             changes.apply_to(self._fetcher.stored)
             if version is None:
                 self._fetcher.store = store
+                self.has_answered.set()
                 self._kv.moves.tier_bytes = self._host.capacity_bytes + self._capacity
                 self._host.announce_aging(self._part_bytes, PARCEL_BYTES)
                 self._warming = asyncio.create_task(self._take_popular(store))

@@ -17,6 +17,7 @@ ModelKey = tuple[str | None, Key]
 class Metric(NamedTuple):
     kind: Literal["counter", "gauge", "histogram"]
     meaning: str
+    # Several have commas between them, and so have their values.
     label: str | None = None
     bounds: tuple[float, ...] = ()
 
@@ -35,7 +36,7 @@ def _tokens(meaning: str) -> Metric:
 
 METRICS = {
     "vllm:num_requests_running": Metric("gauge", "Choices in the engines' batches."),
-    "vllm:num_requests_waiting": Metric("gauge", "Choices queued in the engines."),
+    "vllm:num_requests_waiting": Metric("gauge", "Choices that wait for an engine, or in one."),
     "vllm:kv_cache_usage_perc": Metric("gauge", "The share of KV blocks in use, from 0 to 1."),
     "vllm:prompt_tokens": Metric("counter", "Prompt tokens of the requests admitted."),
     "vllm:generation_tokens": Metric("counter", "Tokens delivered."),
@@ -50,13 +51,18 @@ METRICS = {
     "vllm:inter_token_latency_seconds": _seconds("Between a choice's deliveries."),
     "vllm:request_time_per_output_token_seconds": _seconds("A choice's mean, past its first."),
     "vllm:e2e_request_latency_seconds": _seconds("From arrival to a choice's end."),
-    "vllm:request_queue_time_seconds": _seconds("In an engine's queue."),
+    "vllm:request_queue_time_seconds": _seconds("Until an engine starts it."),
     "vllm:request_prefill_time_seconds": _seconds("From the queue to the first token."),
     "vllm:request_decode_time_seconds": _seconds("From the first token to the last."),
     "vllm:request_inference_time_seconds": _seconds("From the queue to the last token."),
     "vllm:request_prompt_tokens": _tokens("The prompt of a finished choice."),
     "vllm:request_generation_tokens": _tokens("The output of a finished choice."),
     "rayloom:replicas": Metric("gauge", "Replicas that take work.", "deployment"),
+    "rayloom:scaling_decisions": Metric("counter", "Changes of a target.", "deployment,cause"),
+    "rayloom:restarts": Metric("counter", "Replicas lost, or not started.", "deployment,cause"),
+    "rayloom:short_of_replicas": Metric(
+        "gauge", "1 while a replica is long overdue.", "deployment"
+    ),
     "rayloom:open_requests": Metric("gauge", "HTTP requests being answered."),
     "rayloom:kv_blocks": Metric("gauge", "KV blocks in all engines."),
     "rayloom:kv_blocks_used": Metric("gauge", "KV blocks that running choices hold."),
@@ -79,6 +85,7 @@ METRICS = {
         "gauge", "Engines that do without a GPU kernel, or without graphs, as it failed.", "part"
     ),
     "rayloom:pool_lag_seconds": _seconds("How long a token batch waited for the pool."),
+    "rayloom:engine_paused_seconds": Metric("counter", "How long engines waited for the pool."),
     "rayloom:pool_busy_seconds": Metric("counter", "The pool's time on text."),
     "rayloom:dropped_tokens": Metric("counter", "Tokens made after a stop string or disconnect."),
     "rayloom:recoveries": Metric("counter", "Requests that went on elsewhere.", "cause"),

@@ -45,7 +45,8 @@ def _add_samples(family: MetricFamily, metric: Metric, model: str, values: Count
     name, labels = family.name, {"model_name": model, "engine": "0"}
     counted = (part[0] if isinstance(part, tuple) else str(part) for part in values)
     for label in dict.fromkeys(counted) if metric.label else [""]:
-        own = labels | ({metric.label: label} if metric.label else {})
+        names = metric.label.split(",") if metric.label else []
+        own = labels | dict(zip(names, label.split(","), strict=False))
         if metric.kind != "histogram":
             family.add_sample(name + "_total" * (metric.kind == "counter"), own, values[label])
             continue

@@ -1,22 +1,28 @@
 """Gives each request an engine and a pool actor, and others when it loses one of them.
 
+A request waits in the line until an engine has room for it.
+
 A request that has lost two engines may be what kills them. Such suspects go on trial one at a
 time, each until its next token, and one whose engine dies during its trial gets an error.
 """
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from deployments.config import Config
 from deployments.log import log
-from deployments.metrics.reporter import MetricsReporter
+from deployments.metrics.demand import Demand
+from deployments.metrics.ledger import Answer, Loss, Trouble
+from deployments.metrics.reporter import Reporter
+from deployments.transport.directory import Directory
 from deployments.transport.embedding import InFlightEmbedding
-from deployments.transport.endpoint import ActorStatus, new_address
+from deployments.transport.endpoint import ActorStatus, Identity, new_address
 from deployments.transport.failures import (
     Failure,
     NoAdapter,
@@ -27,7 +33,8 @@ from deployments.transport.failures import (
 )
 from deployments.transport.generation import InFlightGeneration
 from deployments.transport.in_flight import Assignment, InFlightRequest
-from deployments.transport.replica_set import DeploymentRef, ReplicaLink, ReplicaSet
+from deployments.transport.line import Line
+from deployments.transport.replica_set import ReplicaLink, ReplicaSet
 from engine.messages import VectorBatch
 from engine.snapshot import EngineCapacity
 from postprocess.messages import Delta, FinishReason
@@ -46,40 +53,61 @@ _FAILURES: dict[FinishReason | None, type[Failure]] = {
 }
 
 
+class Deployments(NamedTuple):
+    """Those that work for one model. A model that gives embeddings needs no pool."""
+
+    engines: Identity
+    pool: Identity | None
+    prefills: Identity | None = None
+
+
 class Dispatcher:
     """Each model has its own, so that they share no queue and no failure."""
 
     def __init__(
-        self,
-        config: Config,
-        engines: DeploymentRef,
-        pool: DeploymentRef | None,
-        reporter: MetricsReporter,
-        prefills: DeploymentRef | None = None,
+        self, config: Config, deployments: Deployments, directory: Directory, reporter: Reporter
     ) -> None:
-        """A model that gives embeddings needs no pool."""
         self.config = config
         self._reporter = reporter
         self._metrics = reporter.metrics_of(config.model_names[0])
-        self._engines = ReplicaSet(engines, self, None if pool else self._take_vectors)
-        self._pool = pool and ReplicaSet(pool, self, self._take_deltas)
-        self._prefills = prefills and ReplicaSet(prefills, self)
+        engines, pool, prefills = deployments
+        self._engines = ReplicaSet(engines, directory, self, None if pool else self._take_vectors)
+        self._pool = pool and ReplicaSet(pool, directory, self, self._take_deltas)
+        self._prefills = prefills and ReplicaSet(prefills, directory, self)
+        self._line: Line[InFlightRequest[Any]] = Line(config.scheduling_policy)
+        # These engines may have room that they did not have when the line was last looked at.
+        self._freed: set[ReplicaLink] = set()
+        self._has_had_no_line = False
+        # Of the requests that have an engine.
+        self._priorities: Counter[int] = Counter()
         self._request_of: dict[int, Any] = {}
         # These requests have had no actors since these times.
         self._stranded: dict[InFlightRequest[Any], float] = {}
         self._on_trial: InFlightRequest[Any] | None = None
-        self._became_ready = asyncio.Event()
-        self._num_awaiting_readiness = 0
+        self._awaiting_readiness: dict[asyncio.Future[None], None] = {}
+        self._trouble: Trouble | None = None
+        # The requests that are open. Then, since the last report: those that have ended, and the
+        # sequences that have come and that have been given an engine.
+        self._num_open = self._ended = self._arrived = self._started = 0
+        self._reported_at = time.monotonic()
         self._last_ready_at = time.monotonic()
         # The smallest of the engines' caches, when they were last ready. None until then.
         self.capacity: EngineCapacity | None = None
         # A random start keeps the ids of different ingress replicas apart.
         self._next_id = new_address()
         self._timekeeper = asyncio.create_task(self._expire_forever())
+        reporter.demand_sources.append(self._demands)
+        reporter.listeners.append(self._hear_of_trouble)
 
     @property
     def ready(self) -> bool:
         return bool(self._engines.accepting() and (not self._pool or self._pool.accepting()))
+
+    @property
+    def can_answer(self) -> bool:
+        """A model whose engines scale to zero is as healthy without one."""
+        has_pool = not self._pool or bool(self._pool.accepting())
+        return self.ready or (has_pool and not self.config.engine_replicas)
 
     @property
     def has_suspects(self) -> bool:
@@ -89,43 +117,61 @@ class Dispatcher:
     def has_choice(self) -> bool:
         return self._engines.count > 1 or self._prefills is not None
 
-    async def wait_until_ready(self, patience_s: float) -> None:
-        self._num_awaiting_readiness += 1
-        try:
-            async with asyncio.timeout(patience_s):
-                while not self.ready:
-                    self._became_ready.clear()
-                    await self._became_ready.wait()
-        except TimeoutError:
-            raise Unavailable from None
-        finally:
-            self._num_awaiting_readiness -= 1
+    async def wait_until_ready(self) -> None:
+        """If the model has no engine, this wakes one."""
+        while not self.ready:
+            if not self._awaiting_readiness:
+                self._reporter.report_now()
+            self._awaiting_readiness[news := asyncio.get_running_loop().create_future()] = None
+            try:
+                await asyncio.wait_for(news, self.config.recovery_timeout_s)
+            except TimeoutError:
+                raise self._unavailable() from None
+            finally:
+                del self._awaiting_readiness[news]
 
     def has_capacity(self, sequences: int = 1) -> bool:
         """Whether there is room for a request of this size, as `Backlog.ahead_of` counts."""
-        unplaced = self._num_awaiting_readiness + len(self._stranded)
-        if self._engines.own_load_ahead_of(sequences) + unplaced >= self.config.max_open_choices:
+        in_line = self._line.backlog.ahead_of(sequences)
+        most = self.config.max_open_choices - len(self._awaiting_readiness)
+        # The first test spares it a sum over all the engines.
+        if self._num_open * sequences >= most and (
+            self._engines.own_load_ahead_of(sequences) + in_line + len(self._stranded) >= most
+        ):
             return False
         engines = self._engines.accepting()
-        return not engines or any(self._with_room(engines, sequences))
+        if not engines or (not in_line and any(one.load < one.num_slots for one in engines)):
+            return True
+        # The other ingress replicas are taken to have lines as long as this one's.
+        ahead = in_line * engines[0].num_holders + sum(
+            one.load_ahead_of(sequences) for one in engines
+        )
+        return ahead < sum(one.num_slots + self.config.max_queue_length for one in engines)
 
     @asynccontextmanager
     async def run(
         self, request_id: str, job: Job | EmbeddingJob, arrived_at: float
     ) -> AsyncIterator[InFlightRequest[Any]]:
         """Start a job. However the block is left, whatever remains of it is aborted."""
-        if not self.ready:
-            await self.wait_until_ready(self.config.recovery_timeout_s)
+        await self.wait_until_ready()
         kind: Any = InFlightGeneration if isinstance(job, Job) else InFlightEmbedding
         request = kind(request_id, job, arrived_at, self._metrics)
         if not self.has_capacity(request.load):
             raise QueueFull
         self._metrics.add("vllm:prompt_tokens", request.prompt_tokens)
-        self._place(request, self._engines.accepting(), self._pool_actors())
+        self._num_open += 1
+        self._arrived += request.load
+        self._line.add(request)
         try:
+            self._serve_line(self._engines.accepting())
             yield request
         finally:
+            self._num_open -= 1
+            self._ended += 1
             self._withdraw(request)
+
+    def on_death(self, loss: Loss) -> None:
+        self._reporter.note_loss(loss)
 
     def on_lost(self, replica: ReplicaLink) -> None:
         for request in self._placed_on(replica):
@@ -144,11 +190,15 @@ class Dispatcher:
             engine.capacity for engine in self._engines.accepting() if engine.capacity
         ]:
             self.capacity = EngineCapacity(*map(min, zip(*capacities, strict=True)))
-        self._became_ready.set()
+        self._end_waits()
         if report.draining and self._last_ready_at - replica.open_until > self.config.drain_s:
             for request in self._placed_on(replica):
                 self._strand(request, "drain", "Its replica is being removed.")
         self._place_stranded()
+        engines = self._engines.accepting()
+        if len(engines) > 1 and self._has_had_no_line:
+            self._take_back()
+        self._serve_line([replica] if replica in engines else engines)
 
     async def close(self) -> None:
         self._timekeeper.cancel()
@@ -160,9 +210,94 @@ class Dispatcher:
             )
         )
 
-    def _with_room(self, engines: list[ReplicaLink], sequences: int) -> list[ReplicaLink]:
-        queue = self.config.max_queue_length
-        return [one for one in engines if one.load_ahead_of(sequences) < one.num_slots + queue]
+    def _demands(self) -> dict[str, Demand]:
+        config, model, now = self.config, self.config.model_names[0], time.monotonic()
+        # A report that is sent early would make a high rate of a single request.
+        seconds = max(now - self._reported_at, 1)
+        waiting = self._line.backlog.sequences + len(self._awaiting_readiness)
+        self._metrics.set("vllm:num_requests_waiting", waiting)
+        demands = {
+            self._engines.name: Demand(
+                model=model,
+                loads=self._engines.loads,
+                target_load=config.engine_target_load,
+                target_ttft_s=config.target_ttft_s,
+                requests=self._num_open + self._ended + len(self._awaiting_readiness),
+                waiting=waiting,
+                arrival_rate=self._arrived / seconds,
+                start_rate=self._started / seconds,
+            )
+        }
+        self._reported_at, self._ended, self._arrived, self._started = now, 0, 0, 0
+        if pool := self._pool:
+            demands[pool.name] = Demand(
+                loads=pool.loads, target_load=config.postprocess_target_busy
+            )
+        if prefills := self._prefills:
+            demands[prefills.name] = Demand(model=model, loads=prefills.loads)
+        return demands
+
+    def _hear_of_trouble(self, answer: Answer) -> None:
+        """Where an engine has died, requests wait out a failed start, since Serve tries again."""
+        before, self._trouble = self._trouble, answer.troubles.get(self._engines.name)
+        has_failed = self._trouble and self._trouble.failed_at and self._trouble != before
+        if has_failed and not self.config.engine_replicas and not self._engines.accepting():
+            self._end_waits(has_failed=True)
+
+    def _end_waits(self, has_failed: bool = False) -> None:
+        for news in self._awaiting_readiness:
+            if not news.done():
+                news.set_exception(self._unavailable()) if has_failed else news.set_result(None)
+
+    def _unavailable(self) -> Unavailable:
+        if (trouble := self._trouble) and trouble.failed_at:
+            return Unavailable(f"The engine cannot start: {trouble.cause}")
+        return Unavailable(trouble.cause if trouble else None)
+
+    def _note_room(self, request: InFlightRequest[Any]) -> None:
+        """Call before its output or its end. The line is served after the whole batch."""
+        if self._line and request.assignment:
+            if not self._freed:
+                asyncio.get_running_loop().call_soon(self._serve_freed)
+            self._freed.add(request.assignment.engine)
+
+    def _serve_freed(self) -> None:
+        freed, self._freed = self._freed, set()
+        self._serve_line([one for one in freed if one.accepting and one in self._engines])
+
+    def _serve_line(self, may_have_room: list[ReplicaLink]) -> None:
+        """The router may still choose an engine without room, if its cache is worth the wait."""
+        if not (self._line and may_have_room and self.ready):
+            return
+        config, engines, pool = self.config, self._engines.accepting(), self._pool_actors()
+        # The only engine that there can be may as well order the requests itself.
+        is_alone = len(engines) == 1 and (config.engine_max_replicas or config.engine_replicas) == 1
+        self._has_had_no_line |= is_alone
+
+        def has_room(request: InFlightRequest[Any]) -> bool:
+            preempts = config.scheduling_policy == "priority" and any(
+                priority > request.priority for priority in self._priorities
+            )
+            claim = request.claim
+            return is_alone or preempts or any(one.has_room(claim) for one in may_have_room)
+
+        while request := self._line.take(has_room):
+            self._started += request.load
+            self._place(request, engines, pool)
+
+    def _take_back(self) -> None:
+        """An operator has added a second engine, so what waits at the first goes into the line."""
+        self._has_had_no_line, taken = False, list(self._line)
+        for request in sorted(set(self._request_of.values()), key=lambda one: -one.arrived_at):
+            engine = request.assignment.engine if request.assignment else None
+            is_unstarted = len(request.attempts) == 1 and not request.first_output_at
+            if engine and is_unstarted and engine.load - request.load > engine.num_slots:
+                self._withdraw(request)
+                request.waiting_since = request.attempts.pop().began_at
+                taken.append(request)
+        for request in sorted(taken, key=lambda one: one.arrived_at):
+            self._line.discard(request)
+            self._line.add(request)
 
     def _pool_actors(self, heard_since: float = 0.0) -> list[ReplicaLink]:
         return self._pool.accepting(heard_since) if self._pool else []
@@ -174,6 +309,7 @@ class Dispatcher:
         actor = self._pool.pick(pool).engine if self._pool else None
         assignment = Assignment(self._next_id, engine, actor, source, prefill)
         self._next_id += request.num_ids
+        self._priorities[request.priority] += 1
         self._request_of |= dict.fromkeys(request.start(assignment), request)
 
     def _route(
@@ -183,8 +319,7 @@ class Dispatcher:
         config, prefills, prefill = self.config, self._prefills, None
         short_context = engines[0].short_context
         needs = request.needs(config.block_size, short_context) if self.has_choice else None
-        candidates = self._with_room(engines, request.load) or engines
-        engine, source, cached = self._engines.pick(candidates, needs, config.has_host_tier)
+        engine, source, cached = self._engines.pick(engines, needs, config.has_host_tier)
         uncached = request.prompt_tokens - cached
         is_long = uncached >= config.prefill_min_tokens * request.num_prompts
         if request.moved_from:
@@ -198,6 +333,10 @@ class Dispatcher:
         return engine, source, prefill
 
     def _withdraw(self, request: InFlightRequest[Any]) -> None:
+        self._line.discard(request)
+        self._note_room(request)
+        if request.assignment:
+            self._priorities -= Counter([request.priority])
         request.stop_waiting()
         for sequence_id in request.withdraw():
             del self._request_of[sequence_id]
@@ -216,6 +355,7 @@ class Dispatcher:
         for row in rows:
             if (generation := self._request_of.get(row[0])) is None:
                 continue
+            self._note_room(generation)
             if len(row) < len(Delta._fields):
                 generation.receive_event(*row, now)
                 with_events.add(generation)
@@ -250,6 +390,7 @@ class Dispatcher:
             if not np.isfinite(own.vectors).all():
                 self._fail(embedding, RetriesExhausted(_NOT_FINITE))
                 continue
+            self._note_room(embedding)
             embedding.receive(own, now)
             if embedding is self._on_trial:
                 self._acquit()
@@ -307,9 +448,9 @@ class Dispatcher:
         while True:
             await asyncio.sleep(1)
             deadline = time.monotonic() - self.config.recovery_timeout_s
-            for request, since in list(self._stranded.items()):
-                if max(since, self._last_ready_at) < deadline:
-                    self._fail(request, Unavailable())
+            for request in (*self._stranded, *self._line) if self._last_ready_at < deadline else ():
+                if request.waiting_since < deadline:
+                    self._fail(request, self._unavailable())
 
 
 def _is_suspect(request: InFlightRequest[Any]) -> bool:

@@ -1,5 +1,6 @@
 """A request for embeddings, in flight. Its vectors come straight from the engine."""
 
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,7 @@ class InFlightEmbedding(InFlightRequest[VectorBatch]):
     ) -> None:
         super().__init__(request_id, len(job.token_ids), arrived_at, metrics)
         self._job, self.num_ids = job, len(job.lengths)
+        self.priority = job.priority
         self._is_unfinished = np.ones(len(job.lengths), bool)
         self._tokens_left = len(job.token_ids)
 
@@ -37,6 +39,7 @@ class InFlightEmbedding(InFlightRequest[VectorBatch]):
                 token_ids=job.token_ids[left.repeat(job.lengths)],
                 destination=assignment.engine.reply_to,
                 priority=job.priority,
+                waited_s=time.monotonic() - self.waiting_since,
             )
         )
         self._count_load(assignment, 0, self.load)

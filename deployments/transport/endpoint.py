@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -26,6 +27,9 @@ PEER_TIMEOUT_S = 30.0
 CALL_TIMEOUT_S = PEER_TIMEOUT_S / 2
 # A hold is answered after one tick if there is news, and else after this many.
 _TICK_S, _QUIET_TICKS = 0.25, 4
+# An actor waits for a peer that has fallen behind, and looks so often whether it has caught up. A
+# peer that has not fetched for the second figure has frozen or died, and holds up nobody.
+CATCH_UP_TICK_S, _CATCH_UP_S = 0.002, 5.0
 
 
 def new_address() -> int:
@@ -34,6 +38,27 @@ def new_address() -> int:
 
 def actor_name(address: int) -> str:
     return f"{address:016x}"
+
+
+class Identity(NamedTuple):
+    app_name: str
+    deployment: str
+    # What it serves. During a redeploy, the replicas of one deployment may differ in this.
+    model_id: str
+
+
+class TimeShare:
+    """The share of the time that goes to something, over the last second or more."""
+
+    def __init__(self) -> None:
+        self._reading, self._share = (time.monotonic(), 0.0), 0.0
+
+    def of(self, seconds_so_far: float) -> float:
+        (then, before), now = self._reading, time.monotonic()
+        if now - then >= 1:
+            self._reading = now, seconds_so_far
+            self._share = (seconds_so_far - before) / (now - then)
+        return self._share
 
 
 @dataclass
@@ -84,9 +109,13 @@ class ActorStatus:
     draining: bool
     sequences_of_others: int
     snapshot: MetricsSnapshot
+    # How full it is, for the autoscaler.
+    load: float = 0.0
+    num_holders: int = 1
     # The rest is an engine's alone.
     backlog_of_others: Backlog = field(default_factory=Backlog)
     num_slots: int = 0
+    step_tokens: int = 0
     capacity: EngineCapacity | None = None
     may_try_suspects: bool = False
     queued_tokens_of_others: int = 0
@@ -111,8 +140,12 @@ class Endpoint(Generic[Item]):
     """
 
     deployment: str
+    # A peer has fallen behind when so many items wait in its mailbox.
+    most_unfetched: int
 
     def __init__(self) -> None:
+        self._identity: Identity
+        self._is_announced = asyncio.Event()
         self._mailboxes: dict[int, Mailbox[Item]] = defaultdict(Mailbox)
         self._holds: dict[int, _Hold] = {}
         self._draining = False
@@ -121,6 +154,16 @@ class Endpoint(Generic[Item]):
     async def start(self) -> None:
         collect_rarely()
         self._sweeper = asyncio.create_task(self._sweep_forever())
+
+    async def announce(self, identity: Identity) -> int:
+        """Its replica has started. Returns the id of the thread that answers its calls."""
+        self._identity = identity
+        self._is_announced.set()
+        return threading.get_native_id()
+
+    async def identify(self) -> Identity:
+        await self._is_announced.wait()
+        return self._identity
 
     async def check_health(self) -> None:
         if self._sweeper.done():
@@ -146,12 +189,25 @@ class Endpoint(Generic[Item]):
         self._draining = True
         return not self._holds
 
-    async def load(self) -> float:
-        """The autoscaler's signal, as a multiple of its target."""
-        raise NotImplementedError
-
     async def stats(self) -> dict[str, Any]:
         return {"pid": os.getpid(), "holds": len(self._holds), "draining": self._draining}
+
+    @property
+    def _is_backed_up(self) -> bool:
+        """Any thread may ask."""
+        recently = time.monotonic() - _CATCH_UP_S
+        return any(
+            len(box.items) >= self.most_unfetched and box.last_seen > recently
+            for box in list(self._mailboxes.values())
+        )
+
+    @property
+    def _queued_tokens(self) -> int:
+        """As the ingress replicas count them, since they know of those still on their way here."""
+        return sum(hold.status.queued_tokens for hold in self._holds.values())
+
+    def _load(self) -> float:
+        raise NotImplementedError
 
     def _has_news(self, status: HolderStatus) -> bool:
         return bool(
@@ -160,10 +216,17 @@ class Endpoint(Generic[Item]):
 
     def _report(self, status: HolderStatus) -> ActorStatus:
         self._metrics.set("rayloom:replicas", int(not self._draining), self.deployment)
+        others = Backlog()
+        for holder in self._holds.keys() - {status.holder}:
+            others.update(self._holds[holder].status.backlog)
         return ActorStatus(
             draining=self._draining,
             sequences_of_others=self._sequences_of_others(status),
             snapshot=self._metrics.snapshot(),
+            load=self._load(),
+            num_holders=max(len(self._holds), 1),
+            backlog_of_others=others,
+            queued_tokens_of_others=self._queued_tokens - status.queued_tokens,
         )
 
     def _sequences_of_others(self, status: HolderStatus) -> int:

@@ -25,5 +25,6 @@ class RetriesExhausted(Failure):
 
 
 class Unavailable(Failure):
-    def __init__(self) -> None:
-        super().__init__("No engine or postprocess replica became ready. Try again shortly.")
+    def __init__(self, cause: str | None = None) -> None:
+        advice = cause or "Try again shortly."
+        super().__init__(f"No engine or postprocess replica became ready. {advice}")

@@ -1,11 +1,13 @@
 """A request for text, in flight."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from deployments.metrics.catalogue import MetricValues
 from deployments.transport.in_flight import Assignment, InFlightRequest
+from deployments.transport.line import Claim
 from deployments.transport.routing import Needs
 from engine.messages import Abort, Generate
 from engine.prefix_hashes import extend_prefix_hashes, root_hash
@@ -34,10 +36,17 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
         super().__init__(request_id, prompt_tokens, arrived_at, metrics)
         self.job, self.num_ids, self.num_prompts = job, job.sequences, len(job.prompts)
         self.unfinished = {index: _ChoiceProgress() for index in range(job.sequences)}
+        self.priority = job.priority
+        self._width = search.width if (search := job.prompts[0].search) else 0
 
     @property
     def load(self) -> int:
         return len(self.unfinished)
+
+    @property
+    def claim(self) -> Claim:
+        """A search has no output until it ends, so nothing tells when its prompt has been read."""
+        return Claim(self.load, 0, self.load * self._width) if self._width else super().claim
 
     def needs(self, block_size: int, short_context: int | None) -> Needs:
         """Of its first prompt."""
@@ -105,6 +114,10 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
         else:
             self._inbox.wake()
 
+    def _count_load(self, assignment: Assignment, before: int, after: int) -> None:
+        super()._count_load(assignment, before, after)
+        assignment.engine.beams.resize(before * self._width, after * self._width)
+
     def _count_tokens(self, choice: _ChoiceProgress, token_ids: list[int], now: float) -> None:
         if self._queued:
             self.stop_waiting()
@@ -153,6 +166,7 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
             salt=job.salt,
             shared_owner=assignment.first_id,
             is_timed=job.is_timed,
+            waited_s=time.monotonic() - self.waiting_since,
             kv_source=assignment.source.address if assignment.source else None,
             prefill_engine=assignment.prefill.address if assignment.prefill else None,
         )

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from deployments.metrics.catalogue import MetricValues
 from deployments.transport.endpoint import Mailbox
 from deployments.transport.failures import Failure
+from deployments.transport.line import Claim
 from deployments.transport.replica_set import ReplicaLink
 from deployments.transport.routing import Needs
 
@@ -42,12 +43,15 @@ class InFlightRequest(Generic[_Update]):
     # Each attempt uses up so many sequence ids.
     num_ids: int
     num_prompts = 1
+    priority: int
 
     def __init__(
         self, request_id: str, prompt_tokens: int, arrived_at: float, metrics: MetricValues
     ) -> None:
         self.request_id = request_id
         self.arrived_at = arrived_at
+        # When it began to wait for its next attempt, or for its first.
+        self.waiting_since = time.monotonic()
         self.assignment: Assignment | None = None
         self.prompt_tokens, self.output_tokens = prompt_tokens, 0
         self.first_output_at: float | None = None
@@ -73,6 +77,10 @@ class InFlightRequest(Generic[_Update]):
         raise NotImplementedError
 
     @property
+    def claim(self) -> Claim:
+        return Claim(self.load, self.prompt_tokens)
+
+    @property
     def is_over(self) -> bool:
         """Whether its reader has been given all that there will be."""
         return not (self.load or self._inbox.items)
@@ -83,6 +91,7 @@ class InFlightRequest(Generic[_Update]):
     def queue_at(self, engine: ReplicaLink, tokens: int) -> None:
         self._queued = engine, tokens
         engine.own_queued_tokens += tokens
+        engine.prompts.resize(0, tokens if self.claim.prompt_tokens else 0)
 
     def borrow_from(self, engine: ReplicaLink) -> None:
         """If that engine is being removed, it waits."""
@@ -92,7 +101,9 @@ class InFlightRequest(Generic[_Update]):
     def stop_waiting(self) -> None:
         """Undo `queue_at` and `borrow_from`."""
         if self._queued:
-            self._queued[0].own_queued_tokens -= self._queued[1]
+            engine, tokens = self._queued
+            engine.own_queued_tokens -= tokens
+            engine.prompts.resize(tokens if self.claim.prompt_tokens else 0, 0)
         for engine in self._lenders:
             engine.num_borrowers -= 1
         self._queued, self._lenders, self.moved_from = None, set(), None
@@ -121,9 +132,9 @@ class InFlightRequest(Generic[_Update]):
     def _count_load(self, assignment: Assignment, before: int, after: int) -> None:
         """Note a change in its load on these actors. That is 0 before an attempt, and after it."""
         if not before:
-            self.attempts.append(Attempt(time.monotonic()))
+            self.attempts.append(Attempt(self.waiting_since))
         if not after:
-            self.attempts[-1].ended_at = time.monotonic()
+            self.attempts[-1].ended_at = self.waiting_since = time.monotonic()
         assignment.engine.open_sequences += after - before
         assignment.engine.backlog.resize(before, after)
         if assignment.pool:

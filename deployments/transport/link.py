@@ -50,9 +50,9 @@ class Link:
 
     async def fetch_forever(self, receiver: int, consume: Consume) -> None:
         while True:
-            await self._fetch(receiver, consume)
+            await self.fetch(receiver, consume)
 
-    async def _fetch(self, receiver: int, consume: Consume) -> None:
+    async def fetch(self, receiver: int, consume: Consume) -> None:
         # In a call of its own, no local keeps a stored batch alive through the next wait.
         parcel = await self.actor.fetch.remote(receiver)
         if parcel := await parcel if isinstance(parcel, ray.ObjectRef) else pickle.loads(parcel):

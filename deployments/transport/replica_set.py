@@ -4,32 +4,45 @@ import asyncio
 import contextlib
 import time
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Literal, Protocol
 
-from ray.serve.handle import DeploymentHandle
+from ray.exceptions import RayTaskError
 
 from deployments.log import log
-from deployments.transport.endpoint import CALL_TIMEOUT_S, ActorStatus, HolderStatus, new_address
+from deployments.metrics.ledger import Loss, why_dead
+from deployments.transport.contents import Holdings
+from deployments.transport.directory import Directory
+from deployments.transport.endpoint import (
+    CALL_TIMEOUT_S,
+    ActorStatus,
+    HolderStatus,
+    Identity,
+    new_address,
+)
+from deployments.transport.line import Claim, Commitments
 from deployments.transport.link import Consume, Link, Loop
-from deployments.transport.routing import Backlog, KnownContents, Needs, Route, choose
+from deployments.transport.routing import Backlog, Needs, Route, choose
 from engine.snapshot import EngineCapacity
 
-_REFRESH_S = 1.0
+_RELEASE_TIMEOUT_S = 1.0
 
 
 class ReplicaLink(Link):
-    def __init__(self, address: int) -> None:
+    def __init__(self, address: int, bit: int) -> None:
         super().__init__(address)
+        self.bit = bit
         # It is new for each link, so that a call left over from an earlier one takes nothing.
         self.reply_to = new_address()
         self.accepting = False
         # When it last said that it takes work.
         self.open_until = 0.0
-        self.num_slots = 0
+        self.is_draining = False
+        self.num_slots = self._step_tokens = 0
+        # How full it says that it is, and how many ingress replicas hold it.
+        self.fullness, self.num_holders = 0.0, 1
         self.capacity: EngineCapacity | None = None
         self.may_try_suspects = False
         self.open_sequences = 0
-        self.contents = KnownContents()
         self.short_context: int | None = None
         # The prompt tokens that requests of this ingress replica wait for it to compute.
         self.own_queued_tokens = 0
@@ -37,7 +50,8 @@ class ReplicaLink(Link):
         self.num_borrowers = 0
         self._sequences_of_others = self._queued_tokens_of_others = 0
         # An engine's requests: those of this ingress replica, and those of the others.
-        self.backlog, self._backlog_of_others = Backlog(), Backlog()
+        self.backlog, self._backlog_of_others = Commitments(), Backlog()
+        self.prompts, self.beams = Commitments(), Commitments()
 
     @property
     def load(self) -> int:
@@ -50,8 +64,21 @@ class ReplicaLink(Link):
     def load_ahead_of(self, sequences: int) -> int:
         return self.backlog.ahead_of(sequences) + self._backlog_of_others.ahead_of(sequences)
 
-    async def hold_until_drained(self, owner: "ReplicaSetOwner") -> None:
-        renewal, has_pages = False, False
+    def has_room(self, claim: Claim) -> bool:
+        """Whether it could start such a request soon."""
+        sequences, tokens, beams = claim
+        others, holders = self._backlog_of_others.ahead_of(sequences), self.num_holders
+        most_beams = self.capacity.max_beams if self.capacity else 0
+        return (
+            self.backlog.has_room(sequences, self.num_slots, others, holders)
+            and self.prompts.has_room(
+                tokens, self._step_tokens, self._queued_tokens_of_others, holders
+            )
+            and self.beams.has_room(beams, most_beams, 0, 1)
+        )
+
+    async def hold_until_drained(self, owner: "ReplicaSetOwner", holdings: Holdings) -> None:
+        renewal, has_pages, contents_version = False, False, 0
         while (
             not renewal or self.accepting or self.open_sequences or self.num_borrowers or has_pages
         ):
@@ -61,16 +88,18 @@ class ReplicaLink(Link):
                 holder=self.reply_to,
                 renewal=renewal,
                 sequences=self.open_sequences,
-                backlog=self.backlog,
+                backlog=Backlog(self.backlog),
                 queued_tokens=self.own_queued_tokens,
-                contents_version=self.contents.version,
+                contents_version=contents_version,
                 has_choice=owner.has_choice,
                 has_suspects=suspects,
             )
             async with asyncio.timeout(CALL_TIMEOUT_S):
                 report: ActorStatus = await self.actor.hold.remote(status)
             renewal, has_pages = True, report.has_pages_to_give
-            self.accepting = not report.draining
+            self.accepting, self.is_draining = not report.draining, report.draining
+            self.fullness, self.num_holders = report.load, report.num_holders
+            self._step_tokens = report.step_tokens
             self.num_slots, self.capacity = report.num_slots, report.capacity
             self.may_try_suspects = report.may_try_suspects
             self._sequences_of_others = report.sequences_of_others
@@ -78,7 +107,8 @@ class ReplicaLink(Link):
             self._queued_tokens_of_others = report.queued_tokens_of_others
             self.short_context = report.short_context
             if report.contents:
-                self.contents.update(report.contents)
+                holdings.update(self.bit, report.contents)
+                contents_version = report.contents.version
             if self.accepting:
                 self.open_until = time.monotonic()
             owner.on_report(self, report)
@@ -95,22 +125,26 @@ class ReplicaSetOwner(Protocol):
 
     def on_lost(self, replica: ReplicaLink) -> None: ...
 
-
-class DeploymentRef(NamedTuple):
-    handle: DeploymentHandle
-    # What its replicas say that they serve.
-    model_id: str
+    def on_death(self, loss: Loss) -> None: ...
 
 
 class ReplicaSet:
     def __init__(
-        self, deployment: DeploymentRef, owner: ReplicaSetOwner, on_fetched: Consume | None = None
+        self,
+        identity: Identity,
+        directory: Directory,
+        owner: ReplicaSetOwner,
+        on_fetched: Consume | None = None,
     ) -> None:
-        self._handle, self._model_id = deployment
+        self.name = identity.deployment
         self._owner = owner
         self._on_fetched = on_fetched
         self._replicas: dict[int, ReplicaLink] = {}
-        self._tasks = {asyncio.create_task(self._discover_forever())}
+        self._holdings = Holdings()
+        # What went wrong with each of these first. Those that answer again were only slow.
+        self._unreachable: dict[int, Loss] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        directory.followers[identity].append(self._link_to)
 
     def __contains__(self, replica: ReplicaLink) -> bool:
         return replica.address in self._replicas
@@ -118,6 +152,10 @@ class ReplicaSet:
     @property
     def count(self) -> int:
         return len(self._replicas)
+
+    @property
+    def loads(self) -> dict[int, float]:
+        return {address: one.fullness for address, one in self._replicas.items() if one.open_until}
 
     def accepting(self, heard_since: float = 0.0) -> list[ReplicaLink]:
         replicas = self._replicas.values()
@@ -133,10 +171,11 @@ class ReplicaSet:
         if len(self._replicas) == 1 and not needs:
             return Route(candidates[0], None, 0)
         needs = needs or Needs()
-        route = choose(candidates, needs, list(self._replicas.values()) if can_fetch else ())
+        sources = list(self._replicas.values()) if can_fetch else ()
+        route = choose(candidates, needs, self._holdings, sources)
         chosen = route.engine
         self._replicas[chosen.address] = self._replicas.pop(chosen.address)
-        chosen.contents.expect([*needs.adapters, *needs.prefix_hashes])
+        self._holdings.expect(chosen.bit, [*needs.adapters, *needs.prefix_hashes])
         return route
 
     async def close(self) -> None:
@@ -144,37 +183,45 @@ class ReplicaSet:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _discover_forever(self) -> None:
-        # Serve sends each call to a replica of its choice. Asking more often than there are
-        # known replicas finds a new one within a few rounds.
-        while True:
-            calls = [self._locate() for _ in range(len(self._replicas) + 1)]
-            await asyncio.gather(*calls, return_exceptions=True)
-            await asyncio.sleep(_REFRESH_S)
-
-    async def _locate(self) -> None:
-        async with asyncio.timeout(CALL_TIMEOUT_S):
-            call: Any = self._handle.locate.remote()
-            address, model_id = await call
-        # During a redeploy, some replicas may serve another model.
-        if model_id == self._model_id and address not in self._replicas:
-            replica = self._replicas[address] = ReplicaLink(address)
+    def _link_to(self, addresses: set[int]) -> None:
+        for address, loss in list(self._unreachable.items()):
+            if address not in addresses:
+                self._owner.on_death(loss)
+            elif not ((replica := self._replicas.get(address)) and replica.open_until):
+                continue
+            del self._unreachable[address]
+        for address in addresses - self._replicas.keys():
+            taken = sum(one.bit for one in self._replicas.values())
+            lowest_free_bit = (taken + 1) & ~taken
+            replica = self._replicas[address] = ReplicaLink(address, lowest_free_bit)
             task = asyncio.create_task(self._keep(replica))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
     async def _keep(self, replica: ReplicaLink) -> None:
-        loops: list[Loop] = [partial(replica.hold_until_drained, self._owner)]
+        loops: list[Loop] = [partial(replica.hold_until_drained, self._owner, self._holdings)]
         if self._on_fetched is not None:
             loops.append(partial(replica.fetch_forever, replica.reply_to, self._on_fetched))
         try:
             await replica.run(*loops)
         except Exception as error:
-            if replica.accepting or replica.open_sequences:
-                log.warning("Lost an actor of %s: %r", self._handle.deployment_name, error)
+            if replica.open_until and not replica.is_draining:
+                loss = Loss(replica.address, self.name, *_cause_of(error))
+                self._unreachable.setdefault(replica.address, loss)
+                if loss.cause == "froze":
+                    log.warning("Leaving a replica of %s for now, as %s.", self.name, loss.detail)
         finally:
             del self._replicas[replica.address]
+            self._holdings.forget(replica.bit)
             self._owner.on_lost(replica)
             with contextlib.suppress(Exception):
-                async with asyncio.timeout(_REFRESH_S):
+                async with asyncio.timeout(_RELEASE_TIMEOUT_S):
                     await replica.actor.release.remote(replica.reply_to)
+
+
+def _cause_of(error: Exception) -> tuple[Literal["died", "froze", "failed"], str]:
+    if isinstance(error, RayTaskError):
+        return "failed", str(error.cause)
+    if isinstance(error, TimeoutError):
+        return "froze", f"it has not answered for {CALL_TIMEOUT_S:g} s"
+    return "died", why_dead(error)

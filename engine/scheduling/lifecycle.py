@@ -96,6 +96,7 @@ class Lifecycle:
             if output:
                 tokens = np.append(tokens, np.array(output, np.int32))
             sequence = Sequence(id=request.first_id + sample, request=request, tokens=tokens)
+            sequence.arrived_at -= request.waited_s
             sequence.priority = request.priority if self.waiting.policy == "priority" else 0
             sequence.is_long = self.limits.is_long(len(tokens))
             sequence.grammar = grammars.get(sequence.id)

@@ -17,7 +17,7 @@ from deployments.config.replicas import StoreConfig
 from deployments.engines.actor import EngineActor
 from deployments.engines.cache import Membership
 from deployments.postprocess import PostprocessActor
-from deployments.transport import link
+from deployments.transport import directory, link
 
 _CONFIG = Config(model="any", inline_batch_bytes=sys.maxsize)
 WITHOUT_A_STORE = Membership("any", "any", StoreConfig(kv_store_size=0), [])
@@ -56,7 +56,7 @@ class SteppedEngineActor(_WithoutSweeps, EngineActor):
 class PoolActor(_WithoutSweeps, PostprocessActor):
     def __init__(self, address, table):
         """It takes a table, since tests share one, whose vocabulary is slow to load."""
-        super().__init__(address, _CONFIG, [])
+        super().__init__(address, [])
         self._table = table
 
 
@@ -64,7 +64,7 @@ class Handle:
     """Called as Ray's handle of an actor is."""
 
     def __init__(self, actor):
-        self._actor, self._calls, self._is_dead = actor, set(), False
+        self._actor, self._calls, self.is_dead = actor, set(), False
         # A caller takes a failed call for a death, which would hide the cause from the test.
         self.error = None
 
@@ -72,19 +72,19 @@ class Handle:
         return SimpleNamespace(remote=partial(self._call, getattr(self._actor, method)))
 
     def kill(self):
-        self._is_dead = True
+        self.is_dead = True
         for call in self._calls:
             call.cancel()
 
     async def _call(self, method, *arguments):
-        if not self._is_dead:
+        if not self.is_dead:
             self._calls.add(call := asyncio.create_task(method(*arguments)))
             try:
                 await asyncio.wait([call])
             finally:
                 self._calls.remove(call)
                 call.cancel()
-        if self._is_dead:
+        if self.is_dead:
             raise ConnectionError("the actor has died")
         self.error = call.exception() or self.error
         return call.result()
@@ -97,10 +97,14 @@ class Network:
         self.handles = {}
         self._now = self._read_at = time.monotonic()
 
-    async def add(self, address, actor):
+    async def add(self, address, actor, identity=None):
         await actor.start()
+        await actor.announce(identity)
         self.handles[address] = Handle(actor)
         return actor
+
+    async def list_addresses(self):
+        return {address for address, handle in self.handles.items() if not handle.is_dead}
 
     async def find_actor(self, address):
         return self.handles[address]
@@ -128,6 +132,7 @@ async def network():
     made = Network()
     with (
         patch.object(link, "find_actor", made.find_actor),
+        patch.object(directory, "list_addresses", made.list_addresses),
         patch.object(asyncio.get_running_loop(), "time", made.time),
     ):
         yield made

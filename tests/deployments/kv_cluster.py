@@ -48,7 +48,7 @@ class KVCluster:
             "ray.put": self._put,
             "ray.kill": lambda handle: handle.kill(),
             "deployments.kv.store._capacity": lambda _: store_bytes,
-            "deployments.kv.store.MetricsReporter": lambda _: MetricsByModel(),
+            "deployments.kv.store.Reporter": lambda _: MetricsByModel(),
             "deployments.kv.store_client.find_store": lambda *_: self.store_handle,
             "deployments.kv.store_client._RETRY_S": 0.01,
         }.items():

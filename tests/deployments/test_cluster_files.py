@@ -4,7 +4,6 @@ import shlex
 import tomllib
 from ipaddress import ip_network
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -13,7 +12,6 @@ from ray.serve.schema import ServeDeploySchema
 
 from deployments.app import engine_deployment
 from deployments.config import Config
-from deployments.scaling import by_load
 from engine.config import StartupError
 
 ROOT = Path(__file__).parents[2]
@@ -136,19 +134,6 @@ def test_the_launcher_and_kuberay_set_what_the_serve_config_does():
     for pod in pod_specs():
         [container] = pod["containers"]
         assert {one["name"]: one["value"] for one in container["env"] if "value" in one} == settings
-
-
-@pytest.mark.parametrize(
-    ("loads", "running", "needed"),
-    [([0.2, 0.3], 2, 0.5), ([2, 1.5], 2, 3.5), ([], 2, 2), ([0.1], 2, 2), ([5], 2, 5)],
-)
-def test_replicas_follow_the_summed_load_but_never_fall_on_a_partial_sum(loads, running, needed):
-    context = SimpleNamespace(
-        aggregated_metrics={"load": dict(enumerate(loads))},
-        current_num_replicas=running,
-        target_num_replicas=running,
-    )
-    assert by_load(context) == (needed, {})
 
 
 def test_a_maximum_under_the_minimum_is_refused_by_name():

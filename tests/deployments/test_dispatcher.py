@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from contextlib import AsyncExitStack
 from itertools import count
 from types import SimpleNamespace
@@ -10,26 +11,28 @@ import numpy as np
 import pytest
 
 from deployments.config import Config
-from deployments.transport.dispatcher import Dispatcher
-from deployments.transport.endpoint import ActorStatus
+from deployments.transport.dispatcher import Deployments, Dispatcher
+from deployments.transport.endpoint import ActorStatus, Identity
 from deployments.transport.failures import Failure, QueueFull, RetriesExhausted, Unavailable
-from deployments.transport.replica_set import DeploymentRef, ReplicaLink
+from deployments.transport.replica_set import ReplicaLink
 from engine.messages import Abort, Generate, SamplingParams
 from postprocess.messages import Close, Delta, TextParams
 from preprocess.job import Job, Prompt
 from tests.deployments.loops import in_event_loop
 from tests.pipeline import MetricsByModel
 
-# Its replicas never answer, so that a dispatcher has only those that a test gives it.
-SILENT = DeploymentRef(SimpleNamespace(locate=SimpleNamespace(remote=asyncio.Future)), "")
+# It finds nothing, so that a dispatcher has only the replicas that a test gives it.
+NO_DIRECTORY = SimpleNamespace(followers=defaultdict(list))
+DEPLOYMENTS = [Identity("app", name, "") for name in ("Engine", "Postprocess", "Prefill")]
 _addresses = count(1)
 
 
 def join(dispatcher, replicas, slots=128):
     """Give the set a replica that takes work."""
-    replica = ReplicaLink(next(_addresses))
+    replica = ReplicaLink(address := next(_addresses), 1 << address)
     replicas._replicas[replica.address] = replica
     replica.num_slots, replica.may_try_suspects = slots, True
+    replica._step_tokens = 512
     hear(dispatcher, replica)
     return replica
 
@@ -52,8 +55,9 @@ class Stage(AsyncExitStack):
     def __init__(self, **settings):
         super().__init__()
         config = Config(model="m", **settings)
-        prefills = SILENT if config.prefill_replicas else None
-        self.dispatcher = Dispatcher(config, SILENT, SILENT, MetricsByModel(), prefills)
+        deployments = Deployments(*DEPLOYMENTS[: 3 if config.prefill_replicas else 2])
+        self.reporter = MetricsByModel()
+        self.dispatcher = Dispatcher(config, deployments, NO_DIRECTORY, self.reporter)
         self.pool = join(self.dispatcher, self.dispatcher._pool)
 
     def engine(self):

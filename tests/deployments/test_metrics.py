@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.metrics.catalogue import METRICS, MetricValues
 from deployments.metrics.exposition import render
-from deployments.metrics.reporter import Ledger
+from deployments.metrics.ledger import Ledger, Report
 from tests.deployments.loops import in_event_loop
 
 TOKENS, RUNNING = "vllm:generation_tokens", "vllm:num_requests_running"
@@ -69,14 +69,17 @@ def test_a_models_name_stays_text():
 
 @in_event_loop
 async def test_a_silent_source_leaves_the_gauges_and_stays_in_the_counters(monkeypatch):
-    ledger, older, newer = Ledger(), snapshot(5, 9), snapshot(7, 2)
-    await ledger.record({1: newer}, read=False)
-    totals = await ledger.record({1: older, 2: snapshot(10, 1)}, read=True)
+    async def record(snapshots):
+        return (await ledger.record(Report(snapshots=snapshots, wants_totals=True))).totals
+
+    ledger, older, newer = Ledger("app"), snapshot(5, 9), snapshot(7, 2)
+    await record({1: newer})
+    totals = await record({1: older, 2: snapshot(10, 1)})
     assert totals == {(TOKENS, ""): 17, (RUNNING, ""): 3}
     now = time.monotonic()
     for later in (now + 10, now + 10_000):
         monkeypatch.setattr(time, "monotonic", lambda later=later: later)
-        totals = await ledger.record({2: snapshot(10, 1)}, read=True)
+        totals = await record({2: snapshot(10, 1)})
         assert totals == {(TOKENS, ""): 17, (RUNNING, ""): 1}
     assert list(ledger._latest) == [2]
 

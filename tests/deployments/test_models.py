@@ -96,8 +96,8 @@ def test_one_pool_writes_each_models_text_with_its_own_tokenizer(small_model, tm
     tokenizer.save_pretrained(tmp_path)
     names = [small_model.name, str(tmp_path)]
     entries, _, _, pool, *_ = build({"models": names})._bound_deployment.init_args
-    config, _, tokenizers, *_ = pool._bound_deployment.init_args
-    table = PostprocessActor(1, config, tokenizers)._table
+    _, tokenizers, *_ = pool._bound_deployment.init_args
+    table = PostprocessActor(1, tokenizers)._table
     body = {"prompt": "The loom", "max_tokens": 8, "temperature": 0}
     for name, entry in zip(names, entries, strict=True):
         pipeline = Pipeline(name)
@@ -113,7 +113,7 @@ def test_the_ingress_and_the_pool_scale_for_the_most_demanding_model(small_model
     patient = {"model": small_model.name, "upscale_delay_s": 9, "downscale_delay_s": 9999}
     app = build({"models": [patient, quick], "ingress_max_replicas": 2})
     scaling = app._bound_deployment._deployment_config.autoscaling_config
-    assert (scaling.upscale_delay_s, scaling.downscale_delay_s) == (1, 9999)
+    assert scaling.policy.policy_kwargs == {"upscale_delay_s": 1, "downscale_delay_s": 9999}
 
 
 def test_a_model_that_cannot_be_read_is_named(small_model):

@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -6,17 +7,37 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deployments.transport import contents, routing
-from deployments.transport.contents import Changes, Contents
-from deployments.transport.routing import KnownContents, Needs, choose
+from deployments.transport.contents import Changes, Contents, Holdings
+from deployments.transport.routing import Needs
 
 HASHES = [b"%d" % block for block in range(250)]
 NEEDS = Needs(HASHES, 16)
+HOLDINGS, _places = Holdings(), count()
 
 
 def engine(blocks=0, load=0, queued_tokens=0, others=()):
-    known = KnownContents()
-    known.update(Changes(1, [*HASHES[:blocks], *others], []))
-    return SimpleNamespace(load=load, queued_tokens=queued_tokens, num_slots=128, contents=known)
+    HOLDINGS.update(bit := 1 << next(_places), Changes(1, [*HASHES[:blocks], *others], []))
+    return SimpleNamespace(load=load, queued_tokens=queued_tokens, num_slots=128, bit=bit)
+
+
+def choose(candidates, needs, sources=()):
+    return routing.choose(candidates, needs, HOLDINGS, sources)
+
+
+_SOME = st.lists(st.sampled_from(HASHES[:9]))
+
+
+@given(st.lists(st.tuples(st.sampled_from([1, 2, 2**70]), _SOME, st.none() | _SOME)))
+def test_the_shared_index_tells_what_a_copy_for_each_engine_would(updates):
+    holdings, copies = Holdings(), {}
+    for bit, gained, lost in updates:
+        holdings.update(bit, changes := Changes(1, gained, lost))
+        changes.apply_to(copies.setdefault(bit, set()))
+        longest = {bit: max(map(HASHES.index, keys)) + 1 for bit, keys in copies.items() if keys}
+        assert holdings.longest(HASHES[:9]) == longest
+    for bit in copies:
+        holdings.forget(bit)
+    assert not holdings._holders
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.sampled_from(["gain", "lose", "tell"]))))
@@ -36,17 +57,17 @@ def test_a_copy_equals_the_contents_however_much_it_has_missed(events):
 
 
 def test_a_prefix_that_was_lost_or_never_came_attracts_nothing(monkeypatch):
-    monkeypatch.setattr(routing, "_EXPECTED_S", 0)
-    known = engine(100).contents
-    known.expect(HASHES)
-    known.update(Changes(2, [], HASHES[40:]))
-    assert known.longest(HASHES) == 250
-    known.update(Changes(2, [], []))
-    assert known.longest(HASHES) == 40
+    monkeypatch.setattr(contents, "_EXPECTED_S", 0)
+    (holdings := Holdings()).update(1, Changes(1, HASHES[:100], []))
+    holdings.expect(1, HASHES)
+    holdings.update(1, Changes(2, [], HASHES[40:]))
+    assert holdings.longest(HASHES) == {1: 250}
+    holdings.update(1, Changes(2, [], []))
+    assert holdings.longest(HASHES) == {1: 40}
 
 
 def test_a_state_or_a_window_needs_no_page_of_the_start():
-    assert engine(others=[HASHES[99]]).contents.longest(HASHES) == 100
+    assert choose([engine(others=[HASHES[99]])], NEEDS).cached_tokens == 1600
 
 
 def test_a_prefix_outweighs_a_short_queue_and_not_a_long_one():

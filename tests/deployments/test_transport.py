@@ -118,7 +118,7 @@ async def test_every_sequence_that_ends_is_timed(tiny_llama):
         return observed.count("vllm:request_decode_time_seconds") == 5
 
     await until(all_timed)
-    assert await actor.load() == 0
+    assert actor._engine.snapshot.demand == 0
 
 
 @in_event_loop

@@ -90,6 +90,7 @@ class PausedRequest(NamedTuple):
     state: bytes
     urls: list[str]
     optional: frozenset[int] = frozenset()
+    is_streamed: bool = False
 
 
 # Bytes are the whole answer, of a route that needs no engine.
@@ -199,7 +200,8 @@ class ReadTaskRunner:
         elif isinstance(request, EmbeddingRequest):
             made = builder.embedding(request)
         elif status.capacity is None:
-            return PausedRequest(_pickled(body, request), [])
+            is_streamed = bool(getattr(body, "stream", False))
+            return PausedRequest(_pickled(body, request), [], is_streamed=is_streamed)
         else:
             made = builder.generation(request, model.limits(status.capacity), task.image_sizes)
         if isinstance(made, AwaitingImages):

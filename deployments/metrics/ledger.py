@@ -1,0 +1,218 @@
+"""The one actor that hears from a whole app, and outlives its replicas.
+
+It adds up their metrics, so that no total falls when one ends. It adds up their demand for the
+autoscaler, and logs each decision and each loss once. If it dies, an empty one takes its place.
+No request passes through it.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import ray
+from ray.exceptions import ActorDiedError, RayError
+
+from deployments.log import log
+from deployments.metrics.catalogue import MetricsSnapshot, ModelKey
+from deployments.metrics.demand import Demand, total
+from deployments.metrics.shortfalls import Shortfalls
+
+# A source that has been silent for this long no longer counts in gauges and in demand.
+_FRESH_S = 5.0
+# After this long it is taken for gone, and only its share of the totals is kept.
+_GONE_S = 3600.0
+_ABANDONED_S = 600.0
+# A failed start is news for so long.
+_FAILURE_S = 2.5
+_SHORTFALL_PERIOD_S = 15.0
+_LOSSES_KEPT = 1024
+
+
+class Loss(NamedTuple):
+    """A replica has ended without being removed."""
+
+    address: int
+    deployment: str
+    cause: Literal["died", "froze", "failed"]
+    detail: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    # By the address of their source.
+    snapshots: dict[int, MetricsSnapshot]
+    wants_totals: bool = False
+    # The rest is an ingress replica's alone. Its last report has no demands.
+    address: int = 0
+    actor: Any = None
+    demands: dict[str, Demand] = field(default_factory=dict)
+    losses: list[Loss] = field(default_factory=list)
+
+
+class Trouble(NamedTuple):
+    """Why a deployment lacks a replica."""
+
+    cause: str
+    # When a replica last failed to start, on the ledger's clock. None if one is only late.
+    failed_at: float | None
+
+
+class Answer(NamedTuple):
+    totals: dict[ModelKey, float]
+    troubles: dict[str, Trouble]
+    has_ingress: bool
+
+
+class Abandonment:
+    """Ends a detached actor that nobody needs, as nothing else does when the app is deleted."""
+
+    _end: asyncio.TimerHandle | None = None
+
+    def put_off(self) -> None:
+        if self._end is not None:
+            self._end.cancel()
+        self._end = asyncio.get_running_loop().call_later(_ABANDONED_S, _end_this_actor)
+
+
+def _end_this_actor() -> None:
+    ray.kill(ray.get_runtime_context().current_actor)
+
+
+def find_ledger(app_name: str) -> Any:
+    remote_class: Any = ray.remote(Ledger)
+    return remote_class.options(
+        name=app_name,
+        # It outlives an upgrade, so a change to what it is sent needs a new namespace.
+        namespace="rayloom-ledger-2",
+        get_if_exists=True,
+        lifetime="detached",
+        num_cpus=0,
+        # On a worker it would die with the node, or keep the node from being given back.
+        resources={"node:__internal_head__": 0.001},
+        enable_task_events=False,
+    ).remote(app_name)
+
+
+class Ledger:
+    def __init__(self, app_name: str) -> None:
+        self._latest: dict[int, tuple[float, MetricsSnapshot]] = {}
+        # The counts of sources that are gone, and its own.
+        self._counts: Counter[ModelKey] = Counter()
+        self._ingresses: dict[int, tuple[float, Report]] = {}
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._has_reported: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._model_of: dict[str, str | None] = {}
+        self._lost: deque[int] = deque(maxlen=_LOSSES_KEPT)
+        self._failures: dict[str, Trouble] = {}
+        self._shortfalls = Shortfalls(app_name)
+        self._abandonment = Abandonment()
+        self._abandonment.put_off()
+        self._watchers.add(asyncio.create_task(self._check_shortfalls_forever()))
+
+    async def record(self, report: Report) -> Answer:
+        now = time.monotonic()
+        for source, snapshot in report.snapshots.items():
+            if source not in self._latest or snapshot.taken_at > self._latest[source][1].taken_at:
+                self._latest[source] = now, snapshot
+        for source in [key for key, (heard, _) in self._latest.items() if now - heard > _GONE_S]:
+            self._counts.update(self._latest.pop(source)[1].counts)
+        self._hear_ingress(report, now)
+        self._abandonment.put_off()
+        troubles = {name: Trouble(cause, None) for name, cause in self._shortfalls.causes.items()}
+        for name, failure in self._failures.items():
+            if name in troubles or self._has_failed(name):
+                troubles[name] = failure
+        totals = self._totals(now) if report.wants_totals else {}
+        return Answer(totals, troubles, bool(self._ingresses))
+
+    async def next_demand(self, deployment: str) -> Demand | None:
+        """Waits until an ingress replica has reported it. None if none does."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FRESH_S):
+                await self._has_reported[deployment].wait()
+        self._has_reported[deployment].clear()
+        since = time.monotonic() - _FRESH_S
+        reports = [report for heard, report in self._ingresses.values() if heard > since]
+        if demands := [one.demands[deployment] for one in reports if deployment in one.demands]:
+            return replace(total(demands), has_failed=self._has_failed(deployment))
+        return None
+
+    async def note_decision(self, deployment: str, cause: str, line: str) -> None:
+        log.info("%s", line)
+        self._count("rayloom:scaling_decisions", deployment, cause)
+
+    async def note_failed_start(self, deployment: str, cause: str) -> None:
+        """The replica has logged it."""
+        self._failures[deployment] = Trouble(cause, time.monotonic())
+        self._count("rayloom:restarts", deployment, "failed_start")
+
+    def _has_failed(self, deployment: str) -> bool:
+        failed_at = self._failures.get(deployment, Trouble("", None)).failed_at
+        return failed_at is not None and time.monotonic() - failed_at < _FAILURE_S
+
+    def _hear_ingress(self, report: Report, now: float) -> None:
+        if not report.demands:
+            self._ingresses.pop(report.address, None)
+        else:
+            if report.address not in self._ingresses:
+                self._watchers.add(watcher := asyncio.create_task(self._watch(report)))
+                watcher.add_done_callback(self._watchers.discard)
+            self._ingresses[report.address] = now, report
+        for deployment, demand in report.demands.items():
+            self._model_of[deployment] = demand.model
+            self._has_reported[deployment].set()
+        for loss in report.losses:
+            self._note_loss(loss)
+
+    async def _watch(self, ingress: Report) -> None:
+        """One that is silent may only be busy, so Ray is asked whether it has died."""
+        while last := self._ingresses.get(ingress.address):
+            try:
+                if time.monotonic() - last[0] > _FRESH_S:
+                    await ingress.actor.__ray_ready__.remote()
+            except ActorDiedError as error:
+                del self._ingresses[ingress.address]
+                self._note_loss(Loss(ingress.address, "Ingress", "died", why_dead(error)))
+            except RayError:
+                pass
+            await asyncio.sleep(_FRESH_S / 2)
+
+    def _note_loss(self, loss: Loss) -> None:
+        """Each ingress replica tells of it."""
+        if loss.address not in self._lost:
+            self._lost.append(loss.address)
+            line = "A replica of %s %s, and Serve is to replace it: %s"
+            log.warning(line, loss.deployment, loss.cause, loss.detail)
+            self._count("rayloom:restarts", loss.deployment, loss.cause)
+
+    async def _check_shortfalls_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_SHORTFALL_PERIOD_S)
+            await asyncio.to_thread(self._shortfalls.check)
+
+    def _key(self, name: str, deployment: str, *labels: str) -> ModelKey:
+        role = deployment.partition("-")[0]
+        return self._model_of.get(deployment), (name, ",".join((role, *labels)))
+
+    def _count(self, name: str, deployment: str, cause: str) -> None:
+        self._counts[self._key(name, deployment, cause)] += 1
+
+    def _totals(self, now: float) -> dict[ModelKey, float]:
+        totals = self._counts.copy()
+        totals.update(
+            self._key("rayloom:short_of_replicas", one) for one in self._shortfalls.causes
+        )
+        for heard, snapshot in self._latest.values():
+            totals.update(snapshot.counts)
+            if now - heard < _FRESH_S:
+                totals.update(snapshot.levels)
+        return dict(totals)
+
+
+def why_dead(error: BaseException) -> str:
+    """Ray's message has a table of the actor's ids before the cause, and advice after it."""
+    cause = str(error).strip().rpartition("\n")[2].rpartition("Worker exit detail: ")[2]
+    return cause.partition(" Some common causes")[0].partition(" There are some potential")[0]
