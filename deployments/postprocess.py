@@ -13,7 +13,6 @@ from deployments.transport.endpoint import (
     ActorStatus,
     Endpoint,
     HolderStatus,
-    TimeShare,
 )
 from deployments.transport.host import ActorHost
 from deployments.transport.link import Link, inline
@@ -47,8 +46,6 @@ class PostprocessActor(Endpoint[Delta | FormedEvent]):
             # It is imported now, as that takes a second in which every stream would stall.
             import_module("postprocess.markup.templated")
         self._address = address
-        self._busy_s = 0.0
-        self._busy_share = TimeShare()
         self._table = StreamTable(
             *(Vocabulary(zlib.decompress(one).decode()) for one in tokenizers)
         )
@@ -86,6 +83,7 @@ class PostprocessActor(Endpoint[Delta | FormedEvent]):
         """Fetch an engine's tokens for as long as it lives. Serve kills one that hangs."""
 
         def consume(batch: TokenBatch) -> None:
+            # Time in Ray's calls is not counted: each new replica would add as much of it again.
             began = time.monotonic()
             self._table.process(batch, engine.address, began)
             self._send_outgoing()
@@ -129,10 +127,6 @@ class PostprocessActor(Endpoint[Delta | FormedEvent]):
         for engine, survivors in outgoing.survivors_by_engine.items():
             if link := self._engines.get(engine):
                 link.send(*survivors)
-
-    def _load(self) -> float:
-        # Time in Ray's calls is left out: each new replica would add as much of it again.
-        return self._busy_share.of(self._busy_s)
 
     def _report(self, status: HolderStatus) -> ActorStatus:
         self._metrics.set("rayloom:pool_busy_seconds", self._busy_s)

@@ -120,7 +120,7 @@ def compare_fleets(options: argparse.Namespace) -> None:
         print(
             f"{fleet:12} {np.mean(ttft_s <= PROMISE_S):7.2%} within {PROMISE_S:g} s, "
             f"p99 {np.percentile(ttft_s, 99):5.2f} s, "
-            f"{app.engine_seconds / 3600:5.1f} engine-hours, {app.calls['note_decision']} decisions",
+            f"{app.engine_seconds / 3600:5.1f} engine-hours",
             flush=True,
         )
         results[Path(fleet)] = {"label": f"{fleet}, simulated", "timeline": timeline(app)}

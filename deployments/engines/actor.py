@@ -27,7 +27,6 @@ from deployments.transport.endpoint import (
     ActorStatus,
     Endpoint,
     HolderStatus,
-    TimeShare,
 )
 from deployments.transport.link import inline
 from engine.constraints.lanes import ENGINE_STACK_BYTES, stacks_of
@@ -103,7 +102,6 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         self._handing_over: asyncio.Task[None] | None = None
         self._trial_holder: int | None = None
         self._paused_s = 0.0
-        self._paused_share, self._prompt_share = TimeShare(), TimeShare()
 
     async def start(self) -> None:
         warm: Future[None] = Future()
@@ -169,12 +167,12 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         batches = {"stored_batches": self._stored_batches, "inline_batches": self._inline_batches}
         return await super().stats() | self._engine.snapshot.stats() | batches
 
-    def _load(self) -> float:
-        """Long prompts fill its steps while its slots stay empty, so their time counts too."""
-        held = min(self._engine.snapshot.demand, 1)
-        # While it waits for the pool its slots fill up, but more engines would not help.
-        running = max(1 - self._paused_share.of(self._paused_s), 0)
-        return max(held * running, self._prompt_share.of(self._engine.prompt_s))
+    def _count_busy(self, seconds: float, of_prompts_s: float) -> None:
+        """Long prompts fill its steps while its slots stay empty, so their time counts in full.
+
+        Time in which it waits for the pool does not count, since more engines would not help.
+        """
+        self._busy_s += max(seconds * min(self._engine.snapshot.demand, 1), of_prompts_s)
 
     def _join_cluster(self) -> None:
         def on_fetched(fetch: Fetch) -> None:
@@ -288,11 +286,13 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         commands = self._commands.get() if self._engine.idle else []
         for _ in range(self._commands.qsize()):
             commands += self._commands.get()
-        self._step_began = time.monotonic()
+        began, prompt_s = time.monotonic(), self._engine.prompt_s
+        self._step_began = began
         for command in (*commands, self._engine.step):
             if batches := command():
                 loop.call_soon_threadsafe(self._post, batches, self._engine.snapshot)
         self._step_began = None
+        self._count_busy(time.monotonic() - began, self._engine.prompt_s - prompt_s)
 
 
 class PrefillActor(EngineActor):
@@ -300,9 +300,6 @@ class PrefillActor(EngineActor):
 
     deployment = "Prefill"
     _counts_requests = False
-
-    def _load(self) -> float:
-        return self._queued_tokens / self._config.prefill_target_tokens
 
 
 async def _with_pixels(request: Generate) -> Generate:

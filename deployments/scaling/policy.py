@@ -102,10 +102,9 @@ class Policy:
             self._needs.clear()
             self._demands.clear()
             return Decision(0, "failed_start", "None could start, and no request waits.")
-        if rising := self._needs.all_since(now - self._upscale_delay_s):
-            replicas, cause, figures = min(rising)
-            if fleet.allowed(replicas) > fleet.target:
-                return Decision(fleet.allowed(replicas), cause, figures)
+        rising = self._needs.all_since(now - self._upscale_delay_s)
+        if rising and fleet.allowed(min(rising).replicas) > fleet.target:
+            return need._replace(replicas=fleet.allowed(need.replicas))
         falling = self._needs.all_since(now - self._downscale_delay_s)
         # A load that has ended is left behind in one or two steps, and not in one for each report.
         if falling and now - self._removed_at >= min(self._downscale_delay_s, 2 * self._window_s):
@@ -127,14 +126,15 @@ class Policy:
         offered = fmean(map(self._offered, recent))
         backlog_s = 0.0
         if queueing := list(takewhile(lambda one: one.waiting, reversed(recent))):
-            # A crowd that came all at once is in one report, and is not taken to keep coming.
-            offered = median_low(map(self._offered, queueing))
+            # The queue's first report may have a crowd that came all at once, and will not again.
+            offered = median_low(list(map(self._offered, queueing[:-1])) or [demand.load])
             wait_s = self.start_s - (0 if self._asked_at is None else now - self._asked_at)
             backlog_s = demand.waiting * self._cost_s + (offered - demand.load) * max(wait_s, 0)
         ahead = offered + self._growth(now) * self.start_s
+        clearing_s = max(self.start_s, _CLEARING_S)
         needs: dict[Cause, float] = {
             "load": self._with_headroom(offered, demand),
-            "queue": offered + backlog_s / max(self.start_s, _CLEARING_S),
+            "queue": max(offered, demand.load) + backlog_s / clearing_s if backlog_s > 0 else 0,
             "trend": self._with_headroom(ahead, demand),
         }
         cause = max(needs, key=needs.__getitem__)

@@ -87,7 +87,7 @@ class Dispatcher:
         self._awaiting_readiness: dict[asyncio.Future[None], None] = {}
         self._trouble: Trouble | None = None
         # The requests that are open. Then, since the last report: those that have ended, and the
-        # sequences that have come and that have been given an engine.
+        # sequences that have come and that have had their first output.
         self._num_open = self._ended = self._arrived = self._started = 0
         self._reported_at = time.monotonic()
         self._last_ready_at = time.monotonic()
@@ -219,7 +219,7 @@ class Dispatcher:
         demands = {
             self._engines.name: Demand(
                 model=model,
-                loads=self._engines.loads,
+                loads=self._engines.take_loads(),
                 target_load=config.engine_target_load,
                 target_ttft_s=config.target_ttft_s,
                 requests=self._num_open + self._ended + len(self._awaiting_readiness),
@@ -231,10 +231,12 @@ class Dispatcher:
         self._reported_at, self._ended, self._arrived, self._started = now, 0, 0, 0
         if pool := self._pool:
             demands[pool.name] = Demand(
-                loads=pool.loads, target_load=config.postprocess_target_busy
+                loads=pool.take_loads(), target_load=config.postprocess_target_busy
             )
         if prefills := self._prefills:
-            demands[prefills.name] = Demand(model=model, loads=prefills.loads)
+            target = config.prefill_target_tokens
+            loads = {one.address: one.queued_tokens / target for one in prefills.accepting()}
+            demands[prefills.name] = Demand(model=model, loads=loads)
         return demands
 
     def _hear_of_trouble(self, answer: Answer) -> None:
@@ -253,6 +255,12 @@ class Dispatcher:
         if (trouble := self._trouble) and trouble.failed_at:
             return Unavailable(f"The engine cannot start: {trouble.cause}")
         return Unavailable(trouble.cause if trouble else None)
+
+    def _note_output(self, request: InFlightRequest[Any]) -> None:
+        if not request.has_started:
+            request.has_started = True
+            self._started += request.load
+        self._note_room(request)
 
     def _note_room(self, request: InFlightRequest[Any]) -> None:
         """Call before its output or its end. The line is served after the whole batch."""
@@ -282,7 +290,6 @@ class Dispatcher:
             return is_alone or preempts or any(one.has_room(claim) for one in may_have_room)
 
         while request := self._line.take(has_room):
-            self._started += request.load
             self._place(request, engines, pool)
 
     def _take_back(self) -> None:
@@ -290,7 +297,7 @@ class Dispatcher:
         self._has_had_no_line, taken = False, list(self._line)
         for request in sorted(set(self._request_of.values()), key=lambda one: -one.arrived_at):
             engine = request.assignment.engine if request.assignment else None
-            is_unstarted = len(request.attempts) == 1 and not request.first_output_at
+            is_unstarted = len(request.attempts) == 1 and not request.has_started
             if engine and is_unstarted and engine.load - request.load > engine.num_slots:
                 self._withdraw(request)
                 request.waiting_since = request.attempts.pop().began_at
@@ -355,7 +362,7 @@ class Dispatcher:
         for row in rows:
             if (generation := self._request_of.get(row[0])) is None:
                 continue
-            self._note_room(generation)
+            self._note_output(generation)
             if len(row) < len(Delta._fields):
                 generation.receive_event(*row, now)
                 with_events.add(generation)
@@ -390,7 +397,7 @@ class Dispatcher:
             if not np.isfinite(own.vectors).all():
                 self._fail(embedding, RetriesExhausted(_NOT_FINITE))
                 continue
-            self._note_room(embedding)
+            self._note_output(embedding)
             embedding.receive(own, now)
             if embedding is self._on_trial:
                 self._acquit()

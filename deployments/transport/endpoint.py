@@ -47,20 +47,6 @@ class Identity(NamedTuple):
     model_id: str
 
 
-class TimeShare:
-    """The share of the time that goes to something, over the last second or more."""
-
-    def __init__(self) -> None:
-        self._reading, self._share = (time.monotonic(), 0.0), 0.0
-
-    def of(self, seconds_so_far: float) -> float:
-        (then, before), now = self._reading, time.monotonic()
-        if now - then >= 1:
-            self._reading = now, seconds_so_far
-            self._share = (seconds_so_far - before) / (now - then)
-        return self._share
-
-
 @dataclass
 class Mailbox(Generic[Item]):
     items: list[Item] = field(default_factory=list)
@@ -109,8 +95,8 @@ class ActorStatus:
     draining: bool
     sequences_of_others: int
     snapshot: MetricsSnapshot
-    # How full it is, for the autoscaler.
-    load: float = 0.0
+    # For the autoscaler: the seconds of a whole replica that its work has taken so far.
+    busy_s: float = 0.0
     num_holders: int = 1
     # The rest is an engine's alone.
     backlog_of_others: Backlog = field(default_factory=Backlog)
@@ -149,6 +135,7 @@ class Endpoint(Generic[Item]):
         self._mailboxes: dict[int, Mailbox[Item]] = defaultdict(Mailbox)
         self._holds: dict[int, _Hold] = {}
         self._draining = False
+        self._busy_s = 0.0
         self._metrics = MetricValues()
 
     async def start(self) -> None:
@@ -206,9 +193,6 @@ class Endpoint(Generic[Item]):
         """As the ingress replicas count them, since they know of those still on their way here."""
         return sum(hold.status.queued_tokens for hold in self._holds.values())
 
-    def _load(self) -> float:
-        raise NotImplementedError
-
     def _has_news(self, status: HolderStatus) -> bool:
         return bool(
             self._sequences_of_others(status) or (status.sequences and len(self._holds) > 1)
@@ -223,7 +207,7 @@ class Endpoint(Generic[Item]):
             draining=self._draining,
             sequences_of_others=self._sequences_of_others(status),
             snapshot=self._metrics.snapshot(),
-            load=self._load(),
+            busy_s=self._busy_s,
             num_holders=max(len(self._holds), 1),
             backlog_of_others=others,
             queued_tokens_of_others=self._queued_tokens - status.queued_tokens,

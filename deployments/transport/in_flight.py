@@ -54,6 +54,7 @@ class InFlightRequest(Generic[_Update]):
         self.waiting_since = time.monotonic()
         self.assignment: Assignment | None = None
         self.prompt_tokens, self.output_tokens = prompt_tokens, 0
+        self.has_started = False
         self.first_output_at: float | None = None
         self.finish_reasons: set[str] = set()
         self.attempts: list[Attempt] = []

@@ -1,8 +1,8 @@
 """Where requests wait until some engine can start them soon, and what "soon" means.
 
-An engine gets what its slots and its next step have room for, and as much again as it has got
-through in the last moment. That keeps it busy while the news of a finish travels here and back.
-The rest stays where an engine that joins, or that is quicker, can take it.
+An engine gets what its slots and its next two steps have room for, and what it gets through in a
+moment on top. That keeps it busy while the news of a finish travels here and back. The rest stays
+where an engine that joins, or that is quicker, can take it.
 """
 
 import math
@@ -15,7 +15,8 @@ from deployments.transport.routing import Backlog
 from engine.config import SchedulingPolicy
 from engine.scheduling.queue import MOST_PASSES
 
-_MOMENT_S = 0.25
+# An engine's rate is averaged over about the second figure, as sequences often end in waves.
+_MOMENT_S, _RATE_WINDOW_S = 0.25, 2.0
 
 
 class Claim(NamedTuple):
@@ -41,11 +42,13 @@ class Commitments(Backlog):
         """Each ingress replica has its part, or one with a long line would keep every place."""
         allowed = max(limit - of_others, limit / num_ingresses)
         ahead = self.ahead_of(size)
-        return ahead <= allowed or ahead <= allowed + self._recently_done
+        return (
+            ahead <= allowed or ahead <= allowed + self._recently_done * _MOMENT_S / _RATE_WINDOW_S
+        )
 
     @property
     def _recently_done(self) -> float:
-        return self._done * math.exp((self._done_at - time.monotonic()) / _MOMENT_S)
+        return self._done * math.exp((self._done_at - time.monotonic()) / _RATE_WINDOW_S)
 
 
 class Waiter(Protocol):

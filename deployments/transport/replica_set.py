@@ -38,8 +38,10 @@ class ReplicaLink(Link):
         self.open_until = 0.0
         self.is_draining = False
         self.num_slots = self._step_tokens = 0
-        # How full it says that it is, and how many ingress replicas hold it.
-        self.fullness, self.num_holders = 0.0, 1
+        self.num_holders = 1
+        # When it said how busy it had been: the last time, and the last that was passed on.
+        self._busy = self._busy_before = 0.0, 0.0
+        self._busy_share = 0.0
         self.capacity: EngineCapacity | None = None
         self.may_try_suspects = False
         self.open_sequences = 0
@@ -64,6 +66,13 @@ class ReplicaLink(Link):
     def load_ahead_of(self, sequences: int) -> int:
         return self.backlog.ahead_of(sequences) + self._backlog_of_others.ahead_of(sequences)
 
+    def take_busy_share(self) -> float:
+        """Since this was last called."""
+        (then, before), (now, busy_s) = self._busy_before, self._busy
+        if now > then:
+            self._busy_before, self._busy_share = self._busy, (busy_s - before) / (now - then)
+        return self._busy_share
+
     def has_room(self, claim: Claim) -> bool:
         """Whether it could start such a request soon."""
         sequences, tokens, beams = claim
@@ -72,7 +81,7 @@ class ReplicaLink(Link):
         return (
             self.backlog.has_room(sequences, self.num_slots, others, holders)
             and self.prompts.has_room(
-                tokens, self._step_tokens, self._queued_tokens_of_others, holders
+                tokens, 2 * self._step_tokens, self._queued_tokens_of_others, holders
             )
             and self.beams.has_room(beams, most_beams, 0, 1)
         )
@@ -98,7 +107,9 @@ class ReplicaLink(Link):
                 report: ActorStatus = await self.actor.hold.remote(status)
             renewal, has_pages = True, report.has_pages_to_give
             self.accepting, self.is_draining = not report.draining, report.draining
-            self.fullness, self.num_holders = report.load, report.num_holders
+            self.num_holders, self._busy = report.num_holders, (time.monotonic(), report.busy_s)
+            if not self._busy_before[0]:
+                self._busy_before = self._busy
             self._step_tokens = report.step_tokens
             self.num_slots, self.capacity = report.num_slots, report.capacity
             self.may_try_suspects = report.may_try_suspects
@@ -153,9 +164,8 @@ class ReplicaSet:
     def count(self) -> int:
         return len(self._replicas)
 
-    @property
-    def loads(self) -> dict[int, float]:
-        return {address: one.fullness for address, one in self._replicas.items() if one.open_until}
+    def take_loads(self) -> dict[int, float]:
+        return {address: one.take_busy_share() for address, one in self._replicas.items()}
 
     def accepting(self, heard_since: float = 0.0) -> list[ReplicaLink]:
         replicas = self._replicas.values()

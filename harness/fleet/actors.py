@@ -18,6 +18,8 @@ from engine.snapshot import EngineCapacity, EngineSnapshot
 from postprocess.messages import Delta
 from postprocess.table import Outgoing
 
+_LONGEST_SKIP_S = 0.2
+
 
 class Hardware(NamedTuple):
     """A step takes as long as its reading of memory or its arithmetic, whichever is longer."""
@@ -57,7 +59,6 @@ class SimulatedEngine(EngineActor):
         self._hardware, self._streams = hardware, streams
         limits = SimpleNamespace(short_context=None, max_step_tokens=hardware.step_tokens)
         self.scheduler = SimpleNamespace(limits=limits)
-        self.prompt_s = 0.0
         self._waiting, self._decoding = {}, {}
         self._contents, self._has_arrivals = Contents(), asyncio.Event()
 
@@ -118,9 +119,10 @@ class SimulatedEngine(EngineActor):
             if tokens or self._streams:
                 steps, seconds = 1, self._hardware.step_s(len(decoding) + tokens, context)
                 await asyncio.sleep(seconds)
-                self.prompt_s += seconds - decode_s
+                self._count_busy(seconds, seconds - decode_s)
             else:
                 steps = await self._decode_until_a_change(decode_s)
+                self._count_busy(steps * decode_s, 0)
             self._commit(decoding, steps, prefilled)
 
     def _fill_step(self, held):
@@ -140,6 +142,8 @@ class SimulatedEngine(EngineActor):
 
     async def _decode_until_a_change(self, step_s):
         began, most = time.monotonic(), min(one.output_left for one in self._decoding.values())
+        # Its load is known only for the steps that it has counted.
+        most = min(most, math.ceil(_LONGEST_SKIP_S / step_s))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(most * step_s):
                 await self._has_arrivals.wait()

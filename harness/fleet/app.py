@@ -80,6 +80,9 @@ class SimulatedApp:
         self.config = config = Config(model="simulated", **keys)
         self._hardware, self._start_s, self._streams = hardware, start_s, streams
         self._policy = policy or scaling.by_load(config.upscale_delay_s, config.downscale_delay_s)
+        if not policy:
+            # A real one has timed the start of the app's first engines.
+            self._policy._policy.start_s = start_s
         self._fewest, self._most, _ = config.sizing("Engine")
         self._initial = self._fewest if initial is None else initial
         self.handles, self._addresses, self._salts = {}, count(1), count()
@@ -184,6 +187,7 @@ class SimulatedApp:
             await asyncio.sleep(0.2)
         self.handles.pop(address).is_dead = True
         self.engines.remove(engine)
+        engine._sweeper.cancel()
 
     async def _add(self, make_actor, identity):
         actor = make_actor(address := next(self._addresses))

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from deployments.config import Config
+from deployments.metrics.ledger import Answer, Trouble
 from deployments.transport.dispatcher import Deployments, Dispatcher
 from deployments.transport.endpoint import ActorStatus, Identity
 from deployments.transport.failures import Failure, QueueFull, RetriesExhausted, Unavailable
@@ -72,10 +73,10 @@ class Stage(AsyncExitStack):
         del self.dispatcher._engines._replicas[engine.address]
         self.dispatcher.on_lost(engine)
 
-    async def start(self, prompts=1, n=1, tokens=(5,)):
+    async def start(self, prompts=1, n=1, tokens=(5,), priority=0):
         sampling = SamplingParams(max_tokens=9)
         prompt = Prompt(token_ids=np.array(tokens, np.int32), tail=[5], sampling=sampling)
-        job = Job(prompts=[prompt] * prompts, n=n, text=TextParams())
+        job = Job(prompts=[prompt] * prompts, n=n, text=TextParams(), priority=priority)
         return await self.enter_async_context(self.dispatcher.run("id", job, time.monotonic()))
 
     def emit(self, generation, choice=0, token=7, text="x", finish=None):
@@ -213,6 +214,41 @@ async def test_only_much_uncached_work_goes_to_a_prefill_engine_and_only_if_one_
         assert [one.prefill_engine for one in sent(engine)] == [None, None, None, prefill.address]
         assert (prefill.queued_tokens, prefill.num_borrowers) == (100, 1)
     assert engine.queued_tokens == prefill.queued_tokens == prefill.num_borrowers == 0
+
+
+@pytest.mark.parametrize("policy", ["fair", "priority"])
+@in_event_loop
+async def test_a_full_engine_gets_only_a_request_that_may_preempt(policy):
+    async with Stage(engine_max_replicas=2, scheduling_policy=policy) as stage:
+        stage.engine()
+        *placed, waiting = [await stage.start() for _ in range(4)]
+        urgent = await stage.start(priority=-1)
+        assert all(one.assignment for one in placed)
+        assert (waiting.assignment, bool(urgent.assignment)) == (None, policy == "priority")
+        assert stage.engine() is waiting.assignment.engine
+
+
+@in_event_loop
+async def test_a_short_prompt_is_not_held_back_by_long_ones():
+    async with Stage(engine_max_replicas=2) as stage:
+        join(stage.dispatcher, stage.dispatcher._engines)
+        first, second, short = [await stage.start(tokens=[5] * size) for size in (1100, 1100, 9)]
+        assert (second.assignment, bool(short.assignment)) == (None, True)
+        stage.emit(first)
+        await asyncio.sleep(0)
+        assert second.assignment
+
+
+@in_event_loop
+async def test_the_line_does_not_wait_for_ever_and_says_why():
+    async with Stage(engine_max_replicas=2, recovery_timeout_s=0.1) as stage:
+        engine = stage.engine()
+        *_, waiting = [await stage.start() for _ in range(4)]
+        stage.kill(engine)
+        stage.dispatcher._hear_of_trouble(Answer({}, {"Engine": Trouble("No GPU.", None)}, True))
+        with pytest.raises(Unavailable, match="No GPU"):
+            await read_all(waiting)
+    assert not stage.dispatcher._line
 
 
 @in_event_loop

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import pickle
 import threading
 import time
@@ -23,7 +24,11 @@ from tests.deployments.loops import in_event_loop
 
 
 async def started_actor(model, **settings):
-    settings |= {"device": "cpu", "engine_threads": torch.get_num_threads()}
+    settings |= {
+        "inline_batch_bytes": 2**20,
+        "device": "cpu",
+        "engine_threads": torch.get_num_threads(),
+    }
     config = Config(model=model.name, num_gpu_blocks_override=99, **settings)
     no_tokens = zlib.compress(pickle.dumps([]))
     actor = EngineActor(
@@ -50,6 +55,40 @@ async def test_one_fetch_takes_every_step_that_has_piled_up(tiny_llama):
 
     await until(finished)
     assert pickle.loads(await actor.fetch(0)).token_ids.tolist() == tiny_llama.greedy([5, 6], 20)
+
+
+@in_event_loop
+async def test_an_engine_waits_for_a_pool_that_is_behind_but_not_for_one_that_is_gone(tiny_llama):
+    actor, tokens = await started_actor(tiny_llama), []
+    actor.most_unfetched, mailbox = 8, actor._mailboxes[0]
+    mailbox.last_seen = math.inf
+    await actor.deliver([request([5, 6], 200)])
+
+    async def has_paused():
+        return actor._paused_s > 0.2
+
+    async def has_ended():
+        return not actor._engine.snapshot.num_running
+
+    await until(has_paused)
+    assert actor._engine.snapshot.counters["generated_tokens"] < 100
+    while len(tokens) < 100:
+        parcel = await actor.fetch(0)
+        tokens += pickle.loads(parcel).token_ids.tolist()
+    assert tokens == tiny_llama.greedy([5, 6], 200)[: len(tokens)]
+    mailbox.last_seen = -math.inf
+    await until(has_ended)
+
+
+@in_event_loop
+async def test_prompts_count_as_load_and_decoding_only_by_its_slots(tiny_llama):
+    actor = await started_actor(tiny_llama)
+    await actor.deliver([request([5] * 150, 60)])
+    await actor.fetch(0)
+    of_the_prompt = actor._engine.prompt_s
+    while actor._engine.snapshot.num_running:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    assert actor._engine.prompt_s == of_the_prompt > 0
 
 
 @in_event_loop
