@@ -39,10 +39,12 @@ def last_line(text: str) -> str:
 @contextmanager
 def reporting_failure(server_folder: ServerFolder | None) -> Iterator[None]:
     """Goes around a replica's start. There is a `server_folder` only under `rayloom serve`."""
+    context = serve.get_replica_context()
+    with suppress(RayError, ValueError):
+        find_ledger(context.app_name).note_placed.remote(context.deployment)
     try:
         yield
     except Exception as error:
-        context = serve.get_replica_context()
         cause, name = cause_of(error), context.deployment
         # Serve kills this process next, so the note must have arrived by then.
         with suppress(RayError, TimeoutError, ValueError):

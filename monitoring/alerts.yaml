@@ -57,6 +57,14 @@ groups:
           summary: Requests for {{ $labels.model_name }} keep being preempted and computed again.
           description: Add engines, lower max_num_seqs, or set kv_cache_dtype to fp8.
 
+      - alert: RayloomShortOfReplicas
+        expr: max by (model_name, deployment) (rayloom:short_of_replicas) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica of {{ $labels.deployment }} for {{ $labels.model_name }} does not start.
+          description: The server's log has the cause, after "is short of replicas".
+
       - alert: RayloomSlowKernel
         expr: max by (model_name, part) (rayloom:engine_fallbacks) > 0
         labels: {severity: warning}

@@ -57,7 +57,7 @@ class ModelLimits(RequestLimits):
     )
     media_fetch_timeout_s: float = Field(5, gt=0, description="The time to fetch images in.")
     max_queue_length: int = Field(
-        2048, ge=0, description="With this many choices waiting at every engine, requests get 429."
+        2048, ge=0, description="With this many choices waiting for each engine, requests get 429."
     )
     max_open_choices: int = Field(
         4096, ge=1, description="With this many queued or running, an ingress replica answers 429."

@@ -19,8 +19,11 @@ class Demand:
     waiting: int = 0
     arrival_rate: float = 0.0
     start_rate: float = 0.0
-    # Whether a replica has failed to start in the last few seconds. The ledger sets it.
+    can_sleep: bool = False
+    # The ledger sets these: whether a replica has failed to start in the last few seconds, and
+    # whether another model needs its room.
     has_failed: bool = False
+    must_yield: bool = False
 
     @property
     def load(self) -> float:

@@ -19,6 +19,7 @@ from deployments.log import log
 from deployments.metrics.catalogue import MetricsSnapshot, ModelKey
 from deployments.metrics.demand import Demand, total
 from deployments.metrics.shortfalls import Shortfalls
+from deployments.metrics.turns import Turns
 
 # A source that has been silent for this long no longer counts in gauges and in demand.
 _FRESH_S = 5.0
@@ -108,6 +109,7 @@ class Ledger:
         self._lost: deque[int] = deque(maxlen=_LOSSES_KEPT)
         self._failures: dict[str, Trouble] = {}
         self._shortfalls = Shortfalls(app_name)
+        self._turns = Turns()
         self._abandonment = Abandonment()
         self._abandonment.put_off()
         self._watchers.add(asyncio.create_task(self._check_shortfalls_forever()))
@@ -122,11 +124,13 @@ class Ledger:
         self._hear_ingress(report, now)
         self._abandonment.put_off()
         troubles = {name: Trouble(cause, None) for name, cause in self._shortfalls.causes.items()}
-        for name, failure in self._failures.items():
-            if name in troubles or self._has_failed(name):
-                troubles[name] = failure
+        self._failures = {
+            name: failure
+            for name, failure in self._failures.items()
+            if name in troubles or self._has_failed(name)
+        }
         totals = self._totals(now) if report.wants_totals else {}
-        return Answer(totals, troubles, bool(self._ingresses))
+        return Answer(totals, troubles | self._failures, bool(self._ingresses))
 
     async def next_demand(self, deployment: str) -> Demand | None:
         """Waits until an ingress replica has reported it. None if none does."""
@@ -134,15 +138,22 @@ class Ledger:
             async with asyncio.timeout(_FRESH_S):
                 await self._has_reported[deployment].wait()
         self._has_reported[deployment].clear()
-        since = time.monotonic() - _FRESH_S
-        reports = [report for heard, report in self._ingresses.values() if heard > since]
-        if demands := [one.demands[deployment] for one in reports if deployment in one.demands]:
-            return replace(total(demands), has_failed=self._has_failed(deployment))
-        return None
+        now = time.monotonic()
+        reports = [report for heard, report in self._ingresses.values() if now - heard < _FRESH_S]
+        demands = [one.demands[deployment] for one in reports if deployment in one.demands]
+        if not demands:
+            return None
+        demand = replace(total(demands), has_failed=self._has_failed(deployment))
+        return replace(demand, must_yield=self._turns.must_yield(now, deployment, demand))
 
     async def note_decision(self, deployment: str, cause: str, line: str) -> None:
         log.info("%s", line)
         self._count("rayloom:scaling_decisions", deployment, cause)
+        if cause == "idle":  # A replica that was starting has been called off.
+            self._turns.placed.discard(deployment)
+
+    async def note_placed(self, deployment: str) -> None:
+        self._turns.placed.add(deployment)
 
     async def note_failed_start(self, deployment: str, cause: str) -> None:
         """The replica has logged it."""

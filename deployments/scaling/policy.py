@@ -11,7 +11,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from deployments.metrics.demand import Demand
 
-Cause = Literal["wake", "load", "queue", "trend", "low_load", "idle", "failed_start"]
+Cause = Literal["wake", "load", "queue", "trend", "low_load", "idle", "yield", "failed_start"]
 _Value = TypeVar("_Value")
 
 # A start is taken to last so long until one has been timed. One that takes longer than the second
@@ -23,6 +23,8 @@ _WINDOW_PART, _SHORTEST_WINDOW_S = 1 / 6, 5.0
 _COST_WINDOW_S = 60.0
 # New replicas are to clear the queue in as long as they take to start, or in this long at least.
 _CLEARING_S = 10.0
+# A queue that would be no longer than this by then needs none.
+_TOLERATED_WAIT_S = 1.0
 # A replica goes only if the others would have had this much of one to spare.
 _SPARE = 0.25
 # The share of the requests that may miss `target_ttft_s`, and its place in a normal distribution.
@@ -98,10 +100,13 @@ class Policy:
         if not fleet.target and need.replicas:
             return Decision(fleet.allowed(need.replicas), "wake", need.figures)
         # Serve stops trying after three failures, until the target has been back at zero.
-        if demand.has_failed and not (fleet.running or fleet.fewest or demand.requests):
+        gives_up = demand.has_failed and not (fleet.running or demand.requests)
+        if (gives_up or demand.must_yield) and not fleet.fewest:
             self._needs.clear()
             self._demands.clear()
-            return Decision(0, "failed_start", "None could start, and no request waits.")
+            if gives_up:
+                return Decision(0, "failed_start", "None could start, and no request waits.")
+            return Decision(0, "yield", "It is idle, and another model finds no room to wake.")
         rising = self._needs.all_since(now - self._upscale_delay_s)
         if rising and fleet.allowed(min(rising).replicas) > fleet.target:
             return need._replace(replicas=fleet.allowed(need.replicas))
@@ -130,6 +135,7 @@ class Policy:
             offered = median_low(list(map(self._offered, queueing[:-1])) or [demand.load])
             wait_s = self.start_s - (0 if self._asked_at is None else now - self._asked_at)
             backlog_s = demand.waiting * self._cost_s + (offered - demand.load) * max(wait_s, 0)
+            backlog_s -= demand.load * _TOLERATED_WAIT_S
         ahead = offered + self._growth(now) * self.start_s
         clearing_s = max(self.start_s, _CLEARING_S)
         needs: dict[Cause, float] = {

@@ -224,6 +224,7 @@ class Dispatcher:
                 target_ttft_s=config.target_ttft_s,
                 requests=self._num_open + self._ended + len(self._awaiting_readiness),
                 waiting=waiting,
+                can_sleep=not config.engine_replicas,
                 arrival_rate=self._arrived / seconds,
                 start_rate=self._started / seconds,
             )

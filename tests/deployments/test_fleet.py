@@ -39,7 +39,7 @@ def targets(app):
 
 
 def test_a_jump_gets_all_that_it_needs_in_one_step_and_loses_no_more_than_it_can_spare():
-    requests = arrivals((1, 10), (12, 40), (5, 80))
+    requests = arrivals((1, 10), (11, 40), (4, 80))
     app = replayed(requests, engine_max_replicas=16, downscale_delay_s=45)
     assert targets(app)[:2] in ([1, 4], [1, 5])
     assert (max(targets(app)), min(targets(app)[1:]), targets(app)[-1]) == (targets(app)[1], 2, 2)
@@ -60,7 +60,7 @@ def test_a_slow_start_asks_for_more_and_a_crowd_that_came_once_is_not_expected_a
 
     keys = {"engine_replicas": 0, "engine_max_replicas": 64}
     jump = arrivals((0, 50), (24, 30))
-    assert 6 <= most(jump, 2) < most(jump, 40) <= 13
+    assert 6 <= most(jump, 2) < most(jump, 40) <= 15
     assert most([(50, 32, 50)] * 60, 40) == 1
 
 

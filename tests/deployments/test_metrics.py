@@ -1,13 +1,17 @@
 import re
 import time
+from dataclasses import replace
+from itertools import count, islice
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.metrics.catalogue import METRICS, MetricValues
+from deployments.metrics.demand import Demand
 from deployments.metrics.exposition import render
-from deployments.metrics.ledger import Ledger, Report
+from deployments.metrics.ledger import Ledger, Loss, Report
+from deployments.metrics.turns import Turns
 from tests.deployments.loops import in_event_loop
 
 TOKENS, RUNNING = "vllm:generation_tokens", "vllm:num_requests_running"
@@ -88,3 +92,44 @@ def test_the_manual_lists_every_metric():
     manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
     listed = {name.removesuffix("_total") for name in re.findall(r"`(\w+:\w+)`", manual)}
     assert listed == set(METRICS)
+
+
+def test_only_the_model_that_has_been_idle_longest_yields_and_only_to_one_without_room():
+    idle = Demand(loads={1: 0.0}, can_sleep=True)
+    demands = {"fixed": Demand(loads={1: 0.0}), "older": idle, "newer": replace(idle, requests=1)}
+    turns, clock = Turns(), count(1)
+
+    def yielding(**changes):
+        demands.update(changes)
+        seconds = islice(clock, 8)
+        return {
+            name
+            for now in seconds
+            for name in demands
+            if turns.must_yield(now, name, demands[name])
+        }
+
+    assert yielding() == yielding(newer=idle) == set()
+    turns.placed.add("waking")
+    assert yielding(waking=Demand(waiting=1, requests=1)) == set()
+    turns.placed.clear()
+    assert yielding() == {"older"}
+    assert (
+        yielding(older=Demand(can_sleep=True), waking=Demand(loads={2: 1.0}, requests=1)) == set()
+    )
+
+
+@in_event_loop
+async def test_a_loss_that_every_ingress_tells_of_is_logged_and_counted_once(caplog):
+    ledger, demands = Ledger("app"), {"Engine-chat": Demand(model="chat")}
+    for address in 1, 2:
+        losses = [Loss(7, "Engine-chat", "died", "It ran out of memory.")]
+        report = Report(snapshots={}, address=address, demands=demands, losses=losses)
+        totals = (await ledger.record(replace(report, wants_totals=True))).totals
+    [sample] = [one for one in samples_of(totals, ["chat"]) if "restarts" in one.name]
+    assert (sample.labels["deployment"], sample.labels["cause"], sample.value) == (
+        "Engine",
+        "died",
+        1,
+    )
+    assert caplog.text.count("It ran out of memory.") == 1

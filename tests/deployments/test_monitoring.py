@@ -28,7 +28,7 @@ QUERIES = [
 
 @pytest.fixture(scope="module")
 def labels_by_series():
-    totals = {("m", (name, "any")): 1 for name, metric in METRICS.items() if metric.label}
+    totals = {("m", (name, metric.label)): 1 for name, metric in METRICS.items() if metric.label}
     found = defaultdict(set, up={"job"})  # Prometheus's own
     for family in text_string_to_metric_families(render(totals, ["m"]).decode()):
         for sample in family.samples:

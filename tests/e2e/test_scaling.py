@@ -111,6 +111,25 @@ def test_scaling_down_cuts_no_stream_and_leaves_the_engine_that_is_needed(server
     assert tokens == small_model.greedy([5, 6], 600)
 
 
+@pytest.mark.long
+def test_an_idle_model_makes_room_for_one_that_wakes(small_model):
+    with Server() as server:
+        server.environment["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 2}'
+        server.serve_run(
+            model=None,
+            models=[{"model": small_model.name, "served_model_name": name} for name in "ab"],
+            engine_replicas=0,
+            engine_max_replicas=1,
+            # With the ingress and the pool, there is room for one engine.
+            engine_cpus=1,
+        )
+        for name in "aba":
+            reply = server.client.completions.create(model=name, prompt=[5], max_tokens=2)
+            assert reply.usage.completion_tokens == 2
+            assert len(server.engines()) == 1
+        assert (decisions(server, "yield", "a"), decisions(server, "yield", "b")) == (1, 1)
+
+
 def test_a_wake_that_fails_names_its_cause_and_a_later_one_succeeds(server, folder_of_other):
     def ask():
         return server.client.completions.create(model="other", prompt=[5], max_tokens=2)
