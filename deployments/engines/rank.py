@@ -18,6 +18,7 @@ from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig
 from deployments.garbage import collect_rarely, collection_paused
 from deployments.kv.parcels import PageArray, write_pages
 from deployments.log import log
+from deployments.preload import LIBRARY_SETTINGS
 from engine.container import usable_cores
 from engine.messages import VisionSpec
 from engine.scheduling.kv.pages import Pages
@@ -29,16 +30,6 @@ if TYPE_CHECKING:
 Started = TypeVar("Started")
 
 _FEW_CORES = 4
-_LIBRARY_SETTINGS = {
-    # Its threads would spin for milliseconds after each operation, on cores that our kernels need.
-    "GOMP_SPINCOUNT": "2000",
-    # Two caches keep a kernel for each shape that a transformers class multiplies, and would grow
-    # past 300 MiB.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
-    "LRU_CACHE_CAPACITY": "64",
-    # transformers would draw its bars into the log.
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
 
 
 class RankPlacement(NamedTuple):
@@ -61,7 +52,7 @@ def start_rank(
     start: "Callable[[Ranks], Started]",
 ) -> Started:
     """Load torch, meet the other ranks, and `start`."""
-    os.environ.update(_LIBRARY_SETTINGS | os.environ)
+    os.environ.update(LIBRARY_SETTINGS | os.environ)
     if placement.gpus is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = placement.gpus
     with collection_paused():

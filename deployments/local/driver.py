@@ -1,21 +1,19 @@
 """Runs the app on a Ray of its own, for `rayloom serve`, and gives up if that Ray cannot go on."""
 
 import logging
-import math
 import sys
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import psutil
 import ray
-import torch
 from ray import serve
 from ray.exceptions import RayError
 
-from deployments.app import assemble, reserved_cpus
 from deployments.config import Config
 from deployments.failed_start import cause_of, last_line
 from deployments.local.listener import Listener
@@ -23,11 +21,18 @@ from deployments.local.proxy import Certificates, http_options
 from deployments.log import log
 from deployments.server_folder import ServerFolder
 from engine.config import StartupError
-from engine.execution.startup.device import choose_device
 
 _APP = "rayloom"
 # Ray restarts its other processes, and Serve its replicas, but nothing restarts these.
 _VITAL_PROCESSES = ("gcs_server", "raylet")
+# These serve the cluster's autoscaler and its usage statistics. `ray.init` always starts them.
+_NEEDLESS_SCRIPTS = (
+    "/autoscaler/_private/monitor.py",
+    "/autoscaler/v2/monitor.py",
+    "/dashboard/dashboard.py",
+)
+# Ray only counts CPUs. With more than the replicas can reserve, none waits for ever to be placed.
+_NOMINAL_CPUS = 4096
 _WATCH_PERIOD_S, _STATUS_PERIOD_S, _TLS_PERIOD_S = 0.5, 15, 2
 
 
@@ -36,11 +41,11 @@ class ServerLost(Exception):
 
 
 def serve_forever(
-    configs: Sequence[Config], listener: Listener, server_folder: ServerFolder
+    configs: Sequence[Config], listener: Listener, server_folder: ServerFolder, deployer: Connection
 ) -> None:
     """The supervisor ends Ray's processes, whether this gives up or is killed."""
     try:
-        _serve(configs, listener, server_folder)
+        _serve(configs, listener, server_folder, deployer)
     except (StartupError, ServerLost) as error:
         print(f"rayloom: {error}", file=sys.stderr, flush=True)
     except Exception as error:
@@ -49,33 +54,29 @@ def serve_forever(
         print(f"rayloom: {cause_of(error)}", file=sys.stderr, flush=True)
 
 
-def _serve(configs: Sequence[Config], listener: Listener, server_folder: ServerFolder) -> NoReturn:
-    # This machine is the whole cluster, so a GPU that it lacks can be refused at once.
-    configs = [one.model_copy(update={"device": choose_device(one).type}) for one in configs]
-    gpus = sum(
-        config.most_engines * config.engine_gpus * config.tensor_parallel_size
-        for config in configs
-        if config.device == "cuda"
-    )
-    if round(gpus, 4) > torch.cuda.device_count():
-        raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")
+def _serve(
+    configs: Sequence[Config], listener: Listener, server_folder: ServerFolder, deployer: Connection
+) -> NoReturn:
     options, certificates = http_options(listener), Certificates(listener, server_folder)
-    app = assemble(configs, server_folder)
+    deployer.send((configs, server_folder))
     log.info("Starting Ray.")
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    # Ray gets exactly the CPUs that the replicas reserve, so none waits for ever to be placed.
     ray.init(
         address="local",
-        num_cpus=max(math.ceil(reserved_cpus(configs)), 1),
+        num_cpus=_NOMINAL_CPUS,
         include_dashboard=False,
         logging_level=logging.WARNING,
     )
+    for child in psutil.Process().children():
+        if any(word.endswith(_NEEDLESS_SCRIPTS) for word in child.cmdline()):
+            child.kill()
+            child.wait()
     vital = {
         one: one.name() for one in psutil.Process().children() if one.name() in _VITAL_PROCESSES
     }
     # Serve's calls wait for ever on a Ray that has died, so they run beside the watch.
     thread = ThreadPoolExecutor(1)
-    _watch(thread.submit(_deploy, app, options), vital, server_folder)
+    _watch(thread.submit(_deploy, deployer, options), vital, server_folder)
     server_folder.ready_note.touch()
     names = ", ".join(config.model_names[0] for config in configs)
     print(f"Serving {names} at {listener.url}/v1", flush=True)
@@ -101,7 +102,7 @@ def _watch(
                 raise ServerLost(f"Ray's {name} has died")
         if is_done:
             return work.result()
-        time.sleep(_WATCH_PERIOD_S)
+        wait([work], _WATCH_PERIOD_S)
 
 
 def _is_running(process: psutil.Process) -> bool:
@@ -111,13 +112,28 @@ def _is_running(process: psutil.Process) -> bool:
         return False
 
 
-def _deploy(app: serve.Application, options: dict[str, Any]) -> None:
+def _deploy(deployer: Connection, options: dict[str, Any]) -> None:
+    """Serve is started here, since the replicas' logs go to the driver that has started it."""
+    # A refusal that is already there need not wait for Serve.
+    if is_checked := deployer.poll():
+        _await_deployer(deployer)
     try:
         serve.start(http_options=options)
-        serve.run(app, name=_APP)
     except RuntimeError as error:
-        # Serve's message ends with a replica's traceback.
         raise StartupError(last_line(str(error))) from None
+    if not is_checked:
+        _await_deployer(deployer)
+    deployer.send((ray.get_runtime_context().gcs_address, _APP))
+    _await_deployer(deployer)
+
+
+def _await_deployer(deployer: Connection) -> None:
+    try:
+        refusal = deployer.recv()
+    except (EOFError, ConnectionError):
+        refusal = "the process that reads and deploys the model has died"
+    if refusal:
+        raise StartupError(refusal)
 
 
 def _keep_fresh(certificates: Certificates) -> NoReturn:

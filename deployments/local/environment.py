@@ -31,6 +31,7 @@ _SINGLE_PORTS = (
 def serve_settings() -> dict[str, str]:
     """What serve.yaml sets under controller_options, fitted to this machine."""
     settings = {
+        "RAYLOOM_PRELOAD": "ray",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "1",
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
@@ -75,6 +76,9 @@ def quiet_node_settings() -> dict[str, str]:
         "RAY_memory_monitor_refresh_ms": "1000",
         "RAY_report_worker_backlog_interval_ms": "10000",
         "RAY_ray_syncer_message_refresh_interval_ms": "10000",
+        # Ray would start a spare worker for each of its CPUs.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
         "REPORTER_UPDATE_INTERVAL_MS": "30000",
         # With this, new log files are sought twice a second, and not ten times.
         "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",

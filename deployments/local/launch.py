@@ -1,14 +1,19 @@
 """Starts a server on this machine, for `rayloom serve` and `rayloom run-batch`."""
 
 import contextlib
+import multiprocessing
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from deployments import preload
 from deployments.config import Config
 from deployments.config.models import parse_models
 from deployments.garbage import collection_paused
@@ -53,10 +58,24 @@ def prepared(
 
 def _drive(configs: Sequence[Config], listener: Listener, server_folder: ServerFolder) -> None:
     log.info("Reading %s.", ", ".join(config.model for config in configs))
+    deployer = _start_deployer()
     with collection_paused():
         from deployments.local.driver import serve_forever
 
-    serve_forever(configs, listener, server_folder)
+    serve_forever(configs, listener, server_folder, deployer)
+
+
+def _start_deployer() -> Connection:
+    """It is the first to need the templates, and so they make their imports while Ray starts."""
+    os.environ[preload.OWNER_VARIABLE] = str(os.getpid())
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        subprocess.Popen(
+            [sys.executable, "-P", preload.__file__, Path(__file__).with_name("deployer.py")],
+            stdin=theirs.fileno(),
+            env=os.environ | {preload.VARIABLE: "torch"},
+        )
+    return ours
 
 
 def _with_absolute_paths(config: Config) -> Config:

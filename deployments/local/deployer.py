@@ -1,0 +1,64 @@
+"""A short-lived process that reads and checks the models, and then deploys the app.
+
+It works while the driver starts Ray, and it takes torch with it when it ends. Its standard input is
+a connection to the driver.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+import ray
+import torch
+from ray import serve
+
+from deployments.app import assemble
+from deployments.config import Config
+from deployments.failed_start import cause_of, last_line
+from engine.config import StartupError
+from engine.execution.startup.device import choose_device
+
+
+def _deploy(driver: Connection) -> None:
+    configs, server_folder = driver.recv()
+    app = assemble(_with_devices(configs), server_folder)
+    driver.send(None)
+    address, name = driver.recv()
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    ray.init(address, logging_level=logging.WARNING, log_to_driver=False)
+    try:
+        serve.run(app, name=name)
+    except RuntimeError as error:
+        # Serve's message ends with a replica's traceback.
+        raise StartupError(last_line(str(error))) from None
+    ray.shutdown()
+
+
+def _with_devices(configs: Sequence[Config]) -> list[Config]:
+    """This machine is the whole cluster, so a GPU that it lacks can be refused at once."""
+    configs = [one.model_copy(update={"device": choose_device(one).type}) for one in configs]
+    gpus = sum(
+        config.most_engines * config.engine_gpus * config.tensor_parallel_size
+        for config in configs
+        if config.device == "cuda"
+    )
+    if round(gpus, 4) > torch.cuda.device_count():
+        raise StartupError(f"the engines need {gpus:g} GPUs; {torch.cuda.device_count()} found")
+    return configs
+
+
+def main() -> None:
+    """Sends None once the models are checked and again once they run, or else why it has failed."""
+    driver = Connection(0)
+    try:
+        _deploy(driver)
+    except Exception as error:
+        driver.send(cause_of(error))
+    else:
+        driver.send(None)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
