@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from deployments import preload
 from deployments.config import Config
 from deployments.config.models import engine_name, parse_models
 from deployments.config.replicas import EngineReplicaConfig, PoolConfig, StoreConfig
@@ -167,7 +168,8 @@ def _deployment(replica_class: type, config: Config, **options: Any) -> serve.De
             "downscale_delay_s": config.downscale_delay_s,
         }
         count = {"autoscaling_config": autoscaling}
-    options.setdefault("ray_actor_options", {"num_cpus": cpus})
+    actor_options = options.setdefault("ray_actor_options", {"num_cpus": cpus})
+    actor_options["runtime_env"] = preload.runtime_env("torch" if name == "Ingress" else "ray")
     return serve.deployment(
         replica_class,
         max_ongoing_requests=1024,

@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 from ray.util import get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from deployments import preload
 from deployments.config.replicas import RANK_TIMEOUT_S, EngineReplicaConfig, StoreConfig
 from deployments.engines.actor import EngineActor, PrefillActor
 from deployments.engines.cache import Membership
@@ -26,6 +27,8 @@ from engine.messages import VisionSpec
 
 
 class Engine(ActorHost):
+    _template = "torch"
+
     async def __init__(  # type: ignore[misc]
         self,
         config: EngineReplicaConfig,
@@ -99,6 +102,7 @@ class Engine(ActorHost):
                 num_gpus=int(on_gpus),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
                 enable_task_events=False,
+                runtime_env=preload.runtime_env(self._template),
             ).remote()
             for bundle in range(1, size)
         ]

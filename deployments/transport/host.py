@@ -12,12 +12,15 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from deployments import preload
 from deployments.scaling import LOAD
 from deployments.transport.endpoint import NAMESPACE, PEER_TIMEOUT_S, actor_name, new_address
 
 
 class ActorHost:
     _actor: Any = None
+    # The actor is forked from this template.
+    _template = "ray"
 
     async def _launch(self, model_id: str, actor_class: type, *args: object) -> None:
         self._model_id = model_id
@@ -31,6 +34,7 @@ class ActorHost:
             num_cpus=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             enable_task_events=False,
+            runtime_env=preload.runtime_env(self._template),
         ).remote(self._address, *args)
         await self._actor.start.remote()
 
