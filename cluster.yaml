@@ -29,6 +29,8 @@ docker:
   image: rayproject/ray:2.61.0-py312-gpu
   run_options:
     - --ulimit nofile=65536:65536
+    # Ray's workers are forked from a process that has its imports done.
+    - --env RAYLOOM_PRELOAD=ray
     # Ray Serve reads these when it starts. With `serve deploy` they must be set here.
     - --env RAY_SERVE_ENABLE_HA_PROXY=1
     - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1

@@ -42,7 +42,10 @@ spec:
         deployments:
           - name: Ingress
             max_surge_percent: 25
-            ray_actor_options: {num_cpus: 1, resources: {cpu_worker: 1}}
+            ray_actor_options:
+              num_cpus: 1
+              resources: {cpu_worker: 1}
+              runtime_env: {env_vars: {RAYLOOM_PRELOAD: torch}}
           - name: Engine
             max_surge_percent: 25
           - name: Postprocess
@@ -73,6 +76,7 @@ spec:
                   valueFrom: {secretKeyRef: {name: rayloom, key: api-key}}
                 - name: HF_TOKEN
                   valueFrom: {secretKeyRef: {name: rayloom, key: hf-token, optional: true}}
+                - {name: RAYLOOM_PRELOAD, value: ray}
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
                 - {name: RAY_SERVE_HAPROXY_MAXCONN, value: "24000"}

@@ -14,6 +14,7 @@ http_options:
 controller_options:
   runtime_env:
     env_vars:
+      RAYLOOM_PRELOAD: ray
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_HAPROXY_MAXCONN: "24000"
@@ -47,7 +48,11 @@ applications:
     deployments:
       - name: Ingress
         max_surge_percent: 25
-        ray_actor_options: {num_cpus: 1, resources: {cpu_worker: 1}}
+        # These replace all of the app's own options, so the ingress's template is named again.
+        ray_actor_options:
+          num_cpus: 1
+          resources: {cpu_worker: 1}
+          runtime_env: {env_vars: {RAYLOOM_PRELOAD: torch}}
       - name: Engine
         max_surge_percent: 25
       - name: Postprocess

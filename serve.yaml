@@ -8,6 +8,8 @@ http_options:
 controller_options:
   runtime_env:
     env_vars:
+      # Ray's workers are forked from a process that has its imports done. See docs/starting.md.
+      RAYLOOM_PRELOAD: ray
       # HAProxy is Linux only. Elsewhere, remove its line.
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"

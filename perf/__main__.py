@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 ON_THE_CPU = (
-    "steps serving host transport beams overload neighbours embeddings speculation adapters "
-    "kv_cache"
+    "steps start serving host transport beams overload neighbours embeddings speculation "
+    "adapters kv_cache"
 )
 
 

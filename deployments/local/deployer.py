@@ -6,6 +6,7 @@ a connection to the driver.
 
 import logging
 import os
+import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
@@ -23,10 +24,12 @@ from engine.execution.startup.device import choose_device
 def _deploy(driver: Connection) -> None:
     configs, server_folder = driver.recv()
     app = assemble(_with_devices(configs), server_folder)
-    driver.send(None)
     address, name = driver.recv()
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     ray.init(address, logging_level=logging.WARNING, log_to_driver=False)
+    # The driver is starting Serve. Until it has, `serve.run` would start one with other options.
+    while not serve.status().proxies:
+        time.sleep(0.05)
     try:
         serve.run(app, name=name)
     except RuntimeError as error:
@@ -49,7 +52,7 @@ def _with_devices(configs: Sequence[Config]) -> list[Config]:
 
 
 def main() -> None:
-    """Sends None once the models are checked and again once they run, or else why it has failed."""
+    """Sends the driver None once the app runs, or else why it does not."""
     driver = Connection(0)
     try:
         _deploy(driver)

@@ -114,26 +114,19 @@ def _is_running(process: psutil.Process) -> bool:
 
 def _deploy(deployer: Connection, options: dict[str, Any]) -> None:
     """Serve is started here, since the replicas' logs go to the driver that has started it."""
-    # A refusal that is already there need not wait for Serve.
-    if is_checked := deployer.poll():
-        _await_deployer(deployer)
-    try:
-        serve.start(http_options=options)
-    except RuntimeError as error:
-        raise StartupError(last_line(str(error))) from None
-    if not is_checked:
-        _await_deployer(deployer)
     deployer.send((ray.get_runtime_context().gcs_address, _APP))
-    _await_deployer(deployer)
-
-
-def _await_deployer(deployer: Connection) -> None:
+    # Serve takes seconds to start its proxies, and the deployer's answer need not wait for them.
+    serve_start = ThreadPoolExecutor(1).submit(serve.start, http_options=options)
+    while not deployer.poll(_WATCH_PERIOD_S):
+        if serve_start.done() and (error := serve_start.exception()):
+            raise StartupError(last_line(str(error)))
     try:
         refusal = deployer.recv()
     except (EOFError, ConnectionError):
         refusal = "the process that reads and deploys the model has died"
     if refusal:
         raise StartupError(refusal)
+    serve_start.result()
 
 
 def _keep_fresh(certificates: Certificates) -> NoReturn:

@@ -53,6 +53,7 @@ def run():
 def readers(setup, run):
     readers = Readers([setup])
     run(readers.start())
+    run(readers.run(task(**PADDING)))  # This waits until the template has loaded.
     yield readers
     readers.close()
     run(asyncio.sleep(0))

@@ -214,9 +214,10 @@ def test_a_failed_start_exits_with_one_line(installed, small_model, tmp_path, ar
         launch(server, installed, small_model.name, "--device=cpu", *arguments, cwd=tmp_path)
         assert server.process.wait(240) == 1
         assert server.log.splitlines()[-1].startswith(message)
-        assert (server.home / "ray").exists() == ("KV cache" in message), (
-            "only an engine knows that"
-        )
+        # Ray starts while the model is checked, but no replica starts until it has passed.
+        replica_logs = list(server.home.glob("ray/session_2*/logs/serve/replica_*"))
+        assert bool(replica_logs) == ("KV cache" in message), "only an engine knows that"
+        assert (server.home / "ray").exists() == ("max_num_seqs" not in message)
         assert "Traceback" not in server.log
 
 

@@ -13,6 +13,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, Self
@@ -52,16 +53,16 @@ class _Template:
         self._requests, theirs = socket.socketpair()
         # Threads do not survive a fork, and the template must import what this process does.
         settings = {"TOKENIZERS_PARALLELISM": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
-        with theirs:
+        # A pipe would keep this process waiting until the template had made its imports.
+        with theirs, tempfile.TemporaryFile() as setups:
+            setups.writelines(framed(models))
+            setups.seek(0)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _RUN_TEMPLATE, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
+                stdin=setups,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | settings,
             )
-        assert self._process.stdin is not None
-        with self._process.stdin as pipe:
-            pipe.writelines(framed(models))
 
     @property
     def is_alive(self) -> bool:
@@ -152,8 +153,9 @@ class Readers:
         self._slow = asyncio.Semaphore(2)
 
     async def start(self) -> None:
-        """Have a reader ready, so that the first request need not wait for the template."""
-        self._idle.append(await self._take_reader())
+        """Starts the template, which loads meanwhile. Readers are forked only when needed."""
+        async with self._starting:
+            await self._living_template()
 
     async def reconfigure(self, models: Sequence[ModelSetup]) -> None:
         """A task that is being read keeps the limits that it began with."""
@@ -198,9 +200,12 @@ class Readers:
                 return reader
             reader.kill()
         async with self._starting:
-            if self._template is None or not self._template.is_alive:
-                self._template = await asyncio.to_thread(_Template, self._models)
-            return await _ReaderHandle.start(self._template)
+            return await _ReaderHandle.start(await self._living_template())
+
+    async def _living_template(self) -> _Template:
+        if self._template is None or not self._template.is_alive:
+            self._template = await asyncio.to_thread(_Template, self._models)
+        return self._template
 
     async def _run_in_reader(self, task: ReadTask) -> ReadResult:
         config, reader, answer = self._models[0].config, await self._take_reader(), None
