@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from deployments import preload
 from deployments.config.replicas import StoreConfig
 from deployments.log import log
 from deployments.metrics.reporter import Abandonment, MetricsReporter
@@ -59,6 +60,7 @@ def find_store(app_name: str, config: StoreConfig) -> Any:
         num_cpus=0,
         resources={config.kv_store_resource: 0.001},
         enable_task_events=False,
+        runtime_env=preload.runtime_env("ray"),
     ).remote(app_name)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from deployments import preload
 from deployments.metrics.catalogue import MetricsSnapshot, MetricValues, ModelKey
 
 # A source that has been silent for this long no longer counts in gauges.
@@ -119,4 +120,5 @@ class MetricsReporter:
             # On a worker it would die with the node, or keep the node from being given back.
             resources={"node:__internal_head__": 0.001},
             enable_task_events=False,
+            runtime_env=preload.runtime_env("ray"),
         ).remote()
