@@ -11,6 +11,7 @@ import hashlib
 import importlib
 import json
 import os
+import resource
 import runpy
 import select
 import signal
@@ -19,7 +20,7 @@ import struct
 import sys
 import time
 
-# This names the template that a worker is forked from. With any other value, it starts as usual.
+# This names the template that a worker is forked from. If it is unset or "off", none is.
 VARIABLE = "RAYLOOM_PRELOAD"
 # Templates end with the process that this names, or else with their node's raylet.
 OWNER_VARIABLE = "RAYLOOM_PRELOAD_OWNER"
@@ -65,7 +66,7 @@ _STDIO = [0, 1, 2]
 
 def runtime_env(template: str) -> dict[str, dict[str, str]]:
     """Ray's option for an actor that is to be forked from this template."""
-    return {"env_vars": {VARIABLE: template}}
+    return {"env_vars": {VARIABLE: "off" if os.environ.get(VARIABLE) == "off" else template}}
 
 
 def fork_from_template(name: str, modules: tuple[str, ...], owner: int) -> None:
@@ -96,6 +97,7 @@ def _hand_over(address: str) -> None:
     state = {
         "argv": sys.argv,
         "environment": dict(os.environ),
+        "most_open_files": resource.getrlimit(resource.RLIMIT_NOFILE),
         "blocked_signals": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
         "ignores_children": signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN,
     }
@@ -127,6 +129,8 @@ def _take_over(caller: socket.socket) -> None:
     for name in os.environ.keys() - state["environment"].keys():
         del os.environ[name]
     os.environ.update(state["environment"].items() - os.environ.items())
+    # `ray.init` raises this limit, and a template may be older than that.
+    resource.setrlimit(resource.RLIMIT_NOFILE, state["most_open_files"])
     signal.pthread_sigmask(signal.SIG_SETMASK, state["blocked_signals"])
     signal.signal(signal.SIGCHLD, signal.SIG_IGN if state["ignores_children"] else signal.SIG_DFL)
     # Python reseeds its own generator after a fork, but these libraries do not.
@@ -153,8 +157,9 @@ def _serve_forks(listener: socket.socket, modules: tuple[str, ...], owner: int) 
     # Nobody waits for a fork, so this keeps them from becoming zombies.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     needed_at = time.monotonic()
-    while os.path.exists(f"/proc/{owner}") and time.monotonic() < needed_at + _IDLE_LIFETIME_S:
-        if select.select([listener], [], [], 2)[0]:
+    # A process loses this link when it ends, even if its parent has not yet waited for it.
+    while os.path.exists(f"/proc/{owner}/exe") and time.monotonic() < needed_at + _IDLE_LIFETIME_S:
+        if select.select([listener], [], [], 1)[0]:
             caller, _ = listener.accept()
             if _is_same_user(caller) and os.fork() == 0:
                 return caller

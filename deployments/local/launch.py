@@ -73,7 +73,7 @@ def _start_deployer() -> Connection:
         subprocess.Popen(
             [sys.executable, "-P", preload.__file__, Path(__file__).with_name("deployer.py")],
             stdin=theirs.fileno(),
-            env=os.environ | {preload.VARIABLE: "torch"},
+            env=os.environ | preload.runtime_env("torch")["env_vars"],
         )
     return ours
 

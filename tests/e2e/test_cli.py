@@ -90,6 +90,7 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         assert server.complete([5, 6], 9).choices[0].token_ids == small_model.greedy([5, 6], 9)
         assert server.descendants("bin/haproxy")
         assert_only_the_clients_port_is_open(server)
+        assert_no_process_is_needless(server)
         _, _, reply = server.send("/v1/completions", {"prompt": [5], "max_tokens": 3}, TRACEPARENT)
         [raylet] = server.descendants("raylet/raylet")
         assert os.path.exists(f"{raylet.environ()['HOME']}/ray_bootstrap_config.yaml")
@@ -121,6 +122,15 @@ def assert_only_the_clients_port_is_open(server):
     elsewhere = [title for at, title in listening.items() if not at.ip.endswith("127.0.0.1")]
     # Serve opens one port of each replica, for its gRPC calls, and takes no address for it.
     assert sorted(title.split(":")[-1].strip() for title in elsewhere) == DEPLOYMENTS
+
+
+def assert_no_process_is_needless(server):
+    [driver] = server.descendants("bin/rayloom")
+    assert not any("libtorch" in mapping.path for mapping in driver.memory_maps())
+    for title in "/monitor.py", "/dashboard.py", "ray::IDLE":
+        assert not server.descendants(title)
+    # These are the two templates. Ray's workers use them, and have made none of their own.
+    wait_until(lambda: len(server.descendants("preload.py")) == 2)
 
 
 def assert_the_log_has_only_our_lines(server):

@@ -24,6 +24,16 @@ def test_no_pool_process_has_loaded_torch(server):
     assert [has_torch(process) for process in server.descendants("EngineActor")] == [True]
 
 
+def test_replicas_and_actors_are_forks_of_two_templates(server):
+    def parents(*titles):
+        return {process.parent() for title in titles for process in server.descendants(title)}
+
+    [with_ray] = parents("rayloom:Engine", "Postprocess", "ray::ServeController", "ray::Ledger")
+    [with_torch] = parents("rayloom:Ingress", "ray::EngineActor")
+    assert with_torch.parent() == with_ray
+    assert set(server.descendants("preload.py")) == {with_ray, with_torch}
+
+
 def test_a_busy_steps_batch_is_read_in_place_from_the_store_and_freed(server):
     seen = server.ask_probe("busy_step")
     assert seen == {"rows": 100, "copied": False, "objects_while_held": 1, "objects_after": 0}
