@@ -95,7 +95,8 @@ def test_the_production_config_takes_several_ranks_and_each_cluster_has_a_node_f
     [overrides] = [one for one in app.deployments if one.name == "Engine"]
     assert "ray_actor_options" not in overrides.model_fields_set, "bundle 0 might not hold them"
     engine = engine_deployment(config)
-    assert engine.ray_actor_options == {"num_cpus": 2, "num_gpus": 1}
+    template = {"env_vars": {"RAYLOOM_PRELOAD": "ray"}}
+    assert engine.ray_actor_options == {"num_cpus": 2, "num_gpus": 1, "runtime_env": template}
     assert config.rank_resources == {"CPU": 2, "GPU": 1}
 
     node = load("cluster.yaml")["available_node_types"]["multi_gpu_worker"]["resources"]
