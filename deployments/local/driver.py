@@ -1,5 +1,6 @@
 """Runs the app on a Ray of its own, for `rayloom serve`, and gives up if that Ray cannot go on."""
 
+import contextlib
 import logging
 import sys
 import threading
@@ -114,7 +115,8 @@ def _is_running(process: psutil.Process) -> bool:
 
 def _deploy(deployer: Connection, options: dict[str, Any]) -> None:
     """Serve is started here, since the replicas' logs go to the driver that has started it."""
-    deployer.send((ray.get_runtime_context().gcs_address, _APP))
+    with contextlib.suppress(ConnectionError):  # It may have refused the model and ended already.
+        deployer.send((ray.get_runtime_context().gcs_address, _APP))
     # Serve takes seconds to start its proxies, and the deployer's answer need not wait for them.
     serve_start = ThreadPoolExecutor(1).submit(serve.start, http_options=options)
     while not deployer.poll(_WATCH_PERIOD_S):
