@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from deployments import preload
 from deployments.config import Config
 from deployments.config.models import engine_name, parse_models
 from deployments.config.replicas import EngineReplicaConfig, StoreConfig
@@ -105,13 +106,6 @@ def assemble(
     return ingress.bind(entries, engines, prefills, pool, pool_id, server_folder)
 
 
-def reserved_cpus(configs: Sequence[Config]) -> float:
-    """Counts what all the replicas reserve when there are the most of them."""
-    shared = map(_for_shared_deployments(configs).sizing, ("Ingress", "Postprocess"))
-    sizings = *shared, *(config.sizing(one) for config in configs for one in ("Engine", "Prefill"))
-    return sum(sizing.most * sizing.cpus for sizing in sizings)
-
-
 def _for_shared_deployments(configs: Sequence[Config]) -> Config:
     """They are sized for the most demanding model, whatever its place in the list."""
     delays = {
@@ -160,7 +154,8 @@ def _deployment(replica_class: type, config: Config, **options: Any) -> serve.De
             **dict.fromkeys(delays, 0),
         }
         count = {"autoscaling_config": autoscaling}
-    options.setdefault("ray_actor_options", {"num_cpus": cpus})
+    actor_options = options.setdefault("ray_actor_options", {"num_cpus": cpus})
+    actor_options["runtime_env"] = preload.runtime_env("torch" if name == "Ingress" else "ray")
     # Serve cannot tell a busy replica from a frozen one. Our own checks can, and end only those.
     options.setdefault("health_check_timeout_s", LONGEST_SILENCE_S + 10)
     return serve.deployment(

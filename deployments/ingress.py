@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import sys
+import threading
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -64,7 +65,7 @@ class Ingress:
             self._config = entries[0].config  # It has the keys that all models share.
             self._setups = list(map(_load, entries))
             self._limits: Any = {}
-            self._readers = Readers(self._setups)
+            self._readers = Readers(self._setups, watched_thread=threading.get_native_id())
             await self._readers.start()
             app_name, actor = engines[0].app_name, ray.get_runtime_context().current_actor
             self._reporter, self._directory = Reporter(app_name, actor), Directory()

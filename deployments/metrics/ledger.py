@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
+from deployments import preload
 from deployments.log import log
 from deployments.metrics.catalogue import MetricsSnapshot, ModelKey
 from deployments.metrics.demand import Demand, total
@@ -94,6 +95,7 @@ def find_ledger(app_name: str) -> Any:
         # On a worker it would die with the node, or keep the node from being given back.
         resources={"node:__internal_head__": 0.001},
         enable_task_events=False,
+        runtime_env=preload.runtime_env("ray"),
     ).remote(app_name)
 
 

@@ -13,6 +13,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from deployments import preload
 from deployments.liveness import LONGEST_SILENCE_S, ThreadWatch
 from deployments.transport.endpoint import (
     NAMESPACE,
@@ -28,6 +29,8 @@ _LOOK_PERIOD_S = 2.0
 class ActorHost:
     _actor: Any = None
     _thread_id = 0
+    # The actor is forked from this template.
+    _template = "ray"
 
     async def _launch(self, actor_class: type, *args: object) -> None:
         address = new_address()
@@ -40,6 +43,7 @@ class ActorHost:
             num_cpus=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             enable_task_events=False,
+            runtime_env=preload.runtime_env(self._template),
         ).remote(address, *args)
         await self._actor.start.remote()
 

@@ -25,6 +25,8 @@ from deployments.transport.routing import Backlog, Needs, Route, choose
 from engine.snapshot import EngineCapacity
 
 _RELEASE_TIMEOUT_S = 1.0
+# As in an engine, a prompt passes only those that are so many times as long.
+_MUCH_LONGER = 4
 
 
 class ReplicaLink(Link):
@@ -81,7 +83,7 @@ class ReplicaLink(Link):
         return (
             self.backlog.has_room(sequences, self.num_slots, others, holders)
             and self.prompts.has_room(
-                tokens, 2 * self._step_tokens, self._queued_tokens_of_others, holders
+                _MUCH_LONGER * tokens, 2 * self._step_tokens, self._queued_tokens_of_others, holders
             )
             and self.beams.has_room(beams, most_beams, 0, 1)
         )

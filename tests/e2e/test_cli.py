@@ -90,6 +90,7 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         assert server.complete([5, 6], 9).choices[0].token_ids == small_model.greedy([5, 6], 9)
         assert server.descendants("bin/haproxy")
         assert_only_the_clients_port_is_open(server)
+        assert_no_process_is_needless(server)
         _, _, reply = server.send("/v1/completions", {"prompt": [5], "max_tokens": 3}, TRACEPARENT)
         [raylet] = server.descendants("raylet/raylet")
         assert os.path.exists(f"{raylet.environ()['HOME']}/ray_bootstrap_config.yaml")
@@ -121,6 +122,15 @@ def assert_only_the_clients_port_is_open(server):
     elsewhere = [title for at, title in listening.items() if not at.ip.endswith("127.0.0.1")]
     # Serve opens one port of each replica, for its gRPC calls, and takes no address for it.
     assert sorted(title.split(":")[-1].strip() for title in elsewhere) == DEPLOYMENTS
+
+
+def assert_no_process_is_needless(server):
+    [driver] = server.descendants("bin/rayloom")
+    assert not any("libtorch" in mapping.path for mapping in driver.memory_maps())
+    for title in "/monitor.py", "/dashboard.py", "ray::IDLE":
+        assert not server.descendants(title)
+    # These are the two templates. Ray's workers use them, and have made none of their own.
+    wait_until(lambda: len(server.descendants("preload.py")) == 2)
 
 
 def assert_the_log_has_only_our_lines(server):
@@ -214,9 +224,10 @@ def test_a_failed_start_exits_with_one_line(installed, small_model, tmp_path, ar
         launch(server, installed, small_model.name, "--device=cpu", *arguments, cwd=tmp_path)
         assert server.process.wait(240) == 1
         assert server.log.splitlines()[-1].startswith(message)
-        assert (server.home / "ray").exists() == ("KV cache" in message), (
-            "only an engine knows that"
-        )
+        # Ray starts while the model is checked, but no replica starts until it has passed.
+        replica_logs = list(server.home.glob("ray/session_2*/logs/serve/replica_*"))
+        assert bool(replica_logs) == ("KV cache" in message), "only an engine knows that"
+        assert (server.home / "ray").exists() == ("max_num_seqs" not in message)
         assert "Traceback" not in server.log
 
 

@@ -3,6 +3,8 @@
 An ingress replica starts this module once, as the template. The template loads the tokenizer, and
 then forks a reader for each socket that it is sent. So a new reader is ready in milliseconds. The
 replica cannot fork them itself, because it has Ray's threads.
+
+Being outside the replica and always there, the template also ends a replica that has frozen.
 """
 
 import contextlib
@@ -11,6 +13,7 @@ import math
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import struct
@@ -31,6 +34,8 @@ from deployments.api.reading.tasks import (
     ReadTaskRunner,
 )
 from deployments.garbage import collection_paused
+from deployments.liveness import ThreadWatch
+from deployments.log import log
 from engine.constraints.lanes import TRIAL_STACK_BYTES, stacks_of
 from engine.constraints.matchers import Compiler
 from preprocess.errors import RequestError
@@ -40,6 +45,7 @@ from preprocess.job import Job
 LENGTH = struct.Struct("<Q")
 # A reader that has grown by more than this ends after its task, which gives the memory back.
 _MOST_GROWTH_BYTES = 2**27
+_FROZEN_S, _WATCH_PERIOD_S = 20.0, 2.0
 
 
 class WorkingOn(NamedTuple):
@@ -118,18 +124,31 @@ def _receive(file: BinaryIO) -> Any:
 
 
 def run_template() -> None:
-    """Standard input has each `ModelSetup`, and the first argument is the socket for sockets."""
+    """Standard input has each `ModelSetup`. The arguments are the socket for sockets and, in a
+    replica, the thread of its event loop.
+    """
     requests = socket.socket(fileno=int(sys.argv[1]))
     with collection_paused():
         reader = _Reader(_receive(sys.stdin.buffer))
         gc.freeze()
     # Nobody waits for a reader, so this keeps them from becoming zombies.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+    watch = ThreadWatch(int(sys.argv[2])) if sys.argv[2:] else None
+    while descriptors := _next_descriptors(requests, watch):
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 requests.close()
                 _run_reader(reader, connection)
+
+
+def _next_descriptors(requests: socket.socket, watch: ThreadWatch | None) -> list[int]:
+    replica = os.getppid()
+    while watch and not select.select([requests], [], [], _WATCH_PERIOD_S)[0]:
+        if watch.still_for_s() > _FROZEN_S and os.getppid() == replica:
+            log.error("Ending an ingress replica, as it has been frozen for %g s.", _FROZEN_S)
+            os.kill(replica, signal.SIGKILL)
+            return []
+    return socket.recv_fds(requests, 1, 1)[1]
 
 
 def _run_reader(reader: _Reader, connection: socket.socket) -> None:
