@@ -161,7 +161,7 @@ def _deployment(replica_class: type, config: Config, **options: Any) -> serve.De
     return serve.deployment(
         replica_class,
         max_ongoing_requests=1024,
-        health_check_period_s=2,
+        health_check_period_s=3,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=_LONGEST_DRAIN_S,
         logging_config={"enable_access_log": False},

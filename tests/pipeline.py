@@ -62,7 +62,7 @@ class MetricsByModel:
     def __init__(self):
         self._by_model = defaultdict(MetricValues)
         self.demand_sources, self.listeners, self.losses = [], [], []
-        self.note_loss = self.losses.append
+        self.note_loss, self.is_idle = self.losses.append, False
 
     def metrics_of(self, model):
         return self._by_model[model]

@@ -35,7 +35,7 @@ _NEEDLESS_SCRIPTS = (
 )
 # Ray only counts CPUs. With more than the replicas can reserve, none waits for ever to be placed.
 _NOMINAL_CPUS = 4096
-_WATCH_PERIOD_S, _STATUS_PERIOD_S, _TLS_PERIOD_S = 0.5, 15, 2
+_WATCH_PERIOD_S, _STATUS_PERIOD_S, _TLS_PERIOD_S = 1, 15, 2
 
 
 class ServerLost(Exception):
@@ -63,7 +63,7 @@ def _serve(
     deployer.send((configs, server_folder))
     log.info("Starting Ray.")
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    context = ray.init(
+    context: Any = ray.init(
         address="local",
         num_cpus=_NOMINAL_CPUS,
         include_dashboard=False,

@@ -151,6 +151,7 @@ class Ledger:
     async def note_decision(self, deployment: str, cause: str, line: str) -> None:
         log.info("%s", line)
         self._count("rayloom:scaling_decisions", deployment, cause)
+        self._shortfalls.expect_a_start(deployment)
         if cause == "idle":  # A replica that was starting has been called off.
             self._turns.placed.discard(deployment)
 

@@ -12,7 +12,7 @@ from deployments.metrics.catalogue import MetricsSnapshot, MetricValues, ModelKe
 from deployments.metrics.demand import Demand
 from deployments.metrics.ledger import Answer, Loss, Report, find_ledger
 
-_PERIOD_S = 1.0
+_PERIOD_S, _IDLE_PERIOD_S = 1.0, 3.0
 _PATIENCE_S = 10.0
 
 
@@ -27,6 +27,7 @@ class Reporter:
         self._unsent: dict[int, tuple[MetricsSnapshot, str | None]] = {}
         self._losses: list[Loss] = []
         self._ledger: Any = None
+        self.is_idle = False
         self._is_due = asyncio.Event()
         self._task = asyncio.create_task(self._report_forever())
 
@@ -70,8 +71,10 @@ class Reporter:
                 del self._losses[: len(report.losses)]
                 for listener in self.listeners:
                     listener(answer)
+            self.is_idle = not any(one.requests or one.load for one in demands.values())
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._is_due.wait(), _PERIOD_S)
+                period_s = _IDLE_PERIOD_S if self.is_idle else _PERIOD_S
+                await asyncio.wait_for(self._is_due.wait(), period_s)
 
     def _snapshots(self) -> dict[int, MetricsSnapshot]:
         for model, (address, metrics) in self._metrics_by_model.items():

@@ -27,6 +27,11 @@ class Shortfalls:
         # For each deployment that was short at the last two checks.
         self.causes: dict[str, str] = {}
 
+    def expect_a_start(self, deployment: str) -> None:
+        """Or two quick starts that each met a check would look like one that is slow."""
+        if deployment not in self.causes:
+            self._short_before.discard(deployment)
+
     def check(self) -> None:
         """Logs each new cause."""
         # It is imported late, since the KV store shares this module.

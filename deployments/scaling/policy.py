@@ -29,6 +29,9 @@ _TOLERATED_WAIT_S = 1.0
 _SPARE = 0.25
 # The share of the requests that may miss `target_ttft_s`, and its place in a normal distribution.
 _MISSED, _MISSED_SIGMAS = 0.01, 2.33
+# A burst is quicker than a start, so a promise is kept by engines that are there already. The
+# highest load is therefore remembered, and halves in so many downscale delays.
+_PEAK_HALF_LIFE = 4
 # After so long without a report, nothing is known of the time between.
 _GAP_S = 10.0
 
@@ -82,6 +85,7 @@ class Policy:
         self._needs: _History[Decision] = _History()
         # The seconds of one whole replica that a sequence takes.
         self._cost_s = 0.0
+        self._peak, self._peak_at = 0.0, 0.0
 
     def time_starts(self, now: float, fleet: Fleet) -> None:
         if self._asked_at is not None and fleet.running > self._running_then:
@@ -114,6 +118,9 @@ class Policy:
         # A load that has ended is left behind in one or two steps, and not in one for each report.
         if falling and now - self._removed_at >= min(self._downscale_delay_s, 2 * self._window_s):
             replicas, _, figures = max(falling)
+            if replicas and (of_the_past := self._remembered_peak(now)) > replicas:
+                replicas = of_the_past
+                figures += f" An earlier peak still calls for {replicas:.2f}."
             if (fewer := fleet.allowed(replicas + _SPARE * (replicas > 1))) < fleet.target:
                 self._removed_at = now
                 figures = f"The peak of the last {self._downscale_delay_s:g} s: {figures}"
@@ -123,6 +130,10 @@ class Policy:
     @property
     def _window_s(self) -> float:
         return max(self.start_s * _WINDOW_PART, _SHORTEST_WINDOW_S)
+
+    def _remembered_peak(self, now: float) -> float:
+        half_life_s = max(_PEAK_HALF_LIFE * self._downscale_delay_s, 1)
+        return self._peak * 0.5 ** ((now - self._peak_at) / half_life_s)
 
     def _need(self, now: float, demand: Demand) -> Decision:
         if started := sum(one.start_rate for _, one in self._demands):
@@ -143,6 +154,8 @@ class Policy:
             "queue": max(offered, demand.load) + backlog_s / clearing_s if backlog_s > 0 else 0,
             "trend": self._with_headroom(ahead, demand),
         }
+        if demand.target_ttft_s and needs["load"] > self._remembered_peak(now):
+            self._peak, self._peak_at = needs["load"], now
         cause = max(needs, key=needs.__getitem__)
         needed, figures = needs[cause], f"A load of {offered:.2f}"
         if demand.requests:

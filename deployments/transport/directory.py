@@ -15,7 +15,7 @@ from ray.util import list_named_actors
 from deployments.transport import link
 from deployments.transport.endpoint import NAMESPACE, Identity
 
-_PERIOD_S = 0.5
+_PERIOD_S = 1.0
 
 
 async def list_addresses() -> set[int]:
@@ -53,7 +53,7 @@ class Directory:
             self._identities[address] = await actor.identify.remote()
         except Exception:
             # It may have died, or be of another release. If it stays listed, it is asked again.
-            await asyncio.sleep(10 * _PERIOD_S)
+            await asyncio.sleep(5 * _PERIOD_S)
             del self._questions[address]
         else:
             self._tell()

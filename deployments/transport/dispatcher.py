@@ -159,6 +159,8 @@ class Dispatcher:
         if not self.has_capacity(request.load):
             raise QueueFull
         self._metrics.add("vllm:prompt_tokens", request.prompt_tokens)
+        if self._reporter.is_idle:
+            self._reporter.report_now()
         self._num_open += 1
         self._arrived += request.load
         self._line.add(request)
