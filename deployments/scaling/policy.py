@@ -30,8 +30,8 @@ _SPARE = 0.25
 # The share of the requests that may miss `target_ttft_s`, and its place in a normal distribution.
 _MISSED, _MISSED_SIGMAS = 0.01, 2.33
 # A burst is quicker than a start, so a promise is kept by engines that are there already. The
-# highest load is therefore remembered, and halves in so many downscale delays.
-_PEAK_HALF_LIFE = 4
+# highest need is therefore remembered, and halves in so many downscale delays.
+_PEAK_HALF_LIFE = 3
 # After so long without a report, nothing is known of the time between.
 _GAP_S = 10.0
 
@@ -101,6 +101,8 @@ class Policy:
         self._demands.add(now, demand, max(3 * self._window_s, _COST_WINDOW_S))
         need = self._need(now, demand)
         self._needs.add(now, need, max(self._upscale_delay_s, self._downscale_delay_s))
+        if demand.target_ttft_s and need.replicas > self._remembered_peak(now):
+            self._peak, self._peak_at = min(need.replicas, fleet.most), now
         if not fleet.target and need.replicas:
             return Decision(fleet.allowed(need.replicas), "wake", need.figures)
         # Serve stops trying after three failures, until the target has been back at zero.
@@ -154,8 +156,6 @@ class Policy:
             "queue": max(offered, demand.load) + backlog_s / clearing_s if backlog_s > 0 else 0,
             "trend": self._with_headroom(ahead, demand),
         }
-        if demand.target_ttft_s and needs["load"] > self._remembered_peak(now):
-            self._peak, self._peak_at = needs["load"], now
         cause = max(needs, key=needs.__getitem__)
         needed, figures = needs[cause], f"A load of {offered:.2f}"
         if demand.requests:
