@@ -72,8 +72,6 @@ def burst() -> dict[str, float]:
         return {
             "second engine at work, s": firsts[np.argmax(flowing > 2)] - began,
             "all answered, s": ends[-1] - began,
-            "the lesser engine's share": min(tokens := server.each("generated_tokens"))
-            / sum(tokens),
         }
 
 
@@ -108,11 +106,10 @@ def jump(plot: str | None = None) -> dict[str, float]:
             shutil.copy(folder / "jump.timeline.png", plot)
         requests = read_trace(trace)
 
-    # It is given the real engines' step, and the time from the decision to the new engines' mean.
+    # It is given the real engines' step, and the time from the first decision to its engines.
     asked, *_ = seconds_of(log, "Engine goes from 1")
-    start_s = (
-        np.mean([at for at in seconds_of(log, r"Engine \d+ .* is ready") if at > asked]) - asked
-    )
+    count = int(re.findall(r"Engine goes from 1 to (\d+)", log)[0])
+    start_s = np.mean(seconds_of(log, r"Engine \d+ .* is ready")[1:count]) - asked
     hardware = Hardware(SLOTS, 512, 10**5, weights_s=(lone.ended - lone.first_at) / 100)
     app = SimulatedApp(hardware, start_s, engine_max_replicas=8).run(
         lambda one: one.replay(requests)

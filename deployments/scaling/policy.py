@@ -142,18 +142,19 @@ class Policy:
             self._cost_s = sum(one.load for _, one in self._demands) / started or self._cost_s
         recent = self._demands.between(now - self._window_s, now)
         offered = fmean(map(self._offered, recent))
-        backlog_s = 0.0
+        full, to_clear = min(demand.load, len(demand.loads)), 0.0
         if queueing := list(takewhile(lambda one: one.waiting, reversed(recent))):
             # The queue's first report may have a crowd that came all at once, and will not again.
-            offered = median_low(list(map(self._offered, queueing[:-1])) or [demand.load])
+            rates = [one.arrival_rate for one in queueing[:-1]]
+            offered = median_low(rates) * self._cost_s if rates else full
             wait_s = self.start_s - (0 if self._asked_at is None else now - self._asked_at)
-            backlog_s = demand.waiting * self._cost_s + (offered - demand.load) * max(wait_s, 0)
-            backlog_s -= demand.load * _TOLERATED_WAIT_S
+            growth_s = (offered - full) * max(wait_s, 0)
+            backlog_s = demand.waiting * self._cost_s + growth_s - full * _TOLERATED_WAIT_S
+            to_clear = max(offered, full) + max(backlog_s, 0) / max(self.start_s, _CLEARING_S)
         ahead = offered + self._growth(now) * self.start_s
-        clearing_s = max(self.start_s, _CLEARING_S)
         needs: dict[Cause, float] = {
             "load": self._with_headroom(offered, demand),
-            "queue": max(offered, demand.load) + backlog_s / clearing_s if backlog_s > 0 else 0,
+            "queue": to_clear,
             "trend": self._with_headroom(ahead, demand),
         }
         cause = max(needs, key=needs.__getitem__)
