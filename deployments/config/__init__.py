@@ -209,7 +209,7 @@ class Config(HttpLimits, StoreConfig, ModelConfig):
     @classmethod
     def _not_under_the_fewest(cls, most: int | None, info: ValidationInfo) -> int | None:
         fewest_key = str(info.field_name).replace("_max", "")
-        if most is None and info.data.get(fewest_key) == 0:
+        if most is None and fewest_key == "engine_replicas" and info.data.get(fewest_key) == 0:
             raise ValueError(f"must be given when {fewest_key} is 0")
         if most is not None and most < (info.data.get(fewest_key) or 1):
             raise ValueError(f"must be at least {fewest_key}, and at least 1")

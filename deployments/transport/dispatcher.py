@@ -18,7 +18,7 @@ import numpy as np
 from deployments.config import Config
 from deployments.log import log
 from deployments.metrics.demand import Demand
-from deployments.metrics.ledger import Answer, Loss, Trouble
+from deployments.metrics.ledger import Answer, Loss
 from deployments.metrics.reporter import Reporter
 from deployments.transport.directory import Directory
 from deployments.transport.embedding import InFlightEmbedding
@@ -29,12 +29,12 @@ from deployments.transport.failures import (
     QueueFull,
     RetriesExhausted,
     Stuck,
-    Unavailable,
 )
 from deployments.transport.generation import InFlightGeneration
 from deployments.transport.in_flight import Assignment, InFlightRequest
 from deployments.transport.line import Line
 from deployments.transport.replica_set import ReplicaLink, ReplicaSet
+from deployments.transport.waiters import Waiters
 from engine.messages import VectorBatch
 from engine.snapshot import EngineCapacity
 from postprocess.messages import Delta, FinishReason
@@ -84,8 +84,7 @@ class Dispatcher:
         # These requests have had no actors since these times.
         self._stranded: dict[InFlightRequest[Any], float] = {}
         self._on_trial: InFlightRequest[Any] | None = None
-        self._awaiting_readiness: dict[asyncio.Future[None], None] = {}
-        self._trouble: Trouble | None = None
+        self._waiters = Waiters()
         # The requests that are open. Then, since the last report: those that have ended, and the
         # sequences that have come and that have had their first output.
         self._num_open = self._ended = self._arrived = self._started = 0
@@ -120,20 +119,14 @@ class Dispatcher:
     async def wait_until_ready(self) -> None:
         """If the model has no engine, this wakes one."""
         while not self.ready:
-            if not self._awaiting_readiness:
+            if not self._waiters:
                 self._reporter.report_now()
-            self._awaiting_readiness[news := asyncio.get_running_loop().create_future()] = None
-            try:
-                await asyncio.wait_for(news, self.config.recovery_timeout_s)
-            except TimeoutError:
-                raise self._unavailable() from None
-            finally:
-                del self._awaiting_readiness[news]
+            await self._waiters.wait(self.config.recovery_timeout_s)
 
     def has_capacity(self, sequences: int = 1) -> bool:
         """Whether there is room for a request of this size, as `Backlog.ahead_of` counts."""
         in_line = self._line.backlog.ahead_of(sequences)
-        most = self.config.max_open_choices - len(self._awaiting_readiness)
+        most = self.config.max_open_choices - len(self._waiters)
         # The first test spares it a sum over all the engines.
         if self._num_open * sequences >= most and (
             self._engines.own_load_ahead_of(sequences) + in_line + len(self._stranded) >= most
@@ -192,7 +185,7 @@ class Dispatcher:
             engine.capacity for engine in self._engines.accepting() if engine.capacity
         ]:
             self.capacity = EngineCapacity(*map(min, zip(*capacities, strict=True)))
-        self._end_waits()
+        self._waiters.release()
         if report.draining and self._last_ready_at - replica.open_until > self.config.drain_s:
             for request in self._placed_on(replica):
                 self._strand(request, "drain", "Its replica is being removed.")
@@ -216,7 +209,7 @@ class Dispatcher:
         config, model, now = self.config, self.config.model_names[0], time.monotonic()
         # A report that is sent early would make a high rate of a single request.
         seconds = max(now - self._reported_at, 1)
-        waiting = self._line.backlog.sequences + len(self._awaiting_readiness)
+        waiting = self._line.backlog.sequences + len(self._waiters)
         self._metrics.set("vllm:num_requests_waiting", waiting)
         demands = {
             self._engines.name: Demand(
@@ -224,7 +217,7 @@ class Dispatcher:
                 loads=self._engines.take_loads(),
                 target_load=config.engine_target_load,
                 target_ttft_s=config.target_ttft_s,
-                requests=self._num_open + self._ended + len(self._awaiting_readiness),
+                requests=self._num_open + self._ended + len(self._waiters),
                 waiting=waiting,
                 can_sleep=not config.engine_replicas,
                 arrival_rate=self._arrived / seconds,
@@ -243,21 +236,8 @@ class Dispatcher:
         return demands
 
     def _hear_of_trouble(self, answer: Answer) -> None:
-        """Where an engine has died, requests wait out a failed start, since Serve tries again."""
-        before, self._trouble = self._trouble, answer.troubles.get(self._engines.name)
-        has_failed = self._trouble and self._trouble.failed_at and self._trouble != before
-        if has_failed and not self.config.engine_replicas and not self._engines.accepting():
-            self._end_waits(has_failed=True)
-
-    def _end_waits(self, has_failed: bool = False) -> None:
-        for news in self._awaiting_readiness:
-            if not news.done():
-                news.set_exception(self._unavailable()) if has_failed else news.set_result(None)
-
-    def _unavailable(self) -> Unavailable:
-        if (trouble := self._trouble) and trouble.failed_at:
-            return Unavailable(f"The engine cannot start: {trouble.cause}")
-        return Unavailable(trouble.cause if trouble else None)
+        is_waking = not (self.config.engine_replicas or self._engines.accepting())
+        self._waiters.hear(answer.troubles.get(self._engines.name), is_waking)
 
     def _note_output(self, request: InFlightRequest[Any]) -> None:
         if not request.has_started:
@@ -460,7 +440,7 @@ class Dispatcher:
             deadline = time.monotonic() - self.config.recovery_timeout_s
             for request in (*self._stranded, *self._line) if self._last_ready_at < deadline else ():
                 if request.waiting_since < deadline:
-                    self._fail(request, self._unavailable())
+                    self._fail(request, self._waiters.unavailable())
 
 
 def _is_suspect(request: InFlightRequest[Any]) -> bool:

@@ -140,3 +140,11 @@ def test_the_launcher_and_kuberay_set_what_the_serve_config_does():
 def test_a_maximum_under_the_minimum_is_refused_by_name():
     with pytest.raises(StartupError, match=r"engine_max_replicas: .* at least engine_replicas"):
         Config.parse({"model": "m", "engine_replicas": 3, "engine_max_replicas": 2})
+
+
+def test_scaling_to_zero_needs_a_maximum():
+    for most in {}, {"engine_max_replicas": 0}:
+        with pytest.raises(StartupError, match=r"engine_max_replicas: .* engine_replicas"):
+            Config.parse({"model": "m", "engine_replicas": 0} | most)
+    settings = {"engine_replicas": 0, "engine_max_replicas": 1, "prefill_max_replicas": None}
+    assert Config.parse({"model": "m"} | settings).sizing("Engine")[:2] == (0, 1)

@@ -111,6 +111,19 @@ def test_scaling_down_cuts_no_stream_and_leaves_the_engine_that_is_needed(server
     assert tokens == small_model.greedy([5, 6], 600)
 
 
+def test_an_engine_waits_for_a_pool_that_stalls_and_no_token_is_lost(server, small_model):
+    paced.set_shortest_step(server, 0.002)
+    [pool] = server.descendants("ray::PostprocessActor")
+    chunks = [next(stream := server.complete([5, 6], 600, stream=True))]
+    pool.suspend()
+    try:
+        wait_until(lambda: server.metric("rayloom:engine_paused_seconds_total") > 0.1, 12)
+    finally:
+        pool.resume()
+    tokens = [token for chunk in (*chunks, *stream) for token in chunk.choices[0].token_ids]
+    assert tokens == small_model.greedy([5, 6], 600)
+
+
 @pytest.mark.long
 def test_an_idle_model_makes_room_for_one_that_wakes(small_model):
     with Server() as server:
