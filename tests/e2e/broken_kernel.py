@@ -1,18 +1,13 @@
 """Run at the start of a test server's processes, this gives its engine a wrong Triton kernel.
 
-Without a GPU, the engine is also made to choose its kernels as on one, and to interpret them.
+Without a GPU, the engine is also made to choose its kernels as on one. The test has it
+interpret them.
 """
 
-import os
 import sys
 
 
 def install():
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
-
     from engine.execution.startup import runner
     from engine.kernels.gpu import layers
     from engine.kernels.reference.backend import TorchKernels
