@@ -123,7 +123,7 @@ class ModelConfig(ModelLimits, PreprocessConfig, EngineReplicaConfig):
         0.8, gt=0, description="How full autoscaling aims to keep an engine."
     )
     target_ttft_s: float | None = Field(
-        None, gt=0, description="In place of that, scale for 99% of first tokens within this."
+        None, gt=0, description="In place of that, scale for 99 of 100 first tokens within this."
     )
     upscale_delay_s: float = Field(
         1, ge=0, description="How long load must stay high before replicas are added."

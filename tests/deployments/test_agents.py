@@ -311,7 +311,7 @@ def test_a_chat_with_images_is_parsed_once(tiny_vision_models, monkeypatch, path
                 actors.dispatcher.capacity = None
             request = asyncio.create_task(call_app(api, path, body))
             if trouble == "no engine yet":
-                while not actors.dispatcher._num_awaiting_readiness:
+                while not actors.dispatcher._waiters:
                     await actors.step()
                 await actors.start_engine()
             return await request
