@@ -21,7 +21,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from engine.config import EngineConfig
 from engine.core import Engine
-from engine.kernels.gpu.attention.flash import TileChoice
+from engine.kernels.gpu import tuning
 from engine.kernels.reference import verification
 from engine.models.checkpoints.weights import ShapesOnly
 from engine.sharding.ranks import ALONE, NcclGroup
@@ -214,9 +214,14 @@ def _verify_without_values(kernel, backend, workload):
     return verification.Verdict(True, "was launched")
 
 
+def _first_that_works(job, candidates, trial):
+    """In place of timing them all, which would take most of the time and tell nothing."""
+    return next((one for one in candidates if tuning.judged(one, trial)), None)
+
+
 @contextmanager
 def meta_card(compile_kernel=None, **options):
-    """`compile_kernel` gets each launch too. Only with it are tiles tuned."""
+    """`compile_kernel` gets each launch too."""
     card, empty, equal = MetaCard(**options), torch.empty, torch.equal
     cudart = SimpleNamespace(cudaHostRegister=card.register, cudaHostUnregister=card.registered.pop)
 
@@ -233,6 +238,8 @@ def meta_card(compile_kernel=None, **options):
     stand_ins = {
         "engine.execution.startup.runner.choose_device": lambda _: META,
         "engine.execution.startup.kernels.verify_kernel": _verify_without_values,
+        "engine.kernels.gpu.attention.tuning.verify_kernel": _verify_without_values,
+        "engine.kernels.gpu.tuning.fastest": _first_that_works,
         "engine.execution.graphs.capture": card.capture,
         "engine.execution.outputs.pending.Milestone.is_reached": lambda _: False,
         "engine.models.loading.open_weights": lambda *_: ShapesOnly(),
@@ -258,7 +265,6 @@ def meta_card(compile_kernel=None, **options):
     }
     if compile_kernel is None:
         stand_ins["torch.cuda.get_device_capability"] = lambda: (9, 0)
-        stand_ins["engine.kernels.gpu.attention.tuning.choose_tiles"] = lambda _: TileChoice()
     with ExitStack() as patches:
         for name, stand_in in stand_ins.items():
             patches.enter_context(patch(name, stand_in))

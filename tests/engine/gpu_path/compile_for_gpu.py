@@ -17,7 +17,6 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 from triton.runtime.errors import OutOfResources
 
-from engine.kernels.gpu.attention import tuning
 from harness.engine.meta_card import meta_card
 from harness.models.adapters import save_zero_adapter
 from harness.models.shapes import save_config
@@ -36,14 +35,6 @@ class Compiler:
         if kernel.metadata.shared > self._shared_bytes:
             raise OutOfResources(kernel.metadata.shared, self._shared_bytes, "shared memory")
         self.kernels[kernel.hash] = kernel
-
-
-def first_that_fits(tiles, milliseconds):
-    """In place of timing them all, which would take most of the time and tell nothing."""
-    for tile in tiles:
-        if (fitting := _fastest((tile,), milliseconds)) == tile:
-            return fitting
-    return tuning.SMALLEST_TILE
 
 
 def rehearse(case, compiler):
@@ -82,13 +73,6 @@ if __name__ == "__main__":
             get_current_stream=lambda _: 0,
         )
     )
-    _fastest, tuning._fastest = tuning._fastest, first_that_fits
-    tuning.time_launch = lambda launch: launch() is None
-    # Never a stored choice, so that each run compiles what it then reports.
-    tuning.get_cache_manager = lambda _: SimpleNamespace(
-        get_file=lambda _: None, put=lambda *_, **__: None
-    )
-    torch.cuda.get_device_name = str
     torch.cuda.get_device_capability = lambda: divmod(capability, 10)
     compiler = Compiler(shared_kib * 1024)
     for case in sys.argv[3:]:

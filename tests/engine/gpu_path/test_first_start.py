@@ -15,8 +15,10 @@ from engine.config import EngineConfig, StartupError
 from engine.execution.startup.device import choose_device, choose_dtype
 from engine.execution.startup.kernels import load_triton
 from engine.execution.startup.observing import observe
-from engine.kernels.gpu.attention import tuning
-from engine.kernels.gpu.attention.flash import TileChoice
+from engine.kernels.gpu import tuning
+from engine.kernels.gpu.attention import tuning as attention_tuning
+from engine.kernels.gpu.attention.flash import PagedAttention, Tile, TileChoice
+from engine.kernels.reference.backend import TorchKernels
 from engine.models.checkpoints.weights import ShapesOnly
 from harness.engine.driving import start
 from harness.engine.meta_card import GIB, meta_card
@@ -144,23 +146,34 @@ def test_the_engine_goes_on_after_a_failed_capture(tmp_path, monkeypatch, caplog
     assert "CUDA graphs cannot be captured: CUDA said no" in caplog.text
 
 
-def test_the_fastest_tiles_that_fit_are_chosen_once(tiny_llama, tmp_path, monkeypatch):
-    runner, timed = start(tiny_llama.name).executor.runner, []
-    too_large = tuning.ROW_TILES[0]
-    fastest = TileChoice(tuning.ROW_TILES[2], tuning.BLOCK_TILES[1])
+def test_the_fastest_tiles_that_are_right_are_chosen_once(tiny_llama, tmp_path, monkeypatch):
+    runner, launched, timed = start(tiny_llama.name).executor.runner, [], []
+    too_large, failing, wrong, slow, fast = (Tile(16, 128, 4, stages) for stages in range(1, 6))
 
-    def milliseconds(launch):
-        timed.append(tile := launch.func._tiles.row_tasks)
+    def attend(self, queries, *_):
+        launched.append(tile := self._tiles.row_tasks)
         if tile == too_large:
             raise OutOfResources(98304, 65536, "shared memory")
-        return 1.0 if tile in fastest else 2.0
+        if tile == failing:
+            raise RuntimeError("PassManager::run failed")
+        reference = TorchKernels(queries.device, queries.dtype)
+        attend = reference.paged_attention(self._layout, *workload.cache.heads)
+        return attend(queries, *_) + (tile == wrong)
+
+    def milliseconds(launch):
+        launch()
+        timed.append(launched[-1])
+        return {wrong: 1.0, fast: 2.0}.get(launched[-1], 3.0)
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(PagedAttention, "__call__", attend)
     monkeypatch.setattr(tuning, "time_launch", milliseconds)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 9))
-    monkeypatch.setattr(tuning, "_DECODE_BYTES", 1)
+    monkeypatch.setattr(attention_tuning, "ROW_TILES", (too_large, failing, wrong, slow, fast))
+    monkeypatch.setattr(attention_tuning, "BLOCK_TILES", (slow,))
+    monkeypatch.setattr(attention_tuning, "_DECODE_BYTES", 1)
     workload = observe(runner.model, runner.kernels, 16)
     for card, rounds in (("one card", 1), ("one card", 1), ("another", 2)):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda card=card: card)
-        assert tuning.choose_tiles(workload) == fastest
-        assert timed == [*tuning.ROW_TILES, *tuning.BLOCK_TILES] * rounds
+        assert attention_tuning.choose_tiles(workload) == TileChoice(fast, slow)
+        assert timed == [slow, fast, fast] * rounds

@@ -1,22 +1,17 @@
-"""Times a few tiles for attention on the card itself, and remembers the fastest.
+"""The tiles that attention may use, and the steps that they are timed on."""
 
-The choice is kept in Triton's cache, so only the first start with a model's shapes pays for it.
-"""
-
-import inspect
-import json
-from collections.abc import Callable
-from functools import partial
-from hashlib import sha256
+from functools import cache, partial
 
 import torch
-import triton
-from triton.runtime.cache import get_cache_manager
-from triton.runtime.errors import OutOfResources
+from torch import Tensor
 
-from engine.kernels.gpu.attention import flash
+from engine.kernels.gpu import tuning
 from engine.kernels.gpu.attention.flash import PagedAttention, Tile, TileChoice
+from engine.kernels.interface import BatchLayout
+from engine.kernels.reference.backend import TorchKernels
+from engine.kernels.reference.verification import Verdict, verify_kernel
 from engine.kernels.reference.workload import KernelWorkload
+from engine.kv_cache import LayerCache
 
 # A tile that needs more shared memory than the card has is passed over.
 ROW_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 5), Tile(16, 32, 2, 3), Tile(16, 32, 4, 5))
@@ -26,64 +21,45 @@ PRE_AMPERE_TILES = (Tile(16, 32, 4, 1),)
 # This one is used if none of those fits, as with large heads on a small card.
 SMALLEST_TILE = Tile(16, 16, 4, 1)
 
-_FILE = "tiles.json"
 _CONTEXT = 512
 # Several times a GPU's own cache, so that decoding reads from memory, as it does in a real step.
 _DECODE_BYTES = 256 * 2**20
 
 
 def choose_tiles(workload: KernelWorkload) -> TileChoice:
-    cache, format = workload.cache, workload.block_format
     is_recent = torch.cuda.get_device_capability() >= (8, 0)
-    row_tiles = ROW_TILES if is_recent else PRE_AMPERE_TILES
-    block_tiles = BLOCK_TILES if is_recent else PRE_AMPERE_TILES
-    question = (
-        (torch.cuda.get_device_name(), triton.__version__, inspect.getsource(flash)),
-        (cache.heads, cache.head_dim, format.block_size, format.dtype, workload.attention_specs),
-        (row_tiles, block_tiles),
-    )
-    stored = get_cache_manager(sha256(repr(question).encode()).hexdigest())
-    if path := stored.get_file(_FILE):
-        with open(path) as file:
-            return TileChoice(*(Tile(*numbers) for numbers in json.load(file)))
-
-    context_bytes = sum(cache.sizes(format)) // format.block_size * _CONTEXT
+    row_tiles, block_tiles = (ROW_TILES, BLOCK_TILES) if is_recent else (PRE_AMPERE_TILES,) * 2
+    format = workload.block_format
+    context_bytes = sum(workload.cache.sizes(format)) // format.block_size * _CONTEXT
     decodes = [_CONTEXT - 1] * min(max(_DECODE_BYTES // context_bytes, 8), 512)
-    choice = TileChoice(
-        row_tasks=_fastest(row_tiles, _timer(workload, decodes, [])),
-        block_tasks=_fastest(block_tiles, _timer(workload, [], [range(_CONTEXT)] * 8)),
-    )
-    stored.put(json.dumps(choice), _FILE, binary=False)
-    return choice
+    # A trial has tasks of both kinds, so each kind is tried beside a tile that is known to fit.
+    choice = TileChoice(SMALLEST_TILE, SMALLEST_TILE)
+    choices = [choice._replace(row_tasks=tile) for tile in row_tiles]
+    choice = _fastest(workload, choices, decodes, []) or choice
+    choices = [choice._replace(block_tasks=tile) for tile in block_tiles]
+    return _fastest(workload, choices, [], [range(_CONTEXT)] * 8) or choice
 
 
-def time_launch(launch: Callable[[], object]) -> float:
-    """It is timed in a graph, since Python takes longer to launch a small kernel than it runs."""
-    launch()
-    torch.cuda.synchronize()  # Triton times on a stream that would not wait for the inputs.
-    return triton.testing.do_bench_cudagraph(launch, rep=2, return_mode="median")
+def _fastest(
+    workload: KernelWorkload, choices: list[TileChoice], decodes: list[int], chunks: list[range]
+) -> TileChoice | None:
+    spec, format = workload.cache, workload.block_format
 
+    @cache
+    def timed_step() -> tuple[BatchLayout, Tensor, LayerCache]:
+        layout, num_blocks = workload.layout(decodes, chunks)
+        queries = workload.random(len(layout.slots), spec.num_heads, spec.head_dim)
+        return layout, queries, workload.random_cache(num_blocks, transposed_keys=False).layers[0]
 
-def _timer(
-    workload: KernelWorkload, decodes: list[int], chunks: list[range]
-) -> Callable[[Tile], float]:
-    layout, num_blocks = workload.layout(decodes, chunks)
-    cache = workload.random_cache(num_blocks, transposed_keys=False).layers[0]
-    queries = workload.random(len(layout.slots), workload.cache.num_heads, workload.cache.head_dim)
+    def trial(tiles: TileChoice) -> tuple[Verdict, tuning.Launch]:
+        kernels = TorchKernels(workload.device, workload.dtype, format.dtype)
+        kernels.paged_attention = partial(PagedAttention, tiles=tiles)
+        layout, *inputs = timed_step()
+        attend = partial(kernels.paged_attention(layout, *spec.heads), *inputs)
+        return (
+            verify_kernel("paged_attention", kernels, workload),
+            lambda: [attend(one, workload.sinks) for one in workload.attention_specs],
+        )
 
-    def milliseconds(tile: Tile) -> float:
-        attend = PagedAttention(layout, *workload.cache.heads, TileChoice(tile, tile))
-        specs, sinks = workload.attention_specs, workload.sinks
-        return sum(time_launch(partial(attend, queries, cache, spec, sinks)) for spec in specs)
-
-    return milliseconds
-
-
-def _fastest(tiles: tuple[Tile, ...], milliseconds: Callable[[Tile], float]) -> Tile:
-    times = {}
-    for tile in tiles:
-        try:
-            times[tile] = milliseconds(tile)
-        except OutOfResources:
-            continue
-    return min(times, key=times.__getitem__, default=SMALLEST_TILE)
+    job = spec, format, workload.dtype, workload.attention_specs, workload.sinks is None
+    return tuning.fastest(job, choices, trial)
