@@ -1,6 +1,7 @@
 """A start on an unfamiliar machine works, or says why not."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -147,7 +148,7 @@ def test_the_engine_goes_on_after_a_failed_capture(tmp_path, monkeypatch, caplog
 
 
 def test_the_fastest_tiles_that_are_right_are_chosen_once(tiny_llama, tmp_path, monkeypatch):
-    runner, launched, timed = start(tiny_llama.name).executor.runner, [], []
+    runner, launched, timed = start(tiny_llama.name, dtype="bfloat16").executor.runner, [], []
     too_large, failing, wrong, slow, fast = (Tile(16, 128, 4, stages) for stages in range(1, 6))
 
     def attend(self, queries, *_):
@@ -172,7 +173,7 @@ def test_the_fastest_tiles_that_are_right_are_chosen_once(tiny_llama, tmp_path, 
     monkeypatch.setattr(attention_tuning, "ROW_TILES", (too_large, failing, wrong, slow, fast))
     monkeypatch.setattr(attention_tuning, "BLOCK_TILES", (slow,))
     monkeypatch.setattr(attention_tuning, "_DECODE_BYTES", 1)
-    workload = observe(runner.model, runner.kernels, 16)
+    workload = replace(observe(runner.model, runner.kernels, 16), dtype=torch.bfloat16)
     for card, rounds in (("one card", 1), ("one card", 1), ("another", 2)):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda card=card: card)
         assert attention_tuning.choose_tiles(workload) == TileChoice(fast, slow)

@@ -90,12 +90,28 @@ def attend(
             live = row_in_task < tl.load(task + _NUM_ROWS)
             newest = tl.load(last_visible + rows, live, other=0).to(tl.int32)
             end = tl.minimum(end, tl.max(newest) + 1)
+        first_position = tl.load(positions + first_row).to(tl.int32)
+        # Every row sees all the keys of the middle, which is whole tiles. Only edges need masks.
+        middle = begin
         if WINDOW:
             oldest = tl.load(positions + rows, live, other=0).to(tl.int32) - WINDOW + 1
-            begin = tl.maximum(begin, tl.load(positions + first_row).to(tl.int32) - WINDOW + 1)
+            begin = tl.maximum(begin, first_position - WINDOW + 1)
+            middle = begin + tl.cdiv(tl.maximum(tl.max(oldest) - begin, 0), KEYS) * KEYS
+        middle_keys = tl.maximum(tl.minimum(end, first_position + 1) - middle, 0) // KEYS * KEYS
+        if KIND == _ROW_TASKS:
+            # These wait for memory and not for arithmetic, and a second loop would wait again.
+            middle_keys = 0
+
         inside = live[:, None] & (dims < HEAD_DIM)
         cells = (rows * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dims
         q = tl.load(queries + cells, inside, other=0.0)
+        scales = tl.full([QUERIES], scale, tl.float32)
+        if key_cache.dtype.element_ty == tl.uint8 and q.dtype == tl.bfloat16:
+            # FP8 converts only to float16 in one step, so the queries are brought into its range.
+            sizes = tl.maximum(tl.max(tl.abs(q.to(tl.float32)), axis=1), 1e-20)
+            factors, scales = (q / sizes[:, None]).to(tl.float16), scales * sizes
+        else:
+            factors = q
 
         peak = tl.full([QUERIES], _LOWEST_PEAK, tl.float32)
         total = tl.zeros([QUERIES], tl.float32)
@@ -105,37 +121,43 @@ def attend(
             is_first = tl.load(task + _PART) == 0
             peak = tl.where(is_first, tl.load(sinks + head) * _LOG2_E, peak)
             total = tl.where(is_first, 1.0, total)
-        for start in range(begin, end, KEYS):
-            keys = start + tl.arange(0, KEYS)
-            # Unsigned, so that the division by the block size is one shift.
-            places = keys.to(tl.uint32)
-            block = tl.load(blocks + places // BLOCK_SIZE, keys < end, other=0).to(tl.int64)
-            stored = (block * BLOCK_STRIDE + (places % BLOCK_SIZE).to(tl.int32) * HEAD_DIM)[:, None]
-            present = (keys < end)[:, None] & (dims < HEAD_DIM)
-            k = tl.load(key_head + stored + dims, present, other=0)
-            v = tl.load(value_head + stored + dims, present, other=0)
-            if key_cache.dtype.element_ty == tl.uint8:
-                k, v = from_fp8(k).to(q.dtype), from_fp8(v).to(q.dtype)
+        for AT_EDGE in tl.static_range(1 if KIND == _ROW_TASKS else 0, 2):
+            low, high = (begin, end - middle_keys) if AT_EDGE else (middle, middle + middle_keys)
+            for start in range(low, high, KEYS):
+                keys = start + tl.arange(0, KEYS)
+                present = tl.full([KEYS], True, tl.int1)
+                if AT_EDGE:
+                    keys += tl.where(start < middle, 0, middle_keys)
+                    present = keys < end
+                # Unsigned, so that the division by the block size is one shift.
+                places = keys.to(tl.uint32)
+                block = tl.load(blocks + places // BLOCK_SIZE, present, other=0).to(tl.int64)
+                stored = block * BLOCK_STRIDE + (places % BLOCK_SIZE).to(tl.int32) * HEAD_DIM
+                wanted = present[:, None] & (dims < HEAD_DIM)
+                k = tl.load(key_head + stored[:, None] + dims, wanted, other=0)
+                v = tl.load(value_head + stored[:, None] + dims, wanted, other=0)
+                if key_cache.dtype.element_ty == tl.uint8:
+                    k, v = from_fp8(k).to(factors.dtype), from_fp8(v).to(factors.dtype)
 
-            if KIND == _ROW_TASKS:
-                visible = keys[None, :] < end
-            else:
-                visible = keys[None, :] <= tl.minimum(newest, end - 1)[:, None]
-                if WINDOW:
-                    visible &= keys[None, :] >= oldest[:, None]
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            if SOFTCAP > 0:
-                scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
-            else:
-                scores *= scale * _LOG2_E
-            scores = tl.where(visible, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-            weights = tl.exp2(scores - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            total = total * decay + tl.sum(weights, axis=1)
-            weighted *= decay[:, None]
-            weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
-            peak = new_peak
+                scores, to_log2 = tl.dot(factors, tl.trans(k), input_precision="ieee"), scales
+                if SOFTCAP > 0:
+                    scores = 2 * tl.sigmoid(scores * (scales * (2 / SOFTCAP))[:, None]) - 1
+                    to_log2 = tl.full([QUERIES], SOFTCAP, tl.float32)
+                to_log2 *= _LOG2_E
+                if AT_EDGE:
+                    visible = present[None, :]
+                    if KIND != _ROW_TASKS:
+                        visible = keys[None, :] <= tl.minimum(newest, end - 1)[:, None]
+                        if WINDOW:
+                            visible &= keys[None, :] >= oldest[:, None]
+                    scores = tl.where(visible, scores, float("-inf"))
+                new_peak = tl.maximum(peak, tl.max(scores, axis=1) * to_log2)
+                weights = tl.exp2(scores * to_log2[:, None] - new_peak[:, None])
+                decay = tl.exp2(peak - new_peak)
+                total = total * decay + tl.sum(weights, axis=1)
+                weighted *= decay[:, None]
+                weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
+                peak = new_peak
 
         total = tl.where(total > 0, total, 1.0)
         weighted /= total[:, None]

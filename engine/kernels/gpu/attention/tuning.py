@@ -16,8 +16,8 @@ from engine.kv_cache import LayerCache
 # A tile that needs more shared memory than the card has is passed over.
 ROW_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 5), Tile(16, 32, 2, 3), Tile(16, 32, 4, 5))
 BLOCK_TILES = (Tile(128, 64, 8, 3), Tile(128, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 2))
-# Before Ampere, Triton multiplies without tensor cores, and takes minutes to compile large tiles.
-PRE_AMPERE_TILES = (Tile(16, 32, 4, 1),)
+# In float32 or before Ampere, Triton uses no tensor cores, and takes minutes over large tiles.
+PLAIN_TILES = (Tile(16, 32, 4, 1),)
 # This one is used if none of those fits, as with large heads on a small card.
 SMALLEST_TILE = Tile(16, 16, 4, 1)
 
@@ -27,8 +27,8 @@ _DECODE_BYTES = 256 * 2**20
 
 
 def choose_tiles(workload: KernelWorkload) -> TileChoice:
-    is_recent = torch.cuda.get_device_capability() >= (8, 0)
-    row_tiles, block_tiles = (ROW_TILES, BLOCK_TILES) if is_recent else (PRE_AMPERE_TILES,) * 2
+    is_plain = workload.dtype == torch.float32 or torch.cuda.get_device_capability() < (8, 0)
+    row_tiles, block_tiles = (PLAIN_TILES, PLAIN_TILES) if is_plain else (ROW_TILES, BLOCK_TILES)
     format = workload.block_format
     context_bytes = sum(workload.cache.sizes(format)) // format.block_size * _CONTEXT
     decodes = [_CONTEXT - 1] * min(max(_DECODE_BYTES // context_bytes, 8), 512)
