@@ -16,7 +16,7 @@ if not torch.cuda.is_available():
     if find_spec("triton"):
         from tests import interpreter
 
-        interpreter.speed_up()
+        interpreter.install()
 
 from harness.models import text, vision
 from tests import families

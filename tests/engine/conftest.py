@@ -1,6 +1,8 @@
 import logging
+from contextlib import nullcontext
 
 import pytest
+import torch
 
 from engine.execution.outputs.pending import PendingResult
 from engine.kernels.reference.backend import TorchKernels
@@ -24,9 +26,17 @@ def engine_of(request, tiny_llama, monkeypatch):
 
 
 @pytest.fixture
-def like_a_gpu(monkeypatch):
+def card(request):
+    """The interpreter stands in for sm_90, or for the capability that a test gives indirectly."""
+    interpreter = pytest.importorskip("tests.interpreter")
+    capability = getattr(request, "param", 90)
+    with nullcontext() if torch.cuda.is_available() else interpreter.as_card(capability):
+        yield
+
+
+@pytest.fixture
+def like_a_gpu(card, monkeypatch):
     """Engines on the CPU choose their kernels as a GPU's do, and interpret those of Triton."""
-    pytest.importorskip("triton")
     monkeypatch.setattr("engine.execution.startup.runner.first_kernels", TorchKernels)
 
 

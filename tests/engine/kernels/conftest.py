@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -83,31 +84,36 @@ _CPU_BACKENDS = [
     "wide-float32",
     "wide-bfloat16",
 ]
-# Triton's interpreter gets bf16 wrong, so that runs only on a GPU.
-_needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 _TRITON_BACKENDS = [
-    pytest.param("triton-float32", marks=pytest.mark.gpu),
-    pytest.param("triton-float16", marks=pytest.mark.gpu),
-    pytest.param("triton-bfloat16", marks=[pytest.mark.gpu, _needs_gpu]),
+    pytest.param(f"triton-{dtype}", marks=pytest.mark.gpu)
+    for dtype in ("float32", "float16", "bfloat16")
 ]
 _REFERENCE_BACKENDS = [
     pytest.param(f"reference-{dtype}", marks=pytest.mark.gpu) for dtype in ("float32", "bfloat16")
 ]
 
 
+def _in_use(name):
+    torch.manual_seed(0)
+    card = nullcontext()
+    if name.startswith("triton") and not HAS_GPU:
+        # One dtype runs as on a card without FP8, so that both kinds of conversion are tested.
+        capability = 80 if name == "triton-float16" else 90
+        card = pytest.importorskip("tests.interpreter").as_card(capability)
+    with card:
+        yield _backend(name)
+
+
 @pytest.fixture(params=_CPU_BACKENDS + _TRITON_BACKENDS + _REFERENCE_BACKENDS)
 def backend(request):
-    torch.manual_seed(0)
-    return _backend(request.param)
+    yield from _in_use(request.param)
 
 
 @pytest.fixture(params=[_TRITON_BACKENDS[0], _TRITON_BACKENDS[2]])
 def triton_backend(request):
-    torch.manual_seed(0)
-    return _backend(request.param)
+    yield from _in_use(request.param)
 
 
 @pytest.fixture(params=_CPU_BACKENDS)
 def cpu_backend(request):
-    torch.manual_seed(0)
-    return _backend(request.param)
+    yield from _in_use(request.param)
