@@ -57,7 +57,7 @@ def _aligned(size: int) -> int:
 
 class _GraphsBySize:
     def __init__(self, work: Callable[[int], None], sizes: list[int], memory: Any) -> None:
-        self._sizes = sizes
+        self.sizes = sizes
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         # Largest first, so that the smaller graphs fit in the memory that it has reserved.
         for size in Progress(sizes[::-1], desc=f"Capturing {len(sizes)} CUDA graphs"):
@@ -66,7 +66,7 @@ class _GraphsBySize:
         self.memory = memory
 
     def size_for(self, rows: int) -> int:
-        return self._sizes[bisect_left(self._sizes, rows)]
+        return self.sizes[bisect_left(self.sizes, rows)]
 
     def replay(self, size: int) -> None:
         self._graphs[size].replay()
@@ -119,11 +119,11 @@ class StepGraphs:
         # A capture runs its work once. With inputs of zero that has no tasks, and writes only to
         # the scratch block and to what slot 0 will be given anew.
         mixed_sizes = _sizes(self.max_rows, _MIXED_SPACING)
-        self._mixed = _GraphsBySize(partial(self._run_forward, True), mixed_sizes, None)
-        decode_sizes, memory = _sizes(max_decodes, _DECODE_SPACING), self._mixed.memory
-        self._decode = _GraphsBySize(partial(self._run_forward, False), decode_sizes, memory)
+        self.mixed = _GraphsBySize(partial(self._run_forward, True), mixed_sizes, None)
+        decode_sizes, memory = _sizes(max_decodes, _DECODE_SPACING), self.mixed.memory
+        self.decode = _GraphsBySize(partial(self._run_forward, False), decode_sizes, memory)
         sample_sizes = _sizes(limits.max_samples, _DECODE_SPACING)
-        self._sampling = [
+        self.sampling = [
             _GraphsBySize(partial(self._run_sample, one), sample_sizes, memory) for one in samples
         ]
 
@@ -133,7 +133,7 @@ class StepGraphs:
         """Each row's hidden state, and then padding. Valid until the next replay."""
         table, counts = tasks
         only_decodes = not counts.block_tasks and len(slots) <= self._max_decodes
-        graphs = self._decode if only_decodes else self._mixed
+        graphs = self.decode if only_decodes else self.mixed
         size = graphs.size_for(len(slots))
         self._write(self._inputs, size, (slots, positions, tokens), table)
         graphs.replay(size)
@@ -141,9 +141,9 @@ class StepGraphs:
 
     def sample(self, rows: Indices, slots: Indices, positions: Indices, method: int) -> Tensor:
         """A token for each of these rows of the last forward pass. Valid until the next replay."""
-        size = self._sampling[method].size_for(len(rows))
+        size = self.sampling[method].size_for(len(rows))
         self._write(self._sample_inputs, size, (slots, positions, rows), rows[:0])
-        self._sampling[method].replay(size)
+        self.sampling[method].replay(size)
         return self._tokens[: len(rows)]
 
     def _write(self, inputs: Tensor, size: int, lines: tuple[Indices, ...], rest: Indices) -> None:

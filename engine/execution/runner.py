@@ -55,6 +55,8 @@ class LaunchedForward(NamedTuple):
     ready: Callable[[], bool]
     draft_token_ids: Callable[[], TokenIds]
     finish: Callable[[MaskPlan | None], PendingResult]
+    # Each row's hidden state, and then any padding. Valid until the next step.
+    hidden: Tensor
 
 
 class Runner:
@@ -81,7 +83,7 @@ class Runner:
         # Only rank 0 has the draft model, and has it whole.
         self.draft: Runner | None = None
         self.adapter_loader: AdapterLoader | None = None
-        self._graphs: StepGraphs | None = None
+        self.graphs: StepGraphs | None = None
         self._given_embeddings: GivenEmbeddings | None = None
         self._cpu_graph: CpuGraph | None = None
         self.allocate_caches(0, 0)
@@ -104,10 +106,12 @@ class Runner:
         return any("called a synchronizing" in str(warning.message) for warning in raised)
 
     def capture_graphs(self, planner: TaskPlanner) -> None:
+        # A capture runs its work once, which must not repeat the last step's runs on their states.
+        self._row_inputs.write(rehearsal_plan(self.limits, 0, 0, 0, 0))
         [token], outputs = self._upload(np.zeros(1, np.int64)), self._outputs
         row = self.model.embed(token)[0]
         self._given_embeddings = GivenEmbeddings(self.limits, row) if self.model.adapters else None
-        self._graphs = StepGraphs(
+        self.graphs = StepGraphs(
             self._forward_padded,
             [partial(outputs.sample_from, method=one) for one in range(outputs.num_methods)],
             self.limits,
@@ -124,16 +128,16 @@ class Runner:
 
     @property
     def has_graphs(self) -> bool:
-        return bool(self._graphs or self._cpu_graph)
+        return bool(self.graphs or self._cpu_graph)
 
     @contextmanager
     def graphs_off(self) -> Iterator[None]:
-        graphs = self._graphs, self._cpu_graph
-        self._graphs = self._cpu_graph = None
+        graphs = self.graphs, self._cpu_graph
+        self.graphs = self._cpu_graph = None
         try:
             yield
         finally:
-            self._graphs, self._cpu_graph = graphs
+            self.graphs, self._cpu_graph = graphs
 
     def load_adapter(self, slot: int, adapter: Adapter) -> Future[None]:
         assert self.adapter_loader is not None
@@ -169,11 +173,11 @@ class Runner:
 
         def finish(masks: MaskPlan | None) -> PendingResult:
             moves = None if plan.page_moves is None else self._finished_moves(plan)
-            pending = self._outputs.finish(plan, hidden, masks, graph)
+            pending = self._outputs.finish(plan, hidden, masks, graph if self.graphs else None)
             return pending._replace(draft_tokens=drafted, moves=moves)
 
         draft_token_ids = drafted.token_ids if drafted else no_tokens
-        return LaunchedForward(Milestone(self.device).is_reached, draft_token_ids, finish)
+        return LaunchedForward(Milestone(self.device).is_reached, draft_token_ids, finish, hidden)
 
     def _finished_moves(self, plan: StepPlan) -> Download:
         own = np.array([self.host_pages.last_finished(is_idle=not len(plan.slots))])
@@ -206,7 +210,7 @@ class Runner:
             SharedPrefix(search.first_row, len(search.scores), search.num_prompt_tokens)
             for search in plan.searches
         ]
-        graphs = self._graphs
+        graphs = self.graphs
         if graphs and len(plan.slots) <= graphs.max_rows and not plan.image_tiles:
             tasks = graphs.planner.plan(plan.positions, plan.chunk_lengths, shared)
             if self._given_embeddings:

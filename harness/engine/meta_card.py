@@ -241,6 +241,7 @@ def meta_card(compile_kernel=None, **options):
         "engine.kernels.gpu.attention.tuning.verify_kernel": _verify_without_values,
         "engine.kernels.gpu.tuning.fastest": _first_that_works,
         "engine.execution.graphs.capture": card.capture,
+        "engine.execution.startup.graphs.verify_graphs": lambda _: verification.Verdict(True, ""),
         "engine.execution.outputs.pending.Milestone.is_reached": lambda _: False,
         "engine.models.loading.open_weights": lambda *_: ShapesOnly(),
         "engine.kernels.reference.workload.KernelWorkload.random": _no_random_values,

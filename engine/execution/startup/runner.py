@@ -14,6 +14,7 @@ from engine.execution.adapters import AdapterLoader
 from engine.execution.page_moves import HostPages
 from engine.execution.runner import Runner, cache_layout
 from engine.execution.startup.device import choose_device, choose_dtype
+from engine.execution.startup.graphs import start_graphs
 from engine.execution.startup.kernels import KernelChooser, first_kernels
 from engine.execution.startup.memory import (
     check_weights_fit,
@@ -54,7 +55,7 @@ _DRAFT_STEP_TOKENS = 1024
 class Started(NamedTuple):
     runner: Runner
     capacity: Capacity
-    # Of each Triton kernel that was tried, and of "graphs" if their capture failed.
+    # Of each Triton kernel that was tried, and of "page moves" and "graphs".
     verdicts: dict[str, Verdict]
     # The names among those that the runner does without.
     fallbacks: tuple[str, ...]
@@ -141,9 +142,11 @@ def _make_ready(
             runner.host_pages = HostPages(runner.kv_cache.pools, none := (0, 0))
             capacity = replace(capacity, host_pages=none)
     is_native = info.native is not None
-    if not config.enforce_eager and (failure := _capture_graphs(runner, loaded.planner, is_native)):
-        verdicts["graphs"] = Verdict(False, failure)
-        fallbacks.append("graphs")
+    if not config.enforce_eager and runner.device.type != "cpu":
+        verdict = verdicts["graphs"] = start_graphs(runner, loaded.planner, is_native)
+        fallbacks += [] if verdict.passed else ["graphs"]
+    elif not config.enforce_eager and isinstance(runner.kernels, CpuKernels) and is_native:
+        runner.capture_cpu_graph()
     return Started(runner, capacity, verdicts, tuple(fallbacks), loaded.weight_bytes)
 
 
@@ -213,29 +216,6 @@ def _warm_up(runner: Runner) -> None:
     if runner.device.type != "cpu":
         rows = runner.limits.max_sequences
         runner.rehearse(decodes=rows, prefill_tokens=0, samples=rows, beams=runner.limits.max_beams)
-
-
-def _capture_graphs(runner: Runner, planner: TaskPlanner | None, is_native: bool) -> str | None:
-    """Returns why they failed, if they did."""
-    if isinstance(runner.kernels, CpuKernels) and is_native:
-        runner.capture_cpu_graph()
-    if planner is None or runner.device.type == "cpu":
-        return None
-    if not is_native and runner.decode_waits_for_the_device():
-        return None
-    _log.info("Capturing CUDA graphs.")
-    try:
-        runner.capture_graphs(planner)
-    except RuntimeError as error:  # also for too little memory
-        failure = f"cannot be captured: {one_line(error)}"
-    else:
-        return None
-    if runner.ranks is not ALONE:
-        # The other ranks may be waiting in a collective of the graph that failed.
-        raise StartupError(f"CUDA graphs {failure}. Set enforce_eager to run without them")
-    _log.warning("CUDA graphs %s. Going on without them, which makes small steps slower.", failure)
-    torch.cuda.empty_cache()
-    return failure
 
 
 def _max_draft_tokens(config: EngineConfig, shape: ModelShape, max_sequences: int) -> int:

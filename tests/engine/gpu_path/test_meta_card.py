@@ -172,7 +172,7 @@ def test_nor_does_one_with_drafts_and_adapters(tmp_path, shape, draft, settings,
         settings = settings | {"speculative_config": speculation, "enable_lora": True}
         engine = card.start(folder, token_bytes(config.vocab_size), **settings)
         assert run_every_kind(engine, adapter, max_tokens=6) > 20
-    assert (card.faults, engine.executor.fallbacks) == (set(), ())
+    assert (card.faults, engine.fallbacks) == (set(), ("graphs",) * ("gpu_kernels" in settings))
     assert engine.snapshot.stats()["accepted_tokens"] > 10
 
 
