@@ -152,7 +152,7 @@ def test_the_fastest_tiles_that_are_right_are_chosen_once(tiny_llama, tmp_path, 
     too_large, failing, wrong, slow, fast = (Tile(16, 128, 4, stages) for stages in range(1, 6))
 
     def attend(self, queries, *_):
-        launched.append(tile := self._tiles.row_tasks)
+        launched.append(tile := self._row_tile)
         if tile == too_large:
             raise OutOfResources(98304, 65536, "shared memory")
         if tile == failing:
@@ -170,11 +170,13 @@ def test_the_fastest_tiles_that_are_right_are_chosen_once(tiny_llama, tmp_path, 
     monkeypatch.setattr(PagedAttention, "__call__", attend)
     monkeypatch.setattr(tuning, "time_launch", milliseconds)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 9))
-    monkeypatch.setattr(attention_tuning, "ROW_TILES", (too_large, failing, wrong, slow, fast))
+    monkeypatch.setattr(attention_tuning, "FEW_ROWS_TILES", (too_large, failing, wrong, slow, fast))
+    monkeypatch.setattr(attention_tuning, "MANY_ROWS_TILES", (slow, wrong))
+    monkeypatch.setattr(attention_tuning, "_LONG_CONTEXT", 512)
     monkeypatch.setattr(attention_tuning, "BLOCK_TILES", (slow,))
     monkeypatch.setattr(attention_tuning, "_DECODE_BYTES", 1)
     workload = replace(observe(runner.model, runner.kernels, 16), dtype=torch.bfloat16)
     for card, rounds in (("one card", 1), ("one card", 1), ("another", 2)):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda card=card: card)
-        assert attention_tuning.choose_tiles(workload) == TileChoice(fast, slow)
-        assert timed == [slow, fast, fast] * rounds
+        assert attention_tuning.choose_tiles(workload) == TileChoice(fast, slow, slow)
+        assert timed == [slow, fast, slow, fast] * rounds

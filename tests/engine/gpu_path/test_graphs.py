@@ -53,7 +53,8 @@ def replays(triton_unchecked, monkeypatch):
 
 @pytest.mark.parametrize("shortest_part", [256, 32], ids=["whole contexts", "split"])
 def test_mixed_steps_equal_transformers(tmp_path, replays, shortest_part, monkeypatch):
-    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._SHORTEST_PART", shortest_part)
+    for name in ("_SHORTEST_ROW_PART", "_SHORTEST_BLOCK_PART"):
+        monkeypatch.setattr(f"engine.kernels.gpu.attention.tasks.{name}", shortest_part)
     monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PART_ALIGNMENT", 16)
     monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", 16)
     monkeypatch.setattr(graphs, "_MAX_ROWS", 49)

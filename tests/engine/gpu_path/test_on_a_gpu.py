@@ -129,8 +129,8 @@ def test_a_wrong_kernel_is_replaced_inside_the_graphs(tiny_llama, monkeypatch):
 def test_the_engine_goes_on_after_a_failed_capture(tiny_llama, monkeypatch):
     sample_from = OutputStage.sample_from
 
-    def waiting_for_the_device(*arguments):
-        return torch.tensor(sample_from(*arguments).tolist(), device="cuda")
+    def waiting_for_the_device(*arguments, method):
+        return torch.tensor(sample_from(*arguments, method).tolist(), device="cuda")
 
     monkeypatch.setattr(OutputStage, "sample_from", waiting_for_the_device)
     engine = start(tiny_llama.name, device="cuda")

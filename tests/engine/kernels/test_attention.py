@@ -93,7 +93,7 @@ def test_head_shapes_match_dense_attention(backend, heads, kv_heads, dim, block_
 def test_split_contexts_match_dense_attention(triton_backend, programs, window, monkeypatch):
     """Decodes, the prompt and the own tokens of beams, and chunks are each split into parts."""
     monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", programs)
-    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._SHORTEST_PART", 64)
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._SHORTEST_BLOCK_PART", 64)
     decodes, search = [0, 400, 330, 330, 330, 15], SharedPrefix(2, 3, 200)
     layout = make_layout(
         triton_backend.device, decodes, [(250, 20)], shared=[search], two_way=slice(10, 24)

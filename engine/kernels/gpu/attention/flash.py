@@ -36,6 +36,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST_PEAK = tl.constexpr(-1e30)
 
 _MIN_DOT_SIZE = 16
+_MANY_PROGRAMS = 512
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -238,7 +239,9 @@ class Tile(NamedTuple):
 class TileChoice(NamedTuple):
     """`tuning.py` finds the fastest for a card and a model."""
 
-    row_tasks: Tile = Tile(16, 64, 4, 2)
+    # Few rows want large programs that end soon, and many want small ones that never synchronize.
+    few_rows: Tile = Tile(16, 64, 4, 2)
+    many_rows: Tile = Tile(16, 32, 1, 2)
     block_tasks: Tile = Tile(64, 64, 4, 2)
 
     def planner(self, group_size: int, num_kv_heads: int, block_size: int) -> TaskPlanner:
@@ -252,7 +255,9 @@ class PagedAttention:
     ) -> None:
         self._layout = layout
         self._group_size = group_size
-        self._tiles = tiles
+        is_many = layout.num_decodes * num_kv_heads >= _MANY_PROGRAMS
+        self._row_tile = tiles.many_rows if is_many else tiles.few_rows
+        self._block_tile = tiles.block_tasks
         device = layout.slots.device
         if layout.tasks:
             self._table, self._counts = layout.tasks
@@ -275,8 +280,8 @@ class PagedAttention:
         log_totals = partials.new_empty(len(partials), heads)
         # Blocks come first, because a beam's row task merges what its prompt's task has written.
         for kind, programs, tile in (
-            (BLOCK_TASKS, counts.block_tasks, self._tiles.block_tasks),
-            (ROW_TASKS, counts.row_tasks, self._tiles.row_tasks),
+            (BLOCK_TASKS, counts.block_tasks, self._block_tile),
+            (ROW_TASKS, counts.row_tasks, self._row_tile),
         ):
             if not programs:
                 continue

@@ -13,6 +13,7 @@ always has parts: the shared prompt's, and its own.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,9 @@ ROW_TASKS, BLOCK_TASKS, HEADER = 0, 1, 4
 ) = range(9)
 
 _ALL_KEYS = 2**30
-_SHORTEST_PART, _PART_ALIGNMENT, _MOST_PARTS = 256, 64, 32
+_PART_ALIGNMENT, _MOST_PARTS = 64, 32
+# A block's partial results are many, and so it takes longer parts to be worth merging them.
+_SHORTEST_ROW_PART, _SHORTEST_BLOCK_PART = 64, 256
 # That is about four for each multiprocessor of a large GPU.
 _PROGRAMS_WANTED = 512
 
@@ -74,11 +77,11 @@ class TaskPlanner:
             if num_rows > 1 and (shared_keys := tokens - tokens % self.block_size):
                 decodes.first_key[first_row : first_row + num_rows] = shared_keys
                 spans.append((first_row, num_rows))
-        row_tasks = self._split(decodes)
+        row_tasks = self._split(decodes, _SHORTEST_ROW_PART)
         block_tasks = row_tasks[:0]
         if spans or len(chunk_lengths):
             blocks = self._blocks(positions, chunk_lengths, spans, decodes.first_key)
-            block_tasks = self._split(blocks)
+            block_tasks = self._split(blocks, _SHORTEST_BLOCK_PART)
             _share_parts(row_tasks, block_tasks, decodes.first_key)
 
         num_partials = _number_partials(len(positions), row_tasks, block_tasks)
@@ -122,10 +125,14 @@ class TaskPlanner:
         end_key[of_beams] = shared_keys[first_row[of_beams]]
         return _Readers(first_row, num_rows, np.zeros_like(first_row), end_key)
 
-    def _split(self, readers: _Readers) -> Indices:
+    def _split(self, readers: _Readers, shortest: int) -> Indices:
         """The readers that get split have at most `_tasks_wanted` parts between them."""
         keys = readers.end_key - readers.first_key
-        shortest = max(-(-int(keys.sum()) // self._tasks_wanted), _SHORTEST_PART)
+        total = int(keys.sum())
+        # The parts are read side by side but merged in turn, which the square root balances.
+        shortest = max(
+            -(-total // self._tasks_wanted), 4 * isqrt(total // (len(keys) or 1)), shortest
+        )
         num_parts = np.minimum(np.maximum(keys // shortest, 1), _MOST_PARTS)
         reader, part = _spread(num_parts)
         tasks = np.empty((len(reader), NUM_COLUMNS), np.int64)

@@ -14,30 +14,41 @@ from engine.kernels.reference.workload import KernelWorkload
 from engine.kv_cache import LayerCache
 
 # A tile that needs more shared memory than the card has is passed over.
-ROW_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 5), Tile(16, 32, 2, 3), Tile(16, 32, 4, 5))
-BLOCK_TILES = (Tile(128, 64, 8, 3), Tile(128, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 2))
+FEW_ROWS_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 5), Tile(16, 128, 4, 3))
+MANY_ROWS_TILES = (Tile(16, 32, 1, 5), Tile(16, 64, 2, 3), Tile(16, 32, 4, 3))
+BLOCK_TILES = (Tile(128, 64, 8, 5), Tile(128, 64, 4, 3), Tile(64, 64, 4, 5), Tile(64, 32, 4, 3))
 # In float32 or before Ampere, Triton uses no tensor cores, and takes minutes over large tiles.
 PLAIN_TILES = (Tile(16, 32, 4, 1),)
 # This one is used if none of those fits, as with large heads on a small card.
 SMALLEST_TILE = Tile(16, 16, 4, 1)
 
-_CONTEXT = 512
+_CONTEXT, _LONG_CONTEXT = 512, 4096
 # Several times a GPU's own cache, so that decoding reads from memory, as it does in a real step.
 _DECODE_BYTES = 256 * 2**20
 
 
 def choose_tiles(workload: KernelWorkload) -> TileChoice:
     is_plain = workload.dtype == torch.float32 or torch.cuda.get_device_capability() < (8, 0)
-    row_tiles, block_tiles = (PLAIN_TILES, PLAIN_TILES) if is_plain else (ROW_TILES, BLOCK_TILES)
-    format = workload.block_format
+    format, block = workload.block_format, SMALLEST_TILE
     context_bytes = sum(workload.cache.sizes(format)) // format.block_size * _CONTEXT
-    decodes = [_CONTEXT - 1] * min(max(_DECODE_BYTES // context_bytes, 8), 512)
-    # A trial has tasks of both kinds, so each kind is tried beside a tile that is known to fit.
-    choice = TileChoice(SMALLEST_TILE, SMALLEST_TILE)
-    choices = [choice._replace(row_tasks=tile) for tile in row_tiles]
-    choice = _fastest(workload, choices, decodes, []) or choice
-    choices = [choice._replace(block_tasks=tile) for tile in block_tiles]
-    return _fastest(workload, choices, [], [range(_CONTEXT)] * 8) or choice
+    many = [_CONTEXT - 1] * min(max(_DECODE_BYTES // context_bytes, 128), 512)
+    prompts = [range(_CONTEXT)] * 8 + [range(_LONG_CONTEXT - _CONTEXT, _LONG_CONTEXT)]
+
+    def fastest(
+        tiles: tuple[Tile, ...], decodes: list[int], chunks: list[range], rows: Tile | None = None
+    ) -> Tile:
+        """A trial has tasks of both kinds, so the other kind gets a tile that is sure to fit."""
+        choices = {
+            TileChoice(rows, rows, tile) if rows else TileChoice(tile, tile, block): tile
+            for tile in (PLAIN_TILES if is_plain else tiles)
+        }
+        best = _fastest(workload, list(choices), decodes, chunks)
+        return choices[best] if best else SMALLEST_TILE
+
+    few_rows = fastest(FEW_ROWS_TILES, [_CONTEXT, _CONTEXT, _LONG_CONTEXT], [])
+    return TileChoice(
+        few_rows, fastest(MANY_ROWS_TILES, many, []), fastest(BLOCK_TILES, [], prompts, few_rows)
+    )
 
 
 def _fastest(
@@ -62,4 +73,4 @@ def _fastest(
         )
 
     job = spec, format, workload.dtype, workload.attention_specs, workload.sinks is None
-    return tuning.fastest(job, choices, trial)
+    return tuning.fastest((job, decodes, chunks), choices, trial)
