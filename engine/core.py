@@ -18,6 +18,8 @@ from engine.sharding.ranks import ALONE, Ranks
 from engine.snapshot import EngineSummary
 from engine.step.executor import Executor, PendingForward, PendingStep
 
+_LEAST_WAITING_SHARE, _RECENT_STEPS = 0.4, 32
+
 
 class Engine:
     """One thread makes an engine and calls it. Other threads may only read `snapshot`."""
@@ -35,6 +37,8 @@ class Engine:
         # The time that prompts have added to its steps. Other threads may read this too.
         self.prompt_s = 0.0
         self._step_began = self._decode_step_s = 0.0
+        # The part of its recent steps that it has spent waiting for their results.
+        self._waiting_share = 1.0
 
     @classmethod
     def start(
@@ -80,6 +84,11 @@ class Engine:
         stalled = self._stalled and not any(wait.is_busy for wait in scheduler.lifecycle.waits)
         has_work = scheduler.sequences or self._in_flight or self._unmasked
         return (stalled or not has_work) and not scheduler.kv.moves.is_busy
+
+    @property
+    def barely_waits(self) -> bool:
+        """If so, and it has a GPU, any other work in Python leaves that idle."""
+        return self._waiting_share < _LEAST_WAITING_SHARE and not self.idle
 
     def receive(self, message: Generate | Embed | Abort | Survivors | Fetch) -> Batches:
         self._stalled = False
@@ -148,12 +157,15 @@ class Engine:
             self._stalled = True
             return {}
         step, pending = in_flight.popleft()
-        batches = self.scheduler.commit(step, pending.result())
-        self._time_step(has_prompts=len(step.plan.chunk_lengths) > len(step.drafts))
+        asked_at, result = time.monotonic(), pending.result()
+        waited_s, batches = time.monotonic() - asked_at, self.scheduler.commit(step, result)
+        self._time_step(waited_s, has_prompts=len(step.plan.chunk_lengths) > len(step.drafts))
         return batches
 
-    def _time_step(self, has_prompts: bool) -> None:
+    def _time_step(self, waited_s: float, has_prompts: bool) -> None:
         began, self._step_began = self._step_began, time.monotonic()
+        share = waited_s / max(self._step_began - began, 1e-6)
+        self._waiting_share += (share - self._waiting_share) / _RECENT_STEPS
         if has_prompts:
             self.prompt_s += max(self._step_began - began - self._decode_step_s, 0)
         else:

@@ -229,13 +229,15 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         asking = [key for key, hold in self._holds.items() if hold.status.has_suspects]
         if self._trial_holder not in asking:
             self._trial_holder = next(iter(asking), None)
+        # An ingress with one engine wants the contents only to be ready for a second.
+        can_wait = not status.has_choice and self._cache.holds_up_a_gpu()
         return replace(
             super()._report(status),
             num_slots=snapshot.max_sequences,
             step_tokens=self._engine.scheduler.limits.max_step_tokens,
             capacity=snapshot.capacity,
             may_try_suspects=status.holder == self._trial_holder,
-            contents=self._cache.contents().since(status.contents_version),
+            contents=None if can_wait else self._cache.contents().since(status.contents_version),
             short_context=self._engine.scheduler.limits.short_context,
             has_pages_to_give=self._cache.has_pages_to_give,
         )

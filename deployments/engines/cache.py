@@ -51,6 +51,7 @@ class EngineCache:
         metrics: MetricValues,
     ) -> None:
         """The engine must have had no request yet."""
+        self._engine: Any = engine
         self._life, self._metrics = engine.scheduler.lifecycle, metrics
         self._kv = kv = self._life.kv
         self._journal, self._contents = kv.keep_journal(), Contents()
@@ -68,9 +69,19 @@ class EngineCache:
             )
             if member.store.kv_store_size != 0:
                 self._store = StoreClient(
-                    member.app_name, member.store, format, kv, on_engine, packer, fetcher, metrics
+                    *(member.app_name, member.store, format, kv, on_engine),
+                    *(packer, fetcher, metrics, self.holds_up_a_gpu),
                 )
         self.has_pages_to_give = self._store is not None
+
+    def holds_up_a_gpu(self) -> bool:
+        """Whether its work would now, by keeping Python's lock from the thread of the steps."""
+        engine = self._engine
+        return (
+            self._format is not None
+            and engine.barely_waits
+            and (engine.executor.runner.device.type != "cpu")
+        )
 
     async def wait_for_store(self) -> None:
         """So that even its first request finds a prefix that an earlier engine has left there."""

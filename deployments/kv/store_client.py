@@ -35,6 +35,8 @@ _PART = 1 / 4
 # left and again after.
 _HAND_OVER_S = 30.0
 _RETRY_S = 1.0
+# Between parcels of aging pages, while each would hold up a GPU.
+_REST_S = 0.1
 
 
 class StoreClient:
@@ -48,7 +50,9 @@ class StoreClient:
         packer: Packer,
         fetcher: Fetcher,
         metrics: MetricValues,
+        holds_up_a_gpu: Callable[[], bool],
     ) -> None:
+        self._holds_up_a_gpu = holds_up_a_gpu
         self._app_name, self._config, self._format = app_name, config, format
         self._kv, self._host, self._on_engine = kv, kv.moves.host, on_engine
         self._packer, self._fetcher, self._metrics = packer, fetcher, metrics
@@ -125,7 +129,7 @@ class StoreClient:
             self._aging.clear()
             # The store's copies of these are older than their last use here.
             self._note_uses({key: 0 for key in keys if key in self._fetcher.stored})
-            await self._give(keys)
+            await self._give(keys, can_wait=True)
 
     async def _give_popular_forever(self) -> None:
         while True:
@@ -146,7 +150,7 @@ class StoreClient:
             await self._on_engine(partial(self._kv.moves.save, part))
             await self._give(part)
 
-    async def _give(self, keys: list[bytes]) -> None:
+    async def _give(self, keys: list[bytes], can_wait: bool = False) -> None:
         """The store evicts the first of them first."""
         new = dict.fromkeys(key for key in keys if key not in self._fetcher.stored)
         with contextlib.suppress(RayError):
@@ -157,6 +161,8 @@ class StoreClient:
                     await store.keep.remote(self._format, parcel)
                     size = self._packer.count_bytes(filter(None, parcel.keys))
                     self._metrics.add("rayloom:kv_written_bytes", size, "store")
+                    if can_wait and self._holds_up_a_gpu():
+                        await asyncio.sleep(_REST_S)
 
     def _last(self, keys: list[bytes], most_bytes: int) -> list[bytes]:
         totals = accumulate(self._packer.count_bytes([key]) for key in reversed(keys))

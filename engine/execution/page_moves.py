@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -107,8 +108,10 @@ class HostPages:
                     piece = pool.new_empty(len(pages), *pool.shape[1:])
                     if not run.are_loads:
                         torch.index_select(pool, 0, indices, out=piece)
-                    for on_device, page in zip(piece, host_pages.tolist(), strict=True):
-                        ends = (on_device, host[page])
+                    # Each copy costs the steps' thread time, so adjacent pages go in one.
+                    breaks = np.flatnonzero(np.diff(host_pages) != 1) + 1
+                    for start, end in pairwise([0, *breaks.tolist(), len(pages)]):
+                        ends = (piece[start:end], host.narrow(0, host_pages[start], end - start))
                         target, source = ends if run.are_loads else ends[::-1]
                         target.copy_(source, non_blocking=True)
                     if run.are_loads:
@@ -117,5 +120,7 @@ class HostPages:
 
     def _pieces(self, run: PageMoves, size: int) -> Iterator[tuple[Indices, Indices]]:
         count = max(size // self.arrays[run.are_states][0].nbytes, 1)
-        for start in range(0, len(run.pages), count):
-            yield run.pages[start : start + count], run.host_pages[start : start + count]
+        order = run.host_pages.argsort()
+        for start in range(0, len(order), count):
+            some = order[start : start + count]
+            yield run.pages[some], run.host_pages[some]

@@ -95,7 +95,7 @@ class MetaCard(TorchDispatchMode):
                 return torch.zeros_like(args[0], device=target, dtype=kwargs.get("dtype"))
         elif kind is _aten.copy_ and on_card[0] != on_card[1]:
             if self._is_registered(args[on_card[0]]):
-                self._copy_page(on_card[0], args[2:3] == (True,))
+                self._copy_pages(len(args[0]), on_card[0], args[2:3] == (True,))
             else:
                 self._cross(args[1], args[2:3] == (True,))
             return args[0]
@@ -171,8 +171,8 @@ class MetaCard(TorchDispatchMode):
     def _is_registered(self, tensor):
         return any(0 <= tensor.data_ptr() - at < size for at, size in self.registered.items())
 
-    def _copy_page(self, is_load, non_blocking):
-        self.page_copies["load" if is_load else "save"] += 1
+    def _copy_pages(self, count, is_load, non_blocking):
+        self.page_copies["load" if is_load else "save"] += count
         if not non_blocking:
             self._fault("host sync", always=True)
         if self._stream is None:

@@ -16,7 +16,8 @@ class Milestone:
     """The point that the device's queue has been filled to when this is made."""
 
     def __init__(self, device: torch.device) -> None:
-        self._event = torch.cuda.Event() if device.type == "cuda" else None
+        # `torch.cuda.Event` would look for the current stream in Python, at ten times the cost.
+        self._event = torch.Event(device) if device.type == "cuda" else None
         if self._event is not None:
             self._event.record()
 

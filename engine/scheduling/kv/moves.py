@@ -21,7 +21,7 @@ from engine.step.plan import PageMoves
 # This part of the device's pages is kept saved, for what the next steps will take.
 _MARGIN = 1 / 8
 # Aging pages wait until they make a run of this size.
-_RUN_BYTES = 8 * 2**20
+_RUN_BYTES = 32 * 2**20
 # Once the tiers have been written over with no hit, only one in so many stretches of the aging
 # pages is saved. That spares traffic with no reuse the copies, and still shows when reuse begins.
 _SAMPLED = 8
