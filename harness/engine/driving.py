@@ -10,9 +10,11 @@ import torch
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.execution import graphs
+from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.gpu.attention.tasks import TaskPlanner
 from engine.messages import Generate, SamplingParams
 from engine.step.limits import StepCosts
+from harness.engine import recorded_graph
 
 # Of a device on which rows cost nothing, so that a test does not depend on timings.
 FLAT_COSTS = StepCosts((1, 4096), (1.0, 1.0))
@@ -35,15 +37,17 @@ def config_for(model, **settings):
     return EngineConfig(model=str(model), **defaults | settings)
 
 
-def capture_stand_in_graphs(engine, replayed=lambda work: work):
-    capture_on(engine.executor.runner, replayed)
+def capture_stand_in_graphs(engine):
+    capture_on(engine.executor.runner)
 
 
 def capture_on(runner, replayed=lambda work: work):
-    """The host's side of CUDA graphs: the same padding, with the work done anew at each replay."""
+    """Triton's kernels are recorded. With the CPU's, each replay does the padded work anew."""
 
-    def capture(work, _):
-        return SimpleNamespace(replay=replayed(work), pool=int)
+    def capture(work, memory):
+        if isinstance(runner.kernels, CpuKernels):
+            return SimpleNamespace(replay=replayed(work), pool=int)
+        return recorded_graph.capture(work, memory)
 
     shape, block_size = runner.model.shape, runner.limits.block_size
     # As the Triton kernels' untuned tiles have it. The CPU's take every row for a decode.
@@ -120,24 +124,22 @@ def assert_every_row_equals(reference, engine, jobs, tolerance=3e-4):
     `reference` may be a list, with one for each sequence.
     """
     runner, scheduler, owners, states = engine.executor.runner, engine.scheduler, [], []
-    forward, schedule = runner._forward, scheduler.schedule
+    run_rows, schedule = runner._run_rows, scheduler.schedule
 
     def noting_owners():
         if step := schedule():
             ids = scheduler.running.sequence_id[step.plan.slots]
             owners.extend(zip(ids.tolist(), step.plan.positions.tolist(), strict=True))
-            counts.append(len(ids))
         return step
 
-    def noting_states(*inputs):
-        hidden = forward(*inputs)
-        states.append(hidden[: counts[-1]].clone())
-        return hidden
+    def noting_states(plan):
+        hidden, graph = run_rows(plan)
+        states.append(hidden[: len(plan.slots)].clone())
+        return hidden, graph
 
-    counts = []
     with (
         patch.object(scheduler, "schedule", noting_owners),
-        patch.object(runner, "_forward", noting_states),
+        patch.object(runner, "_run_rows", noting_states),
     ):
         outputs = generate(engine, jobs)
     prompts = [job["prompt"] for job in jobs for _ in range(job.get("n", 1))]

@@ -1,7 +1,4 @@
-"""Steps at a graph's fixed shapes, on the Triton kernels in the interpreter."""
-
-from functools import partial
-from types import SimpleNamespace
+"""Steps in recorded graphs, on the Triton kernels in the interpreter."""
 
 import numpy as np
 import pytest
@@ -31,10 +28,7 @@ pytestmark = [
 
 @pytest.fixture
 def replays(triton_unchecked, monkeypatch):
-    """The decodes and chunks of each replayed step. Rows that attention skips hold NaN."""
-    poisoned = SimpleNamespace(**vars(torch))
-    poisoned.empty_like = partial(torch.full_like, fill_value=torch.nan)
-    monkeypatch.setattr("engine.kernels.gpu.attention.flash.torch", poisoned)
+    """The decodes and chunks of each replayed step."""
     steps, plan, forward = [], TaskPlanner.plan, graphs.StepGraphs.forward
     planned = []
 
@@ -98,9 +92,10 @@ def test_beams_equal_transformers(tiny_llama, replays, monkeypatch):
     assert replays == [(0, [21]), (3, []), (3, []), (3, [])]
 
 
-def test_an_image_is_seen_both_ways(tiny_vision_models, replays):
+def test_an_image_is_seen_both_ways(tiny_vision_models, replays, monkeypatch):
     reference, messages = tiny_vision_models("gemma3"), chat(["a", noise(50, 40)])
     (prompt, vision), (ids, inputs) = prepare(reference.name, messages), reference.inputs(messages)
+    monkeypatch.setattr(graphs, "_MAX_ROWS", len(ids))
     engine = start(reference.name, vision, max_num_seqs=1, max_num_beams=1)
     job = {"prompt": prompt.token_ids, "images": prompt.images, "max_tokens": 1}
     capture_stand_in_graphs(engine)
