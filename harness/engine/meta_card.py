@@ -173,6 +173,7 @@ class MetaCard(TorchDispatchMode):
 
     def _copy_pages(self, count, is_load, non_blocking):
         self.page_copies["load" if is_load else "save"] += count
+        self.launches["pages"] += 1
         if not non_blocking:
             self._fault("host sync", always=True)
         if self._stream is None:

@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from deployments.engines.cache import EngineCache
 from deployments.kv import store_client
+from deployments.transport.endpoint import HolderStatus
 from engine.messages import Abort
 from engine.scheduling import fetches
 from harness.engine.driving import random_prompts
@@ -235,6 +237,24 @@ async def test_pages_sink_through_the_tiers_and_the_store_evicts_by_use(tiny_lla
         assert engine.life.hits_by_tier["store"] == 80
         assert [await computed(one) for one in prompts[14:]] == [81] * 12
         assert [await computed(one) for one in prompts[:2]] == [1, 81]
+
+
+@in_event_loop
+async def test_an_engine_that_holds_up_its_gpu_leaves_what_can_wait(tiny_llama, monkeypatch):
+    monkeypatch.setattr(EngineCache, "holds_up_a_gpu", lambda _: True)
+    monkeypatch.setattr(store_client, "_REST_S", 1000)
+    async with kv_cluster() as cluster:
+        block = (await cluster.add(tiny_llama.name)).life.capacity.page_bytes[0]
+        sizes = {"num_gpu_blocks_override": 14, "kv_offloading_size": 100 * block / 2**30}
+        engine = await cluster.add(tiny_llama.name, max_model_len=100, **sizes)
+        for prompt in random_prompts([81] * 14):
+            await cluster.ask(engine, prompt=prompt, max_tokens=2)
+        await cluster.until(lambda: cluster.store._parcels)
+        assert len(cluster.store._parcels) == 1
+        assert engine._report(HolderStatus(holder=1)).contents is None
+        assert engine._report(HolderStatus(holder=1, has_choice=True)).contents.gained
+        await cluster.remove(engine)
+        assert len(cluster.store._by_key) >= 100
 
 
 @in_event_loop

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -106,3 +107,21 @@ def test_a_slow_mask_holds_up_no_other_mask_of_its_batch(tiny_llama, monkeypatch
             one for batch in engine.step().values() for one in batch.sequence_ids.tolist()
         )
     assert tokens == {0: 20, 1: 20, 2: 20}
+
+
+@pytest.mark.parametrize(("wait_s", "barely_waits"), [(0, True), (100, False)])
+def test_an_engine_knows_whether_it_waits_for_steps(tiny_llama, monkeypatch, wait_s, barely_waits):
+    engine, result, now = start(tiny_llama.name), PendingResult.result, [0]
+
+    def passed(seconds):
+        now[0] += seconds
+        return now[0]
+
+    monkeypatch.setattr("engine.core.time", SimpleNamespace(monotonic=lambda: passed(1)))
+    monkeypatch.setattr(PendingResult, "result", lambda self: passed(wait_s) and result(self))
+    engine.receive(request(PROMPTS[0], 100))
+    seen = []
+    while not engine.idle:
+        seen.append(engine.barely_waits)
+        engine.step()
+    assert (seen[0], seen[-1], engine.barely_waits) == (False, barely_waits, False)

@@ -93,6 +93,7 @@ def test_pages_move_on_a_stream_of_their_own_and_no_step_waits(tmp_path, shape, 
         assert sum(bool(engine.step()) for _ in range(50)) == 40
     assert (card.faults, engine.executor.fallbacks) == (set(), ())
     assert min(card.page_copies.values()) > 40
+    assert card.launches["pages"] < card.page_copies.total() / 4, "adjacent pages share a copy"
 
 
 def test_an_engine_whose_pages_come_back_changed_keeps_them_on_the_device(tmp_path):
