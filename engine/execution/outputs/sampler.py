@@ -168,7 +168,8 @@ class ShardedSampler(Sampler):
     def _candidates(self, scores: Tensor, slots: Tensor, positions: Tensor, method: int) -> Tensor:
         """[2, rows, candidates] of int32, for one collective: their scores' bits, and their ids."""
         unfiltered = self._no_filters.where(self._is_filter, self._tables.settings)
-        ids = self._own_ids.expand_as(scores)
+        # `expand` would give a lone row another stride, for which Triton compiles anew.
+        ids = self._own_ids.as_strided(scores.shape, (0, 1))
         winners = self._kernels.draw(scores, unfiltered, slots, positions, ids)[:, None]
         columns = winners.clamp(min=0)
         # A row that is unusable on one rank must be so in the last draw too.
