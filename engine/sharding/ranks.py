@@ -6,9 +6,12 @@ Tensors travel by NCCL between GPUs, and by Gloo between CPUs. Objects always tr
 that reading one never waits for a GPU.
 """
 
+import logging
 import os
 import pickle
 import sys
+import threading
+from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,13 +19,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from engine.config import StartupError
 from engine.sharding.shard import WHOLE, Shard
 
 Picklable = TypeVar("Picklable")
 
+_log = logging.getLogger("rayloom")
+
 # A rank may wait for any length of time for a plan, or for another rank's download. It is for
 # whoever started the ranks to notice one that is lost, and to end them all.
 _FOR_EVER = timedelta(days=3650)
+# From when all ranks have met until NCCL has carried its first sum, which takes seconds.
+_NCCL_JOIN_S = 120
 # A receiver must know a message's size. So a broadcast starts with a frame of this size, which
 # has its length first, and room for a decode step of some 900 sequences. Any rest follows.
 _FRAME_BYTES, _LENGTH_BYTES = 32 * 2**10, 8
@@ -127,11 +135,39 @@ class NcclGroup(GlooGroup):
 
     def __init__(self, shard: Shard, meeting_file: Path) -> None:
         super().__init__(shard, meeting_file)
-        torch.cuda.set_device(device := torch.device("cuda", shard.rank))
-        # Given a device, NCCL connects at once, and not in the first collective.
-        distributed.init_process_group(
-            "nccl", store=self._store, rank=shard.rank, world_size=shard.size, device_id=device
-        )
+        torch.cuda.set_device(shard.rank)
+        _log.info("Joining %d GPUs through NCCL.", shard.size)
+        # No timeout of torch's ends a wait inside NCCL's own start, so a thread does the waiting.
+        joined: Future[None] = Future()
+        threading.Thread(target=self._join, args=(joined,), name="NCCL", daemon=True).start()
+        try:
+            error = joined.exception(_NCCL_JOIN_S)
+        except TimeoutError:
+            raise StartupError(
+                f"NCCL has not joined the {shard.size} GPUs after {_NCCL_JOIN_S} s. Copies "
+                "between them may be blocked, as by an IOMMU, and NCCL_P2P_DISABLE=1 avoids "
+                "those. NCCL_DEBUG=INFO shows where it waits"
+            ) from None
+        if error:
+            # NCCL gives the cause on the last of several lines.
+            cause = " ".join(str(error).split())
+            raise StartupError(f"NCCL cannot join the {shard.size} GPUs: {cause}") from error
+
+    def _join(self, joined: Future[None]) -> None:
+        rank, size = self.shard.rank, self.shard.size
+        try:
+            torch.cuda.set_device(device := torch.device("cuda", rank))
+            distributed.init_process_group(
+                "nccl", store=self._store, rank=rank, world_size=size, device_id=device
+            )
+            # NCCL opens its paths between the GPUs only in the first collective.
+            self.all_reduce(ones := torch.ones(1, device=device))
+            if ones.item() != size:
+                raise RuntimeError(f"a 1 from each adds up to {ones.item():g}")
+        except Exception as error:  # torch raises ValueError too
+            joined.set_exception(error)
+        else:
+            joined.set_result(None)
 
     def all_reduce(self, x: Tensor) -> None:
         distributed.all_reduce(x)

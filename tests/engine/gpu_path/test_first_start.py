@@ -1,6 +1,8 @@
 """A start on an unfamiliar machine works, or says why not."""
 
+import logging
 import os
+import threading
 from dataclasses import replace
 
 import pytest
@@ -21,6 +23,8 @@ from engine.kernels.gpu.attention import tuning as attention_tuning
 from engine.kernels.gpu.attention.flash import PagedAttention, Tile, TileChoice
 from engine.kernels.reference.backend import TorchKernels
 from engine.models.checkpoints.weights import ShapesOnly
+from engine.sharding.ranks import NcclGroup
+from engine.sharding.shard import Shard
 from harness.engine.driving import start
 from harness.engine.meta_card import GIB, meta_card
 from harness.models.shapes import save_config
@@ -89,6 +93,36 @@ def test_without_bfloat16_no_model_gets_a_dtype_that_it_overflows(
     assert choose_dtype(EngineConfig(model="m"), CUDA, model_type) == expected
     assert choose_dtype(EngineConfig(model="m", dtype="float16"), CUDA, model_type) == torch.float16
     assert ("overflows in float16" in caplog.text) == (expected == torch.float32)
+
+
+def _refuse(_):
+    raise torch.distributed.DistBackendError("NCCL error\nLast error:\nDuplicate GPU detected")
+
+
+@pytest.mark.parametrize(
+    ("call", "fault", "cause"),
+    [
+        ("init_process_group", threading.Event.wait, "has not joined .* NCCL_P2P_DISABLE=1"),
+        ("all_reduce", threading.Event.wait, "has not joined .* NCCL_DEBUG=INFO"),
+        ("init_process_group", _refuse, "cannot join .* Last error: Duplicate GPU detected"),
+    ],
+    ids=["its start hangs", "its first sum hangs", "it refuses"],
+)
+def test_a_join_of_nccl_that_fails_ends_with_its_cause(
+    tmp_path, monkeypatch, caplog, call, fault, cause
+):
+    test_is_over, ones = threading.Event(), torch.ones
+    if fault is threading.Event.wait:
+        monkeypatch.setattr("engine.sharding.ranks._NCCL_JOIN_S", 0.2)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch, "ones", lambda size, device: ones(size))
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda *_, **__: None)
+    monkeypatch.setattr(torch.distributed, call, lambda *_, **__: fault(test_is_over))
+    caplog.set_level(logging.INFO, "rayloom")
+    with pytest.raises(StartupError, match=f"NCCL {cause}"):
+        NcclGroup(Shard(0, 1), tmp_path / "meeting")
+    test_is_over.set()
+    assert "through NCCL" in caplog.text
 
 
 def kv_gib(engine):
