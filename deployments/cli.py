@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
@@ -62,6 +63,9 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument(
         "model", metavar="MODEL", nargs="?", help="Default: a built-in one with random weights."
     )
+    check.add_argument(
+        "--report", metavar="FILE", type=Path, help="Also write all that it finds here, as JSON."
+    )
     _add_config_flags(check, EngineConfig)
     return parser
 
@@ -113,6 +117,7 @@ def main() -> None:
 
 def _check(options: argparse.Namespace) -> int:
     settings = vars(options)
+    report_file = settings.pop("report", None)
     config = Config.parse({"model": "built-in"} | settings)
     with collection_paused():
         from deployments.model_card import read_model
@@ -122,7 +127,7 @@ def _check(options: argparse.Namespace) -> int:
     card = read_model(config)[0] if has_model else None
     if card and card.embedding:
         raise StartupError("`rayloom check` takes a model that generates text, or none")
-    status = check(config, card.vision if card else None, built_in_model=not has_model)
+    status = check(config, card.vision if card else None, not has_model, report_file)
     if config.tensor_parallel_size > 1:
         # On Python's own way out, NCCL would wait for ranks that are gone.
         sys.stdout.flush()

@@ -9,27 +9,25 @@ from pathlib import Path
 
 import torch
 
-from engine.check import steps
+from engine.check import kernels, steps
+from engine.check.floor import Floor, StepShape
 from engine.check.followers import with_followers
-from engine.check.steps import Floor
+from engine.check.report import Report, Timing
 from engine.config import EngineConfig, StartupError
 from engine.container import usable_cores
 from engine.execution.executor import DeviceExecutor
-from engine.execution.runner import Runner
 from engine.execution.startup.device import listed_gpus, name_of, why_no_gpu
 from engine.execution.startup.kernels import load_triton
 from engine.execution.startup.memory import free_bytes
-from engine.execution.startup.observing import observe
 from engine.execution.startup.runner import start_runner
-from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.compiler.target import host_target
-from engine.kernels.reference.verification import Verdict, kernels_used, verify_kernel
+from engine.kernels.reference.verification import Verdict
 from engine.messages import VisionSpec
 from engine.models.checkpoints.files import one_line
 from engine.models.info import read_info
 from engine.models.loading import Loader
 from engine.progress import gib
-from engine.sharding.ranks import ALONE, Ranks
+from engine.sharding.ranks import Ranks
 
 # The built-in model has the shape of Llama 3.2 1B on a GPU, and of SmolLM2-135M on a CPU.
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
@@ -37,34 +35,26 @@ _HEADS = ("num_attention_heads", "num_key_value_heads")
 _BUILT_IN = {"cuda": (16, 2048, 8192, 128256, 32, 8), "cpu": (30, 576, 1536, 49152, 9, 3)}
 
 
-class Report:
-    def __init__(self) -> None:
-        self.faults: list[str] = []
-
-    def add(self, name: str, verdict: Verdict) -> None:
-        print(f"{'ok' if verdict.passed else 'FAULT':<6}{name:<20}{verdict.finding}", flush=True)
-        if not verdict.passed:
-            self.faults.append(name)
-
-    def note(self, name: str, finding: str) -> None:
-        self.add(name, Verdict(True, finding))
-
-
-def check(config: EngineConfig, vision: VisionSpec | None, built_in_model: bool) -> int:
+def check(
+    config: EngineConfig, vision: VisionSpec | None, built_in_model: bool, report_file: Path | None
+) -> int:
     """Returns the exit status. With `built_in_model`, the config's own model is not read."""
-    report = Report()
+    report = Report(config, report_file)
     try:
         device = _check_machine(config, report)
         config = config.model_copy(update={"device": device.type})
         with torch.inference_mode(), _model(config, built_in_model) as with_model:
             read_info(with_model)  # What it refuses, it would refuse on every rank.
-            with with_followers(with_model, vision) as ranks:
+            with with_followers(with_model, vision, report) as ranks:
                 _check_engine(with_model, vision, ranks, report)
     except StartupError as error:
         report.add("start", Verdict(False, str(error)))
     except RuntimeError as error:  # CUDA's errors are of this type
         report.add("device", Verdict(False, one_line(error)))
-    print(f"Faults: {', '.join(report.faults)}." if report.faults else "No faults.")
+    except Exception as error:
+        report.add("check", Verdict(False, f"{type(error).__name__}: {one_line(error)}"))
+        raise
+    report.finish()
     return int(bool(report.faults))
 
 
@@ -108,7 +98,8 @@ def _model(config: EngineConfig, built_in: bool) -> Iterator[EngineConfig]:
         yield config
         return
     fields = dict(zip(_SIZES + _HEADS, _BUILT_IN[config.device], strict=True))
-    fixed = {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 8192}
+    fixed = {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 2**15}
+    fixed["dtype"] = "bfloat16"  # As random weights are, which a CPU's floor must know.
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(fields | fixed))
         yield config.model_copy(update={"model": folder, "load_format": "dummy"})
@@ -119,12 +110,13 @@ def _check_engine(
 ) -> None:
     began = time.monotonic()
     started = start_runner(config, vision, ranks)
-    runner, verdicts = started.runner, started.verdicts
+    runner = started.runner
     tokens = started.capacity.num_whole_blocks * config.block_size
     dtype = name_of(runner.kernels.cache_dtype)
     report.note("start", f"{time.monotonic() - began:.0f} s, with {dtype} KV for {tokens:,} tokens")
-    for name, verdict in (verdicts or _verify_cpu_kernels(runner)).items():
+    for name, verdict in started.verdicts.items():
         report.add(name, verdict)
+    kernels.check_kernels(runner, report)
 
     executor = DeviceExecutor(started)
     if runner.has_graphs:
@@ -136,24 +128,24 @@ def _check_engine(
     if runner.draft:
         report.add("the draft model", steps.verify_draft_model(executor))
 
-    floor = Floor(runner, Loader(config, read_info(config), vision, ranks))
-    print(f"\nThe device reads {floor.bytes_per_s / 1e9:,.0f} GB/s,", end=" ")
-    print(f"and multiplies at {floor.flops / 1e12:,.2f} TFLOP/s.")
-    print(f"{'A step, in ms':<34}{'floor':>9}{'graphs':>9}{'without':>9}")
-    for shape in steps.timed_shapes(executor):
-        with_graphs = f"{1e3 * steps.time_step(executor, shape):.2f}" if runner.has_graphs else "-"
-        with executor.graphs_off():
-            without = 1e3 * steps.time_step(executor, shape)
-        print(f"{shape!s:<34}{1e3 * floor.seconds(shape):>9.2f}{with_graphs:>9}{without:>9.2f}")
-    print()
+    loader = Loader(config, read_info(config), vision, ranks)
+    floor = Floor(runner, loader.weight_bytes(runner.device, runner.kernels.dtype))
+    speeds = f"{floor.bytes_per_s / 1e9:,.0f} GB/s, and multiplies at {floor.flops / 1e12:,.2f}"
+    report.note("speed", f"The device reads {speeds} TFLOP/s")
+    for shape in steps.TIMED_SHAPES[runner.device.type]:
+        _check_shape(shape, executor, floor, report)
+    for name in kernels.FORMATS:
+        kernels.check_format(name, config, runner, floor, report)
 
 
-def _verify_cpu_kernels(runner: Runner) -> dict[str, Verdict]:
-    """A GPU's are verified at every start."""
-    if not isinstance(runner.kernels, CpuKernels):
-        return {}
-    if runner.ranks is not ALONE:  # A forward pass on one rank would wait for the others.
-        return {}
-    workload = observe(runner.model, runner.kernels, runner.limits.block_size)
-    kernels = {one: verify_kernel(one, runner.kernels, workload) for one in kernels_used(workload)}
-    return kernels | {"page moves": runner.host_pages.verify()}
+def _check_shape(shape: StepShape, executor: DeviceExecutor, floor: Floor, report: Report) -> None:
+    if not steps.fits(shape, executor.capacity):
+        report.note(str(shape), "is left out, as this engine has no room for it")
+        return
+    with_graphs = steps.run(executor, shape) if executor.runner.has_graphs else None
+    with executor.graphs_off():
+        without = steps.run(executor, shape)
+    seconds = with_graphs.seconds if with_graphs else None
+    report.add_timing(str(shape), Timing(floor.of_step(shape), seconds, without.seconds))
+    if not shape.is_prefill:
+        report.add(str(shape), steps.verify_texts(executor, (with_graphs or without).texts))

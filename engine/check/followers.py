@@ -12,15 +12,19 @@ from pathlib import Path
 
 import torch
 
+from engine.check.report import Report
 from engine.config import EngineConfig, StartupError
 from engine.execution.executor import Follower
+from engine.kernels.reference.verification import Verdict
 from engine.messages import VisionSpec
 from engine.sharding.ranks import ALONE, Ranks, join_group
 from engine.sharding.shard import Shard
 
 
 @contextmanager
-def with_followers(config: EngineConfig, vision: VisionSpec | None) -> Iterator[Ranks]:
+def with_followers(
+    config: EngineConfig, vision: VisionSpec | None, report: Report
+) -> Iterator[Ranks]:
     """Gives rank 0. They end with the block, and the process ends if one of them fails."""
     if (size := config.tensor_parallel_size) == 1:
         yield ALONE
@@ -46,7 +50,8 @@ def with_followers(config: EngineConfig, vision: VisionSpec | None) -> Iterator[
             wait([follower.sentinel for follower in followers])
             if not is_over.is_set():
                 end_followers()
-                print("Faults: one of the ranks has ended.", flush=True)
+                report.add("ranks", Verdict(False, "one of them has ended"))
+                report.finish()
                 os._exit(1)  # The main thread may be in a collective that never ends.
 
         for follower in followers:
@@ -62,8 +67,8 @@ def _follow(
     config: EngineConfig, vision: VisionSpec | None, shard: Shard, meeting_file: Path, threads: int
 ) -> None:
     torch.set_num_threads(threads)
-    group = join_group(shard, meeting_file, torch.device(config.device))
     try:
+        group = join_group(shard, meeting_file, torch.device(config.device))
         Follower(config, vision, group).follow()
     except StartupError as error:
         sys.exit(f"rank {shard.rank}: {error}")

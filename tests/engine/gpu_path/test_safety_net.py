@@ -1,5 +1,6 @@
 """A broken kernel costs speed and nothing else, and `rayloom check` finds it."""
 
+import json
 import re
 import sys
 from dataclasses import replace
@@ -13,11 +14,16 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from deployments import cli  # noqa: E402
-from engine.config import StartupError  # noqa: E402
+from engine.check.floor import Floor, StepShape  # noqa: E402
+from engine.config import EngineConfig, StartupError  # noqa: E402
 from engine.execution.cpu_graph import CpuGraph  # noqa: E402
 from engine.execution.startup.observing import observe  # noqa: E402
+from engine.kernels.cpu.attention.paged import PagedAttention  # noqa: E402
+from engine.kernels.cpu.backend import CpuKernels  # noqa: E402
 from engine.kernels.reference.backend import TorchKernels  # noqa: E402
 from engine.kernels.reference.verification import kernels_used, verify_kernel  # noqa: E402
+from engine.models.loading import WeightBytes  # noqa: E402
+from engine.scheduling.kv.manager import KVManager  # noqa: E402
 from engine.scheduling.speculation.speculator import Speculator  # noqa: E402
 from harness.engine.driving import generate, random_prompts, start  # noqa: E402
 from harness.models.adapters import save_adapter  # noqa: E402
@@ -48,6 +54,14 @@ def two_broken_kernels(like_a_gpu, monkeypatch):
     monkeypatch.setattr("engine.kernels.gpu.layers._gated_activation", _forgets_the_gate)
     broken = lambda memory, *_: _has_no_legal_shape[(1,)](memory)  # noqa: E731
     monkeypatch.setattr("engine.kernels.gpu.attention.copying.copy_blocks", broken)
+
+
+@pytest.fixture
+def short_check(monkeypatch):
+    """It leaves out the timed steps, the long contexts and the formats of weights."""
+    monkeypatch.setattr("engine.check.steps.TIMED_SHAPES", {"cpu": []})
+    monkeypatch.setattr("engine.check.kernels.LONG_CONTEXTS", ())
+    monkeypatch.setattr("engine.check.kernels.FORMATS", {})
 
 
 def run_check(capsys, *arguments):
@@ -155,15 +169,85 @@ def test_the_trials_use_the_models_own_settings(tmp_path, overlooked, kernel):
     assert failed == [kernel]
 
 
-def test_check_passes_on_this_cpu(small_model, capsys):
-    status, report = run_check(capsys, small_model.name)
-    assert (status, report.splitlines()[-1]) == (0, "No faults.")
-    for line in ("paged_attention", "sample", "steps with graphs", "steps without"):
-        assert f"ok    {line} " in report
-    assert "a prompt of 512 tokens" in report
+def test_check_passes_on_this_cpu_and_writes_a_report(small_model, tmp_path, capsys):
+    file, settings = tmp_path / "report.json", tmp_path / "serve.yaml"
+    settings.write_text("api-key: sk-secret")
+    status, lines = run_check(capsys, small_model.name, f"--config={settings}", f"--report={file}")
+    assert (status, lines.splitlines()[-1]) == (0, "No faults.")
+    report = json.loads(file.read_text())
+    assert (report["finished"], report["faults"]) == (True, [])
+    assert report["versions"]["torch"] == torch.__version__
+    assert report["settings"].keys() == EngineConfig.model_fields.keys()
+    assert "secret" not in file.read_text()
+    steps = [f"{rows} decoding at 8 tokens" for rows in (16, 32, 64)] + ["32 beams at 32 tokens"]
+    formats = [f"{name} weights" for name in ("fp8", "block fp8", "int8", "int4", "mxfp4")]
+    others = ["processor", "paged_attention", "attention at 32,000 tokens", "steps with graphs"]
+    for name in (*steps, *formats, *others):
+        assert f"ok    {name} " in lines
+        assert report["verdicts"][name]["passed"]
+    for name in (*steps, "a prompt of 512 tokens", *(f"{one}, 64 rows" for one in formats)):
+        assert min(report["timings_ms"][name][column] for column in ("floor", "without")) > 0
+        assert f"\n{name} " in lines
 
 
-def test_check_tries_the_kernels_of_experts_and_states(small_model, tmp_path, capsys):
+def test_check_finds_faults_that_only_some_sizes_and_formats_have(small_model, capsys, monkeypatch):
+    replay, attend, pack = CpuGraph.replay, PagedAttention.attend, CpuKernels.pack
+    fork = KVManager.fork
+
+    def wrong_for_32_sequences(graph, embeddings, layout):
+        is_wrong = layout.num_decodes == 32 and not layout.shared_prefixes
+        return replay(graph, embeddings, layout).roll(int(is_wrong), 0)
+
+    def wrong_in_a_large_cache(attention, queries, cache, *rest):
+        output = attend(attention, queries, cache, *rest)
+        return -output if len(cache.keys) > 32_000 // 16 else output
+
+    def without_zeros(kernels, weight, bias):
+        is_quantized = not isinstance(weight, torch.Tensor)
+        return pack(kernels, replace(weight, zeros=None) if is_quantized else weight, bias)
+
+    def from_the_first_beam(manager, slots, parents, prompt_tokens):
+        return fork(manager, slots, 0 * parents, prompt_tokens)
+
+    monkeypatch.setattr(CpuGraph, "replay", wrong_for_32_sequences)
+    monkeypatch.setattr(PagedAttention, "attend", wrong_in_a_large_cache)
+    monkeypatch.setattr(CpuKernels, "pack", without_zeros)
+    monkeypatch.setattr(KVManager, "fork", from_the_first_beam)
+    monkeypatch.setattr("engine.check.kernels._TIMED_BYTES", {"cpu": 2**23})
+    flags = "--dtype=float32", "--num-gpu-blocks-override=400", "--max-model-len=500"
+    status, lines = run_check(capsys, small_model.name, *flags)
+    faults = "attention at 32,000 tokens", "32 decoding at 8 tokens", "32 beams at 32 tokens"
+    assert (status, lines.splitlines()[-1]) == (1, f"Faults: {', '.join(faults)}, int4 weights.")
+    assert re.search("a prompt of 512 tokens +is left out", lines)
+
+
+def test_a_report_has_all_that_came_before_a_crash(small_model, tmp_path, capsys, monkeypatch):
+    def crash(*_):
+        raise KeyError("no such tile")
+
+    monkeypatch.setattr("engine.check.kernels.check_kernels", crash)
+    with pytest.raises(KeyError):
+        run_check(capsys, small_model.name, "--report", str(file := tmp_path / "r.json"))
+    report = json.loads(file.read_text())
+    assert (report["finished"], report["faults"]) == (False, ["check"])
+    assert report["verdicts"]["start"]["passed"]
+    assert "no such tile" in report["verdicts"]["check"]["finding"]
+
+
+def test_the_floor_of_a_prompt_counts_each_pair_that_attention_multiplies(tiny_family):
+    runner = start(tiny_family("qwen2").name).executor.runner
+    floor, shape, tokens = Floor(runner, WeightBytes()), runner.model.shape, 300
+    floor.bytes_per_s, floor.flops = float("inf"), 1.0
+    causal = torch.ones(tokens, tokens).tril()
+    # Two of its three layers have a window of 19 tokens.
+    pairs = int(causal.sum() + 2 * causal.triu(-18).sum())
+    of_matrices = 2 * (tokens * shape.layer_parameters + shape.vocab_size * shape.hidden_size)
+    of_attention = 4 * pairs * shape.num_heads * shape.head_dim
+    assert floor.of_step(StepShape(tokens, is_prefill=True)) == of_matrices + of_attention
+
+
+def test_check_tries_the_kernels_of_experts_and_states(small_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("engine.check.kernels.FORMATS", {})
     save_family(tmp_path, "qwen3_5_moe_text", vocab_size=SERVABLE_VOCABULARY)
     small_model.tokenizer.save_pretrained(tmp_path)
     status, report = run_check(
@@ -181,8 +265,9 @@ def test_check_tries_the_kernels_of_experts_and_states(small_model, tmp_path, ca
         assert f"ok    {line} " in report
 
 
-def test_check_tries_drafts_and_fails_if_wrong_ones_are_kept(small_model, capsys, monkeypatch):
-    monkeypatch.setattr("engine.check.steps.timed_shapes", lambda _: [])
+def test_check_tries_drafts_and_fails_if_wrong_ones_are_kept(
+    small_model, short_check, capsys, monkeypatch
+):
     flags = small_model.name, "--dtype=float32", "--spec-model", small_model.name
     status, report = run_check(capsys, *flags)
     assert (status, report.splitlines()[-1]) == (0, "No faults.")
@@ -208,27 +293,30 @@ def test_a_wrong_kernel_for_adapters_is_replaced(tiny_llama, like_a_gpu, tmp_pat
     assert generate(engine, [job | {"adapter": tuned.adapter}]) == [tuned.greedy(**job)]
 
 
-def test_check_fails_on_a_broken_kernel(small_model, two_broken_kernels, capsys, monkeypatch):
+def test_check_fails_on_a_broken_kernel(
+    small_model, short_check, two_broken_kernels, capsys, monkeypatch
+):
     # The interpreter would take minutes over the rest.
     monkeypatch.setattr("engine.check.steps._PROMPT_LENGTHS", (3,))
-    monkeypatch.setattr("engine.check.steps.timed_shapes", lambda _: [])
     # It also gets bfloat16 wrong, which is the default on some CPUs.
     status, report = run_check(capsys, small_model.name, "--dtype=float32")
     assert (status, report.splitlines()[-1]) == (1, "Faults: gated_activation, copy_blocks.")
     assert "ok    steps without" in report
 
 
-def test_check_fails_on_a_broken_graph(small_model, capsys, monkeypatch):
+def test_check_fails_on_a_broken_graph(small_model, short_check, capsys, monkeypatch):
     replay = CpuGraph.replay
     monkeypatch.setattr(CpuGraph, "replay", lambda *step: replay(*step).roll(1, 0))
     status, report = run_check(capsys, small_model.name)
     assert (status, report.splitlines()[-1]) == (1, "Faults: steps with graphs.")
 
 
-def test_check_names_what_keeps_it_from_starting(capsys):
-    status, report = run_check(capsys, "--device", "cuda", "--max-model-len", "9999")
+def test_check_names_what_keeps_it_from_starting(capsys, tmp_path):
+    flags = "--device", "cuda", "--max-model-len", "99999", "--report", str(tmp_path / "r.json")
+    status, report = run_check(capsys, *flags)
+    assert json.loads((tmp_path / "r.json").read_text())["faults"] == ["driver", "start"]
     assert (status, report.splitlines()[-1]) == (1, "Faults: driver, start.")
     assert "finds no GPU" in report
-    assert "over the model's 8192" in report
+    assert "over the model's 32768" in report
     assert "is not a folder" in run_check(capsys, "/no/such/folder")[0]
     assert "max_num_seqs: Input should be" in run_check(capsys, "--max-num-seqs", "0")[0]
