@@ -52,7 +52,7 @@ def test_check_needs_no_model_no_network_and_no_ray(installed, tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError")
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "TRITON_INTERPRET": "0"}
     result = subprocess.run(
-        [installed / "bin" / "rayloom", "check", "--max-model-len", "32"],
+        [installed / "bin" / "rayloom", "check", "--max-model-len", "32", "--max-num-seqs", "5"],
         cwd=tmp_path,
         env=os.environ | offline | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{installed}"},
         capture_output=True,
