@@ -7,6 +7,8 @@ import pytest
 
 pytest.importorskip("triton")
 
+from tests.engine.gpu_path.machine_code import READABLE
+
 KERNELS = {
     "_add_rms_norm",
     "_adjust_scores",
@@ -42,24 +44,54 @@ def older_card(capability, shared_kib, dtype, kernels):
     ("capability", "shared_kib", "cases", "names"),
     [
         (90, 227, EVERY_KERNEL, ALL_KERNELS),
+        pytest.param(120, 99, EVERY_KERNEL, ALL_KERNELS, marks=pytest.mark.long),
+        pytest.param(100, 227, EVERY_KERNEL, ALL_KERNELS, marks=pytest.mark.long),
         pytest.param(90, 227, OTHER_SHAPES, KERNELS | {"_multiply"}, marks=pytest.mark.long),
         older_card(89, 99, "bfloat16", WITHOUT_OPERATORS | {"_dequantize_tiles"}),
         older_card(80, 163, "bfloat16", WITHOUT_OPERATORS | {"_dequantize_tiles"}),
         older_card(75, 64, "float16", WITHOUT_OPERATORS),
     ],
-    ids=["90", "90, other shapes", "89", "80", "75"],
+    ids=["90", "120", "100", "90, other shapes", "89", "80", "75"],
 )
-def test_every_kernel_compiles_and_fits_shared_memory(capability, shared_kib, cases, names):
-    card = str(capability), str(shared_kib)
+def test_every_kernel_compiles_and_those_that_multiply_have_no_flaws(
+    capability, shared_kib, cases, names
+):
+    report = compile_for(capability, shared_kib, *cases)
+    assert set(report["compiled"]) == names
+    assert_no_flaws(report, capability)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (89, 99), (80, 163)])
+def test_every_candidate_has_no_flaws_at_some_shape(capability, shared_kib):
+    """A tile that suits small heads may spill with large ones, and then loses when it is timed."""
+    cases = [*EVERY_KERNEL, "olmo3-7b:bfloat16:fp8-block"]
+    report = compile_for(capability, shared_kib, *cases, "--every-candidate")
+    assert_no_flaws(report, capability)
+    assert len(report["candidates"]) > 5
+    assert {name: found for name, found in report["candidates"].items() if all(found)} == {}
+
+
+def compile_for(*arguments):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.engine.gpu_path.compile_for_gpu", *card, *cases],
+        [sys.executable, "-m", "tests.engine.gpu_path.compile_for_gpu", *map(str, arguments)],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == names
-    for kernel in kernels:
-        assert kernel["cubin"] > 0
-        assert kernel["shared"] <= shared_kib * 1024, kernel
+    return json.loads(result.stdout)
+
+
+def assert_no_flaws(report, capability):
+    read = [kernel for kernel in report["used"] if kernel["flaws"] is not None]
+    assert ("attend" in {kernel["name"] for kernel in read}) == (capability in READABLE)
+    flaws = [
+        f"{kernel['name']} {flaw}, with {kernel['settings']}"
+        for kernel in read
+        for flaw in kernel["flaws"]
+        # Its loop has only four rounds, each of which reads and writes the output.
+        if not (kernel["name"] == "_expand" and flaw.startswith("prefetches"))
+    ]
+    assert not flaws, "\n".join(flaws)
