@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.kernels import recurrence
 from engine.kernels.adapters import NOTHING, count_groups, group_rows
-from engine.kernels.interface import Kernels, upload_into
+from engine.kernels.interface import BatchLayout, Kernels, upload_into
 from engine.kernels.recurrence import Runs
 from engine.step.limits import Limits
 from engine.step.plan import Indices, StepPlan, no_indices
@@ -37,8 +37,12 @@ class RowInputs:
     def rope_positions(self, rows: int) -> Tensor | None:
         return None if self._rope_positions is None else self._rope_positions[:rows]
 
-    def runs(self, rows: int) -> Runs | None:
-        return None if self._runs is None else Runs(self._runs[:rows], self._run_lengths)
+    def runs(self, layout: BatchLayout) -> Runs | None:
+        if self._runs is None:
+            return None
+        # A graph knows of its steps only whether attention has blocks, which every chunk needs.
+        chunks = layout.tasks[1].block_tasks if layout.tasks else len(layout.chunk_lengths)
+        return Runs(self._runs[: len(layout.slots)], self._run_lengths, only_decodes=not chunks)
 
     def write(self, plan: StepPlan) -> None:
         rows = len(plan.slots)
@@ -52,11 +56,8 @@ class RowInputs:
         # It also clears the last step's rows, since a row of padding must start no run.
         table = np.zeros((max(rows, len(self._run_lengths)), recurrence.NUM_COLUMNS), np.int64)
         lengths = np.append(np.ones(plan.num_decodes, np.int64), plan.chunk_lengths)
-        table[lengths.cumsum() - lengths, recurrence.RUN_LENGTH] = lengths
-        table[:rows, recurrence.POSITION] = plan.positions
-        if plan.states:
-            table[:rows, recurrence.STATE] = plan.states.states
-            table[:rows, recurrence.CHECKPOINT] = plan.states.checkpoints
+        states = (plan.states.states, plan.states.checkpoints) if plan.states else ()
+        table[:rows] = recurrence.table_of_runs(lengths, plan.positions, *states)
         self._run_lengths = table[:rows, recurrence.RUN_LENGTH]
         upload_into(self._runs[: len(table)], table)
 

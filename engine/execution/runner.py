@@ -299,7 +299,7 @@ class Runner:
                 for group, spec in enumerate(self.cache_layout.groups)
                 if isinstance(spec, KVCacheSpec)
             },
-            runs=self._row_inputs.runs(len(layout.slots)),
+            runs=self._row_inputs.runs(layout),
             adapter_groups=self._row_inputs.adapter_groups(len(layout.slots)),
         )
 

@@ -1,15 +1,15 @@
 """What linear attention needs from a device. `StateSpec` describes its state.
 
-A run is the adjacent rows of one sequence: a prefill chunk, or a single decode row. A kernel takes
-the rows of a run in order, and updates the sequence's state after each. Position 0 starts from
-nothing. The last row that a state took in may be fed again, which gives the same output and changes
-nothing. That happens to a sequence whose mask was late.
+A run is the adjacent rows of one sequence: a prefill chunk, or a single decode row. The result is
+as if a kernel took the rows of a run in order, and updated the sequence's state after each.
+Position 0 starts from nothing. The last row that a state took in may be fed again, which gives the
+same output and changes nothing. That happens to a sequence whose mask was late.
 """
 
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 # The columns of `Runs.table`.
@@ -18,14 +18,38 @@ from torch import Tensor
     POSITION,
     STATE,
     CHECKPOINT,  # if not 0, the state is also copied to this one once the row is in it
+    ROWS_TO_STOP,  # from this row to the next checkpoint or to its run's end, counting both
+    # These two list the runs, longest first, and then have lengths of 0. With them a GPU needs no
+    # program for each row.
+    LISTED_LENGTH,
+    LISTED_ROW,
     NUM_COLUMNS,
-) = range(5)
+) = range(8)
+
+
+def table_of_runs(
+    lengths: ArrayLike, positions: ArrayLike, states: ArrayLike = 0, checkpoints: ArrayLike = 0
+) -> NDArray[np.int64]:
+    """`lengths` has a number for each run, and the others one for each row."""
+    lengths = np.asarray(lengths)
+    ends, order = lengths.cumsum(), np.argsort(-lengths, kind="stable")
+    rows, starts = np.arange(lengths.sum()), ends - lengths
+    table = np.zeros((len(rows), NUM_COLUMNS), np.int64)
+    table[starts, RUN_LENGTH] = lengths
+    table[:, POSITION], table[:, STATE], table[:, CHECKPOINT] = positions, states, checkpoints
+    stops = np.sort(np.append(ends - 1, np.flatnonzero(checkpoints)))
+    table[:, ROWS_TO_STOP] = stops[stops.searchsorted(rows)] - rows + 1
+    table[: len(lengths), LISTED_LENGTH] = lengths[order]
+    table[: len(lengths), LISTED_ROW] = starts[order]
+    return table
 
 
 class Runs(NamedTuple):
-    table: Tensor  # [rows, NUM_COLUMNS] of int64
+    table: Tensor  # [rows, NUM_COLUMNS] of int64. A row of padding is all zeros.
     # Its first column. Only reference kernels read it, so no CUDA graph can hold them.
     host_lengths: NDArray[np.int64]
+    # It spares a GPU the launches that only speed up long runs.
+    only_decodes: bool = False
 
 
 class Decays(NamedTuple):

@@ -38,8 +38,7 @@ def observe(model: Model, kernels: Kernels, block_size: int) -> KernelWorkload:
     shape, observer, device = model.shape, _Observer(model.shape.num_heads), kernels.device
     layout = cache_layout(shape, kernels, block_size)
     zero = upload(np.zeros(1, np.int64), device)
-    run = np.zeros((1, recurrence.NUM_COLUMNS), np.int64)
-    run[0, recurrence.RUN_LENGTH] = 1
+    run = recurrence.table_of_runs(lengths=[1], positions=[0])
     rows = BatchLayout(
         slots=zero,
         positions=zero,

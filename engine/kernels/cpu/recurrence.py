@@ -1,4 +1,8 @@
-"""The kernels of linear attention. A task whose row starts no run has nothing to do."""
+"""The kernels of linear attention. A task whose row starts no run has nothing to do.
+
+The delta rule does the same arithmetic for a row wherever it stands, so a prefill and a decode give
+the same bits. The GPU's matrix products would not, and would save under a quarter of the work.
+"""
 
 from collections.abc import Iterator
 
@@ -8,6 +12,7 @@ from engine.kernels.cpu.compiler.functions import (
     exp2,
     log1p,
     maximum,
+    minimum,
     multiply_add,
     sigmoid,
     sqrt,
@@ -15,28 +20,46 @@ from engine.kernels.cpu.compiler.functions import (
     where,
 )
 from engine.kernels.cpu.compiler.memory import Pointer
-from engine.kernels.cpu.compiler.values import Value, Variable, loop, spans, target, when
+from engine.kernels.cpu.compiler.values import (
+    Value,
+    Variable,
+    code_of,
+    loop,
+    repeat_while,
+    spans,
+    target,
+    when,
+)
 from engine.kernels.cpu.launcher import Kernel
 from engine.kernels.cpu.layers import sum_of_squares
 from engine.kernels.cpu.threads import CpuTask
 
+# The delta rule takes so many rows through one strip of a matrix before it turns to the next.
+_TILE_ROWS = 32
 
-def _rows_of_run(
-    task: CpuTask, runs: Pointer, states: Pointer, stride: Value, size: int
-) -> Iterator[tuple[Value, Value, Pointer]]:
-    """Loop over the task's run. Gives each row, its position, and `size` elements of its state."""
-    length = runs[task.first_row * column.NUM_COLUMNS + column.RUN_LENGTH]
-    for row in loop(task.first_row, task.first_row + length):
+
+def _tiles_of_run(
+    task: CpuTask, runs: Pointer, states: Pointer, stride: Value, size: int, most_rows: int
+) -> Iterator[tuple[Value, Value, Value, Pointer]]:
+    """Loop over the task's run, some rows at a time, which end at any checkpoint.
+
+    Gives the first row, their number, the first position, and `size` elements of their state.
+    """
+    row = Variable(task.first_row)
+    end = row + runs[row * column.NUM_COLUMNS + column.RUN_LENGTH]
+    with repeat_while(lambda: row < end):
         cells = runs + row * column.NUM_COLUMNS
+        count = minimum(cells[column.ROWS_TO_STOP], most_rows)
         position, state = cells[column.POSITION], states + cells[column.STATE] * stride
         with when(position == 0):
             for span in spans(size):
                 state[span] = vector(0.0)
-        yield row, position, state
-        with when(cells[column.CHECKPOINT] > 0):
-            checkpoint = states + cells[column.CHECKPOINT] * stride
+        yield row.get(), count, position, state
+        checkpoint = cells[(count - 1) * column.NUM_COLUMNS + column.CHECKPOINT]
+        with when(checkpoint > 0):
             for span in spans(size):
-                checkpoint[span] = state[span]
+                (states + checkpoint * stride)[span] = state[span]
+        row += count
 
 
 def _convolve(
@@ -51,7 +74,7 @@ def _convolve(
     taps: int,
     channels: int,
 ) -> None:
-    for row, position, ring in _rows_of_run(task, runs, rings, stride, taps * channels):
+    for row, _, position, ring in _tiles_of_run(task, runs, rings, stride, taps * channels, 1):
         oldest_first = [ring + (position + 1 + tap) % taps * channels for tap in range(taps)]
         for span in spans(channels):
             oldest_first[-1][span] = (x + row * channels)[span]
@@ -79,36 +102,66 @@ def _delta_rule(
 ) -> None:
     head, size = task.column, (key_dim + 1) * value_dim
     key_head, all_keys = head // (num_heads // num_key_heads), num_key_heads * key_dim
-    for row, position, matrix in _rows_of_run(task, runs, matrices + head * size, stride, size):
-        inputs = heads + row * (2 * all_keys + num_heads * value_dim)
-        query = _scaled_to(key_dim**-0.5, inputs + key_head * key_dim, key_dim)
-        key = _scaled_to(1.0, inputs + all_keys + key_head * key_dim, key_dim)
-        value = inputs + 2 * all_keys + head * value_dim
+    width = 2 * all_keys + num_heads * value_dim
+    # Several vectors at once, so that no addition waits for the one before it.
+    lanes = 4 * target().lanes
+    queries, keys = (Pointer.on_stack(_TILE_ROWS * key_dim) for _ in range(2))
+    kept, strengths = (Pointer.on_stack(_TILE_ROWS) for _ in range(2))
+    # In the matrix, the lines of a strip are so far apart that they evict each other from L1.
+    strip = Pointer.on_stack(key_dim * lanes)
+    tiles = _tiles_of_run(task, runs, matrices + head * size, stride, size, _TILE_ROWS)
+    for first_row, count, position, matrix in tiles:
+        inputs, last_position = heads + first_row * width, matrix + key_dim * value_dim
+        for row in loop(0, count):
+            query = inputs + row * width + key_head * key_dim
+            _scale_to(key_dim**-0.5, query, queries + row * key_dim, key_dim)
+            _scale_to(1.0, query + all_keys, keys + row * key_dim, key_dim)
+            own_gates = gates + (first_row + row) * 2 * num_heads + head
+            is_new = (row > 0) | (last_position[0] != position.to_float()) | (position == 0)
+            step = _softplus(own_gates[num_heads] + biases[head])
+            kept[row] = where(is_new, exp2(rates[head] * step * -LOG2_E), 1.0)
+            strengths[row] = where(is_new, sigmoid(own_gates[0]), 0.0)
 
-        last_position, own_gates = matrix + key_dim * value_dim, gates + row * 2 * num_heads + head
-        is_new = (last_position[0] != position.to_float()) | (position == 0)
-        step = _softplus(own_gates[num_heads] + biases[head])
-        kept = where(is_new, exp2(rates[head] * step * -LOG2_E), 1.0)
-        strength = where(is_new, sigmoid(own_gates[0]), 0.0)
-        # Several vectors at once, so that no addition waits for the one before it.
-        for span in spans(value_dim, 4 * target().lanes):
-            recalled, answer = (Variable(vector(0.0, span.lanes)) for _ in range(2))
+        for span in spans(value_dim, lanes):
+            in_matrix, in_strip = (matrix + span.start, value_dim), (strip, lanes)
+            recalled, line = Variable(vector(0.0, lanes)), span._replace(start=0)
             for dim in loop(0, key_dim):
-                recalled.set(multiply_add((matrix + dim * value_dim)[span], key[dim], recalled))
-            change = (value[span] - recalled * kept) * strength
-            for dim in loop(0, key_dim):
-                line = matrix + dim * value_dim
-                line[span] = updated = multiply_add(change, key[dim], line[span] * kept)
-                answer.set(multiply_add(updated, query[dim], answer))
-            (output + (row * num_heads + head) * value_dim)[span] = answer
-            last_position[span] = vector(position.to_float(), span.lanes)
+                recalled.set(multiply_add((matrix + dim * value_dim)[span], keys[dim], recalled))
+            for row, is_first, is_last in _rows_with_ends(count):
+                source, source_width = in_matrix if is_first else in_strip
+                result, result_width = in_matrix if is_last else in_strip
+                value = (inputs + row * width + 2 * all_keys + head * value_dim)[span]
+                keep, answer = kept[row], Variable(vector(0.0, lanes))
+                change = (value - recalled * keep) * strengths[row]
+                query, key = queries + row * key_dim, keys + row * key_dim
+                recalled.set(0.0)
+                for dim in loop(0, key_dim):
+                    before = (source + dim * source_width)[line]
+                    updated = multiply_add(change, key[dim], before * keep)
+                    (result + dim * result_width)[line] = updated
+                    answer.set(multiply_add(updated, query[dim], answer))
+                    if not is_last:  # The same pass recalls for the next row's key.
+                        recalled.set(multiply_add(updated, key[key_dim + dim], recalled))
+                (output + ((first_row + row) * num_heads + head) * value_dim)[span] = answer
+            last_position[span] = vector((position + count - 1).to_float(), lanes)
 
 
-def _scaled_to(length: float, x: Pointer, width: int) -> Pointer:
-    scaled, scale = Pointer.on_stack(width), length / sqrt(sum_of_squares(x, width) + 1e-6)
+def _rows_with_ends(count: Value) -> Iterator[tuple[Value, bool, bool]]:
+    """Loop over so many rows. Whether one is the first, and the last, is known at compile time."""
+    last = count - 1
+    with when(last == 0):
+        yield last, True, True
+    with when(last > 0):
+        yield Value(code_of(0)), True, False
+        for row in loop(1, last):
+            yield row, False, False
+        yield last, False, True
+
+
+def _scale_to(length: float, x: Pointer, scaled: Pointer, width: int) -> None:
+    scale = length / sqrt(sum_of_squares(x, width) + 1e-6)
     for span in spans(width):
         scaled[span] = x[span] * scale
-    return scaled
 
 
 def _softplus(x: Value) -> Value:

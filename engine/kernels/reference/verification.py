@@ -169,19 +169,21 @@ def _add_adapters(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
 
 
 def _runs(workload: KernelWorkload) -> Runs:
-    """A decode row, a first chunk, and a later chunk that leaves a checkpoint in state 4."""
-    table = np.zeros((9, recurrence.NUM_COLUMNS), np.int64)
-    table[[0, 1, 4], recurrence.RUN_LENGTH] = 1, 3, 5
-    table[:, recurrence.POSITION] = 70, 0, 1, 2, 14, 15, 16, 17, 18
-    table[:, recurrence.STATE] = 2, 1, 1, 1, 3, 3, 3, 3, 3
-    table[5, recurrence.CHECKPOINT] = 4
+    """A decode row, two first chunks, and a later chunk that leaves a checkpoint in state 4.
+
+    The last two are long enough for the GPU's matrix products, and the last needs several.
+    """
+    runs = range(70, 71), range(3), range(9), range(14, 74)
+    lengths, positions = list(map(len, runs)), np.concatenate(runs)
+    states, checkpoints = np.repeat([2, 1, 5, 3], lengths), np.where(positions == 31, 4, 0)
+    table = recurrence.table_of_runs(lengths, positions, states, checkpoints)
     return Runs(upload(table, workload.device), table[:, recurrence.RUN_LENGTH])
 
 
 def _convolve(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     spec = workload.states
     assert spec is not None
-    runs, (rings, _) = _runs(workload), workload.random_cache(5, False).layers[-1]
+    runs, (rings, _) = _runs(workload), workload.random_cache(6, False).layers[-1]
     x = workload.random(len(runs.table), spec.channels, seed=1)
     weight = workload.random(spec.taps, spec.channels, seed=2).float()
     return [kernels.convolve(x, weight, rings, runs), rings]
@@ -190,11 +192,12 @@ def _convolve(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
 def _delta_rule(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     spec = workload.states
     assert spec is not None
-    runs, (_, matrices) = _runs(workload), workload.random_cache(5, False).layers[-1]
+    runs, (_, matrices) = _runs(workload), workload.random_cache(6, False).layers[-1]
     heads = workload.random(len(runs.table), spec.channels, seed=1)
     gates = workload.random(len(runs.table), 2 * spec.num_value_heads, seed=2)
     rates, biases = (workload.random(spec.num_value_heads, seed=seed).float() for seed in (3, 4))
-    output = kernels.delta_rule(heads, gates, Decays(rates.abs(), biases), matrices, runs)
+    # Most heads must forget slowly, or an error in what they carry along would not show.
+    output = kernels.delta_rule(heads, gates, Decays(rates**4 / 16, biases), matrices, runs)
     return [output, matrices]
 
 

@@ -20,11 +20,12 @@ KERNELS = {
     "attend",
 }
 OF_EXPERTS = {"_choose_experts", "_mix_experts", "_multiply"}
-OF_STATES = {"_convolve", "_delta_rule", "_gated_rms_norm", "_sigmoid_multiply"}
+OF_STATES = {"_convolve", "_convolve_rows", "_delta_rule", "_gated_rms_norm", "_sigmoid_multiply"}
+OF_STATE_TILES = {"_prepare_tiles", "_delta_rule_by_tiles"}
 OF_ADAPTERS = {"_shrink", "_expand"}
 ALL_KERNELS = (
     KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize_tiles", "_quantize_rows"}
-)
+) | OF_STATE_TILES
 EVERY_KERNEL = [
     "qwen3.5-35b:bfloat16:fp8",
     "gpt-oss-20b:bfloat16:mxfp4:fp8::16",
@@ -47,8 +48,8 @@ def older_card(capability, shared_kib, dtype, kernels):
         pytest.param(120, 99, EVERY_KERNEL, ALL_KERNELS, marks=pytest.mark.long),
         pytest.param(100, 227, EVERY_KERNEL, ALL_KERNELS, marks=pytest.mark.long),
         pytest.param(90, 227, OTHER_SHAPES, KERNELS | {"_multiply"}, marks=pytest.mark.long),
-        older_card(89, 99, "bfloat16", WITHOUT_OPERATORS | {"_dequantize_tiles"}),
-        older_card(80, 163, "bfloat16", WITHOUT_OPERATORS | {"_dequantize_tiles"}),
+        older_card(89, 99, "bfloat16", WITHOUT_OPERATORS | OF_STATE_TILES | {"_dequantize_tiles"}),
+        older_card(80, 163, "bfloat16", WITHOUT_OPERATORS | OF_STATE_TILES | {"_dequantize_tiles"}),
         older_card(75, 64, "float16", WITHOUT_OPERATORS),
     ],
     ids=["90", "120", "100", "90, other shapes", "89", "80", "75"],

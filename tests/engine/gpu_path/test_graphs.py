@@ -64,6 +64,18 @@ def test_mixed_steps_equal_transformers(tmp_path, replays, shortest_part, monkey
     assert replays == [(1, [1, 45]), (2, [2]), (2, [9]), (2, [])]
 
 
+@pytest.mark.long
+def test_states_go_from_tiles_to_decodes_and_to_the_prefix_cache(tiny_family, replays):
+    reference, [prompt] = tiny_family("qwen3_5_text"), random_prompts([27])
+    settings = {"max_num_seqs": 1, "max_num_beams": 1, "max_num_batched_tokens": 31}
+    engine = start(reference.name, block_size=16, **settings)
+    capture_stand_in_graphs(engine)
+    job = {"prompt": prompt, "max_tokens": 2}
+    for _ in range(2):
+        assert generate(engine, [job]) == [reference.greedy(**job)]
+    assert replays == [(0, [27]), (1, []), (0, [11]), (1, [])]
+
+
 def test_drafts_and_adapters_equal_peft(tiny_llama, tmp_path, replays, monkeypatch):
     monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", 4)
     monkeypatch.setattr("engine.execution.startup.runner.measure_costs", lambda _: FLAT_COSTS)

@@ -105,6 +105,18 @@ def test_the_kernels_of_experts_states_and_codes_are_tried_and_replaced(
     assert generate(engine, [job]) == [reference.greedy(**job)]
 
 
+@triton.jit
+def _inverts_nothing(lower, TILE: tl.constexpr):
+    return tl.where(tl.arange(0, TILE)[:, None] == tl.arange(0, TILE)[None, :], 1.0, 0.0)
+
+
+def test_the_trial_of_the_delta_rule_reaches_its_tiles(tiny_family, like_a_gpu, monkeypatch):
+    monkeypatch.setattr("engine.execution.startup.kernels.kernels_used", lambda _: ["delta_rule"])
+    monkeypatch.setattr("engine.kernels.gpu.recurrence._invert", _inverts_nothing)
+    engine = start(tiny_family("qwen3_5_text").name, dtype="bfloat16", max_num_batched_tokens=4)
+    assert engine.executor.fallbacks == ("delta_rule",)
+
+
 def test_a_key_forces_either(tiny_llama, like_a_gpu, monkeypatch, caplog):
     monkeypatch.setattr("engine.kernels.gpu.layers._gated_activation", _forgets_the_gate)
     right = [tiny_llama.greedy(**JOB)]
