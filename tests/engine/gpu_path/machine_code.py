@@ -1,5 +1,6 @@
 """Reads a compiled kernel's machine code (SASS) for what would make it slow on a card."""
 
+import math
 import re
 import subprocess
 import tempfile
@@ -48,7 +49,10 @@ def _disassemble(cubin):
         file.flush()
         tool = Path(knobs.nvidia.cuobjdump.path)
         text = subprocess.check_output(
-            [tool, "-sass", file.name], env={"PATH": tool.parent}, text=True
+            [tool, "-sass", file.name],
+            env={"PATH": tool.parent},
+            stderr=subprocess.STDOUT,
+            text=True,
         )
     return {int(address, 16): rest for address, rest in _INSTRUCTION.findall(text)}
 
@@ -57,6 +61,9 @@ def _loops_that_multiply(code):
     """The instructions of each innermost one. A loop ends in a jump backwards."""
     products = [at for at, one in code.items() if _TENSOR_CORE.match(one)]
     jumps = [(int(jump[1], 16), at) for at, one in code.items() if (jump := _JUMP.match(one))]
+    # Detours for threads that have diverged come last, and their jumps back make no loops.
+    detours = [target for target, at in jumps if code[at].startswith("BRA.DIV")]
+    jumps = [(target, at) for target, at in jumps if at < min(detours, default=math.inf)]
     loops = [(start, end) for start, end in jumps if any(start <= at < end for at in products)]
     for start, end in loops:
         if sum(start <= first and last <= end for first, last in loops) == 1:
