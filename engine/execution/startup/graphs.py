@@ -28,9 +28,10 @@ from engine.step.plan import StepPlan
 
 _log = logging.getLogger("rayloom")
 
-# How far a step's hidden states may be from the eager ones, relative to their size. One changed
-# rounding can grow to several percent through FP8 or a choice of experts. A wrong input gives 1.
-_TOLERANCE = 0.2
+# How far a step's hidden states may be from the eager ones, relative to their size. Sums that are
+# rounded another way in every layer give up to 0.5 in a deep model with experts and linear
+# attention. A wrong token, position or page gives about 1.
+_TOLERANCE = 0.6
 # The share of draws that may differ, since two tokens can be as good as tied.
 _DRAWS_TOLERANCE = 1 / 8
 _DECODES_IN_MIXED_STEP = 4

@@ -14,7 +14,8 @@ pytest.importorskip("triton")
 
 from engine.execution.startup.graphs import start_graphs, verify_graphs
 from engine.kernels.gpu.attention.tasks import TaskPlanner
-from engine.kernels.reference.verification import Verdict
+from engine.kernels.reference.verification import TOLERANCES, Verdict
+from engine.layers.decoder import DecoderLayer
 from harness.engine.driving import capture_on, generate, random_prompts, start
 from harness.engine.meta_card import meta_card
 from harness.models.shapes import save_config
@@ -90,6 +91,26 @@ def test_right_graphs_are_kept_and_leave_no_trace(
     assert not any(pool[:, 1:].any() for pool in runner.kv_cache.pools)
     jobs = [{"prompt": [5, 6, 7], "max_tokens": 6, "temperature": 1, "presence_penalty": 1}]
     assert generate(engine, jobs) == generate(fresh, jobs)
+
+
+def test_so_are_graphs_that_round_every_sum_another_way(start_stand_in_graphs, tmp_path):
+    """As a collective may. A deep model with random weights makes much of that."""
+    sizes = {"num_hidden_layers": 24, "hidden_size": 256, "vocab_size": 211, "head_dim": 32}
+    sizes |= {"num_experts": 16, "moe_intermediate_size": 64, "num_attention_heads": 4}
+    sizes |= {"linear_num_value_heads": 4, "linear_num_key_heads": 2}
+    settings = {"load_format": "dummy", "dtype": "bfloat16", "kv_cache_dtype": "fp8"}
+    settings |= {"max_model_len": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 42}
+    engine = start(save_config("qwen3.5-35b", tmp_path, **sizes), **SMALL | settings)
+    torch.manual_seed(0)
+
+    def rounded(_, share):
+        return share.mul_(torch.empty_like(share).uniform_(1 - 2**-8, 1 + 2**-8))
+
+    verdict = start_stand_in_graphs(
+        engine.executor.runner, lambda _: patch.object(DecoderLayer, "_summed", rounded)
+    )
+    assert verdict.passed
+    assert float(verdict.finding.split()[-1]) > TOLERANCES[torch.bfloat16], "one kernel's limit"
 
 
 FAULTS = {
