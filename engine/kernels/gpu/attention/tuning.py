@@ -16,7 +16,7 @@ from engine.kv_cache import LayerCache
 # A tile that needs more shared memory than the card has is passed over.
 FEW_ROWS_TILES = (Tile(16, 64, 4, 3), Tile(16, 64, 4, 5), Tile(16, 128, 4, 3))
 MANY_ROWS_TILES = (Tile(16, 32, 1, 5), Tile(16, 64, 2, 3), Tile(16, 32, 4, 3))
-BLOCK_TILES = (Tile(128, 64, 8, 5), Tile(128, 64, 4, 3), Tile(64, 64, 4, 5), Tile(64, 32, 4, 3))
+BLOCK_TILES = (Tile(128, 64, 8, 5), Tile(128, 64, 4, 3), Tile(64, 64, 4, 5), Tile(64, 32, 8, 3))
 # In float32 or before Ampere, Triton uses no tensor cores, and takes minutes over large tiles.
 PLAIN_TILES = (Tile(16, 32, 4, 1),)
 # This one is used if none of those fits, as with large heads on a small card.
