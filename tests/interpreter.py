@@ -3,6 +3,7 @@
 import random
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -122,6 +123,15 @@ def _round_as_a_card_does():
         if result.dtype == bool:
             return TensorHandle(result, tl.int1)
         return _rounded(result, first.dtype.scalar)
+
+    @_around(InterpreterBuilder, "create_inline_asm")
+    def assembly(_, builder, code, constraints, operands, *rest):
+        """The interpreter runs none, and the kernels have only this one instruction."""
+        dtype = operands[0].dtype.scalar
+        assert code == f"fma.rn.{dtype.name.replace('fp', 'f')}x2 $0, $1, $2, $3;"
+        a, b, c = (_widened(one).data.astype(np.float64) for one in operands)
+        result = builder.cast_impl(TensorHandle(a * b + c, tl.float64), dtype)
+        return SimpleNamespace(get_result=lambda _: result)
 
     @_around(interpreter.ReduceOps, "sum")
     def add_up(original, reduction, terms):

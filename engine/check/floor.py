@@ -53,7 +53,7 @@ class Floor:
         self.bytes_per_s = numbers.nbytes / least_seconds(numbers.sum, device)
         size = 1024 if device.type == "cpu" else 4096
         rows = torch.randn(size, size, device=device).bfloat16()
-        matrix, rows = runner.kernels.pack(rows, None), rows.to(input_dtype(runner))
+        matrix, rows = runner.kernels.pack_table(rows), rows.to(input_dtype(runner))
         self.flops = 2 * size**3 / least_seconds(lambda: matrix.multiply(rows), device)
 
     def seconds(self, read_bytes: float, multiplications: float) -> float:

@@ -43,8 +43,8 @@ class Experts(Protocol):
 
 
 class ExpertKernels(Protocol):
-    def pack_experts(self, weight: Weight, bias: Tensor | None) -> Experts:
-        """[experts, outputs, inputs] and [experts, outputs]."""
+    def pack_experts(self, weight: Weight, bias: Tensor | None, is_gated: bool = False) -> Experts:
+        """[experts, outputs, inputs] and [experts, outputs]. Otherwise it is as `pack`."""
 
     def route(self, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> Routing:
         """The float32 bias counts in the choice of experts, and not in their weights."""

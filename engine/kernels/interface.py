@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.kernels.adapters import AdapterKernels
-from engine.kernels.experts import ExpertKernels
+from engine.kernels.experts import ExpertKernels, Routing
 from engine.kernels.quantized import Weight
 from engine.kernels.recurrence import RecurrenceKernels
 from engine.kernels.sampling import SamplingKernels
@@ -123,11 +123,25 @@ class Matrix(Protocol):
 
 
 @runtime_checkable
-class FusingMatrix(Protocol):
-    """A `Matrix` whose kernel can go on with the results before it writes them."""
+class GatingMatrix(Protocol):
+    """A `Matrix` or `Experts` whose kernel can apply the activation before it writes results."""
 
-    def multiply_gated(self, x: Tensor, activation: Activation) -> Tensor | None:
-        """The `gated_activation` of the product, or None if its shape does not allow that."""
+    def multiply_gated(
+        self, x: Tensor, activation: Activation, routing: Routing | None = None
+    ) -> Tensor | None:
+        """The `gated_activation` of the product, or None if it cannot fuse that for this input.
+
+        Experts take the rows as they are, and not spread.
+        """
+
+
+def as_gating(matrix: object) -> GatingMatrix | None:
+    return matrix if isinstance(matrix, GatingMatrix) else None
+
+
+@runtime_checkable
+class FusingMatrix(Protocol):
+    """A `Matrix` whose kernel can choose among the results in place of writing them."""
 
     def argmax(self, x: Tensor) -> NDArray[np.int64]:
         """For each row, what a greedy `sample` would choose from the product."""
@@ -151,8 +165,8 @@ class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, AdapterKernels,
     # Whether its attention reads keys with the tokens of a block as their last axis.
     transposed_keys: bool
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> Matrix:
-        """Takes them in any dtype and on any device."""
+    def pack(self, weight: Weight, bias: Tensor | None, is_gated: bool = False) -> Matrix:
+        """Takes them in any dtype and on any device. `is_gated` is a hint that it has gates."""
 
     def pack_table(self, weight: Tensor) -> Table: ...
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Activation, as_fusing
+from engine.kernels.interface import Activation, as_gating
 from engine.kernels.quantized import Part, Weight, concatenate, take_outputs
 from engine.layers.adapters import MatrixShape, Source, matrix_name
 from engine.layers.context import ForwardContext, Scope, Shape
@@ -91,17 +91,17 @@ def fuse(projections: tuple[Projection, ...]) -> Projection | None:
 
 
 class Linear:
-    def __init__(self, scope: Scope, *projections: Projection) -> None:
+    def __init__(self, scope: Scope, *projections: Projection, is_gated: bool = False) -> None:
         """Projections of one input. They run as one product if they can."""
         self._kernels = kernels = scope.kernels
         if fused := fuse(projections):
-            self._matrix = kernels.pack(fused.weight, fused.bias)
+            self._matrix = kernels.pack(fused.weight, fused.bias, is_gated)
         else:
             packed = [kernels.pack(one.weight, one.bias) for one in projections]
             self._matrix = kernels.side_by_side(packed)
         sources = [one.source for one in projections if one.source]
         self._adapters = scope.adapters.reserve(sources) if scope.adapters else None
-        self._fusing = None if self._adapters else as_fusing(self._matrix)
+        self._gating = None if self._adapters else as_gating(self._matrix)
 
     @classmethod
     def read(cls, module: Scope, outputs: int, inputs: int, bias: bool = False) -> "Linear":
@@ -116,7 +116,7 @@ class Linear:
 
     def gated(self, x: Tensor, activation: Activation, context: ForwardContext) -> Tensor:
         """The `gated_activation` of its outputs. An adapter must add to them first."""
-        matrix = self._fusing
+        matrix = self._gating
         if matrix and (output := matrix.multiply_gated(x, activation)) is not None:
             return output
         return self._kernels.gated_activation(self(x, context), activation)

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.config import StartupError
 from engine.kernels.adapters import AdapterMatrices
 from engine.kernels.experts import Experts, RouterSpec, Routing
-from engine.kernels.interface import SILU, Activation, Kernels
+from engine.kernels.interface import SILU, Activation, Kernels, as_gating
 from engine.kernels.quantized import stack
 from engine.layers.context import ForwardContext, Scope, Shape, Weights
 from engine.layers.linear import Linear, Projection, Summand
@@ -45,7 +45,7 @@ class GatedMLP:
             gate_up = [read("gate_up_proj", 2 * width, torch.cat([own, width + own]))]
         else:
             gate_up = [read(name, width, own) for name in ("gate_proj", "up_proj")]
-        self._gate_up = Linear(scope, *gate_up)
+        self._gate_up = Linear(scope, *gate_up, is_gated=True)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self._down(self._gate_up.gated(x, self._activation, context), context)
@@ -63,6 +63,16 @@ class ExpertsLinear(NamedTuple):
         if self.adapters and context.adapter_groups is not None:
             self.kernels.add_adapters(output, pairs, self.adapters, context.adapter_groups, routing)
         return output
+
+    def gated(
+        self, x: Tensor, routing: Routing, activation: Activation, context: ForwardContext
+    ) -> Tensor:
+        """From rows to the `gated_activation` of their pairs. An adapter must add to them first."""
+        kernels, experts = self.kernels, None if self.adapters else as_gating(self.experts)
+        if experts and (output := experts.multiply_gated(x, activation, routing)) is not None:
+            return output
+        pairs = self(kernels.spread_to_experts(x, routing), routing, context)
+        return kernels.gated_activation(pairs, activation)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +92,8 @@ class MixtureOfExperts:
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         kernels = self.kernels
         routing = kernels.route(self.router(x, context), self.choice_bias, self.spec)
-        pairs = self.gate_up(kernels.spread_to_experts(x, routing), routing, context)
-        pairs = self.down(kernels.gated_activation(pairs, self.activation), routing, context)
+        pairs = self.gate_up.gated(x, routing, self.activation, context)
+        pairs = self.down(pairs, routing, context)
         extras = self.shared, self.shared_gate
         shared, gate = (part(x, context) if part else None for part in extras)
         return kernels.mix_experts(pairs, routing, shared, gate)

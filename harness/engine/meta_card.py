@@ -65,6 +65,8 @@ class MetaCard(TorchDispatchMode):
         # What the host has asked of the card: kernels, copies and replays of graphs.
         self.launches = Counter()
         self.captures = 0
+        # The names of the methods of multiplying that were tried.
+        self.products = set()
         # The sizes of the registered host memory by its address, and the copies of that memory.
         self.registered, self.page_copies = {}, Counter()
         # Copies on the stream of their own end only while this is set.
@@ -127,6 +129,13 @@ class MetaCard(TorchDispatchMode):
                 self._fault("32-bit overflow", always=True)
         if kwargs.get("enable_fp_fusion") is not True:
             self._fault("fusion left to Triton's default", always=True)
+
+    def try_product(self, product, reference, rows, rounds_inputs, backend):
+        """The reference is left out, as it would take a turn for every expert."""
+        self.products |= {method.name for method in product.methods.values()}
+        x, routing = verification.product_inputs(reference.weight.shape, rows, backend)
+        product.multiply(x[:, None] if routing else x, routing)
+        return verification.Verdict(True, "was launched")
 
     def collective(self, *tensors):
         self.launches["collective"] += 1
@@ -198,14 +207,6 @@ def _pinned(tensor):
     return tensor
 
 
-def _int4_product(x, tiles, group_size, scales_and_offsets):
-    """torch's own rule for this operator works only on its fake tensors."""
-    outputs, inputs = 8 * tiles.shape[0], 32 * tiles.shape[1] * tiles.shape[3]
-    assert (x.shape[1], x.dtype, x.is_contiguous()) == (inputs, torch.bfloat16, True)
-    assert scales_and_offsets.shape == (inputs // group_size, outputs, 2)
-    return x.new_empty(len(x), outputs)
-
-
 def _no_random_values(workload, *shape, seed=0):
     return torch.empty(shape, dtype=workload.dtype, device=META)
 
@@ -240,6 +241,7 @@ def meta_card(compile_kernel=None, **options):
         "engine.execution.startup.runner.choose_device": lambda _: META,
         "engine.execution.startup.kernels.verify_kernel": _verify_without_values,
         "engine.kernels.gpu.attention.tuning.verify_kernel": _verify_without_values,
+        "engine.kernels.gpu.products.tuning.verify_product": card.try_product,
         "engine.kernels.gpu.tuning.fastest": _first_that_works,
         "engine.execution.graphs.capture": card.capture,
         "engine.execution.startup.graphs.verify_graphs": lambda _: verification.Verdict(True, ""),
@@ -250,7 +252,6 @@ def meta_card(compile_kernel=None, **options):
         "torch.distributed.all_reduce": card.collective,
         "torch.distributed.all_gather": card.collective,
         "torch.empty": empty_maybe_pinned,
-        "torch._weight_int4pack_mm": _int4_product,
         "torch.equal": lambda a, b: a.is_meta or equal(a, b),
         "torch.cuda.Stream": card.new_stream,
         "torch.cuda.stream": card.on_stream,

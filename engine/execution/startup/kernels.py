@@ -6,22 +6,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from engine.config import EngineConfig, StartupError
 from engine.execution.startup.observing import observe
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.gpu.attention.tasks import TaskPlanner
 from engine.kernels.interface import Kernels
-from engine.kernels.quantized import Weight, layout_of
 from engine.kernels.reference.backend import TorchKernels
-from engine.kernels.reference.products import PlainProduct
-from engine.kernels.reference.verification import (
-    Verdict,
-    kernels_used,
-    verify_kernel,
-    verify_product,
-)
+from engine.kernels.reference.verification import Verdict, kernels_used, verify_kernel
 from engine.kernels.reference.workload import KernelWorkload
 from engine.layers.decoder import Model
 from engine.models.checkpoints.files import one_line
@@ -72,7 +64,6 @@ class KernelChooser:
         # How each kernel that was tried did beside its reference.
         self.verdicts: dict[str, Verdict] = {}
         self._config, self._is_forced = config, config.gpu_kernels == "triton"
-        self._product_passes: dict[tuple[object, ...], bool] = {}
         self._kernels: TorchKernels | None = None
         self._triton: TritonKernels | None = None
         self._why_no_triton = ""
@@ -87,7 +78,9 @@ class KernelChooser:
             _log.warning("%s. All kernels are replaced by slower PyTorch reference kernels.", error)
             self._why_no_triton = str(error)
         else:
-            kernels.product = partial(self._choose_product, self._triton)
+            from engine.kernels.gpu.products.tuning import ProductChooser  # It needs Triton.
+
+            kernels.product = ProductChooser(kernels, partial(self._try_product, self._triton))
 
     @property
     def fallbacks(self) -> list[str]:
@@ -126,22 +119,10 @@ class KernelChooser:
             return None
         return triton.tiles.planner(*workload.cache.heads, block_size)
 
-    def _choose_product(
-        self, triton: "TritonKernels", weight: Weight, bias: Tensor | None
-    ) -> PlainProduct:
-        """Each product is tried on the first weight of each layout and shape that it suits."""
-        for product in triton.products:
-            if not product.suits(weight, triton.dtype):
-                continue
-            case = product, layout_of(weight), tuple(weight.shape), bias is None
-            if case not in self._product_passes:
-                trial = partial(verify_product, product, weight, bias, triton)
-                self._product_passes[case] = self._accepts(
-                    product.name, _catching_failure(product.name, trial, triton)
-                )
-            if self._product_passes[case]:
-                return product(weight, bias)
-        return PlainProduct(weight, bias)
+    def _try_product(
+        self, triton: "TritonKernels", name: str, trial: Callable[[], Verdict]
+    ) -> bool:
+        return self._accepts(name, _catching_failure(name, trial, triton))
 
     def _accepts(self, kernel: str, verdict: Verdict) -> bool:
         if kernel not in self.verdicts or self.verdicts[kernel].passed:

@@ -53,7 +53,7 @@ class CpuKernels:
         self._operand_dtype = torch.bfloat16 if has_dot else torch.float32
         self._may_round_inputs = dtype == torch.bfloat16 and self.launcher.target.multiplies_bytes
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> PackedMatrix:
+    def pack(self, weight: Weight, bias: Tensor | None, is_gated: bool = False) -> PackedMatrix:
         if isinstance(weight, Tensor):
             weight = self._as_kept(weight)
         else:

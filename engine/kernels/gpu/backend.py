@@ -5,25 +5,20 @@ import torch
 from engine.kernels.gpu import adapters, layers, recurrence, routing, sampling
 from engine.kernels.gpu.attention import copying, rotation, tuning
 from engine.kernels.gpu.attention.flash import PagedAttention, TileChoice
-from engine.kernels.gpu.products.operators import GroupedProduct, Int4Product, ScaledProduct
-from engine.kernels.gpu.products.tiled import TiledProduct
+from engine.kernels.gpu.products.tuning import ProductChooser
 from engine.kernels.interface import BatchLayout
 from engine.kernels.reference.backend import Attend, TorchKernels
-from engine.kernels.reference.products import PlainProduct
 from engine.kernels.reference.workload import KernelWorkload
 
 
 class TritonKernels(TorchKernels):
-    """Products by a float matrix, log-softmax and top-k stay torch's own."""
+    """Log-softmax and top-k stay torch's own."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(device, dtype, cache_dtype)
-        # These can multiply by a quantized weight or by experts. The first that suits is used.
-        operators = () if device.type == "cpu" else (GroupedProduct, ScaledProduct, Int4Product)
-        self.products: tuple[type[PlainProduct], ...] = (*operators, TiledProduct)
-        self.product = TiledProduct
+        self.product = ProductChooser(self)
         self.tiles = TileChoice()
         self.add_rms_norm = layers.add_rms_norm
         self.gated_activation = layers.gated_activation

@@ -62,6 +62,15 @@ def add_rms_norm(
 
 
 @triton.jit
+def activate(
+    gate: tl.tensor, up: tl.tensor, slope: float, cubic: float, offset: float, limit: float
+) -> tl.tensor:
+    if limit > 0:
+        gate, up = tl.minimum(gate, limit), tl.maximum(tl.minimum(up, limit), -limit)
+    return gate * tl.sigmoid(gate * (slope + cubic * gate * gate)) * (up + offset)
+
+
+@triton.jit
 def _gated_activation(
     gate_up: tl.tensor,
     output: tl.tensor,
@@ -79,10 +88,8 @@ def _gated_activation(
     gates = gate_up + token * 2 * WIDTH + columns
     gate = tl.load(gates, inside).to(tl.float32)
     up = tl.load(gates + WIDTH, inside).to(tl.float32)
-    if LIMIT > 0:
-        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
-    gate *= tl.sigmoid(gate * (SLOPE + CUBIC * gate * gate))
-    tl.store(output + token * WIDTH + columns, gate * (up + OFFSET), inside)
+    activated = activate(gate, up, SLOPE, CUBIC, OFFSET, LIMIT)
+    tl.store(output + token * WIDTH + columns, activated, inside)
 
 
 def gated_activation(gate_up: Tensor, activation: Activation = SILU) -> Tensor:

@@ -1,4 +1,4 @@
-"""Floats of 8 and 4 bits, converted by hand on cards that cannot do it themselves."""
+"""Floats of 8 bits, converted by hand on cards that cannot do it themselves."""
 
 import torch
 import triton
@@ -24,13 +24,6 @@ def from_fp8(codes: tl.tensor) -> tl.tensor:
     bits = codes.to(tl.uint16)
     halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
     return halves.to(tl.float16, bitcast=True) * 256
-
-
-@triton.jit
-def from_fp4(codes: tl.tensor) -> tl.tensor:
-    bits = codes.to(tl.uint16)
-    halves = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.uint16)
-    return halves.to(tl.float16, bitcast=True) * 16384
 
 
 @triton.jit

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from engine.kernels.experts import RouterSpec, Routing
 from engine.kernels.gpu import FUSED_ARITHMETIC
-from engine.kernels.reference.layers import sort_pairs
 
-_MIX_BLOCK = 1024
+_MIX_BLOCK, _SORT_BLOCK = 1024, 2048
 
 
 @triton.jit
@@ -54,6 +53,34 @@ def _choose_experts(
     tl.store(weights + row * TOP_K + places, chosen_scores * scale, places < TOP_K)
 
 
+@triton.jit(do_not_specialize=["num_pairs"])
+def _sort_pairs(
+    choices: tl.tensor,
+    places: tl.tensor,
+    experts: tl.tensor,
+    sources: tl.tensor,
+    ends: tl.tensor,
+    num_pairs: int,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A counting sort. Each program counts the pairs before its expert's, and then places those."""
+    expert, earlier = tl.program_id(0), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, num_pairs, BLOCK):
+        pairs = start + tl.arange(0, BLOCK)
+        earlier += tl.load(choices + pairs, pairs < num_pairs, other=expert) < expert
+    end = tl.sum(earlier)
+    for start in range(0, num_pairs, BLOCK):
+        pairs = start + tl.arange(0, BLOCK)
+        is_own = tl.load(choices + pairs, pairs < num_pairs, other=-1) == expert
+        place = end + tl.cumsum(is_own.to(tl.int32), axis=0) - 1
+        tl.store(places + pairs, place, is_own)
+        tl.store(experts + place, expert, is_own)
+        tl.store(sources + place, pairs // TOP_K, is_own)
+        end += tl.sum(is_own.to(tl.int32))
+    tl.store(ends + expert, end)
+
+
 def route(logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> Routing:
     choices = logits.new_empty(len(logits), spec.top_k, dtype=torch.int32)
     weights = torch.empty_like(choices, dtype=torch.float32)
@@ -67,7 +94,14 @@ def route(logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> Routing:
         num_warps=1,
         **FUSED_ARITHMETIC,
     )
-    return sort_pairs(choices, weights, spec)
+    places, experts, sources = (torch.empty_like(choices) for _ in range(3))
+    ends = choices.new_empty(spec.num_experts)
+    _sort_pairs[(spec.num_experts,)](
+        *(choices, places, experts, sources, ends, choices.numel(), spec.top_k, _SORT_BLOCK),
+        num_warps=8,
+        **FUSED_ARITHMETIC,
+    )
+    return Routing(weights, places, experts, sources, ends)
 
 
 @triton.jit

@@ -33,11 +33,13 @@ def fastest(job: object, candidates: Sequence[Candidate], trial: Trial) -> Candi
     stored = get_cache_manager(sha256(repr((question, job, candidates)).encode()).hexdigest())
     if path := stored.get_file(_FILE):
         return candidates[int(Path(path).read_text())]
-    times = {
-        index: time_launch(launch)
-        for index, candidate in enumerate(candidates)
-        if (launch := judged(candidate, trial))
-    }
+    times = {}
+    for index, candidate in enumerate(candidates):
+        if launch := judged(candidate, trial):
+            try:
+                times[index] = time_launch(launch)
+            except RuntimeError as error:  # such as that no CUDA graph can hold it
+                _log.warning("Passing over %s, which cannot be timed: %s", candidate, error)
     if not times:
         return None
     best = min(times, key=times.__getitem__)

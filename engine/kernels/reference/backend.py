@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.kernels.experts import Experts, Routing
+from engine.kernels.experts import Routing
 from engine.kernels.interface import AttentionSpec, BatchLayout, Matrix
 from engine.kernels.quantized import Weight
 from engine.kernels.reference import attention, layers, recurrence, sampling
-from engine.kernels.reference.products import DenseMatrix, PlainProduct, SideBySide
+from engine.kernels.reference.products import DenseTable, PlainProduct, Product, SideBySide
 from engine.kernels.sampling import with_offsets
 from engine.kv_cache import LayerCache
 
@@ -37,8 +37,10 @@ class TorchKernels:
         self.device = device
         self.dtype = self.adapter_dtype = dtype
         self.cache_dtype = cache_dtype or dtype
-        # Makes what multiplies by a quantized weight, or by a stack of experts.
-        self.product: Callable[[Weight, Tensor | None], PlainProduct] = PlainProduct
+        # Makes what multiplies by a weight and a bias that are on the device.
+        self.product: Callable[[Weight, Tensor | None, bool], Product] = lambda weight, bias, _: (
+            PlainProduct(weight, bias)
+        )
         # The kernels, each of which `adopt` can replace.
         self.add_rms_norm = layers.add_rms_norm
         self.gated_activation = layers.gated_activation
@@ -60,17 +62,14 @@ class TorchKernels:
         """From now on, use the other back end's kernel of this name."""
         setattr(self, kernel, getattr(source, kernel))
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> Matrix:
-        placed, bias = self._placed(weight, bias)
-        return (
-            DenseMatrix(placed, bias) if isinstance(placed, Tensor) else self.product(placed, bias)
-        )
+    def pack(self, weight: Weight, bias: Tensor | None, is_gated: bool = False) -> Product:
+        placed = self._floats(weight) if isinstance(weight, Tensor) else weight.to(self.device)
+        return self.product(placed, None if bias is None else self._floats(bias), is_gated)
 
-    def pack_table(self, weight: Tensor) -> DenseMatrix:
-        return DenseMatrix(self._floats(weight), None)
+    pack_experts = pack
 
-    def pack_experts(self, weight: Weight, bias: Tensor | None) -> Experts:
-        return self.product(*self._placed(weight, bias))
+    def pack_table(self, weight: Tensor) -> DenseTable:
+        return DenseTable(self._floats(weight))
 
     def side_by_side(self, matrices: Sequence[Matrix]) -> Matrix:
         return SideBySide(matrices)
@@ -92,10 +91,6 @@ class TorchKernels:
 
     def top_k(self, scores: Tensor, k: int, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return with_offsets(scores, offsets).topk(k)
-
-    def _placed(self, weight: Weight, bias: Tensor | None) -> tuple[Weight, Tensor | None]:
-        placed = self._floats(weight) if isinstance(weight, Tensor) else weight.to(self.device)
-        return placed, None if bias is None else self._floats(bias)
 
     def _floats(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)

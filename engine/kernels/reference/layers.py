@@ -1,7 +1,4 @@
-"""Reference kernels between a layer's matrix products: norms, gates, routing and LoRA.
-
-It also has the sort by expert, which every GPU leaves to torch.
-"""
+"""Reference kernels between a layer's matrix products: norms, gates, routing and LoRA."""
 
 import torch
 from torch import Tensor
@@ -65,7 +62,7 @@ def sort_pairs(choices: Tensor, weights: Tensor, spec: RouterSpec) -> Routing:
         weights=weights,
         places=places.view_as(choices),
         experts=experts.view_as(choices),
-        sources=(pairs // spec.top_k).view_as(choices),
+        sources=(pairs // spec.top_k).int().view_as(choices),
         extents=torch.searchsorted(
             experts, numbers[: spec.num_experts], right=True, out_int32=True
         ),

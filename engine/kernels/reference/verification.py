@@ -11,13 +11,13 @@ from engine.kernels import recurrence
 from engine.kernels import sampling as column
 from engine.kernels.adapters import NOTHING, RANK_MULTIPLE, count_groups, group_rows
 from engine.kernels.experts import RouterSpec, Routing
-from engine.kernels.interface import Kernels, SharedPrefix, upload
-from engine.kernels.quantized import FP8, Weight
+from engine.kernels.interface import SILU, Kernels, SharedPrefix, as_gating, upload
+from engine.kernels.quantized import FP8
 from engine.kernels.recurrence import Decays, Runs
 from engine.kernels.reference.backend import TorchKernels
-from engine.kernels.reference.layers import sort_pairs
-from engine.kernels.reference.products import FEW_ROWS, PlainProduct
-from engine.kernels.reference.workload import KernelWorkload
+from engine.kernels.reference.layers import gated_activation, sort_pairs
+from engine.kernels.reference.products import PlainProduct, Product
+from engine.kernels.reference.workload import KernelWorkload, random_values
 from engine.kernels.sampling import OUTPUT_UNIT, SamplingTables
 from engine.masks import mask_of
 
@@ -72,23 +72,28 @@ def verify_kernel(kernel: str, backend: Kernels, workload: KernelWorkload) -> Ve
     return compare(pairs, FP8_TOLERANCE if writes_fp8 else TOLERANCES[backend.dtype])
 
 
+def product_inputs(
+    shape: tuple[int, ...], rows: int, backend: Kernels, seed: int = 0
+) -> tuple[Tensor, Routing | None]:
+    """For a weight of this shape. If it is a stack, each row has one random expert."""
+    x = random_values((rows, shape[-1]), backend.device, seed).to(backend.dtype)
+    if len(shape) == 2:
+        return x, None
+    choices = random_values((rows, shape[0]), backend.device, seed).argmax(1, keepdim=True).int()
+    return x, sort_pairs(choices, choices.float(), RouterSpec(num_experts=shape[0], top_k=1))
+
+
 def verify_product(
-    product: type[PlainProduct], weight: Weight, bias: Tensor | None, backend: Kernels
+    product: Product, reference: PlainProduct, rows: int, rounds_inputs: bool, backend: Kernels
 ) -> Verdict:
-    """Tries few rows and many, since they take different paths."""
-    rng = np.random.default_rng(0)
-    ours, reference = product(weight, bias), PlainProduct(weight, bias)
-    experts, pairs = weight.shape[0] if len(weight.shape) == 3 else 0, []
-    for rows in (_ROWS, (FEW_ROWS + 1) * max(experts, 1)):
-        x = upload(rng.standard_normal((rows, weight.shape[-1]), np.float32), backend.device)
-        x, routing = x.to(backend.dtype), None
-        if experts:
-            # With few rows, some experts have no pair.
-            choices = upload(rng.integers(experts, size=(rows, 1), dtype=np.int32), backend.device)
-            spec = RouterSpec(num_experts=experts, top_k=1)
-            x, routing = x[:, None], sort_pairs(choices, choices.float(), spec)
-        pairs.append((ours.multiply(x, routing), reference.multiply(x, routing)))
-    return compare(pairs, FP8_TOLERANCE if product.rounds_inputs else TOLERANCES[backend.dtype])
+    x, routing = product_inputs(reference.weight.shape, rows, backend)
+    spread = backend.spread_to_experts(x, routing) if routing else x
+    results = product.multiply(spread, routing)
+    pairs, gating = [(results, reference.multiply(spread, routing))], as_gating(product)
+    if gating and (gated := gating.multiply_gated(x, SILU, routing)) is not None:
+        # The activation would magnify what the rounding of weights and inputs has changed.
+        pairs.append((gated, gated_activation(results)))
+    return compare(pairs, FP8_TOLERANCE if rounds_inputs else TOLERANCES[backend.dtype])
 
 
 def compare(pairs: list[tuple[Tensor, Tensor]], tolerance: float) -> Verdict:

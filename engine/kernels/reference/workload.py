@@ -55,8 +55,7 @@ class KernelWorkload:
 
     def random(self, *shape: int, seed: int = 0) -> Tensor:
         """The same values at each call, so that a kernel and its reference each get their own."""
-        generator = torch.Generator(self.device).manual_seed(seed)
-        return torch.randn(shape, generator=generator, device=self.device).to(self.dtype)
+        return random_values(shape, self.device, seed).to(self.dtype)
 
     def layout(
         self,
@@ -96,3 +95,9 @@ class KernelWorkload:
             first.copy_(self.random(*first.shape, seed=layer + 1))
             second.copy_(self.random(*second.shape, seed=layer + 100))
         return cache
+
+
+def random_values(shape: tuple[int, ...], device: torch.device, seed: int) -> Tensor:
+    if device.type == "meta":  # It has no generator, and needs none.
+        return torch.empty(shape, device=device)
+    return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device)

@@ -112,7 +112,10 @@ class MoeFamily(ModelFamily):
         gate_up, down = (self.stacked_module(experts, f"{one}_proj") for one in ("gate_up", "down"))
         pack, outputs = partial(_pack, experts), self.gates_and_ups(indices_of(columns))
         return _Stacks(
-            pack(Projection.read(gate_up, count, 2 * width, hidden, bias=bias, outputs=outputs)),
+            pack(
+                Projection.read(gate_up, count, 2 * width, hidden, bias=bias, outputs=outputs),
+                is_gated=True,
+            ),
             pack(Summand.read(down, count, hidden, width, inputs=columns, bias=bias).projection),
             indices_of(columns)[None],
         )
@@ -132,9 +135,9 @@ class MoeFamily(ModelFamily):
         packed_downs = pack(stack_experts(experts, downs))
         del downs  # their stored copies would add to the peak of loading
         gate_ups = list(map(read_gate_up, modules, own_columns))
-        packed_gate_ups = pack(stack_experts(experts, gate_ups))
+        packed_gate_ups = pack(stack_experts(experts, gate_ups), is_gated=True)
         return _Stacks(packed_gate_ups, packed_downs, torch.stack(own_columns).cpu())
 
 
-def _pack(scope: Scope, stacked: Projection) -> Experts:
-    return scope.kernels.pack_experts(stacked.weight, stacked.bias)
+def _pack(scope: Scope, stacked: Projection, is_gated: bool = False) -> Experts:
+    return scope.kernels.pack_experts(stacked.weight, stacked.bias, is_gated)

@@ -17,14 +17,15 @@ KERNELS = {
     "_draw_in_blocks",
     "_rotate_and_store",
     "_gated_activation",
+    "_multiply",
     "attend",
 }
-OF_EXPERTS = {"_choose_experts", "_mix_experts", "_multiply"}
+OF_EXPERTS = {"_choose_experts", "_sort_pairs", "_mix_experts"}
 OF_STATES = {"_convolve", "_convolve_rows", "_delta_rule", "_gated_rms_norm", "_sigmoid_multiply"}
 OF_STATE_TILES = {"_prepare_tiles", "_delta_rule_by_tiles"}
 OF_ADAPTERS = {"_shrink", "_expand"}
 ALL_KERNELS = (
-    KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize_tiles", "_quantize_rows"}
+    KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize", "_quantize_rows"}
 ) | OF_STATE_TILES
 EVERY_KERNEL = [
     "qwen3.5-35b:bfloat16:fp8",
@@ -33,7 +34,7 @@ EVERY_KERNEL = [
 ]
 OTHER_SHAPES = ["135m:bfloat16:gptq-8", "qwen3-windowed:bfloat16", "olmo3-7b:bfloat16:fp8-block"]
 OLDER = ["gemma3-4b:{}:awq:fp8:2", "qwen3.5-35b:{}", "gpt-oss-20b:{}:mxfp4:::256"]
-WITHOUT_OPERATORS = KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS
+WITHOUT_OPERATORS = KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize"}
 
 
 def older_card(capability, shared_kib, dtype, kernels):
@@ -47,9 +48,15 @@ def older_card(capability, shared_kib, dtype, kernels):
         (90, 227, EVERY_KERNEL, ALL_KERNELS),
         pytest.param(120, 99, EVERY_KERNEL, ALL_KERNELS, marks=pytest.mark.long),
         pytest.param(100, 227, EVERY_KERNEL, ALL_KERNELS, marks=pytest.mark.long),
-        pytest.param(90, 227, OTHER_SHAPES, KERNELS | {"_multiply"}, marks=pytest.mark.long),
-        older_card(89, 99, "bfloat16", WITHOUT_OPERATORS | OF_STATE_TILES | {"_dequantize_tiles"}),
-        older_card(80, 163, "bfloat16", WITHOUT_OPERATORS | OF_STATE_TILES | {"_dequantize_tiles"}),
+        pytest.param(
+            90,
+            227,
+            OTHER_SHAPES,
+            KERNELS | {"_dequantize", "_quantize_rows"},
+            marks=pytest.mark.long,
+        ),
+        older_card(89, 99, "bfloat16", WITHOUT_OPERATORS | OF_STATE_TILES),
+        older_card(80, 163, "bfloat16", WITHOUT_OPERATORS | OF_STATE_TILES),
         older_card(75, 64, "float16", WITHOUT_OPERATORS),
     ],
     ids=["90", "120", "100", "90, other shapes", "89", "80", "75"],

@@ -10,7 +10,6 @@ triton = pytest.importorskip("triton")
 
 from engine.execution.runner import Runner  # noqa: E402
 from engine.kernels.gpu import FUSED_ARITHMETIC  # noqa: E402
-from engine.kernels.reference.verification import Verdict  # noqa: E402
 from engine.layers.attention import CacheScales  # noqa: E402
 from engine.messages import SearchParams  # noqa: E402
 from harness.engine.driving import random_prompts, request  # noqa: E402
@@ -37,32 +36,25 @@ def test_no_step_does_what_a_gpu_forbids(tmp_path, shape, eager):
 @pytest.mark.parametrize(
     ("shape", "format", "settings", "products"),
     [
-        ("gemma3-4b", "awq", {"kv_cache_dtype": "fp8"}, {"int4pack_mm"}),
-        ("gpt-oss-20b", "mxfp4", {}, {"tiled_product"}),
-        ("gpt-oss-20b", None, {"enforce_eager": True}, {"grouped_mm"}),
-        ("olmo3-7b", None, {"quantization": "int8"}, {"tiled_product"}),
-        ("phi4-mini", "fp8", {}, {"scaled_mm"}),
-        ("glm4.5-air", "fp8", {}, {"scaled_mm", "tiled_product"}),
-        ("qwen3.5-35b", None, {}, {"grouped_mm"}),
+        ("gemma3-4b", "awq", {"kv_cache_dtype": "fp8"}, []),
+        ("gpt-oss-20b", "mxfp4", {}, []),
+        ("gpt-oss-20b", None, {"enforce_eager": True}, ["grouped_mm"]),
+        ("olmo3-7b", None, {"quantization": "int8"}, []),
+        ("phi4-mini", "fp8", {}, ["scaled_mm", "tiled_fp8_product"]),
+        ("glm4.5-air", "fp8", {}, ["scaled_mm", "tiled_fp8_product"]),
+        ("qwen3.5-35b", None, {}, ["grouped_mm"]),
     ],
     ids=str,
 )
-def test_nor_does_one_with_experts_states_or_codes(
-    tmp_path, shape, format, settings, products, monkeypatch
-):
-    tried = set()
-    # A product's reference would take a turn for every expert.
-    monkeypatch.setattr(
-        "engine.execution.startup.kernels.verify_product",
-        lambda product, *_: tried.add(product.name) or Verdict(True, ""),
-    )
+def test_nor_does_one_with_experts_states_or_codes(tmp_path, shape, format, settings, products):
     with meta_card() as card:
         folder = save_config(shape, tmp_path, format)
         engine = card.start(
             folder, token_bytes(AutoConfig.from_pretrained(folder).vocab_size), **settings
         )
         assert run_every_kind(engine) > 20
-    assert (card.faults, engine.executor.fallbacks, tried) == (set(), (), products)
+    assert (card.faults, engine.executor.fallbacks) == (set(), ())
+    assert card.products == {"tiled_product", "cublas", *products}
     assert bool(card.launches["graph"]) != ("enforce_eager" in settings)
 
 
@@ -74,10 +66,7 @@ def step_until_idle(engine, prompts):
 
 
 @pytest.mark.parametrize("shape", ["8b", "gpt-oss-20b", "qwen3.5-35b"])
-def test_pages_move_on_a_stream_of_their_own_and_no_step_waits(tmp_path, shape, monkeypatch):
-    monkeypatch.setattr(
-        "engine.execution.startup.kernels.verify_product", lambda *_: Verdict(True, "")
-    )
+def test_pages_move_on_a_stream_of_their_own_and_no_step_waits(tmp_path, shape):
     settings = {"num_gpu_blocks_override": 64, "max_model_len": 900, "enforce_eager": True}
     with meta_card() as card:
         engine = card.start(save_config(shape, tmp_path), kv_offloading_size=2, **settings)
@@ -138,10 +127,7 @@ def test_nor_does_one_on_the_reference_kernels_or_in_a_transformers_class(
     ],
     ids=["70b", "olmo3-7b", "qwen3.5-35b", "phi4-mini"],
 )
-def test_nor_does_one_rank_of_several(tmp_path, shape, format, settings, monkeypatch):
-    monkeypatch.setattr(
-        "engine.execution.startup.kernels.verify_product", lambda *_: Verdict(True, "")
-    )
+def test_nor_does_one_rank_of_several(tmp_path, shape, format, settings):
     with meta_card() as card:
         folder = save_config(shape, tmp_path, format)
         vocabulary = AutoConfig.from_pretrained(folder).vocab_size
@@ -161,10 +147,7 @@ def test_nor_does_one_rank_of_several(tmp_path, shape, format, settings, monkeyp
     ],
     ids=str,
 )
-def test_nor_does_one_with_drafts_and_adapters(tmp_path, shape, draft, settings, monkeypatch):
-    monkeypatch.setattr(
-        "engine.execution.startup.kernels.verify_product", lambda *_: Verdict(True, "")
-    )
+def test_nor_does_one_with_drafts_and_adapters(tmp_path, shape, draft, settings):
     folder = save_config(shape, tmp_path, num_hidden_layers=2)
     speculation = {"adaptive": False, "prompt_lookup_min": 1, "model": str(folder) * draft or None}
     config = AutoConfig.from_pretrained(folder)

@@ -96,8 +96,8 @@ def test_the_kernels_of_experts_states_and_codes_are_tried_and_replaced(
     monkeypatch.setattr("engine.execution.startup.kernels.kernels_used", used)
     monkeypatch.setattr("engine.kernels.gpu.recurrence.convolve", lambda x, *_: x)
     monkeypatch.setattr(
-        "engine.kernels.gpu.products.tiled.TiledProduct.multiply",
-        lambda self, x, routing=None: x.new_ones(*x.shape[:-1], self._weight.shape[-2]),
+        "engine.kernels.gpu.products.tiled.Tiled.multiply",
+        lambda self, weight, x, *_: x.new_ones(*x.shape[:-1], weight.shape[-2]),
     )
     engine = start(tmp_path / "packed", max_num_batched_tokens=4)
     assert engine.executor.fallbacks == ("tiled_product", "convolve")

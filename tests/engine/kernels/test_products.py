@@ -13,10 +13,7 @@ from engine.kernels.cpu.products.integers import rounding_for
 from engine.kernels.experts import RouterSpec
 from engine.kernels.interface import Activation
 from engine.kernels.quantized import FP8, Encoding, QuantizedWeight, pair_nibbles, quantize, stack
-from engine.kernels.reference.backend import TorchKernels
-from engine.kernels.reference.verification import verify_product
 from engine.messages import NO_TOKEN
-from tests.engine.kernels.conftest import HAS_GPU
 
 KINDS = ["int8", "fp8", "int4", "fp4"]
 # Each back end compiles anew for each kind, so these stand for the others.
@@ -24,7 +21,7 @@ SOME_BACKENDS = pytest.mark.parametrize(
     "backend",
     [
         *("host-float32", "intel-float32", "sse2-float16", "wide-bfloat16", "reference-float32"),
-        pytest.param("triton-bfloat16" if HAS_GPU else "triton-float16", marks=pytest.mark.gpu),
+        *(pytest.param(f"triton-{one}", marks=pytest.mark.gpu) for one in ("bfloat16", "float16")),
     ],
     indirect=True,
 )
@@ -236,46 +233,3 @@ def test_quantizing_rounds_to_the_nearest_code(kind, error):
     rounded = quantize(weight, Encoding(kind, 32)).dequantized()
     assert (rounded - weight).norm() < error * weight.norm()
     assert not rounded[0, 0].any()
-
-
-@pytest.fixture
-def operators():
-    return pytest.importorskip("engine.kernels.gpu.products.operators")
-
-
-def _tiles_as_cuda_lays_them_out(pairs, inner_tiles):
-    """From the description in torch's int4mm.cu. The first of a byte's codes is its high half."""
-    codes = torch.stack([pairs >> 4, pairs & 15], dim=2).flatten(1).long()
-    tiles = torch.zeros(
-        len(codes) // 8, codes.shape[1] // 128, 32, inner_tiles // 2, dtype=torch.int64
-    )
-    for lane in range(32):
-        offsets = [lane % 4 * 2 + at for at in (0, 8, 16, 24, 1, 9, 17, 25)]
-        of_lane = codes[lane // 4 :: 8].unflatten(1, (-1, 4, 32))[..., offsets]
-        tiles[:, :, lane] = (of_lane << 4 * torch.arange(8)).sum(-1)
-    return tiles.int()
-
-
-@pytest.mark.skipif(HAS_GPU, reason="test_on_a_gpu.py has the real operators")
-@pytest.mark.parametrize("with_zeros", [False, True])
-def test_the_tiles_of_torchs_int4_operator_are_dequantized(operators, monkeypatch, with_zeros):
-    monkeypatch.setattr(torch, "_convert_weight_to_int4pack", _tiles_as_cuda_lays_them_out)
-    weight, _ = random_weight("int4", 16, 256, 64, ordered=True)
-    weight = weight if with_zeros else replace(weight, zeros=None)
-    x, expected = torch.randn(40, 256), weight.dequantized()
-    product = operators.Int4Product(weight, None).multiply(x)
-    assert (product - x @ expected.T).norm() < 0.01 * product.norm()
-
-
-@pytest.mark.skipif(HAS_GPU, reason="test_on_a_gpu.py has the real operators")
-def test_torchs_scaled_and_grouped_operators_are_called_right(operators):
-    """Their CPU versions take the same arguments as the GPU's."""
-    torch.manual_seed(0)
-    backend = TorchKernels(torch.device("cpu"), torch.float32)
-    cases = [
-        (operators.ScaledProduct, quantize(torch.randn(32, 64), Encoding("fp8")), torch.randn(32)),
-        (operators.GroupedProduct, torch.randn(7, 32, 64), torch.randn(7, 32)),
-    ]
-    for case in cases:
-        verdict = verify_product(*case, backend)
-        assert verdict.passed, verdict

@@ -164,8 +164,10 @@ class PackedMatrix:
         self.multiply_into(output, x, routing)
         return output
 
-    def multiply_gated(self, x: Tensor, activation: Activation) -> Tensor | None:
-        if self.width % (2 * self._strip_width):
+    def multiply_gated(
+        self, x: Tensor, activation: Activation, routing: Routing | None = None
+    ) -> Tensor | None:
+        if routing or self.width % (2 * self._strip_width):
             return None
         output = self._empty(x, self.width // 2, self._input_dtype)
         self.multiply_into(output, x, None, Gate(activation))

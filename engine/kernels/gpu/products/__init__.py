@@ -1,1 +1,1 @@
-"""Products by quantized weights and by experts. A plain float matrix needs only cuBLAS."""
+"""Matrix products. `tuning.py` finds which method is fastest for each shape and number of rows."""

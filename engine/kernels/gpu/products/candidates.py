@@ -1,0 +1,98 @@
+"""The methods that are worth timing for a weight. Each tile takes about a second to compile."""
+
+import math
+
+import torch
+
+from engine.kernels.gpu.products.operators import Cublas, GroupedMM, ScaledMM
+from engine.kernels.gpu.products.stored import StoredWeight
+from engine.kernels.gpu.products.tiled import Tiled
+from engine.kernels.gpu.products.tuned import Method
+
+# The numbers of rows that are timed: of a single matrix, and of an average expert.
+_ROWS = 1, 16, 32, 64, 128, 256, 512, 2048
+_EXPERT_ROWS = 1 / 16, 4, 16, 64, 256
+_MOST_FLOAT_ROWS = 32
+
+# By the most rows that they are for. Each list's last fits the shared memory of any card.
+_Tiles = dict[float, list[Tiled]]
+FOR_4_BITS: _Tiles = {
+    16: [Tiled(16, 128, 256, 4, 3, 400), *(Tiled(16, 64, 256, 4, 3, most) for most in (270, 540))],
+    32: [Tiled(32, 64, 256, 4, 3, 400), Tiled(32, 128, 128, 4, 4, 400)],
+    64: [Tiled(64, 128, 128, 8, 4, 270), Tiled(64, 64, 128, 4, 4, 270)],
+    math.inf: [Tiled(128, 256, 64, 8, 4), Tiled(128, 128, 64, 8, 4, 140)],
+}
+FOR_8_BITS: _Tiles = {
+    16: [Tiled(16, 64, 256, 4, 3, 270), *(Tiled(16, 64, 128, 4, 4, most) for most in (270, 540))],
+    64: [Tiled(64, 64, 128, 4, 4, 270), Tiled(32, 64, 128, 4, 4, 400)],
+    math.inf: [Tiled(128, 128, 64, 8, 4, 140)],
+}
+FOR_FP8_INPUTS: _Tiles = {
+    16: [Tiled(16, 64, 128, 4, 6, 400, True)],
+    64: [Tiled(64, 64, 128, 4, 4, 270, True)],
+    math.inf: [Tiled(128, 128, 128, 8, 4, 140, True), Tiled(64, 64, 128, 4, 4, 270, True)],
+}
+FOR_FLOATS: _Tiles = {
+    16: [Tiled(16, 32, 256, 2, 4, 140), *(Tiled(16, 64, 128, 4, 4, most) for most in (140, 270))],
+    32: [Tiled(32, 64, 128, 4, 4, 270)],
+    math.inf: [Tiled(128, 256, 64, 8, 4), Tiled(64, 128, 64, 4, 4)],
+}
+# Without tensor cores, as in float32 or before Ampere, a large tile takes minutes to compile.
+_SMALL_TILE = Tiled(16, 32, 64, 4, 1, programs=128)
+
+
+def candidates(weight: StoredWeight, dtype: torch.dtype) -> dict[int, list[Method]]:
+    """For each number of rows or pairs that is timed. There are none if cuBLAS has no rival."""
+    is_single, is_float = len(weight.shape) == 2, weight.kind == "float"
+    is_interpreted = weight.values.is_cpu
+    if is_interpreted or dtype == torch.float32 or torch.cuda.get_device_capability() < (8, 0):
+        if not is_single:
+            return {2 * weight.shape[0]: [_SMALL_TILE]}
+        return {} if is_float else {32: [_SMALL_TILE], 33: [Cublas()]}
+    if is_single and is_float and math.prod(weight.shape) < 2**21:
+        return {}
+    if is_single:
+        return {rows: _for_a_matrix(weight, dtype, rows) for rows in _ROWS}
+    return {
+        math.ceil(rows * weight.shape[0]): _for_experts(weight, dtype, 2 * rows)
+        for rows in _EXPERT_ROWS
+    }
+
+
+def _for_a_matrix(weight: StoredWeight, dtype: torch.dtype, rows: int) -> list[Method]:
+    if weight.kind == "float":
+        return [*(_tiles(weight, rows) if rows <= _MOST_FLOAT_ROWS else []), Cublas()]
+    methods = _tiles(weight, rows)
+    is_hopper = torch.cuda.get_device_capability()[0] == 9
+    has_blocks = is_hopper and weight.group_size == 128 and weight.shape[1] % 128 == 0
+    if (
+        _takes_fp8_inputs(weight)
+        and dtype == torch.bfloat16
+        and (has_blocks or not weight.group_size)
+    ):
+        methods.append(ScaledMM())
+    return [*methods, Cublas()] if rows == _ROWS[-1] else methods
+
+
+def _for_experts(weight: StoredWeight, dtype: torch.dtype, rows: float) -> list[Method]:
+    is_usable = weight.kind == "float" and dtype == torch.bfloat16 and _is_aligned(weight)
+    # On other cards the operator would wait for the device.
+    is_usable &= torch.cuda.get_device_capability()[0] in (9, 10)
+    return [*_tiles(weight, rows), *[GroupedMM()] * is_usable]
+
+
+def _tiles(weight: StoredWeight, rows: float) -> list[Method]:
+    tables = [
+        FOR_FLOATS if weight.kind == "float" else FOR_4_BITS if "4" in weight.kind else FOR_8_BITS
+    ]
+    tables += [FOR_FP8_INPUTS] * _takes_fp8_inputs(weight)
+    return [tile for table in tables for tile in table[min(most for most in table if rows <= most)]]
+
+
+def _takes_fp8_inputs(weight: StoredWeight) -> bool:
+    is_plain = weight.kind == "fp8" and weight.order is None and weight.group_size in (0, 128)
+    return is_plain and _is_aligned(weight) and torch.cuda.get_device_capability() >= (8, 9)
+
+
+def _is_aligned(weight: StoredWeight) -> bool:
+    return all(size % 16 == 0 for size in weight.shape[-2:])
