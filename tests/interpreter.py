@@ -17,6 +17,8 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
+from tests.kernel_memory import LaunchMemory
+
 # NumPy lacks these types, so the interpreter holds their bits in integers.
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn}
 _VALUE_OF_BITS = {
@@ -171,24 +173,35 @@ def _shuffle_programs():
         original(builder, *waiting.pop())
 
 
-def _guard_memory():
-    """A kernel may touch only the storages that it was given, and what it masks off is junk."""
-    extents, has_other = [], False
+def _junk(pointers):
+    dtype = pointers.get_element_ty()
+    junk = np.empty(pointers.data.shape, interpreter._get_np_dtype(dtype))
+    # Where a narrow float has all its bits set, it is NaN too.
+    junk[...] = np.iinfo(junk.dtype).max if junk.dtype.kind in "iu" else np.nan
+    return TensorHandle(junk, dtype)
 
-    def check(pointers, mask):
-        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
-        while addresses.size:
-            first = int(addresses.min())
-            end = next((end for start, end in extents if start <= first < end), None)
-            assert end, "an access outside the tensors that the kernel was given"
-            addresses = addresses[addresses >= end]
+
+def _guard_memory():
+    """`LaunchMemory` sees every access, and a load gives junk where it is masked or races."""
+    kernel, memory, has_other = None, None, False
+
+    def touched(pointers, mask):
+        return pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
 
     @_around(GridExecutor, "__call__")
-    def note_extents(launch, executor, *args, **kwargs):
+    def start_launch(launch, executor, *args, **kwargs):
+        nonlocal kernel, memory
+        kernel = executor.fn.__name__
         given = (getattr(one, "base", one) for one in tree_leaves((args, kwargs)))
-        storages = [one.untyped_storage() for one in given if isinstance(one, torch.Tensor)]
-        extents[:] = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages]
+        memory = LaunchMemory(one.untyped_storage() for one in given if torch.is_tensor(one))
         return launch(executor, *args, **kwargs)
+
+    @_around(InterpreterBuilder, "set_grid_idx")
+    def start_program(original, *args):
+        memory.start_program()
+        original(*args)
+
+    InterpreterBuilder.create_barrier = lambda _: memory.barrier()
 
     @_around(TritonSemantic, "load")
     def note_other(original, semantic, pointers, mask, other, *rest):
@@ -199,24 +212,26 @@ def _guard_memory():
 
     @_around(InterpreterBuilder, "create_masked_load")
     def load(original, builder, pointers, mask, other, *rest, **options):
-        check(pointers, mask)
+        races = memory.races(touched(pointers, mask))
         if other is None and not has_other:
-            dtype = pointers.get_element_ty()
-            junk = np.empty(pointers.data.shape, interpreter._get_np_dtype(dtype))
-            # Where a narrow float has all its bits set, it is NaN too.
-            junk[...] = np.iinfo(junk.dtype).max if junk.dtype.kind in "iu" else np.nan
-            other = TensorHandle(junk, dtype)
-        return original(builder, pointers, mask, other, *rest, **options)
+            other = _junk(pointers)
+        loaded = original(builder, pointers, mask, other, *rest, **options)
+        if races:
+            # It is no error yet, since the rows of a rehearsal race for their scratch memory.
+            print(f"A race in {kernel}: it reads what it may still be writing.")
+            is_race = np.isin(pointers.data, races) & mask.data
+            loaded.data = np.where(is_race, _junk(pointers).data, loaded.data)
+        return loaded
 
     @_around(InterpreterBuilder, "create_masked_store")
     def store(original, builder, pointers, value, mask, *rest):
-        check(pointers, mask)
+        memory.store(touched(pointers, mask))
         return original(builder, pointers, value, mask, *rest)
 
     @_around(InterpreterBuilder, "create_atomic_rmw")
-    def update(original, builder, operation, pointers, value, mask, *rest):
-        check(pointers, mask)
-        return original(builder, operation, pointers, value, mask, *rest)
+    def update(original, builder, operation, pointers, value, mask, order, *rest):
+        memory.atomic(touched(pointers, mask), "ACQUIRE" in order.name, "RELEASE" in order.name)
+        return original(builder, operation, pointers, value, mask, order, *rest)
 
 
 def _mend_older_releases():

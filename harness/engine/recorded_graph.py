@@ -15,10 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def capture(work, _memory):
-    """In place of `engine.execution.graphs.capture`, which also runs the work once beforehand."""
+    """In place of `engine.execution.graphs.capture`, whose first run only warms a card up."""
     from triton.runtime.interpreter import InterpretedFunction  # Only Linux has Triton.
 
-    work()
     graph, run = RecordedGraph(), InterpretedFunction.run
 
     def launch(kernel, *args, **kwargs):

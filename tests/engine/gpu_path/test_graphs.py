@@ -104,11 +104,11 @@ def test_beams_equal_transformers(tiny_llama, replays, monkeypatch):
     assert replays == [(0, [21]), (3, []), (3, []), (3, [])]
 
 
-def test_an_image_is_seen_both_ways(tiny_vision_models, replays, monkeypatch):
+def test_an_image_is_seen_both_ways(tiny_vision_models, replays):
     reference, messages = tiny_vision_models("gemma3"), chat(["a", noise(50, 40)])
     (prompt, vision), (ids, inputs) = prepare(reference.name, messages), reference.inputs(messages)
-    monkeypatch.setattr(graphs, "_MAX_ROWS", len(ids))
-    engine = start(reference.name, vision, max_num_seqs=1, max_num_beams=1)
+    settings = {"max_num_seqs": 1, "max_num_beams": 1, "max_num_batched_tokens": 64}
+    engine = start(reference.name, vision, **settings)
     job = {"prompt": prompt.token_ids, "images": prompt.images, "max_tokens": 1}
     capture_stand_in_graphs(engine)
     logits, _ = logits_seen(engine, job)
