@@ -214,9 +214,10 @@ def test_check_finds_faults_that_only_some_sizes_and_formats_have(small_model, c
         output = attend(attention, queries, cache, *rest)
         return -output if len(cache.keys) > 32_000 // 16 else output
 
-    def without_zeros(kernels, weight, bias):
+    def without_zeros(kernels, weight, *rest, **options):
         is_quantized = not isinstance(weight, torch.Tensor)
-        return pack(kernels, replace(weight, zeros=None) if is_quantized else weight, bias)
+        weight = replace(weight, zeros=None) if is_quantized else weight
+        return pack(kernels, weight, *rest, **options)
 
     def from_the_first_beam(manager, slots, parents, prompt_tokens):
         return fork(manager, slots, 0 * parents, prompt_tokens)
