@@ -64,7 +64,8 @@ def time_launch(launch: Launch) -> float:
     """In milliseconds, and in a graph, since Python launches a small kernel slower than it runs."""
     launch()
     torch.cuda.synchronize()  # Triton times on a stream that would not wait for the inputs.
-    return triton.testing.do_bench_cudagraph(launch, rep=2, return_mode="median")
+    # Other work on the card only ever adds time.
+    return triton.testing.do_bench_cudagraph(launch, rep=2, return_mode="min")
 
 
 @cache

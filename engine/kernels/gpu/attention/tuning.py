@@ -65,11 +65,11 @@ def _fastest(
     def trial(tiles: TileChoice) -> tuple[Verdict, tuning.Launch]:
         kernels = TorchKernels(workload.device, workload.dtype, format.dtype)
         kernels.paged_attention = partial(PagedAttention, tiles=tiles)
-        layout, *inputs = timed_step()
-        attend = partial(kernels.paged_attention(layout, *spec.heads), *inputs)
+        (layout, queries, kv), sinks = timed_step(), workload.sinks
+        attend = PagedAttention(layout, *spec.heads, tiles)
         return (
             verify_kernel("paged_attention", kernels, workload),
-            lambda: [attend(one, workload.sinks) for one in workload.attention_specs],
+            lambda: [attend(queries, kv, one, sinks) for one in workload.attention_specs],
         )
 
     job = spec, format, workload.dtype, workload.attention_specs, workload.sinks is None
