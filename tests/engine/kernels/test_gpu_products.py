@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("card")]
 DEVICE, DTYPE = torch.device("cuda" if HAS_GPU else "cpu"), torch.bfloat16
 CLIPPED = Activation(slope=1.7, offset=1, limit=0.5)
 # Neither is a multiple of a tile's size, and the last group is short.
-OUTPUTS, INPUTS = 144, 1168
+OUTPUTS, INPUTS = 144, 784
 NEEDS_FP8 = pytest.mark.skipif(
     HAS_GPU and torch.cuda.get_device_capability() < (8, 9), reason="this card has no FP8"
 )
@@ -72,7 +72,7 @@ def assert_rows_close(actual, expected, tolerance=1.5e-2):
 
 
 def every_tile():
-    """Each on one kind of weight in CI, and on all that it may get in the long run."""
+    """Each on every kind of weight that it may get. CI has one tile for each kind."""
     tables = [
         (candidates.FOR_FLOATS, [("float", 0)]),
         (candidates.FOR_4_BITS, [("int4", 128), ("fp4", 32), ("int4", 0)]),
@@ -81,11 +81,11 @@ def every_tile():
     ]
     for table, kinds in tables:
         tiles = dict.fromkeys(
-            tile._replace(programs=tile.programs and 40) for some in table.values() for tile in some
+            tile._replace(programs=tile.programs and 20) for some in table.values() for tile in some
         )
         for number, tile in enumerate(tiles):
             for turn, (kind, group_size) in enumerate(kinds):
-                marks = [pytest.mark.long] * (turn != number % len(kinds))
+                marks = [pytest.mark.long] * (turn != number)
                 marks += [NEEDS_FP8] * tile.rounds_inputs
                 name = "-".join(map(str, (kind, group_size, *tile)))
                 yield pytest.param(tile, kind, group_size, marks=marks, id=name)
@@ -112,8 +112,8 @@ def test_each_tile_multiplies_by_a_matrix(tile, kind, group_size):
 )
 def test_experts_gather_their_rows_and_apply_the_activation(tile, kind, group_size):
     """One expert has several tiles of pairs, and one has none."""
-    product, floats, bias = make(tile, kind, group_size, experts=5, inputs=784)
-    x, logits = random(tile.rows + 5, 784), random(tile.rows + 5, 5)
+    product, floats, bias = make(tile, kind, group_size, experts=5)
+    x, logits = random(tile.rows + 5, INPUTS), random(tile.rows + 5, 5)
     logits[:, 1], logits[:, 3] = 9, -9
     routing = route(logits, None, RouterSpec(num_experts=5, top_k=2))
     inputs = as_rounded(x, group_size) if tile.rounds_inputs else x.double()

@@ -10,8 +10,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from engine.kernels.experts import RouterSpec
 from engine.kernels.interface import AttentionSpec
 from engine.kernels.reference.backend import TorchKernels
+from engine.kernels.reference.layers import sort_pairs
 from engine.kernels.sampling import ADJUSTED, MASKED, NUM_SETTINGS, SamplingTables
 from engine.kv_cache import LayerCache
 from engine.masks import count_mask_words, mask_of
@@ -70,3 +72,16 @@ def test_the_last_slot_of_a_large_vocabulary(backend):
     tables.masks[-1] = torch.from_numpy(mask_of([1, 5000], vocabulary))
     last = torch.tensor([slots - 1], device=device)
     assert backend.kernels.sample(backend.random(1, vocabulary), tables, last, last).item() == 5000
+
+
+def test_the_last_of_many_experts(backend):
+    from engine.kernels.gpu.products.stored import store
+    from engine.kernels.gpu.products.tiled import Tiled
+
+    count = 2**31 // (64 * 8192) + 2
+    weights, x = huge(backend.device, backend.dtype, count, 64, 8192), backend.random(1, 1, 8192)
+    weights[-1] = backend.random(64, 8192) / 100
+    choices = torch.tensor([[count - 1]], dtype=torch.int32, device=backend.device)
+    routing = sort_pairs(choices, choices.float(), RouterSpec(num_experts=count, top_k=1))
+    found = Tiled(16, 64, 128, 4, 2).multiply(store(weights, None, backend.dtype), x, routing)
+    backend.assert_close(found, x.double() @ weights[-1].double().T)

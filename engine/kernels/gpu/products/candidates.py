@@ -12,7 +12,11 @@ from engine.kernels.gpu.products.tuned import Method
 # The numbers of rows that are timed: of a single matrix, and of an average expert.
 _ROWS = 1, 16, 32, 64, 128, 256, 512, 2048
 _EXPERT_ROWS = 1 / 16, 4, 16, 64, 256
-_MOST_FLOAT_ROWS = 32
+# With more rows than the first, cuBLAS has no rival for floats. With fewer than the second, it
+# cannot make up for writing out quantized weights.
+_MOST_FLOAT_ROWS, _FEWEST_CUBLAS_ROWS = 32, 512
+# Smaller matrices of floats stay with cuBLAS. So all ranks' routers agree to the last bit.
+_FEWEST_FLOATS = 2**22
 
 # By the most rows that they are for. Each list's last fits the shared memory of any card.
 _Tiles = dict[float, list[Tiled]]
@@ -44,12 +48,16 @@ _SMALL_TILE = Tiled(16, 32, 64, 4, 1, programs=128)
 def candidates(weight: StoredWeight, dtype: torch.dtype) -> dict[int, list[Method]]:
     """For each number of rows or pairs that is timed. There are none if cuBLAS has no rival."""
     is_single, is_float = len(weight.shape) == 2, weight.kind == "float"
-    is_interpreted = weight.values.is_cpu
-    if is_interpreted or dtype == torch.float32 or torch.cuda.get_device_capability() < (8, 0):
+    # On a CPU, Triton's interpreter runs the kernels, and its times would say nothing.
+    if (
+        weight.values.is_cpu
+        or dtype == torch.float32
+        or torch.cuda.get_device_capability() < (8, 0)
+    ):
         if not is_single:
             return {2 * weight.shape[0]: [_SMALL_TILE]}
         return {} if is_float else {32: [_SMALL_TILE], 33: [Cublas()]}
-    if is_single and is_float and math.prod(weight.shape) < 2**21:
+    if is_single and is_float and math.prod(weight.shape) < _FEWEST_FLOATS:
         return {}
     if is_single:
         return {rows: _for_a_matrix(weight, dtype, rows) for rows in _ROWS}
@@ -65,27 +73,24 @@ def _for_a_matrix(weight: StoredWeight, dtype: torch.dtype, rows: int) -> list[M
     methods = _tiles(weight, rows)
     is_hopper = torch.cuda.get_device_capability()[0] == 9
     has_blocks = is_hopper and weight.group_size == 128 and weight.shape[1] % 128 == 0
-    if (
-        _takes_fp8_inputs(weight)
-        and dtype == torch.bfloat16
-        and (has_blocks or not weight.group_size)
-    ):
+    has_recipe = dtype == torch.bfloat16 and (has_blocks or not weight.group_size)
+    if has_recipe and _takes_fp8_inputs(weight):
         methods.append(ScaledMM())
-    return [*methods, Cublas()] if rows == _ROWS[-1] else methods
+    return [*methods, Cublas()] if rows >= _FEWEST_CUBLAS_ROWS else methods
 
 
 def _for_experts(weight: StoredWeight, dtype: torch.dtype, rows: float) -> list[Method]:
     is_usable = weight.kind == "float" and dtype == torch.bfloat16 and _is_aligned(weight)
     # On other cards the operator would wait for the device.
     is_usable &= torch.cuda.get_device_capability()[0] in (9, 10)
-    return [*_tiles(weight, rows), *[GroupedMM()] * is_usable]
+    return [*_tiles(weight, rows), GroupedMM()] if is_usable else _tiles(weight, rows)
 
 
 def _tiles(weight: StoredWeight, rows: float) -> list[Method]:
-    tables = [
-        FOR_FLOATS if weight.kind == "float" else FOR_4_BITS if "4" in weight.kind else FOR_8_BITS
-    ]
-    tables += [FOR_FP8_INPUTS] * _takes_fp8_inputs(weight)
+    table = {"float": FOR_FLOATS, "int4": FOR_4_BITS, "fp4": FOR_4_BITS}.get(
+        weight.kind, FOR_8_BITS
+    )
+    tables = [table, FOR_FP8_INPUTS] if _takes_fp8_inputs(weight) else [table]
     return [tile for table in tables for tile in table[min(most for most in table if rows <= most)]]
 
 

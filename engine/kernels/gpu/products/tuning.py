@@ -24,7 +24,7 @@ Case = tuple[object, ...]
 
 # A timing takes turns among copies of a weight, until it has read several times the card's cache.
 _TIMED_BYTES, _MOST_COPIES = 160 * 2**20, 32
-# It also takes turns among so many routings, as each may leave most experts alone.
+# With few pairs, which leave most experts alone, it also takes turns among so many routings.
 _ROUTINGS = 8
 
 
@@ -81,8 +81,9 @@ class _Tuner:
         """The last, if none is right."""
         if len(methods) == 1:
             return methods[0]
-        inputs = cache(partial(product_inputs, self._weight.shape, rows, self._kernels))
-        seeds = _ROUTINGS if len(self._weight.shape) == 3 else 1
+        shape = self._weight.shape
+        inputs = cache(partial(product_inputs, shape, rows, self._kernels))
+        seeds = _ROUTINGS if len(shape) == 3 and rows < shape[0] else 1
 
         def trial(method: Method) -> tuple[Verdict, tuning.Launch]:
             products = [TunedProduct(copy, {rows: method}) for copy in self._copies]
