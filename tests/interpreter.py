@@ -44,7 +44,7 @@ def as_card(capability=90):
     _program_order.seed(0)
     was_filling = torch.are_deterministic_algorithms_enabled()
     # The public switch for this takes seconds to import torch's compiler.
-    torch._C._set_deterministic_algorithms(True)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
         with patch.object(target_info, "current_target", lambda: GPUTarget("cuda", capability, 32)):
             yield

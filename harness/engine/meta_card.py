@@ -72,6 +72,8 @@ class MetaCard(TorchDispatchMode):
         # Copies on the stream of their own end only while this is set.
         self.ends_copies = True
         self._stream = None
+        # How many copies to the host have been started, and how many of them waited for.
+        self._downloads = self._arrived = 0
         self._watching = self._capturing = False
 
     def start(self, model, token_bytes=(), rank=0, **settings):
@@ -93,8 +95,12 @@ class MetaCard(TorchDispatchMode):
             given = (one for one in args if isinstance(one, torch.device))
             target = kwargs.get("device") or next(given, args[0].device)
             if target.type != args[0].device.type:
-                self._cross(args[0], kwargs.get("non_blocking") or args[3:4] == (True,))
-                return torch.zeros_like(args[0], device=target, dtype=kwargs.get("dtype"))
+                non_blocking = kwargs.get("non_blocking") or args[3:4] == (True,)
+                self._cross(args[0], non_blocking)
+                copy = torch.zeros_like(args[0], device=target, dtype=kwargs.get("dtype"))
+                if args[0].is_meta and non_blocking:
+                    self._downloads = copy.download = self._downloads + 1
+                return copy
         elif kind is _aten.copy_ and on_card[0] != on_card[1]:
             if self._is_registered(args[on_card[0]]):
                 self._copy_pages(len(args[0]), on_card[0], args[2:3] == (True,))
@@ -153,6 +159,17 @@ class MetaCard(TorchDispatchMode):
             self._capturing, self.launches = False, before
         self.captures += 1
         return SimpleNamespace(replay=lambda: self.launches.update(graph=1), pool=int)
+
+    def note_milestone(self, milestone):
+        milestone.downloads = self._downloads
+
+    def wait_for(self, milestone):
+        self._arrived = max(self._arrived, milestone.downloads)
+
+    def read(self, tensor):
+        if getattr(tensor, "download", 0) > self._arrived:
+            self._fault("a download is read too soon", always=True)
+        return tensor
 
     def new_stream(self):
         def record_event():
@@ -225,6 +242,7 @@ def _first_that_works(job, candidates, trial):
 def meta_card(compile_kernel=None, **options):
     """`compile_kernel` gets each launch too."""
     card, empty, equal = MetaCard(**options), torch.empty, torch.equal
+    milestone, numpy = "engine.execution.outputs.pending.Milestone", torch.Tensor.numpy
     cudart = SimpleNamespace(cudaHostRegister=card.register, cudaHostUnregister=card.registered.pop)
 
     def run(kernel, *args, grid, warmup, **kwargs):
@@ -245,7 +263,10 @@ def meta_card(compile_kernel=None, **options):
         "engine.kernels.gpu.tuning.fastest": _first_that_works,
         "engine.execution.graphs.capture": card.capture,
         "engine.execution.startup.graphs.verify_graphs": lambda _: verification.Verdict(True, ""),
-        "engine.execution.outputs.pending.Milestone.is_reached": lambda _: False,
+        f"{milestone}.__init__": lambda one, _: card.note_milestone(one),
+        f"{milestone}.is_reached": lambda _: False,
+        f"{milestone}.wait": lambda one: card.wait_for(one),
+        "torch.Tensor.numpy": lambda tensor: numpy(card.read(tensor)),
         "engine.models.loading.open_weights": lambda *_: ShapesOnly(),
         "engine.kernels.reference.workload.KernelWorkload.random": _no_random_values,
         "torch.Tensor.pin_memory": lambda tensor: _pinned(tensor.clone()),

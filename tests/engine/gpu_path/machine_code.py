@@ -15,6 +15,8 @@ READABLE = 80, 89, 90
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?(.*?) ?;")
 _JUMP = re.compile(r"BRA.*0x([0-9a-f]+)")
 _TENSOR_CORE = re.compile(r"[A-Z]+MMA\b")
+# In machine code, one product of several that lacks them looks like any other arithmetic.
+_PLAIN_DOT = re.compile(r"= tt\.dot .* -> tensor<[^>]*#blocked")
 _SPILL = re.compile(r"(STL|LDL)\b")
 # The first waits for its data, and the second has it copied to shared memory in the background.
 _LOAD, _ASYNC_COPY = re.compile(r"LDG\b"), re.compile(r"LDGSTS\b")
@@ -30,7 +32,9 @@ def flaws(kernel):
     if "tt.dot" not in kernel.asm["ttir"] or kernel.metadata.target.arch not in READABLE:
         return None
     code = _disassemble(kernel.asm["cubin"])
-    found = [] if any(map(_TENSOR_CORE.match, code.values())) else ["uses no tensor cores"]
+    found = []
+    if _PLAIN_DOT.search(kernel.asm["ttgir"]) or not any(map(_TENSOR_CORE.match, code.values())):
+        found.append("multiplies without tensor cores")
     loops = list(_loops_that_multiply(code))
     for part in loops or [code.values()]:
         if spilled := _bytes_moved(_SPILL, part):

@@ -46,6 +46,7 @@ def older_card(capability, shared_kib, dtype, kernels):
     ("capability", "shared_kib", "cases", "names"),
     [
         (90, 227, EVERY_KERNEL, ALL_KERNELS),
+        pytest.param(90, 227, ["135m:bfloat16"], KERNELS - {"_multiply"}, marks=pytest.mark.long),
         pytest.param(120, 99, EVERY_KERNEL, ALL_KERNELS, marks=pytest.mark.long),
         pytest.param(100, 227, EVERY_KERNEL, ALL_KERNELS, marks=pytest.mark.long),
         pytest.param(
@@ -59,7 +60,7 @@ def older_card(capability, shared_kib, dtype, kernels):
         older_card(80, 163, "bfloat16", WITHOUT_OPERATORS | OF_STATE_TILES),
         older_card(75, 64, "float16", WITHOUT_OPERATORS),
     ],
-    ids=["90", "120", "100", "90, other shapes", "89", "80", "75"],
+    ids=["90", "90, plain", "120", "100", "90, other shapes", "89", "80", "75"],
 )
 def test_every_kernel_compiles_and_those_that_multiply_have_no_flaws(
     capability, shared_kib, cases, names

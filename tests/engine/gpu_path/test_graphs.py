@@ -79,16 +79,19 @@ def test_states_go_from_tiles_to_decodes_and_to_the_prefix_cache(tiny_family, re
 def test_drafts_and_adapters_equal_peft(tiny_llama, tmp_path, replays, monkeypatch):
     monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", 4)
     monkeypatch.setattr("engine.execution.startup.runner.measure_costs", lambda _: FLAT_COSTS)
-    tuned = save_adapter(tiny_llama, tmp_path, target_modules=["v_proj", "down_proj"])
+    modules = ["v_proj", "down_proj"]
+    tuned = save_adapter(tiny_llama, tmp_path, seed=2, strength=2, target_modules=modules)
     settings = {"max_num_seqs": 2, "max_num_beams": 1, "max_num_batched_tokens": 16}
     speculation = {"prompt_lookup_min": 1, "num_speculative_tokens": 2}
     engine = start(tiny_llama.name, enable_lora=True, speculative_config=speculation, **settings)
     capture_stand_in_graphs(engine)
     job, allowed = {"prompt": [5, 6, 5], "max_tokens": 6}, [5, 6]
     others = [token for token in range(211) if token not in allowed]
-    for reference, adapter in ((tuned, tuned.adapter), (tiny_llama, None)):
+    with_it, without = (one.greedy(**job, suppress_tokens=others) for one in (tuned, tiny_llama))
+    assert with_it != without, "or a graph that left out the adapter would pass"
+    for expected, adapter in ((with_it, tuned.adapter), (without, None)):
         fields = {"adapter": adapter, "allowed_token_ids": np.array(allowed)}
-        assert generate(engine, [job | fields]) == [reference.greedy(**job, suppress_tokens=others)]
+        assert generate(engine, [job | fields]) == [expected]
     stats = engine.snapshot.stats()
     assert 0 < stats["accepted_tokens"] < stats["draft_tokens"]
     assert (0, [3]) in replays[1:]

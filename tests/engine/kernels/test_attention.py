@@ -103,7 +103,7 @@ def test_split_contexts_match_dense_attention(triton_backend, programs, window, 
 
 @pytest.mark.parametrize(
     "backend",
-    ["host-float32", "sse2-float16", "triton-float32", "reference-float32"],
+    ["host-float32", "sse2-float16", "triton-float32", "triton-float16", "reference-float32"],
     indirect=True,
 )
 def test_an_fp8_cache_is_rounded_as_torch_does_and_read_exactly(backend):
