@@ -51,14 +51,17 @@ class _Tiling(NamedTuple):
     warps: int
 
 
-def _tiling(dtype: torch.dtype) -> _Tiling | None:
+def _tiling(dtype: torch.dtype, key_dim: int) -> _Tiling | None:
     """None without tensor cores, where matrix products would gain nothing."""
     if not target_info.cuda_capability_geq(8):
         return None
     if dtype == torch.float32:
         return _Tiling(rows=16, values=16, warps=4)
     is_hopper = target_info.cuda_capability_geq(9) and not target_info.cuda_capability_geq(10)
-    return _Tiling(rows=64, values=32, warps=8) if is_hopper else _Tiling(32, 16, 4)
+    if is_hopper and key_dim <= 128:
+        # Elsewhere so many rows overflow the registers or the shared memory.
+        return _Tiling(rows=64, values=32, warps=8)
+    return _Tiling(rows=32, values=16, warps=4)
 
 
 @triton.jit
@@ -459,7 +462,7 @@ def delta_rule(
     num_key_heads = (heads.shape[1] - num_heads * value_dim) // (2 * key_dim)
     rows, padded_key_dim = len(heads), max(triton.next_power_of_2(key_dim), 16)
     shape = matrices.stride(0), num_key_heads, num_heads, key_dim, value_dim, padded_key_dim
-    tiling = None if runs.only_decodes else _tiling(heads.dtype)
+    tiling = None if runs.only_decodes else _tiling(heads.dtype, key_dim)
     output = heads.new_empty(rows, num_heads, value_dim)
     _delta_rule[_runs_at_once(runs), num_heads, triton.cdiv(value_dim, _VALUES_PER_PROGRAM)](
         *(heads, gates, *decays, matrices, runs.table, output),

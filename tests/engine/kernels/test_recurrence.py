@@ -12,7 +12,7 @@ from engine.kernels import recurrence
 from engine.kernels.recurrence import Decays, Runs
 
 LENGTH, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM = 150, 1, 2, 12, 40
-CHANNELS, STATES, PADDING = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM, 48, 3
+CHANNELS, STATES, PADDING = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM, 8, 3
 
 
 class Run(NamedTuple):
@@ -36,10 +36,6 @@ STEPS = {
         [Run(range(1), 1), Run(range(140), 2, {20: 3, 21: 4, 62: 5, 139: 6}), Run(range(9), 7)],
         [Run(range(139, 140), 2), Run(range(139, 150), 6), Run(range(21, 73), 3)],
         [Run(range(22, 23), 4), Run(range(63, 70), 5), Run(range(73, 80), 3), Run(range(9, 11), 7)],
-    ],
-    "more runs than a GPU takes at once": [
-        [Run(range(1 if state < 30 else 5), state) for state in range(1, 36)],
-        [Run(range(1, 2), 29), Run(range(5, 6), 35)],
     ],
 }
 each_case = pytest.mark.parametrize("steps", STEPS.values(), ids=STEPS)
@@ -120,6 +116,14 @@ def test_the_delta_rule_equals_transformers_across_steps(backend, steps):
     DeltaRule(backend).check(steps)
 
 
+def test_a_program_takes_one_run_after_another(triton_backend, monkeypatch):
+    for name in ("_RUNS_AT_ONCE", "_LONG_RUNS_AT_ONCE"):
+        monkeypatch.setattr(f"engine.kernels.gpu.recurrence.{name}", 2)
+    steps = [[Run(range(length), state) for state, length in enumerate([1, 2, 5, 1, 6, 5], 1)]]
+    check_convolution(triton_backend, steps, taps=4)
+    DeltaRule(triton_backend).check(steps)
+
+
 def test_a_graph_for_decodes_is_also_right_for_longer_runs(triton_backend):
     steps = [[Run(range(12), 1, {9: 2})], [Run(range(10, 12), 2)]]
     check_convolution(triton_backend, steps, taps=4, as_decodes=True)
@@ -149,8 +153,13 @@ def test_short_keys_may_have_large_values(backend):
 
 @pytest.mark.parametrize(
     "column",
-    [0, KEY_DIM, CHANNELS - 1, CHANNELS, CHANNELS + HEADS],
-    ids=["query", "key", "value", "strength", "decay"],
+    [
+        pytest.param(KEY_DIM, id="key"),
+        pytest.param(CHANNELS + HEADS, id="decay"),
+        pytest.param(0, id="query", marks=pytest.mark.long),
+        pytest.param(CHANNELS - 1, id="value", marks=pytest.mark.long),
+        pytest.param(CHANNELS, id="strength", marks=pytest.mark.long),
+    ],
 )
 def test_a_nan_stays_in_its_run(backend, column):
     def spoil(heads, gates, table):
