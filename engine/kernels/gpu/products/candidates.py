@@ -34,7 +34,7 @@ FOR_8_BITS: _Tiles = {
 FOR_FP8_INPUTS: _Tiles = {
     16: [Tiled(16, 64, 128, 4, 6, 400, True)],
     64: [Tiled(64, 64, 128, 4, 4, 270, True)],
-    math.inf: [Tiled(128, 128, 128, 8, 4, 140, True), Tiled(64, 64, 128, 4, 4, 270, True)],
+    math.inf: [Tiled(128, 128, 128, 8, 4, 0, True), Tiled(64, 64, 128, 4, 4, 270, True)],
 }
 FOR_FLOATS: _Tiles = {
     16: [Tiled(16, 32, 256, 2, 4, 140), *(Tiled(16, 64, 128, 4, 4, most) for most in (140, 270))],
@@ -91,7 +91,10 @@ def _tiles(weight: StoredWeight, rows: float) -> list[Method]:
         weight.kind, FOR_8_BITS
     )
     tables = [table, FOR_FP8_INPUTS] if _takes_fp8_inputs(weight) else [table]
-    return [tile for table in tables for tile in table[min(most for most in table if rows <= most)]]
+    tiles = [one for table in tables for one in table[min(most for most in table if rows <= most)]]
+    # Only these cards multiply straight from shared memory. Others spill with the widest tiles.
+    takes_wide_tiles = torch.cuda.get_device_capability()[0] in (9, 10)
+    return [tile for tile in tiles if tile.columns <= 128 or takes_wide_tiles]
 
 
 def _takes_fp8_inputs(weight: StoredWeight) -> bool:
