@@ -63,7 +63,8 @@ def test_random_products_equal_torchs(backend, rows, depth, width, with_bias):
     expected = functional.linear(x.double(), weight.double(), bias.double() if with_bias else None)
     backend.assert_close(matrix.multiply(x), expected)
     indices = torch.randint(width, (rows,), device=backend.device)
-    assert torch.equal(matrix.rows(indices).double(), weight[indices].double())
+    table = backend.kernels.pack_table(weight.clone())
+    assert torch.equal(table.rows(indices).double(), weight[indices].double())
 
 
 def test_a_rows_product_has_the_same_bits_in_any_batch(cpu_backend):
