@@ -87,6 +87,7 @@ class Ingress:
             ]
             models = list(map(ServedModel, self._setups, self._dispatchers))
             self._api = Api(models, self._readers, self._reporter)
+            self._key_follower = asyncio.create_task(self._api.keys.follow_file())
             self._reporter.demand_sources.append(self._demand)
             if path := os.environ.get(SOCKET_VARIABLE):
                 self._drainer = asyncio.create_task(self._drain_when_asked(path))

@@ -6,7 +6,7 @@ Those that each request or step sends have no slots, which would make pickling t
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -137,6 +137,13 @@ class Adapter:
     revision: str | None = None
 
 
+class Team(NamedTuple):
+    """Whose a request is. Teams share an engine by their weights."""
+
+    name: str
+    weight: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Generate:
     """Asks for `n` samples of one prompt, as the sequences numbered from `first_id`."""
@@ -160,6 +167,7 @@ class Generate:
     # The same for all prompts of one client request, which get one share of an engine between them.
     # They must have the same priority. By default, `first_id`.
     shared_owner: int | None = None
+    team: Team | None = None
     # Whether to report how long its queueing and its prefill took.
     is_timed: bool = False
     # How long it has waited on its way to this engine, which counts as time in the queue.
@@ -207,6 +215,7 @@ class Embed:
     destination: int
     # Lower goes first.
     priority: int = 0
+    team: Team | None = None
     waited_s: float = 0.0
 
     def inputs(self) -> Iterator[Generate]:
@@ -222,6 +231,7 @@ class Embed:
                 destination=self.destination,
                 priority=self.priority,
                 shared_owner=self.id,
+                team=self.team,
                 waited_s=self.waited_s,
                 is_embedding=True,
             )

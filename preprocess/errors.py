@@ -4,6 +4,8 @@
 class RequestError(Exception):
     # The name of the model that the request was for, once that is known.
     model: str | None = None
+    # The `x-request-id` that it came with.
+    request_id: str | None = None
     # The message before the name of its field, and after it.
     around_field: tuple[str, str] | None = None
     # For a prompt that does not fit: its size in words, and the most tokens that would.

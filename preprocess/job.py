@@ -49,6 +49,10 @@ class Job:
     def sequences(self) -> int:
         return len(self.prompts) * self.sequences_per_prompt
 
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.token_ids) for prompt in self.prompts)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EmbeddingJob:
@@ -59,3 +63,7 @@ class EmbeddingJob:
     dimensions: int
     normalizes: bool
     priority: int = 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.token_ids)

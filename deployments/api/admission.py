@@ -1,51 +1,23 @@
-"""What an ingress replica lets in: a known key, so many open requests, and so many body bytes."""
+"""What an ingress replica lets in: so many open requests, and so many body bytes."""
 
 import asyncio
-import hashlib
-import hmac
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from itertools import product
 
-from pydantic import SecretStr
 from starlette.requests import Request
 
 from deployments.config import Config
 from deployments.metrics.catalogue import MetricValues
 from deployments.transport.failures import QueueFull
+from deployments.transport.line import TeamCounts
+from engine.messages import Team
 from preprocess.errors import RequestError
 
 # Past `body_timeout_s`, a body must have come at this many bytes a second on average.
 _SLOWEST_RATE = 2**14
 # An unfinished upload counts as this much more than it has sent. That bounds their number too.
 _CONNECTION_BYTES = 2**17
-
-
-class Keys:
-    """Each ingress replica checks them, so that they hold on its own port too."""
-
-    def __init__(self, keys: list[SecretStr]) -> None:
-        # Digests have one length, so a comparison's time tells nothing of a key's.
-        self._digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]
-
-    def check(self, headers: Mapping[str, str]) -> bytes:
-        """Returns what tells the client's key from the others, and is empty if there are none.
-
-        OpenAI's clients send a bearer token, and Anthropic's send `x-api-key`.
-        """
-        if not self._digests:
-            return b""
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in offered]
-        known = [pair[0] for pair in product(digests, self._digests) if hmac.compare_digest(*pair)]
-        if not known:
-            advice = "Send a valid API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            error = RequestError(advice, status=401)
-            error.headers["WWW-Authenticate"] = "Bearer"
-            raise error
-        return known[0]
 
 
 class OpenRequest:
@@ -65,19 +37,21 @@ class OpenRequests:
         self.limit = limit
         self._metrics = metrics
         self._open: set[OpenRequest] = set()
+        self._by_team = TeamCounts()
         self.stopping = False
 
     def __len__(self) -> int:
         return len(self._open)
 
     @asynccontextmanager
-    async def admit(self) -> AsyncIterator[OpenRequest]:
+    async def admit(self, team: Team | None = None) -> AsyncIterator[OpenRequest]:
         if self.stopping:
             raise _shutting_down()
-        if len(self._open) >= self.limit:
+        if len(self._open) >= self.limit and not self._by_team.is_owed(team, 1, self.limit):
             raise QueueFull
         request = OpenRequest(timeout := asyncio.timeout(None))
         self._open.add(request)
+        self._by_team.add(team, 1)
         self._metrics.set("rayloom:open_requests", len(self._open))
         try:
             async with timeout:
@@ -88,6 +62,7 @@ class OpenRequests:
             raise request.error from None
         finally:
             self._open.remove(request)
+            self._by_team.add(team, -1)
             self._metrics.set("rayloom:open_requests", len(self._open))
 
     async def drain(self, seconds: float) -> None:

@@ -17,12 +17,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.api.admission import Keys, OpenRequest, OpenRequests, Uploads
+from deployments.api.admission import OpenRequest, OpenRequests, Uploads
 from deployments.api.errors import OPENAI_ERRORS, as_request_error, is_unknown_model
 from deployments.api.exchange import Exchange
+from deployments.api.keys import Key, Keys
 from deployments.api.pages import Pages
 from deployments.api.protocols.adapters import AdapterState
 from deployments.api.protocols.body import AdapterChange
+from deployments.api.quotas import Quotas
 from deployments.api.reading.readers import Readers
 from deployments.api.reading.tasks import Outcome, PausedRequest, PreparedJob, ReadResult, ReadTask
 from deployments.api.replies.reply import Reply
@@ -71,7 +73,7 @@ class Api:
         self._readers = readers
         self._reporter = reporter
         config = models[0].config  # It has the keys that all models share.
-        self._keys = Keys(config.api_key)
+        self.keys, self._quotas = Keys(config), Quotas(reporter)
         self._uploads = Uploads(config)
         self._logs_requests = config.enable_log_requests
         self.tracing = _start_tracing(config.otlp_traces_endpoint)
@@ -109,7 +111,9 @@ class Api:
         exchange = Exchange(route, http, route.id_prefix + secrets.token_hex(16))
         try:
             if route.needs_key:
-                exchange.cache_partition = self._keys.check(http.headers)
+                exchange.key = http.state.key = self.keys.check(http.headers)
+            if route.needs_admin and not exchange.key.is_admin:
+                raise RequestError("This takes an admin key.", status=403)
             page = await getattr(self._pages, route.page)(http) if route.page else None
         except Exception as error:
             page = route.errors.response(self._count_error(exchange, error))
@@ -119,10 +123,10 @@ class Api:
 
     async def _respond(self, exchange: Exchange, send: Send) -> None:
         """Serve cancels this task when the client disconnects, which aborts the job."""
-        writer = ReplyWriter(send)
+        writer = ReplyWriter(send, lambda: self._quotas.headers(exchange.key))
         try:
-            async with self.open_requests.admit() as request:
-                with ExitStack() as until_the_end:
+            async with self.open_requests.admit(exchange.key.team) as request:
+                with self._quotas.admit(exchange), ExitStack() as until_the_end:
                     outcome = await self._read(exchange, request, writer, until_the_end)
                     if isinstance(outcome, PreparedJob):
                         assert exchange.model is not None
@@ -159,7 +163,7 @@ class Api:
         until_the_end: ExitStack,
     ) -> Outcome:
         if exchange.route.needs_engine and not any(
-            model.dispatcher.has_capacity() for model in self._models
+            model.dispatcher.has_capacity(exchange.key.team) for model in self._models
         ):
             raise QueueFull
         async with self._uploads.body_of(exchange.http, request) as body:
@@ -190,21 +194,21 @@ class Api:
                 urls = [url if one else "" for url, one in zip(urls, pictures, strict=True)]
 
     async def _read_step(self, exchange: Exchange, task: ReadTask) -> tuple[ServedModel, Outcome]:
-        number, outcome, adapter, left_out_tools = await self._run_task(task)
+        number, outcome, adapter, left_out_tools = await self._run_task(task, exchange.key)
         if left_out_tools:
             _log_left_out(left_out_tools)
         exchange.model = model = self._models[number]
         if adapter:
             exchange.adapter = await model.adapters.find(adapter)
-        partition = exchange.cache_partition
+        partition = exchange.key.cache_partition
         if partition and isinstance(outcome, PreparedJob) and isinstance(job := outcome.job, Job):
             # Partitions have one length, so no `cache_salt` leads from one into another.
             outcome = outcome._replace(job=replace(job, salt=partition + job.salt))
         return model, outcome
 
-    async def _run_task(self, task: ReadTask) -> ReadResult:
+    async def _run_task(self, task: ReadTask, key: Key) -> ReadResult:
         def with_statuses() -> ReadTask:
-            return task._replace(statuses=[model.status for model in self._models])
+            return task._replace(statuses=[model.status_for(key) for model in self._models])
 
         try:
             return await self._readers.run(with_statuses())
@@ -221,25 +225,27 @@ class Api:
         exchange.reply = reply
         if isinstance(job, Job) and (exchange.adapter or self.tracing):
             job = replace(job, adapter=exchange.adapter, is_timed=bool(self.tracing))
-        running = exchange.model.dispatcher.run(exchange.id, job, exchange.arrived_at)
-        if reply.is_streamed:
-            with writer.kept_alive(reply.keep_alive):
-                async with running as exchange.in_flight:
-                    exchange.in_flight.try_write = writer.try_write
+        key, dispatcher = exchange.key, exchange.model.dispatcher
+        self._quotas.check_prompt(key, job.prompt_tokens)
+        with writer.kept_alive(reply.keep_alive) if reply.is_streamed else nullcontext():
+            async with dispatcher.run(exchange.id, job, exchange.arrived_at, key.team) as in_flight:
+                exchange.in_flight = in_flight
+                self._quotas.charge(key, "prompt", job.prompt_tokens)
+                if reply.is_streamed:
+                    in_flight.try_write = writer.try_write
                     await writer.events(())
-                    async for updates in exchange.in_flight:
-                        are_last = exchange.in_flight.is_over
+                    async for updates in in_flight:
+                        are_last = in_flight.is_over
                         await writer.events(_events(reply, updates, are_last), are_last)
-        else:
-            async with running as exchange.in_flight:
-                async for updates in exchange.in_flight:
-                    reply.gather(updates)
-                await writer.json(reply.whole())
+                else:
+                    async for updates in in_flight:
+                        reply.gather(updates)
+                    await writer.json(reply.whole())
 
     def _count_error(self, exchange: Exchange, error: Exception) -> RequestError:
         """Count an error, and word it for the route's protocol."""
-        answer = as_request_error(error, exchange.id)
-        exchange.status = answer.status
+        answer = as_request_error(error, exchange.id, exchange.label)
+        exchange.status, answer.request_id = answer.status, exchange.client_id
         _let_go(error)
         exchange.route.name_field_of(answer)
         metrics = self._reporter.metrics_of(
@@ -250,6 +256,7 @@ class Api:
 
     def _log_and_trace(self, exchange: Exchange) -> None:
         exchange.ended_at = time.monotonic()
+        self._quotas.count(exchange)
         if self._logs_requests:
             log.info("%s", exchange.log_line())
         if self.tracing and exchange.route.needs_engine:

@@ -13,6 +13,7 @@ from preprocess.errors import RequestError
 
 _OPENAI_TYPES = {
     401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     408: "RequestTimeoutError",
     422: "UnprocessableEntityError",
@@ -22,6 +23,7 @@ _OPENAI_TYPES = {
 }
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",
@@ -39,17 +41,17 @@ def is_unknown_model(error: RequestError) -> bool:
     return (error.param, error.status) == ("model", 404)
 
 
-def as_request_error(error: Exception, request_id: str) -> RequestError:
+def as_request_error(error: Exception, request_id: str, label: str) -> RequestError:
     """Logs a fault of ours. A client's mistake may quote its text, and so is not logged."""
     if isinstance(error, RequestError):
         return error
     if isinstance(error, Stuck):
         return RequestError(str(error))
     if not isinstance(error, Failure):
-        log.error("Request %s failed.", request_id, exc_info=error)
+        log.error("Request %s failed.", label, exc_info=error)
         message = f"The server failed; its log has the cause. (request {request_id})"
         return RequestError(message, status=500)
-    log.error("Request %s failed. %s", request_id, error)
+    log.error("Request %s failed. %s", label, error)
     status = 503 if isinstance(error, Unavailable) else 500
     answer = RequestError(f"{error} (request {request_id})", status=status)
     if isinstance(error, RetriesExhausted):
@@ -66,6 +68,7 @@ class Problem(BaseModel):
     type: str
     param: str | None
     code: int | Literal["context_length_exceeded"]
+    request_id: str | None = None
 
 
 class Error(BaseModel):
@@ -80,6 +83,7 @@ class MessagesProblem(BaseModel):
 class MessagesError(BaseModel):
     type: Literal["error"]
     error: MessagesProblem
+    request_id: str | None = None
 
 
 class ErrorShape(NamedTuple):
@@ -99,7 +103,7 @@ def _for_openai(error: RequestError) -> dict[str, Any]:
     # On this code, and on Anthropic's words below, an agent shortens its history.
     code = "context_length_exceeded" if error.overflow else error.status
     problem = {"message": str(error), "type": kind, "param": error.param, "code": code}
-    return {"error": problem}
+    return {"error": problem | _id_of(error)}
 
 
 def _for_anthropic(error: RequestError) -> dict[str, Any]:
@@ -107,7 +111,11 @@ def _for_anthropic(error: RequestError) -> dict[str, Any]:
     message = str(error)
     if error.overflow:
         message = "prompt is too long: {} tokens > {} maximum".format(*error.overflow)
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"type": "error", "error": {"type": kind, "message": message}} | _id_of(error)
+
+
+def _id_of(error: RequestError) -> dict[str, Any]:
+    return {"request_id": error.request_id} if error.request_id else {}
 
 
 OPENAI_ERRORS = ErrorShape(_for_openai, Error)

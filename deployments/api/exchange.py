@@ -6,22 +6,24 @@ from typing import Any
 
 from starlette.requests import Request
 
+from deployments.api.keys import ANYONE, Key
 from deployments.api.replies.reply import Reply
 from deployments.api.routes import Route
 from deployments.api.served import ServedModel
 from deployments.transport.in_flight import InFlightRequest
 from engine.messages import Adapter
 
+_LONGEST_ID = 200
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, eq=False)
 class Exchange:
     route: Route
     http: Request
     id: str
     arrived_at: float = field(default_factory=time.monotonic)
     ended_at: float = 0.0
-    # Requests with other keys share no cache, or a hit would tell one what the other has sent.
-    cache_partition: bytes = b""
+    key: Key = ANYONE
     model: ServedModel | None = None
     adapter: Adapter | None = None
     reply: Reply | None = None
@@ -35,9 +37,21 @@ class Exchange:
         served = self.adapter or (self.model and self.model.card)
         return served.name if served else None
 
+    @property
+    def client_id(self) -> str | None:
+        """Serve makes one up for a client that has sent none, and returns it with the reply."""
+        given = self.http.headers.get("x-request-id", "")
+        return given.encode("latin-1").decode(errors="replace")[:_LONGEST_ID] or None
+
+    @property
+    def label(self) -> str:
+        return f"{self.id} (x-request-id {self.client_id!r})" if self.client_id else self.id
+
     def log_line(self) -> str:
-        """It has no text that the client sent."""
+        """It has no text that the client sent, but for its id."""
         parts = [f"{self.status} from {self.route.path} in {self.ended_at - self.arrived_at:.3f} s"]
+        if self.key.name:
+            parts.append(f"key {self.key.name}")
         if name := self.served_name:
             parts.append(f"model {name!r}")
         if in_flight := self.in_flight:
@@ -46,4 +60,4 @@ class Exchange:
                 parts.append(f"first after {in_flight.first_output_at - self.arrived_at:.3f} s")
             if in_flight.finish_reasons:
                 parts.append(f"finished by {' and '.join(sorted(in_flight.finish_reasons))}")
-        return f"Request {self.id}: {', '.join(parts)}."
+        return f"Request {self.label}: {', '.join(parts)}."

@@ -37,14 +37,14 @@ class Pages:
         self._reporter = reporter
         self._started = int(time.time())
 
-    async def models(self, _: Request) -> Response:
-        described = [self._describe(*named) for named in (await self._with_adapters()).items()]
+    async def models(self, http: Request) -> Response:
+        described = [self._describe(*named) for named in (await self._open_to(http)).items()]
         return json_response({"object": "list", "data": described})
 
     async def model(self, http: Request) -> Response:
         if not (name := http.path_params["id"]):  # The list's path may end with a slash.
             return await self.models(http)
-        if (model := self._by_name.get(name) or (await self._with_adapters()).get(name)) is None:
+        if (model := (await self._open_to(http)).get(name)) is None:
             raise unknown_model(name)
         described = self._describe(name, model)
         # An adapter's takes reading its files, which the list cannot do for all of them.
@@ -78,18 +78,22 @@ class Pages:
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        return describe(version("rayloom"), needs_key=bool(self._models[0].config.api_key))
+        config = self._models[0].config
+        return describe(version("rayloom"), needs_key=bool(config.api_key or config.keys_file))
 
     def _named(self, name: str) -> ServedModel:
         if name not in self._by_name:
             raise unknown_model(name)
         return self._by_name[name]
 
-    async def _with_adapters(self) -> dict[str, ServedModel]:
-        by_name = self._by_name.copy()
+    async def _open_to(self, http: Request) -> dict[str, ServedModel]:
+        """The models and the adapters that its key may use."""
+        may_use, named = http.state.key.may_use, self._by_name.items()
+        by_name = {name: model for name, model in named if may_use(*model.config.model_names)}
         for model in self._models:
             await model.adapters.refresh()
-            by_name |= {name: model for name in model.adapters.names if name not in by_name}
+            adapters, taken = filter(may_use, model.adapters.names), self._by_name | by_name
+            by_name |= {name: model for name in adapters if name not in taken}
         return by_name
 
     def _describe(self, name: str, model: ServedModel) -> dict[str, Any]:

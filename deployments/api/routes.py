@@ -58,6 +58,7 @@ class Route:
     body: type[Body] | None = None
     chat_body: type[Body] | None = None
     needs_key: bool = True
+    needs_admin: bool = False
     # Only a route that runs on an engine has one, since only its replies have an id.
     id_prefix: str = ""
     errors: ErrorShape = OPENAI_ERRORS
@@ -144,8 +145,20 @@ _TABLE = [
         chat_body=TokenizeChatBody,
     ),
     Route("/detokenize", "Token ids to text", Text, body=DetokenizeBody),
-    Route("/v1/load_lora_adapter", "Add an adapter", AdapterState, body=LoadAdapterBody),
-    Route("/v1/unload_lora_adapter", "Remove an adapter", AdapterState, body=UnloadAdapterBody),
+    Route(
+        "/v1/load_lora_adapter",
+        "Add an adapter",
+        AdapterState,
+        body=LoadAdapterBody,
+        needs_admin=True,
+    ),
+    Route(
+        "/v1/unload_lora_adapter",
+        "Remove an adapter",
+        AdapterState,
+        body=UnloadAdapterBody,
+        needs_admin=True,
+    ),
     Route("/v1/models", "Each name of each model, and each adapter", Models, "models"),
     Route("/v1/models/{id:path}", "A model, under one of its names", Model, "model"),
     Route("/health", "200 while a model can answer, else 503", None, "health", needs_key=False),

@@ -2,6 +2,7 @@
 
 from deployments.api.adapters import Adapters
 from deployments.api.images import ImageLoader
+from deployments.api.keys import Key
 from deployments.api.reading.tasks import ModelSetup, ModelStatus
 from deployments.config import Config
 from deployments.transport.dispatcher import Dispatcher
@@ -18,10 +19,13 @@ class ServedModel:
     def config(self) -> Config:
         return self.dispatcher.config
 
-    @property
-    def status(self) -> ModelStatus:
+    def status_for(self, key: Key) -> ModelStatus:
+        adapters = self.adapters.names
         return ModelStatus(
-            self.dispatcher.capacity, not self.dispatcher.has_capacity(), self.adapters.names
+            self.dispatcher.capacity,
+            not self.dispatcher.has_capacity(key.team),
+            adapters if key.models is None else [name for name in key.models if name in adapters],
+            not key.may_use(*self.config.model_names),
         )
 
     @property

@@ -41,10 +41,13 @@ class Tracing:
         def nanoseconds(moment: float) -> int:
             return int((epoch + moment) * 1e9)
 
+        client_id = exchange.client_id
+        ids = {"http.request.header.x-request-id": [client_id]} if client_id else {}
         span = self._tracer.start_span(
             "llm_request",
             TraceContextTextMapPropagator().extract(exchange.http.headers),
             SpanKind.SERVER,
+            ids,
             start_time=nanoseconds(exchange.arrived_at),
         )
         if not span.is_recording():
@@ -56,7 +59,9 @@ class Tracing:
             span.set_status(StatusCode.ERROR)
         inside = set_span_in_context(span)
         for name, began, ended in stages:
-            stage = self._tracer.start_span(name, inside, start_time=nanoseconds(began))
+            stage = self._tracer.start_span(
+                name, inside, attributes=ids, start_time=nanoseconds(began)
+            )
             stage.end(nanoseconds(ended))
         span.end(nanoseconds(exchange.ended_at))
 
@@ -93,6 +98,7 @@ def _attributes(exchange: Exchange, stages: list[_Stage]) -> dict[str, Any]:
         "http.route": exchange.route.path,
         "http.response.status_code": exchange.status,
         "gen_ai.request.id": exchange.id,
+        "rayloom.key": exchange.key.name or None,
         "gen_ai.response.model": exchange.served_name,
         "gen_ai.latency.e2e": exchange.ended_at - exchange.arrived_at,
     }

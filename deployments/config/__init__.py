@@ -169,6 +169,9 @@ class Config(HttpLimits, StoreConfig, ModelConfig):
     api_key: list[SecretStr] = Field(
         [], description="Clients must send one of these. RAYLOOM_API_KEY keeps it out of ps."
     )
+    keys_file: str | None = Field(
+        None, min_length=1, description="A YAML file of named keys, with their weights and limits."
+    )
     allowed_origins: list[str] = Field([], description="Web origins that may call the API.")
     enable_log_requests: bool = Field(
         False, description="Log a line for each request, with none of its text."

@@ -90,6 +90,8 @@ METRICS = {
     "rayloom:dropped_tokens": Metric("counter", "Tokens made after a stop string or disconnect."),
     "rayloom:recoveries": Metric("counter", "Requests that went on elsewhere.", "cause"),
     "rayloom:request_errors": Metric("counter", "Requests answered with an error.", "status"),
+    "rayloom:key_requests": Metric("counter", "Each key's requests.", "key,status"),
+    "rayloom:key_tokens": Metric("counter", "Each key's prompt and output tokens.", "key,kind"),
 }
 # These are of the ingress and the pool, which all models share.
 OF_THE_WHOLE_APP = "rayloom:open_requests", "rayloom:pool_busy_seconds", "rayloom:dropped_tokens"

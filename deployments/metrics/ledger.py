@@ -21,6 +21,7 @@ from deployments.metrics.catalogue import MetricsSnapshot, ModelKey
 from deployments.metrics.demand import Demand, total
 from deployments.metrics.shortfalls import Shortfalls
 from deployments.metrics.turns import Turns
+from deployments.metrics.usage import OwnUsage, SharedUsage, UsageBook
 
 # A source that has been silent for this long no longer counts in gauges and in demand.
 _FRESH_S = 5.0
@@ -52,6 +53,7 @@ class Report:
     actor: Any = None
     demands: dict[str, Demand] = field(default_factory=dict)
     losses: list[Loss] = field(default_factory=list)
+    usage: OwnUsage | None = None
 
 
 class Trouble(NamedTuple):
@@ -66,6 +68,7 @@ class Answer(NamedTuple):
     totals: dict[ModelKey, float]
     troubles: dict[str, Trouble]
     has_ingress: bool
+    usage: SharedUsage | None = None
 
 
 class Abandonment:
@@ -88,7 +91,7 @@ def find_ledger(app_name: str) -> Any:
     return remote_class.options(
         name=app_name,
         # It outlives an upgrade, so a change to what it is sent needs a new namespace.
-        namespace="rayloom-ledger-2",
+        namespace="rayloom-ledger-3",
         get_if_exists=True,
         lifetime="detached",
         num_cpus=0,
@@ -111,7 +114,7 @@ class Ledger:
         self._lost: deque[int] = deque(maxlen=_LOSSES_KEPT)
         self._failures: dict[str, Trouble] = {}
         self._shortfalls = Shortfalls(app_name)
-        self._turns = Turns()
+        self._turns, self._usage = Turns(), UsageBook()
         self._abandonment = Abandonment()
         self._abandonment.put_off()
         self._watchers.add(asyncio.create_task(self._check_shortfalls_forever()))
@@ -132,7 +135,9 @@ class Ledger:
             if name in troubles or self._has_failed(name)
         }
         totals = self._totals(now) if report.wants_totals else {}
-        return Answer(totals, troubles | self._failures, bool(self._ingresses))
+        others = [one.usage for one in self._fresh_reports() if one is not report and one.usage]
+        usage = self._usage.trade(report.usage, others) if report.usage else None
+        return Answer(totals, troubles | self._failures, bool(self._ingresses), usage)
 
     async def next_demand(self, deployment: str) -> Demand | None:
         """Waits until an ingress replica has reported it. None if none does."""
@@ -140,8 +145,7 @@ class Ledger:
             async with asyncio.timeout(_FRESH_S):
                 await self._has_reported[deployment].wait()
         self._has_reported[deployment].clear()
-        now = time.monotonic()
-        reports = [report for heard, report in self._ingresses.values() if now - heard < _FRESH_S]
+        now, reports = time.monotonic(), self._fresh_reports()
         demands = [one.demands[deployment] for one in reports if deployment in one.demands]
         if not demands:
             return None
@@ -162,6 +166,10 @@ class Ledger:
         """The replica has logged it."""
         self._failures[deployment] = Trouble(cause, time.monotonic())
         self._count("rayloom:restarts", deployment, "failed_start")
+
+    def _fresh_reports(self) -> list[Report]:
+        now = time.monotonic()
+        return [report for heard, report in self._ingresses.values() if now - heard < _FRESH_S]
 
     def _has_failed(self, deployment: str) -> bool:
         failed_at = self._failures.get(deployment, Trouble("", None)).failed_at

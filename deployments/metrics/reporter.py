@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 from deployments.metrics.catalogue import MetricsSnapshot, MetricValues, ModelKey
 from deployments.metrics.demand import Demand
 from deployments.metrics.ledger import Answer, Loss, Report, find_ledger
+from deployments.metrics.usage import OwnUsage
 
 _PERIOD_S, _IDLE_PERIOD_S = 1.0, 3.0
 _PATIENCE_S = 10.0
@@ -21,6 +22,7 @@ class Reporter:
         self._app_name, self._actor, self.address = app_name, ingress_actor, secrets.randbits(62)
         # Each of these gives the demand on some deployments, by their names.
         self.demand_sources: list[Callable[[], dict[str, Demand]]] = []
+        self.usage_source: Callable[[], OwnUsage | None] = lambda: None
         self.listeners: list[Callable[[Answer], None]] = []
         # Each model's values have the address that the ledger knows it by.
         self._metrics_by_model: dict[str | None, tuple[int, MetricValues]] = {}
@@ -66,6 +68,7 @@ class Reporter:
                 actor=self._actor,
                 demands=demands,
                 losses=self._losses.copy(),
+                usage=self.usage_source(),
             )
             if answer := await self._record(report):
                 del self._losses[: len(report.losses)]

@@ -35,7 +35,7 @@ from deployments.transport.in_flight import Assignment, InFlightRequest
 from deployments.transport.line import Line
 from deployments.transport.replica_set import ReplicaLink, ReplicaSet
 from deployments.transport.waiters import Waiters
-from engine.messages import VectorBatch
+from engine.messages import Team, VectorBatch
 from engine.snapshot import EngineCapacity
 from postprocess.messages import Delta, FinishReason
 from preprocess.job import EmbeddingJob, Job
@@ -123,8 +123,16 @@ class Dispatcher:
                 self._reporter.report_now()
             await self._waiters.wait(self.config.recovery_timeout_s)
 
-    def has_capacity(self, sequences: int = 1) -> bool:
-        """Whether there is room for a request of this size, as `Backlog.ahead_of` counts."""
+    def has_capacity(self, team: Team | None = None, sequences: int = 1) -> bool:
+        """A team finds room for its share even in a queue that others have filled."""
+        if self._has_room_in_queue(sequences):
+            return True
+        engines, config, by_team = self._engines.accepting(), self.config, self._line.open
+        places = sum((one.num_slots + config.max_queue_length) / one.num_holders for one in engines)
+        return by_team.is_owed(team, sequences, min(by_team.total, config.max_open_choices, places))
+
+    def _has_room_in_queue(self, sequences: int) -> bool:
+        """For a request of this size, as `Backlog.ahead_of` counts."""
         in_line = self._line.backlog.ahead_of(sequences)
         most = self.config.max_open_choices - len(self._waiters)
         # The first test spares it a sum over all the engines.
@@ -143,25 +151,28 @@ class Dispatcher:
 
     @asynccontextmanager
     async def run(
-        self, request_id: str, job: Job | EmbeddingJob, arrived_at: float
+        self, request_id: str, job: Job | EmbeddingJob, arrived_at: float, team: Team | None = None
     ) -> AsyncIterator[InFlightRequest[Any]]:
         """Start a job. However the block is left, whatever remains of it is aborted."""
         await self.wait_until_ready()
         kind: Any = InFlightGeneration if isinstance(job, Job) else InFlightEmbedding
         request = kind(request_id, job, arrived_at, self._metrics)
-        if not self.has_capacity(request.load):
+        request.team, size = team if self.config.scheduling_policy == "fair" else None, request.load
+        if not self.has_capacity(request.team, size):
             raise QueueFull
         self._metrics.add("vllm:prompt_tokens", request.prompt_tokens)
         if self._reporter.is_idle:
             self._reporter.report_now()
         self._num_open += 1
-        self._arrived += request.load
+        self._arrived += size
+        self._line.open.add(request.team, size)
         self._line.add(request)
         try:
             self._serve_line(self._engines.accepting())
             yield request
         finally:
             self._num_open -= 1
+            self._line.open.add(request.team, -size)
             self._ended += 1
             self._withdraw(request)
 
@@ -272,7 +283,8 @@ class Dispatcher:
             claim = request.claim
             return is_alone or preempts or any(one.has_room(claim) for one in may_have_room)
 
-        while request := self._line.take(has_room):
+        slots = sum(one.num_slots / one.num_holders for one in engines)
+        while request := self._line.take(has_room, slots):
             self._place(request, engines, pool)
 
     def _take_back(self) -> None:

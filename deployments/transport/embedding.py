@@ -18,7 +18,7 @@ class InFlightEmbedding(InFlightRequest[VectorBatch]):
     def __init__(
         self, request_id: str, job: EmbeddingJob, arrived_at: float, metrics: MetricValues
     ) -> None:
-        super().__init__(request_id, len(job.token_ids), arrived_at, metrics)
+        super().__init__(request_id, job.prompt_tokens, arrived_at, metrics)
         self._job, self.num_ids = job, len(job.lengths)
         self.priority = job.priority
         self._is_unfinished = np.ones(len(job.lengths), bool)
@@ -39,6 +39,7 @@ class InFlightEmbedding(InFlightRequest[VectorBatch]):
                 token_ids=job.token_ids[left.repeat(job.lengths)],
                 destination=assignment.engine.reply_to,
                 priority=job.priority,
+                team=self.team,
                 waited_s=time.monotonic() - self.waiting_since,
             )
         )

@@ -32,8 +32,7 @@ class _ChoiceProgress:
 
 class InFlightGeneration(InFlightRequest[Update | bytes]):
     def __init__(self, request_id: str, job: Job, arrived_at: float, metrics: MetricValues) -> None:
-        prompt_tokens = sum(len(one.token_ids) for one in job.prompts)
-        super().__init__(request_id, prompt_tokens, arrived_at, metrics)
+        super().__init__(request_id, job.prompt_tokens, arrived_at, metrics)
         self.job, self.num_ids, self.num_prompts = job, job.sequences, len(job.prompts)
         self.unfinished = {index: _ChoiceProgress() for index in range(job.sequences)}
         self.priority = job.priority
@@ -165,6 +164,7 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
             priority=job.priority,
             salt=job.salt,
             shared_owner=assignment.first_id,
+            team=self.team,
             is_timed=job.is_timed,
             waited_s=time.monotonic() - self.waiting_since,
             kv_source=assignment.source.address if assignment.source else None,

@@ -11,6 +11,7 @@ from deployments.transport.failures import Failure
 from deployments.transport.line import Claim
 from deployments.transport.replica_set import ReplicaLink
 from deployments.transport.routing import Needs
+from engine.messages import Team
 
 _Update = TypeVar("_Update")
 
@@ -44,6 +45,7 @@ class InFlightRequest(Generic[_Update]):
     num_ids: int
     num_prompts = 1
     priority: int
+    team: Team | None = None
 
     def __init__(
         self, request_id: str, prompt_tokens: int, arrived_at: float, metrics: MetricValues

@@ -23,6 +23,7 @@ from engine.scheduling.searches import BeamSlots, SearchTable, longest_search
 from engine.scheduling.sequence import Sequence, Status
 from engine.scheduling.slots import SlotTable
 from engine.scheduling.speculation.speculator import Speculator
+from engine.scheduling.teams import Teams
 from engine.scheduling.waits import Outcomes, Wait
 from engine.snapshot import EngineCapacity, EngineSnapshot, PrefixLoad, Timing
 from engine.step.limits import Capacity
@@ -56,7 +57,8 @@ class Lifecycle:
         self.kv = KVManager(capacity, prefix_caching)
         # Every sequence that has not finished, by id. Its status says where else it is.
         self.sequences: dict[int, Sequence] = {}
-        self.waiting = Queue(policy)
+        self.teams = Teams(limits.max_sequences)
+        self.waiting = Queue(policy, self.teams)
         self.running = SlotTable(limits)
         # The prefills that have begun and are unfinished. Each has passed those before it.
         self.prefilling: list[Sequence] = []
@@ -91,16 +93,21 @@ class Lifecycle:
             return {request.destination: TokenBatch.aborted(ids)}
         # A constraint is compiled once for all the samples.
         grammars = self.constraints.grammars.begin(request) if request.sampling.constraint else {}
+        team = self.teams.account_of(request.team if self.waiting.policy == "fair" else None)
         for sample, output in request.samples().items():
             tokens = request.prompt
             if output:
                 tokens = np.append(tokens, np.array(output, np.int32))
-            sequence = Sequence(id=request.first_id + sample, request=request, tokens=tokens)
+            sequence = Sequence(
+                id=request.first_id + sample, request=request, team=team, tokens=tokens
+            )
             sequence.arrived_at -= request.waited_s
             sequence.priority = request.priority if self.waiting.policy == "priority" else 0
             sequence.is_long = self.limits.is_long(len(tokens))
             sequence.grammar = grammars.get(sequence.id)
             self.sequences[sequence.id] = sequence
+            if request.owner not in self.unfinished_by_owner:
+                self.teams.count_owner(team, 1)
             self.unfinished_by_owner[request.owner] += 1
             self._num_requested_beams += request.width
             # One that began on another engine has waited its turn, and its client is mid-stream.
@@ -127,6 +134,7 @@ class Lifecycle:
             self.recomputed.append((cause, len(sequence.tokens) - prefix.num_tokens))
         elif sequence.status is Status.WAITING:
             sequence.num_cached_tokens = hits
+        self.teams.charge(sequence.team, len(sequence.tokens) - prefix.num_tokens)
         self._occupy(sequence, prefix.num_tokens)
         self.kv.allocate(sequence, prefix)
 
@@ -171,6 +179,7 @@ class Lifecycle:
         self.unfinished_by_owner[sequence.owner] -= 1
         if not self.unfinished_by_owner[sequence.owner]:
             del self.unfinished_by_owner[sequence.owner]
+            self.teams.count_owner(sequence.team, -1)
         self._num_requested_beams -= sequence.request.width
         if sequence.has_first_token:
             self._timings.append(sequence.timing())

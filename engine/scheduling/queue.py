@@ -1,32 +1,70 @@
 """The one queue of waiting sequences, and its order under each `scheduling_policy`.
 
-An owner is one client request, which may have many sequences. Each owner has one place in the line.
-The lowest priority value goes first, and equals go in order of arrival. Any client may set a
-priority, so under `fair` it cannot keep the others waiting for ever.
+An owner is one client request, which may have many sequences. Each owner has one place in its
+team's line, and `teams.py` says which line goes first. Within it, the lowest priority value goes
+first, and equals go in order of arrival. Any client may set a priority, so under `fair` it cannot
+keep the others waiting for ever.
 """
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from engine.config import SchedulingPolicy
 from engine.scheduling.sequence import Sequence
+from engine.scheduling.teams import TeamAccount, Teams
 from engine.scheduling.waits import Wait
 
 # Once the request that has waited longest was passed so often, the line goes by waiting time.
 MOST_PASSES = 3
 
 
+class _Line:
+    """The owners of one team."""
+
+    def __init__(self) -> None:
+        self.by_priority: dict[int, OrderedDict[int, None]] = {}
+        # The owner that has waited longest since it was last served comes first.
+        self.priority_of: OrderedDict[int, int] = OrderedDict()
+        self._passes = 0
+
+    def __iter__(self) -> Iterator[int]:
+        if self._passes >= MOST_PASSES:
+            return iter(self.priority_of)
+        return chain.from_iterable(self.by_priority[one] for one in sorted(self.by_priority))
+
+    def join(self, owner: int, priority: int) -> None:
+        self.by_priority.setdefault(priority, OrderedDict())[owner] = None
+        self.priority_of[owner] = priority
+
+    def leave(self, owner: int) -> None:
+        priority = self.priority_of.pop(owner)
+        del self.by_priority[priority][owner]
+        if not self.by_priority[priority]:
+            del self.by_priority[priority]
+
+    def move_to_front(self, owner: int) -> None:
+        self.by_priority[self.priority_of[owner]].move_to_end(owner, last=False)
+        self.priority_of.move_to_end(owner, last=False)
+
+    def note_served(self, owner: int, counts_passes: bool) -> None:
+        longest_waiting, its_priority = next(iter(self.priority_of.items()))
+        if owner == longest_waiting:
+            self._passes = 0
+        elif counts_passes and self.priority_of[owner] < its_priority:
+            self._passes += 1
+        self.priority_of.move_to_end(owner)
+
+
 class Queue:
     """It must not change while one of its iterators is in use."""
 
-    def __init__(self, policy: SchedulingPolicy) -> None:
-        self.policy = policy
+    def __init__(self, policy: SchedulingPolicy, teams: Teams) -> None:
+        self.policy, self._teams = policy, teams
         # The sequences of each owner, by id.
         self._sequences: dict[int, OrderedDict[int, Sequence]] = {}
-        self._owners_by_priority: dict[int, OrderedDict[int, None]] = {}
-        # The owner that has waited longest since it was last served comes first.
-        self._priority_of: OrderedDict[int, int] = OrderedDict()
-        self._passes = self._length = 0
+        self._lines: dict[TeamAccount, _Line] = {}
+        self._length = 0
         self._with_needs: set[Sequence] = set()
         # The tokens that wait to be prefilled. The samples of one prompt share one array and one
         # prefill, so each array counts once.
@@ -37,9 +75,7 @@ class Queue:
         return self._length
 
     def by_owner(self) -> Iterator[Iterable[Sequence]]:
-        lines: list[Iterable[int]] = [self._priority_of]
-        if self._passes < MOST_PASSES:
-            lines = [self._owners_by_priority[one] for one in sorted(self._owners_by_priority)]
+        lines = map(self._lines.__getitem__, sorted(self._lines, key=self._teams.rank))
         return (self._sequences[owner].values() for line in lines for owner in line)
 
     def heads(self) -> Iterator[Sequence]:
@@ -62,12 +98,11 @@ class Queue:
         """With `first`, its owner goes before the others of its priority."""
         if (owner := sequence.owner) not in self._sequences:
             self._sequences[owner] = OrderedDict()
-            self._join_line(owner, sequence.request.priority)
+            self._lines.setdefault(sequence.team, _Line()).join(owner, sequence.request.priority)
         self._sequences[owner][sequence.id] = sequence
         if first:
             self._sequences[owner].move_to_end(sequence.id, last=False)
-            self._owners_by_priority[self._priority_of[owner]].move_to_end(owner, last=False)
-            self._priority_of.move_to_end(owner, last=False)
+            self._lines[sequence.team].move_to_front(owner)
         self._length += 1
         array = id(sequence.tokens)
         if array not in self._users_by_array:
@@ -80,11 +115,14 @@ class Queue:
 
     def remove(self, sequence: Sequence) -> None:
         self.set_needs(sequence, [])
-        self._note_served(owner := sequence.owner)
+        line = self._lines[sequence.team]
+        line.note_served(owner := sequence.owner, counts_passes=self.policy == "fair")
         del self._sequences[owner][sequence.id]
         if not self._sequences[owner]:
             del self._sequences[owner]
-            self._leave_line(owner)
+            line.leave(owner)
+            if not line.priority_of:
+                del self._lines[sequence.team]
         self._length -= 1
         array = id(sequence.tokens)
         self._users_by_array[array] -= 1
@@ -92,32 +130,14 @@ class Queue:
             del self._users_by_array[array]
             self.num_tokens -= len(sequence.tokens)
 
-    def send_to_back(self, owner: int, had_its_share: bool) -> None:
-        """It goes behind its equals. Under `fair`, all are equal to one that had its share."""
-        if self.policy == "fcfs" or owner not in self._sequences:
+    def send_to_back(self, sequence: Sequence, had_its_share: bool) -> None:
+        """Its owner goes behind its equals. Under `fair`, all equal one that had its share."""
+        if self.policy == "fcfs" or (owner := sequence.owner) not in self._sequences:
             return
-        loses_priority = had_its_share and self.policy == "fair"
-        priority = max(self._owners_by_priority) if loses_priority else self._priority_of[owner]
-        self._leave_line(owner)
-        self._join_line(owner, priority)
-
-    def _join_line(self, owner: int, priority: int) -> None:
-        self._owners_by_priority.setdefault(priority, OrderedDict())[owner] = None
-        self._priority_of[owner] = priority
-
-    def _leave_line(self, owner: int) -> None:
-        priority = self._priority_of.pop(owner)
-        del self._owners_by_priority[priority][owner]
-        if not self._owners_by_priority[priority]:
-            del self._owners_by_priority[priority]
-
-    def _note_served(self, owner: int) -> None:
-        longest_waiting, its_priority = next(iter(self._priority_of.items()))
-        if owner == longest_waiting:
-            self._passes = 0
-        elif self.policy == "fair" and self._priority_of[owner] < its_priority:
-            self._passes += 1
-        self._priority_of.move_to_end(owner)
+        line, loses_priority = self._lines[sequence.team], had_its_share and self.policy == "fair"
+        priority = max(line.by_priority) if loses_priority else line.priority_of[owner]
+        line.leave(owner)
+        line.join(owner, priority)
 
 
 def _first_ready(sequences: Iterable[Sequence]) -> Sequence | None:

@@ -72,7 +72,7 @@ class Scheduler:
         for victim in self._admission.victims() if self.waiting else ():
             life.preempt(victim)
             if self.running.count_with_owner_of(victim):
-                self.waiting.send_to_back(victim.owner, had_its_share=True)
+                self.waiting.send_to_back(victim, had_its_share=True)
         preemptions = life.counters.preemptions
         while True:
             builder = self._schedule_decodes()
@@ -153,7 +153,7 @@ class Scheduler:
                 self.lifecycle.admit(*admitted)
                 # A share of the slots cannot hold back one that leaves its slot at once.
                 if not admitted.sequence.decodes:
-                    self.waiting.send_to_back(admitted.sequence.owner, had_its_share=False)
+                    self.waiting.send_to_back(admitted.sequence, had_its_share=False)
                 self._prefill(admitted.sequence, builder)
 
     def _prefill(self, sequence: Sequence, builder: StepBuilder) -> None:

@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from engine.constraints.states import GrammarState
 from engine.messages import Generate, TokenIds
+from engine.scheduling.teams import TeamAccount
 from engine.scheduling.waits import Wait
 from engine.snapshot import PrefixLoad, Tier, Timing
 from engine.step.result import SearchResult
@@ -33,6 +34,7 @@ class Sequence:
 
     id: int
     request: Generate
+    team: TeamAccount = field(default_factory=TeamAccount)
     status: Status = Status.WAITING
     # What it still needs while it is in the queue. It is waiting for the first of these.
     needs: list[Wait] = field(default_factory=list)

@@ -35,6 +35,7 @@ class SlotTable:
         self.sequence_id = np.zeros(size, np.int64)
         self.destination = np.zeros(size, np.int64)
         self.owner = np.zeros(size, np.int64)
+        self.team = np.zeros(size, np.int64)
         self.priority = np.zeros(size, np.int64)
         self.arrived_at = np.zeros(size)
         # Set once a sequence is prefilled. Unset while a constrained one waits for a late mask.
@@ -79,6 +80,8 @@ class SlotTable:
         self.destination[slot] = request.destination
         self.slots_by_owner[request.owner] += 1
         self.owner[slot], self.priority[slot] = request.owner, sequence.priority
+        self.team[slot] = sequence.team.number
+        sequence.team.num_slots += 1
         self.arrived_at[slot] = sequence.arrived_at
         self.num_shared_tokens[slot] = len(request.prompt) if request.n > 1 else 0
         self.constrained[slot] = sequence.grammar is not None
@@ -107,6 +110,7 @@ class SlotTable:
         slot = sequence.slot
         sequence.tokens = self.tokens[slot, : self.num_tokens[slot]].copy()
         del self.sequences[slot]
+        sequence.team.num_slots -= 1
         self.slots_by_owner[sequence.owner] -= 1
         if not self.slots_by_owner[sequence.owner]:
             del self.slots_by_owner[sequence.owner]

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deployments.transport.line import Claim, Commitments, Line
+from engine.messages import Team
 from engine.scheduling.queue import MOST_PASSES
 
 _clock = count()
@@ -15,6 +16,7 @@ _clock = count()
 class Request:
     priority: int = 0
     claim: Claim = Claim(1, 10)  # noqa: RUF009 - it is a tuple
+    team: Team | None = None
 
     def __post_init__(self):
         self.arrived_at = next(_clock)

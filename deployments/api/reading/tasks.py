@@ -62,8 +62,10 @@ class ModelStatus(NamedTuple):
     # What every engine has room for, or None if no engine is known.
     capacity: EngineCapacity | None
     is_full: bool = False
-    # The names of its adapters.
+    # The names of those of its adapters that the request's key may use.
     adapters: Collection[str] = ()
+    # Whether that key may not use the model itself.
+    is_barred: bool = False
 
 
 class ReadTask(NamedTuple):
@@ -147,13 +149,13 @@ class ReadTaskRunner:
         self, name: str | None, request: _Request, statuses: Sequence[ModelStatus]
     ) -> int:
         """A request that names no model gets the first that can answer it."""
-        candidates: Sequence[int] = range(len(self._models))
+        candidates = [number for number, status in enumerate(statuses) if not status.is_barred]
         if name in self._by_name:
-            candidates = [self._by_name[name]]
+            candidates = [number for number in candidates if number == self._by_name[name]]
         elif name:
-            candidates = [number for number in candidates if name in statuses[number].adapters]
-            if not candidates:
-                raise unknown_model(name)
+            candidates = [number for number, one in enumerate(statuses) if name in one.adapters]
+        if not candidates:
+            raise unknown_model(name) if name else invalid("model", "must be given with this key")
         if isinstance(request, AdapterChange):
             return self._choose_to_change(candidates, request)
         if not isinstance(request, GenerationRequest | EmbeddingRequest):

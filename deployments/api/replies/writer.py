@@ -25,8 +25,9 @@ _STREAM_HEADERS = [
 class ReplyWriter:
     _watcher: asyncio.TimerHandle | asyncio.Task[None]
 
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    def __init__(self, send: Send, more_headers: Callable[[], dict[str, str]] = dict) -> None:
+        """`more_headers` is called as the reply begins."""
+        self._send, self._more_headers = send, more_headers
         self._has_begun = self.is_streaming = self._is_inside_event = False
         # A stream has two writers: its request's task, and the one that keeps it alive.
         self._turn = asyncio.Lock()
@@ -111,8 +112,10 @@ class ReplyWriter:
 
     async def _begin(self, headers: list[tuple[bytes, bytes]], status: int = 200) -> None:
         self._has_begun = True
-        # The headers are copied, since Serve adds to them.
-        await self._send({"type": "http.response.start", "status": status, "headers": [*headers]})
+        more = [(name.encode(), value.encode()) for name, value in self._more_headers().items()]
+        await self._send(
+            {"type": "http.response.start", "status": status, "headers": headers + more}
+        )
 
     async def _send_full_parts(self, pieces: Iterable[bytes]) -> bytes:
         """Returns the remainder, which is less than a part."""
