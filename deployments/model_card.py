@@ -121,7 +121,8 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
         },
     )
     if not (card.chat_template or tokenizer.chat_template):
-        return replace(card, tool_format="none, as the model has no chat template"), tokenizer
+        no_tools = "none, as the model has no chat template"
+        return replace(card, has_chat_template=False, tool_format=no_tools), tokenizer
     if dialect.has_unknown_calls:
         log.warning(
             "The chat template's way of calling tools is unknown, so the model is told to call "

@@ -10,3 +10,5 @@ scrape_configs:
     # Any address gives the whole app's totals. On a cluster, name the load balancer.
     static_configs:
       - targets: ["127.0.0.1:8000"]
+    # If the server has keys, usage by key needs an admin key. All else comes without one.
+    # authorization: {credentials_file: /etc/prometheus/rayloom-admin-key}

@@ -38,6 +38,7 @@ class ModelCard:
     vocabulary: int = 0
     eos_token_ids: tuple[int, ...] = ()
     defaults: ModelDefaults = field(default_factory=ModelDefaults.model_construct)
+    has_chat_template: bool = True
     # How it is to call tools, in words for the log.
     tool_format: str = ""
     vision: VisionSpec | None = None

@@ -31,6 +31,7 @@ from deployments.api.replies.reply import Reply
 from deployments.api.replies.writer import ReplyWriter
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
+from deployments.api.status import oldest_requests
 from deployments.config import Config
 from deployments.log import log
 from deployments.metrics.reporter import Reporter
@@ -79,7 +80,10 @@ class Api:
         self.tracing = _start_tracing(config.otlp_traces_endpoint)
         # This bounds the requests that are still being read, too.
         self.open_requests = OpenRequests(self._most_open_requests(), reporter.metrics_of(None))
-        self._pages = Pages(models, self.open_requests, reporter)
+        self._pages = Pages(models, self.open_requests, reporter, self.keys)
+        # These are in order of arrival.
+        self._exchanges: dict[Exchange, None] = {}
+        reporter.requests_source = lambda: oldest_requests(self._exchanges)
 
         self._router = routing.Router(
             [
@@ -124,6 +128,7 @@ class Api:
     async def _respond(self, exchange: Exchange, send: Send) -> None:
         """Serve cancels this task when the client disconnects, which aborts the job."""
         writer = ReplyWriter(send, lambda: self._quotas.headers(exchange.key))
+        self._exchanges[exchange] = None
         try:
             async with self.open_requests.admit(exchange.key.team) as request:
                 with self._quotas.admit(exchange), ExitStack() as until_the_end:
@@ -153,6 +158,7 @@ class Api:
             else:
                 await writer.refuse(exchange.route.errors.response(answer))
         finally:
+            del self._exchanges[exchange]
             self._log_and_trace(exchange)
 
     async def _read(

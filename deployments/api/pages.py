@@ -6,17 +6,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastapi import Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 
 from deployments.api.admission import OpenRequests
 from deployments.api.errors import json_response, unknown_model
+from deployments.api.keys import Keys
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
+from deployments.api.status import status_for
+from deployments.metrics.catalogue import OF_KEYS
 from deployments.metrics.exposition import render
 from deployments.metrics.reporter import Reporter
 from preprocess.errors import RequestError
@@ -25,16 +28,40 @@ _KEY_SCHEMES = {
     "key": {"type": "http", "scheme": "bearer"},
     "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
+_STATIC = Path(__file__).with_name("static")
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_FILE_HEADERS = {
+    # A page holds a key and shows what users wrote. So it may load only its own files, call only
+    # this server, and turn no string into HTML.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 class Pages:
     def __init__(
-        self, models: Sequence[ServedModel], open_requests: OpenRequests, reporter: Reporter
+        self,
+        models: Sequence[ServedModel],
+        open_requests: OpenRequests,
+        reporter: Reporter,
+        keys: Keys,
     ) -> None:
         self._models = models
         self._by_name = {name: model for model in models for name in model.config.model_names}
         self._open_requests = open_requests
         self._reporter = reporter
+        self._keys = keys
+        self._files = {file.name: file for file in _STATIC.iterdir() if file.suffix in _MEDIA_TYPES}
         self._started = int(time.time())
 
     async def models(self, http: Request) -> Response:
@@ -61,11 +88,20 @@ class Pages:
         is_ready = any(model.dispatcher.can_answer for model in asked_about)
         return Response(status_code=200 if is_ready and not self._open_requests.stopping else 503)
 
-    async def metrics(self, _: Request) -> Response:
+    async def metrics(self, http: Request) -> Response:
         if (totals := await self._reporter.totals()) is None:
             raise RequestError("The metrics are not ready. Try again shortly.", status=503)
+        if not self._has_admin_key(http):
+            totals = {key: value for key, value in totals.items() if key[1][0] not in OF_KEYS}
         names = [model.card.name for model in self._models]
         return Response(render(totals, names), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def status(self, http: Request) -> Response:
+        if (overview := await self._reporter.overview()) is None:
+            raise RequestError("The ledger, which keeps the figures, does not answer.", status=503)
+        answer = json_response(status_for(http.state.key, overview, self._models))
+        answer.headers["Cache-Control"] = "no-store"
+        return answer
 
     async def version(self, _: Request) -> Response:
         return json_response({"version": version("rayloom")})
@@ -74,12 +110,28 @@ class Pages:
         return json_response(self._description)
 
     async def docs(self, _: Request) -> Response:
-        return get_swagger_ui_html(openapi_url="openapi.json", title="Rayloom")
+        return self._file("docs.html")
+
+    async def home(self, _: Request) -> Response:
+        return self._file("index.html")
+
+    async def static(self, http: Request) -> Response:
+        return self._file(http.path_params["id"])
+
+    def _file(self, name: str) -> Response:
+        if (file := self._files.get(name)) is None:
+            raise RequestError("The pages have no such file.", status=404)
+        return Response(file.read_bytes(), 200, _FILE_HEADERS, _MEDIA_TYPES[file.suffix])
+
+    def _has_admin_key(self, http: Request) -> bool:
+        """For a route that also answers without one."""
+        with suppress(RequestError):
+            return self._keys.check(http.headers).is_admin
+        return False
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        config = self._models[0].config
-        return describe(version("rayloom"), needs_key=bool(config.api_key or config.keys_file))
+        return describe(version("rayloom"), needs_key=self._keys.are_needed)
 
     def _named(self, name: str) -> ServedModel:
         if name not in self._by_name:

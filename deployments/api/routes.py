@@ -166,5 +166,9 @@ _TABLE = [
     Route("/version", "Rayloom's version", Version, "version", needs_key=False),
     Route("/openapi.json", "This description", "application/json", "openapi", needs_key=False),
     Route("/docs", "A page that shows this description", "text/html", "docs", needs_key=False),
+    Route("/status", "What the status page shows", "application/json", "status"),
+    Route("/static/{id}", "A file of the pages", "*/*", "static", needs_key=False),
+    # It is last, since an unknown path gets the errors of the first route that it starts with.
+    Route("/", "The status page", "text/html", "home", needs_key=False),
 ]
 ROUTES = {route.path: route for route in _TABLE}

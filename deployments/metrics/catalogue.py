@@ -1,5 +1,7 @@
 """Every metric. The names are public, and those under `vllm:` mean what they do in vLLM."""
 
+import os
+import socket
 import time
 from bisect import bisect_left
 from collections import defaultdict
@@ -95,6 +97,8 @@ METRICS = {
 }
 # These are of the ingress and the pool, which all models share.
 OF_THE_WHOLE_APP = "rayloom:open_requests", "rayloom:pool_busy_seconds", "rayloom:dropped_tokens"
+# These tell what each team does, so only an admin key is shown them.
+OF_KEYS = {name for name, metric in METRICS.items() if "key" in (metric.label or "").split(",")}
 
 
 class MetricsSnapshot(NamedTuple):
@@ -103,6 +107,8 @@ class MetricsSnapshot(NamedTuple):
     # They are totals since the source started, so a lost or repeated snapshot does no harm.
     counts: dict[Any, float]
     levels: dict[Any, float]
+    # Where its source runs, for a person to find it.
+    process: str = ""
 
     def of_model(self, name: str | None) -> "MetricsSnapshot":
         """Puts a `ModelKey` in place of each `Key`."""
@@ -110,7 +116,7 @@ class MetricsSnapshot(NamedTuple):
             {(name, key): value for key, value in part.items()}
             for part in (self.counts, self.levels)
         )
-        return MetricsSnapshot(self.taken_at, counts, levels)
+        return self._replace(counts=counts, levels=levels)
 
 
 class MetricValues:
@@ -119,6 +125,7 @@ class MetricValues:
     def __init__(self) -> None:
         self._counts: dict[Key, float] = defaultdict(float)
         self._levels: dict[Key, float] = {}
+        self._process = f"{os.getpid()} on {socket.gethostname()}"
 
     def add(self, name: str, amount: float = 1, label: str = "") -> None:
         self._counts[name, label] += amount
@@ -132,4 +139,5 @@ class MetricValues:
         self._counts[name, (label, SUM) if label else SUM] += value
 
     def snapshot(self) -> MetricsSnapshot:
-        return MetricsSnapshot(time.monotonic(), dict(self._counts), self._levels.copy())
+        counts, levels = dict(self._counts), self._levels.copy()
+        return MetricsSnapshot(time.monotonic(), counts, levels, self._process)

@@ -1,8 +1,8 @@
 """The one actor that hears from a whole app, and outlives its replicas.
 
 It adds up their metrics, so that no total falls when one ends. It adds up their demand for the
-autoscaler, and logs each decision and each loss once. If it dies, an empty one takes its place.
-No request passes through it.
+autoscaler, logs each decision and each loss once, and keeps what the status page shows. If it
+dies, an empty one takes its place. No request passes through it.
 """
 
 import asyncio
@@ -19,6 +19,7 @@ from deployments import preload
 from deployments.log import log
 from deployments.metrics.catalogue import MetricsSnapshot, ModelKey
 from deployments.metrics.demand import Demand, total
+from deployments.metrics.overview import Event, History, OpenRequestRow, Overview, Replica
 from deployments.metrics.shortfalls import Shortfalls
 from deployments.metrics.turns import Turns
 from deployments.metrics.usage import OwnUsage, SharedUsage, UsageBook
@@ -31,7 +32,9 @@ _ABANDONED_S = 600.0
 # A failed start is news for so long.
 _FAILURE_S = 2.5
 _SHORTFALL_PERIOD_S = 15.0
-_LOSSES_KEPT = 1024
+_LOSSES_KEPT, _EVENTS_KEPT = 1024, 100
+# Serve is asked so often at most which replicas are starting, and only while a page is open.
+_STARTING_PERIOD_S = 4.0
 
 
 class Loss(NamedTuple):
@@ -54,6 +57,7 @@ class Report:
     demands: dict[str, Demand] = field(default_factory=dict)
     losses: list[Loss] = field(default_factory=list)
     usage: OwnUsage | None = None
+    oldest_requests: list[OpenRequestRow] = field(default_factory=list)
 
 
 class Trouble(NamedTuple):
@@ -115,9 +119,17 @@ class Ledger:
         self._failures: dict[str, Trouble] = {}
         self._shortfalls = Shortfalls(app_name)
         self._turns, self._usage = Turns(), UsageBook()
+        self._started_at, self._since = time.monotonic(), time.time()
+        self._history = History()
+        self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
+        # The deployment of each replica that is at work, by its address.
+        self._members: dict[int, str] = {}
+        self._starting: dict[str, int] = {}
+        self._is_watched = asyncio.Event()
         self._abandonment = Abandonment()
         self._abandonment.put_off()
         self._watchers.add(asyncio.create_task(self._check_shortfalls_forever()))
+        self._watchers.add(asyncio.create_task(self._count_starting_while_watched()))
 
     async def record(self, report: Report) -> Answer:
         now = time.monotonic()
@@ -126,18 +138,37 @@ class Ledger:
                 self._latest[source] = now, snapshot
         for source in [key for key, (heard, _) in self._latest.items() if now - heard > _GONE_S]:
             self._counts.update(self._latest.pop(source)[1].counts)
+            self._members.pop(source, None)
         self._hear_ingress(report, now)
         self._abandonment.put_off()
-        troubles = {name: Trouble(cause, None) for name, cause in self._shortfalls.causes.items()}
-        self._failures = {
-            name: failure
-            for name, failure in self._failures.items()
-            if name in troubles or self._has_failed(name)
-        }
+        # A new ledger hears of all that was counted before it, which would look like a burst.
+        if now - self._started_at > _FRESH_S and self._history.is_due(now):
+            self._history.add(now, self._totals(now))
         totals = self._totals(now) if report.wants_totals else {}
         others = [one.usage for one in self._fresh_reports() if one is not report and one.usage]
         usage = self._usage.trade(report.usage, others) if report.usage else None
-        return Answer(totals, troubles | self._failures, bool(self._ingresses), usage)
+        return Answer(totals, self._troubles(), bool(self._ingresses), usage)
+
+    async def overview(self) -> Overview:
+        now, reports = time.monotonic(), self._fresh_reports()
+        totals = self._totals(now)
+        self._is_watched.set()
+        return Overview(
+            at=time.time(),
+            since=self._since,
+            totals=totals,
+            last_minute=self._history.last_minute(now, totals),
+            points={model: list(points) for model, points in self._history.points.items()},
+            replicas=[self._replica(*one, now) for one in self._loads().items()],
+            starting=self._starting,
+            troubles={name: trouble.cause for name, trouble in self._troubles().items()},
+            events=list(self._events),
+            model_of=self._model_of,
+            oldest_requests=[row for report in reports for row in report.oldest_requests],
+            open_by_key=sum(
+                (Counter(one.usage.open_requests) for one in reports if one.usage), Counter()
+            ),
+        )
 
     async def next_demand(self, deployment: str) -> Demand | None:
         """Waits until an ingress replica has reported it. None if none does."""
@@ -155,6 +186,7 @@ class Ledger:
     async def note_decision(self, deployment: str, cause: str, line: str) -> None:
         log.info("%s", line)
         self._count("rayloom:scaling_decisions", deployment, cause)
+        self._note_event(deployment, "scaled", f"{line} The cause: {cause}.")
         self._shortfalls.expect_a_start(deployment)
         if cause == "idle":  # A replica that was starting has been called off.
             self._turns.placed.discard(deployment)
@@ -166,6 +198,16 @@ class Ledger:
         """The replica has logged it."""
         self._failures[deployment] = Trouble(cause, time.monotonic())
         self._count("rayloom:restarts", deployment, "failed_start")
+        self._note_event(deployment, "failed_start", cause)
+
+    def _troubles(self) -> dict[str, Trouble]:
+        troubles = {name: Trouble(cause, None) for name, cause in self._shortfalls.causes.items()}
+        self._failures = {
+            name: failure
+            for name, failure in self._failures.items()
+            if name in troubles or self._has_failed(name)
+        }
+        return troubles | self._failures
 
     def _fresh_reports(self) -> list[Report]:
         now = time.monotonic()
@@ -188,6 +230,48 @@ class Ledger:
             self._has_reported[deployment].set()
         for loss in report.losses:
             self._note_loss(loss)
+        self._follow_members(report)
+
+    def _follow_members(self, report: Report) -> None:
+        """Notes each replica that has begun to take work, or to drain."""
+        for deployment, demand in report.demands.items():
+            for address in (demand.loads.keys() & report.snapshots.keys()) - self._members.keys():
+                if address not in self._lost and not _is_draining(self._latest[address][1]):
+                    self._members[address] = deployment
+                    self._note_event(deployment, "ready", self._process(address))
+        for address in report.snapshots.keys() & self._members.keys():
+            if _is_draining(self._latest[address][1]):
+                self._note_event(self._members.pop(address), "removed", self._process(address))
+
+    def _loads(self) -> dict[int, tuple[str, float]]:
+        """The deployment and the load of each replica that some ingress replica works with."""
+        reports = sorted(self._ingresses.values(), key=lambda one: one[0])
+        return {
+            address: (deployment, load)
+            for heard, report in reports
+            for deployment, demand in report.demands.items()
+            # What a silent one last said of the others is out of date.
+            if deployment == "Ingress" or reports[-1][0] - heard < _FRESH_S
+            for address, load in demand.loads.items()
+            if address in self._latest and address not in self._lost
+        }
+
+    def _replica(self, address: int, work: tuple[str, float], now: float) -> Replica:
+        (deployment, load), (heard, snapshot) = work, self._latest[address]
+        state = "draining" if _is_draining(snapshot) else "ready"
+        return Replica(
+            deployment=deployment,
+            process=snapshot.process,
+            state="silent" if now - heard > _FRESH_S else state,
+            load=load,
+            levels={key: value for (_, key), value in snapshot.levels.items()},
+        )
+
+    def _process(self, address: int) -> str:
+        return f"Process {self._latest[address][1].process}." if address in self._latest else ""
+
+    def _note_event(self, deployment: str, kind: str, detail: str) -> None:
+        self._events.append(Event(time.time(), deployment, kind, detail))
 
     async def _watch(self, ingress: Report) -> None:
         """One that is silent may only be busy, so Ray is asked whether it has died."""
@@ -206,14 +290,29 @@ class Ledger:
         """Each ingress replica tells of it."""
         if loss.address not in self._lost:
             self._lost.append(loss.address)
+            self._members.pop(loss.address, None)
             line = "A replica of %s %s, and Serve is to replace it: %s"
             log.warning(line, loss.deployment, loss.cause, loss.detail)
             self._count("rayloom:restarts", loss.deployment, loss.cause)
+            detail = f"{self._process(loss.address)} {loss.detail}".strip()
+            self._note_event(loss.deployment, loss.cause, detail)
 
     async def _check_shortfalls_forever(self) -> None:
         while True:
             await asyncio.sleep(_SHORTFALL_PERIOD_S)
+            before = self._shortfalls.causes
             await asyncio.to_thread(self._shortfalls.check)
+            for name, cause in self._shortfalls.causes.items() - before.items():
+                log.warning("%s is short of replicas. %s", name, cause)
+                self._note_event(name, "short", cause)
+
+    async def _count_starting_while_watched(self) -> None:
+        while await self._is_watched.wait():
+            self._is_watched.clear()
+            self._starting = await asyncio.to_thread(self._shortfalls.count_starting)
+            await asyncio.sleep(_STARTING_PERIOD_S)
+            if not self._is_watched.is_set():
+                self._starting = {}
 
     def _key(self, name: str, deployment: str, *labels: str) -> ModelKey:
         role = deployment.partition("-")[0]
@@ -232,6 +331,11 @@ class Ledger:
             if now - heard < _FRESH_S:
                 totals.update(snapshot.levels)
         return dict(totals)
+
+
+def _is_draining(snapshot: MetricsSnapshot) -> bool:
+    levels = snapshot.levels.items()
+    return any(name == "rayloom:replicas" and not value for (_, (name, _)), value in levels)
 
 
 def why_dead(error: BaseException) -> str:

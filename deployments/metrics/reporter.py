@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from ray.exceptions import RayError
 from deployments.metrics.catalogue import MetricsSnapshot, MetricValues, ModelKey
 from deployments.metrics.demand import Demand
 from deployments.metrics.ledger import Answer, Loss, Report, find_ledger
+from deployments.metrics.overview import OpenRequestRow, Overview
 from deployments.metrics.usage import OwnUsage
 
 _PERIOD_S, _IDLE_PERIOD_S = 1.0, 3.0
@@ -23,12 +25,17 @@ class Reporter:
         # Each of these gives the demand on some deployments, by their names.
         self.demand_sources: list[Callable[[], dict[str, Demand]]] = []
         self.usage_source: Callable[[], OwnUsage | None] = lambda: None
+        self.requests_source: Callable[[], list[OpenRequestRow]] = list
         self.listeners: list[Callable[[Answer], None]] = []
         # Each model's values have the address that the ledger knows it by.
-        self._metrics_by_model: dict[str | None, tuple[int, MetricValues]] = {}
+        self._metrics_by_model: dict[str | None, tuple[int, MetricValues]] = {
+            None: (self.address, MetricValues())
+        }
         self._unsent: dict[int, tuple[MetricsSnapshot, str | None]] = {}
         self._losses: list[Loss] = []
         self._ledger: Any = None
+        self._overview: asyncio.Task[Overview | None] | None = None
+        self._overview_asked_at = 0.0
         self.is_idle = False
         self._is_due = asyncio.Event()
         self._task = asyncio.create_task(self._report_forever())
@@ -53,6 +60,16 @@ class Reporter:
         answer = await self._record(Report(snapshots=self._snapshots(), wants_totals=True))
         return answer.totals if answer else None
 
+    async def overview(self) -> Overview | None:
+        """However many pages are open, the ledger is asked once a second at most."""
+        now = time.monotonic()
+        if not self._overview or (
+            self._overview.done() and now - self._overview_asked_at > _PERIOD_S
+        ):
+            self._overview = asyncio.create_task(self._call("overview"))
+            self._overview_asked_at = now
+        return await asyncio.shield(self._overview)
+
     async def close(self) -> None:
         self._task.cancel()
         if self._ledger is not None:
@@ -69,6 +86,7 @@ class Reporter:
                 demands=demands,
                 losses=self._losses.copy(),
                 usage=self.usage_source(),
+                oldest_requests=self.requests_source(),
             )
             if answer := await self._record(report):
                 del self._losses[: len(report.losses)]
@@ -86,10 +104,13 @@ class Reporter:
         return {source: one.of_model(model) for source, (one, model) in unsent.items()}
 
     async def _record(self, report: Report) -> Answer | None:
+        return await self._call("record", report)
+
+    async def _call(self, method: str, *arguments: object) -> Any:
         with contextlib.suppress(RayError, TimeoutError, ValueError):
             async with asyncio.timeout(_PATIENCE_S):
                 ledger = self._ledger or await asyncio.to_thread(find_ledger, self._app_name)
                 self._ledger = ledger
-                return await ledger.record.remote(report)
+                return await getattr(ledger, method).remote(*arguments)
         self._ledger = None
         return None

@@ -3,10 +3,9 @@
 import contextlib
 import os
 import sys
+from typing import Any
 
 from ray.exceptions import RayError
-
-from deployments.log import log
 
 # A new worker needs room for its log files and its sockets.
 _FULL_BYTES = 2**20
@@ -32,16 +31,17 @@ class Shortfalls:
         if deployment not in self.causes:
             self._short_before.discard(deployment)
 
-    def check(self) -> None:
-        """Logs each new cause."""
-        # It is imported late, since the KV store shares this module.
-        from ray import serve
+    def count_starting(self) -> dict[str, int]:
+        with contextlib.suppress(RayError):
+            deployments = self._deployments().items()
+            return {name: one.replica_states.get("STARTING", 0) for name, one in deployments}
+        return {}
 
+    def check(self) -> None:
         with contextlib.suppress(RayError):  # Ray may be restarting Serve's controller.
-            app = serve.status().applications.get(self._app_name)
             short = {
                 name: " ".join(one.message.split())
-                for name, one in (app.deployments.items() if app else ())
+                for name, one in self._deployments().items()
                 if "STARTING" in one.replica_states or one.status in ("UNHEALTHY", "DEPLOY_FAILED")
             }
             # A worker's standard error is a file in Ray's folder.
@@ -50,6 +50,11 @@ class Shortfalls:
                 name: disk or short[name] or "A replica is still starting."
                 for name in short.keys() & self._short_before
             }
-            for name, cause in causes.items() - self.causes.items():
-                log.warning("%s is short of replicas. %s", name, cause)
             self._short_before, self.causes = set(short), causes
+
+    def _deployments(self) -> dict[str, Any]:
+        # It is imported late, since the KV store shares this module.
+        from ray import serve
+
+        app = serve.status().applications.get(self._app_name)
+        return app.deployments if app else {}

@@ -101,7 +101,8 @@ class Server:
         """Call before the launch. The module's file runs under the name `sitecustomize`."""
         with (self.home / "sitecustomize.py").open("a") as file:
             print(f"import runpy; runpy.run_path({module.__file__!r}, None, __name__)", file=file)
-        self.environment["PYTHONPATH"] = str(self.home)
+        folders = str(self.home), os.environ.get("PYTHONPATH")
+        self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
     def launch(self, *command, cwd=ROOT, stdin=None):
         with (self.home / "log").open("w") as log:

@@ -30,7 +30,7 @@ def snapshot(tokens, running):
     tally = MetricValues()
     tally.add(TOKENS, tokens)
     tally.set(RUNNING, running)
-    return tally.snapshot()
+    return tally.snapshot().of_model("m")
 
 
 def test_a_histogram_equals_prometheus_clients_own():
@@ -79,12 +79,12 @@ async def test_a_silent_source_leaves_the_gauges_and_stays_in_the_counters(monke
     ledger, older, newer = Ledger("app"), snapshot(5, 9), snapshot(7, 2)
     await record({1: newer})
     totals = await record({1: older, 2: snapshot(10, 1)})
-    assert totals == {(TOKENS, ""): 17, (RUNNING, ""): 3}
+    assert totals == {("m", (TOKENS, "")): 17, ("m", (RUNNING, "")): 3}
     now = time.monotonic()
     for later in (now + 10, now + 10_000):
         monkeypatch.setattr(time, "monotonic", lambda later=later: later)
         totals = await record({2: snapshot(10, 1)})
-        assert totals == {(TOKENS, ""): 17, (RUNNING, ""): 1}
+        assert totals == {("m", (TOKENS, "")): 17, ("m", (RUNNING, "")): 1}
     assert list(ledger._latest) == [2]
 
 

@@ -40,11 +40,13 @@ def launch(server, installed, *arguments, cwd):
     server.launch(*command, cwd=cwd)
 
 
-def test_the_wheel_has_every_module(installed):
+def test_the_wheel_has_every_module_and_the_pages(installed):
     packages = ["bench", "deployments", "engine", "postprocess", "preprocess"]
     for package in packages:
         for module in (ROOT / package).rglob("*.py"):
             assert (installed / module.relative_to(ROOT)).is_file()
+    for file in (ROOT / "deployments/api/static").iterdir():
+        assert (installed / file.relative_to(ROOT)).is_file()
     assert not (installed / "tests").exists()
 
 
