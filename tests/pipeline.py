@@ -117,6 +117,15 @@ class Pipeline:
         """All arrive before the first step. After so many steps, they lose their engine."""
         return asyncio.run(serve([self], requests, lose_after))
 
+    def in_one_app(self, ask):
+        """For requests in turn. `ask` is an async function of `call` without its `api`."""
+
+        async def run():
+            async with app_of([self]) as (api, [actors]):
+                return await ask(lambda *one: actors.answer(asyncio.create_task(call(api, *one))))
+
+        return asyncio.run(run())
+
     def client(self, sdk=openai, api_key="none"):
         """The `openai` or the `anthropic` SDK's own."""
 

@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api.admission import OpenRequest, OpenRequests, Uploads
 from deployments.api.errors import OPENAI_ERRORS, as_request_error, is_unknown_model
-from deployments.api.exchange import Exchange
+from deployments.api.exchange import Exchange, client_id_of
 from deployments.api.keys import Key, Keys
 from deployments.api.pages import Pages
 from deployments.api.protocols.adapters import AdapterState
@@ -299,6 +299,7 @@ def _answer_unrouted(scope: Scope, error: HTTPException) -> Response:
     path = scope["path"]
     message = f"{error.detail}: there is no route {scope['method']} {path:.200}"
     answer = RequestError(message, status=error.status_code)
+    answer.request_id = client_id_of(Request(scope))
     answer.headers |= error.headers or {}
     nearest = next((route for route in ROUTES.values() if path.startswith(route.path)), None)
     return (nearest.errors if nearest else OPENAI_ERRORS).response(answer)

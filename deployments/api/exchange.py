@@ -16,6 +16,12 @@ from engine.messages import Adapter
 _LONGEST_ID = 200
 
 
+def client_id_of(http: Request) -> str | None:
+    """Serve makes one up for a client that has sent none, and returns it with the reply."""
+    given = http.headers.get("x-request-id", "")
+    return given.encode("latin-1").decode(errors="replace")[:_LONGEST_ID] or None
+
+
 @dataclass(slots=True, eq=False)
 class Exchange:
     route: Route
@@ -39,9 +45,7 @@ class Exchange:
 
     @property
     def client_id(self) -> str | None:
-        """Serve makes one up for a client that has sent none, and returns it with the reply."""
-        given = self.http.headers.get("x-request-id", "")
-        return given.encode("latin-1").decode(errors="replace")[:_LONGEST_ID] or None
+        return client_id_of(self.http)
 
     @property
     def label(self) -> str:

@@ -4,8 +4,8 @@ Each spends from its own copy of the meters. With its report to the ledger, it t
 spent for what all have.
 """
 
-import time
 from collections import Counter
+from time import monotonic
 from typing import NamedTuple
 
 # A key's name, and "requests" or "tokens".
@@ -21,10 +21,10 @@ class Meter:
 
     @property
     def used(self) -> float:
-        return max(self._used - (time.monotonic() - self._set_at) * self.per_minute / 60, 0.0)
+        return max(self._used - (monotonic() - self._set_at) * self.per_minute / 60, 0.0)
 
     def set(self, used: float) -> None:
-        self._used, self._set_at = used, time.monotonic()
+        self._used, self._set_at = used, monotonic()
 
 
 class Spending(NamedTuple):

@@ -71,6 +71,7 @@ def request(
     salt=b"",
     owner=None,
     adapter=None,
+    team=None,
     **sampling,
 ):
     params = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
@@ -82,6 +83,7 @@ def request(
         destination=0,
         outputs=outputs,
         search=search,
+        team=team,
         images=images,
         priority=priority,
         salt=salt,

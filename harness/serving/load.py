@@ -51,7 +51,7 @@ class Outcome:
 def completion(prompt, max_tokens, **fields):
     """Streamed, greedy and through EOS unless the fields say otherwise.
 
-    Two fields are for the client: `hang_up_after` chunks, and `upload_s` to send the body.
+    Some fields are for the client: `api_key`, `hang_up_after` chunks, and `upload_s` for the body.
     """
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True} | fields
@@ -65,12 +65,13 @@ async def _slowly(data, seconds):
 
 
 async def send(session, url, outcome):
-    body = outcome.body
+    body = outcome.body.copy()
+    headers = {"x-api-key": body.pop("api_key", "none")}
     data = json.dumps(body).encode()
     if "upload_s" in body:
         data = _slowly(data, body["upload_s"])
     try:
-        async with session.post(f"{url}/v1/completions", data=data) as reply:
+        async with session.post(f"{url}/v1/completions", data=data, headers=headers) as reply:
             outcome.status = reply.status
             if reply.content_type == "application/json":
                 outcome.take(await reply.json())

@@ -13,6 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from collections import Counter
+from hashlib import sha256
 from pathlib import Path
 
 import anthropic
@@ -47,6 +48,16 @@ def living(processes):
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process.cmdline())
     return found
+
+
+def write_keys(file, **teams):
+    """A `keys_file`, in one step. A team's secret is its name and `-secret`, unless it has one."""
+    entries = []
+    for name, terms in teams.items():
+        secret = (terms := terms.copy()).pop("secret", f"{name}-secret")
+        entries.append({"name": name, "sha256": sha256(secret.encode()).hexdigest()} | terms)
+    (draft := file.with_suffix(".draft")).write_text(yaml.safe_dump(entries))
+    return draft.replace(file)
 
 
 class Server:

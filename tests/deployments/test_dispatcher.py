@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
 from itertools import count
 from types import SimpleNamespace
@@ -16,7 +16,7 @@ from deployments.transport.dispatcher import Deployments, Dispatcher
 from deployments.transport.endpoint import ActorStatus, Identity
 from deployments.transport.failures import Failure, QueueFull, RetriesExhausted, Unavailable
 from deployments.transport.replica_set import ReplicaLink
-from engine.messages import Abort, Generate, SamplingParams
+from engine.messages import Abort, Generate, SamplingParams, Team
 from postprocess.messages import Close, Delta, TextParams
 from preprocess.job import Job, Prompt
 from tests.deployments.loops import in_event_loop
@@ -73,11 +73,12 @@ class Stage(AsyncExitStack):
         del self.dispatcher._engines._replicas[engine.address]
         self.dispatcher.on_lost(engine)
 
-    async def start(self, prompts=1, n=1, tokens=(5,), priority=0):
+    async def start(self, prompts=1, n=1, tokens=(5,), priority=0, team=None):
         sampling = SamplingParams(max_tokens=9)
         prompt = Prompt(token_ids=np.array(tokens, np.int32), tail=[5], sampling=sampling)
         job = Job(prompts=[prompt] * prompts, n=n, text=TextParams(), priority=priority)
-        return await self.enter_async_context(self.dispatcher.run("id", job, time.monotonic()))
+        running = self.dispatcher.run("id", job, time.monotonic(), team)
+        return await self.enter_async_context(running)
 
     def emit(self, generation, choice=0, token=7, text="x", finish=None):
         delta = Delta(generation.assignment.first_id + choice, text, [token], 1, finish, None)
@@ -299,3 +300,24 @@ async def test_a_request_with_logits_that_are_not_finite_is_not_tried_again():
         stage.emit(generation, finish="broken")
         with pytest.raises(RetriesExhausted):
             await read_all(generation)
+
+
+@in_event_loop
+async def test_teams_share_the_queue_and_the_engines_by_weight_whoever_came_first():
+    heavy, other, light = Team("heavy", 3), Team("other", 1), Team("light", 1)
+    async with Stage(engine_replicas=4, max_queue_length=8) as stage:
+        engines = [stage.engine() for _ in range(4)]
+
+        async def flood(team):
+            admitted = []
+            with pytest.raises(QueueFull):  # noqa: PT012
+                while True:
+                    admitted.append(await stage.start(team=team))
+            return admitted
+
+        assert len(await flood(other)) == 40
+        assert len(await flood(heavy)) == 30
+        assert await flood(other) == []
+        given = Counter(message.team for engine in engines for message in sent(engine))
+        assert given[heavy] == 6
+        assert (await stage.start(team=light)).assignment

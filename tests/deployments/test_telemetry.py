@@ -94,6 +94,12 @@ def test_every_kind_of_request_has_its_three_stages(observed, collector, path, b
     assert [stage.name for stage in collector.request_and_stages()[1]] == STAGES
 
 
+def test_a_clients_id_is_in_every_span(observed, collector):
+    observed.post(COMPLETE, BODY, {"x-request-id": "abc"})
+    ids = [span.attributes["http.request.header.x-request-id"] for span in collector.spans]
+    assert ids == [["abc"]] * 4
+
+
 def test_tracing_changes_no_answer(observed, pipeline, collector):
     body = BODY | {"prompt": [7] * 40, "logprobs": 2, "n": 2, "temperature": 1, "seed": 3}
     for _ in range(2):  # The second time, its prefix is cached.

@@ -114,7 +114,8 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         request, stages = collector.request_and_stages()
         assert request.attributes["gen_ai.request.id"] == json.loads(reply)["id"]
         assert [stage.name for stage in stages] == ["queue", "prefill", "decode"]
-        assert f"Request {json.loads(reply)['id']}: 200 from /v1/completions" in server.log
+        label = f"{json.loads(reply)['id']} (x-request-id {headers['x-request-id']!r})"
+        assert f"Request {label}: 200 from /v1/completions" in server.log
         assert_the_log_has_only_our_lines(server)
 
 

@@ -80,7 +80,7 @@ def test_a_request_that_kills_engines_gets_an_error_and_its_neighbours_go_on(clu
         with pytest.raises(openai.InternalServerError, match="given up after 3 attempts") as raised:
             patient.completions.create(model="", prompt=POISON)
     request_id = re.search(r"cmpl-\w+", raised.value.message)[0]
-    wait_until(lambda: f"Request {request_id} failed" in cluster.log)
+    wait_until(lambda: re.search(rf"Request {request_id} \(x-request-id \S+\) failed", cluster.log))
     assert cluster.metric("rayloom:request_errors_total", status="500") == 1
     assert SECRET not in cluster.log
 

@@ -4,19 +4,28 @@ import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 import pytest
 
 from harness.engine.driving import random_prompts
 from harness.models.text import SERVABLE_VOCABULARY
 from harness.serving import paced
-from harness.serving.load import completion, run_users
-from harness.serving.server import Server, wait_until
+from harness.serving.load import completion, in_background, run_users
+from harness.serving.server import Server, wait_until, write_keys
 from tests.e2e.recovering import busiest, in_mid_stream, undisturbed_answers
 
 PROMPTS = random_prompts([3, 9, 20, 40, 5, 17], vocabulary=SERVABLE_VOCABULARY)
 ENDLESS = 16000
 DRAIN_S = 8
+
+
+TEAMS = {
+    "tests": {"secret": "none", "admin": True},
+    "heavy": {"weight": 3},
+    "other": {},
+    "limited": {"requests_per_minute": 10},
+}
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +35,7 @@ def shared_server(small_model):
         server.serve_run(
             model=small_model.name,
             dtype="float32",
+            keys_file=str(write_keys(server.home / "keys", **TEAMS)),
             ingress_replicas=2,
             engine_replicas=2,
             engine_cpus=0.25,
@@ -129,9 +139,52 @@ def test_at_ten_times_capacity_each_request_gets_its_answer_or_a_429(server, sma
     server.wait_until_idle()
 
 
+def test_flooding_teams_get_tokens_by_weight_and_a_light_one_is_never_refused(server, small_model):
+    def flood(team):
+        body = completion(PROMPTS[0], 40, api_key=f"{team}-secret", stream=False)
+        return in_background(server.url, repeat(body), users=48, refused_wait_s=0.2)
+
+    def tokens():
+        counts = {one.labels.get("key"): one.value for one in server.samples() if is_output(one)}
+        return counts.get("heavy", 0), counts.get("other", 0)
+
+    def is_output(sample):
+        return sample.name == "rayloom:key_tokens_total" and sample.labels["kind"] == "output"
+
+    paced.set_shortest_step(server, 0.02)
+    try:
+        with flood("other"), flood("heavy"):
+            wait_until(lambda: tokens()[0] > 2000, 120)
+            before = tokens()
+            while tokens()[0] < before[0] + 8000:
+                answer = server.complete(PROMPTS[1], 2).choices[0].token_ids
+                assert answer == small_model.greedy(PROMPTS[1], 2)
+                time.sleep(0.5)
+            heavy, other = (now - then for now, then in zip(tokens(), before, strict=True))
+    finally:
+        paced.set_shortest_step(server, 0.004)
+    assert heavy / other == pytest.approx(3, rel=0.2)
+
+
+def test_a_limit_and_a_revocation_hold_on_every_ingress_replica(server):
+    def statuses(count):
+        bodies = [completion([5], 1, api_key="limited-secret")] * count
+        return [one.status for one in run_users(server.url, bodies, users=4)]
+
+    began, found = time.monotonic(), statuses(60)
+    assert 5 <= found.count(200) <= 10 * (1 + (time.monotonic() - began) / 60) + 2
+    assert {*found} == {200, 429}
+    write_keys(server.home / "keys", **TEAMS | {"limited": {"secret": "another"}})
+    wait_until(lambda: statuses(12) == [401] * 12)
+    write_keys(server.home / "keys", **TEAMS)
+    _, headers, body = server.send("/v1/completions", {"n": 0}, {"x-request-id": "mine"})
+    assert (headers["x-request-id"], b'"request_id":"mine"' in body) == ("mine", True)
+    assert "-secret" not in f"{server.log} {server.samples()}"
+
+
 def test_a_client_that_stops_reading_is_cut_off_while_others_go_on(server, small_model):
     body = completion([5], ENDLESS, n=8, temperature=1)
-    stalled = server.begin(body)
+    stalled = server.begin(body, {"x-api-key": "none"})
     with steady_load(server, small_model):
         before = server.total("generated_tokens")
         wait_until(lambda: server.total("generated_tokens") > before + 2000)
