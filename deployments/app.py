@@ -13,12 +13,13 @@ from ray import serve
 
 from deployments import preload
 from deployments.config import Config
-from deployments.config.models import engine_name, parse_models
+from deployments.config.models import engine_name, parse_models, versions_of
 from deployments.config.replicas import EngineReplicaConfig, StoreConfig
 from deployments.engines.log_lines import ModelLabel
 from deployments.engines.replica import Engine
 from deployments.ingress import Ingress, ModelEntry
 from deployments.liveness import LONGEST_SILENCE_S
+from deployments.log import log
 from deployments.model_card import pinned, read_model
 from deployments.postprocess import Postprocess
 from deployments.server_folder import ServerFolder
@@ -28,8 +29,11 @@ from engine.execution.startup.preflight import fetch_and_check_weights
 from postprocess.vocabulary import Vocabulary
 from preprocess.card import ModelCard
 
-# How long a replica that is being removed may take to finish its streams.
-_LONGEST_DRAIN_S = 24 * 3600
+# How long a replica that is being removed may go on. After a failed redeploy, the old engines serve
+# in that state until the next one.
+_LONGEST_DRAIN_S = 365 * 24 * 3600
+# The defaults of `room_timeout_s`. A cluster takes minutes to get a machine.
+_ROOM_TIMEOUT_S, _ROOM_TIMEOUT_ON_A_CLUSTER_S = 30, 600
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -60,10 +64,8 @@ def assemble(
 ) -> serve.Application:
     """There is a `server_folder` only under `rayloom serve`."""
     entries, engines, prefills, is_templated = [], [], [], False
-    is_alone, is_local = len(configs) == 1, server_folder is not None
     for_pool: list[bytes] = []
-    for config in configs:
-        config, card, tokenizer = _read_pinned(config, is_alone, is_local)
+    for config, card, tokenizer in _read_all(configs, is_local=server_folder is not None):
         token_bytes = []
         if not card.embedding:
             # It is serialized here, as loading it by name would bring transformers, and so torch,
@@ -80,7 +82,7 @@ def assemble(
             config.only(StoreConfig),
             card.model_id,
             card.digests,
-            ModelLabel(card.name, card.tool_format),
+            ModelLabel(config.label, card.tool_format),
             card.vision,
             packed_tokens,
             server_folder,
@@ -102,6 +104,8 @@ def assemble(
         health_check_timeout_s=LONGEST_SILENCE_S / 3,
         # With an empty one, Serve also tells the ingress when the operator's own is taken away.
         user_config={},
+        # The old replicas take the traffic until the new ones have engines.
+        max_surge_percent=100,
     )
     return ingress.bind(entries, engines, prefills, pool, pool_id, server_folder)
 
@@ -115,18 +119,35 @@ def _for_shared_deployments(configs: Sequence[Config]) -> Config:
     return max(configs, key=lambda config: config.device == "cuda").model_copy(update=delays)
 
 
-def _read_pinned(config: Config, is_alone: bool, is_local: bool) -> tuple[Config, ModelCard, Any]:
-    """On a cluster, only the engines' own nodes download the weights."""
+def _read_all(configs: Sequence[Config], is_local: bool) -> list[tuple[Config, ModelCard, Any]]:
+    """On a cluster, only the engines' own nodes download the weights.
+
+    A deploy that is refused leaves the running app as it is. `rayloom serve` has none to fall back
+    on, so it starts while each model has one good version.
+    """
+    models, broken = [], set()
+    for config in configs:
+        try:
+            models.append(model := _read_pinned(config))
+            if is_local:
+                fetch_and_check_weights(model[0], model[1].vision)
+        except StartupError as error:
+            broken.add(config.label)
+            if not is_local or all(one.label in broken for one in versions_of(config, configs)):
+                cause = f"{config.label}: {error}" if len(configs) > 1 else str(error)
+                raise StartupError(cause) from None
+            log.error("%s will take no traffic: %s", config.label, error)
+    return models
+
+
+def _read_pinned(config: Config) -> tuple[Config, ModelCard, Any]:
     config = config.with_key_from_environment().with_gpu_memory_shared()
-    try:
-        card, tokenizer = read_model(config := pinned(config))
-        runner = "pooling" if card.embedding else "generate"
-        config = with_device_chosen(config).model_copy(update={"runner": runner})
-        if is_local:
-            fetch_and_check_weights(config, card.vision)
-    except StartupError as error:
-        raise error if is_alone else StartupError(f"{config.model_names[0]}: {error}") from None
-    return config, card, tokenizer
+    card, tokenizer = read_model(config := pinned(config))
+    found: dict[str, Any] = {"runner": "pooling" if card.embedding else "generate"}
+    if config.room_timeout_s is None:
+        can_grow = _is_on_a_cluster()
+        found["room_timeout_s"] = _ROOM_TIMEOUT_ON_A_CLUSTER_S if can_grow else _ROOM_TIMEOUT_S
+    return with_device_chosen(config).model_copy(update=found), card, tokenizer
 
 
 def engine_deployment(config: Config, name: str = "Engine") -> serve.Deployment:

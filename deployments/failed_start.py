@@ -11,6 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from deployments.log import log
 from deployments.metrics.ledger import find_ledger
+from deployments.redeploy import seen_starting
 from deployments.server_folder import ServerFolder
 from engine.config import StartupError
 
@@ -43,7 +44,8 @@ def reporting_failure(server_folder: ServerFolder | None) -> Iterator[None]:
     with suppress(RayError, ValueError):
         find_ledger(context.app_name).note_placed.remote(context.deployment)
     try:
-        yield
+        with seen_starting():
+            yield
     except Exception as error:
         cause, name = cause_of(error), context.deployment
         # Serve kills this process next, so the note must have arrived by then.

@@ -26,8 +26,11 @@ from deployments.folder_digests import refuse_changed_files
 from deployments.garbage import collect_rarely
 from deployments.log import log
 from deployments.metrics.demand import Demand
+from deployments.metrics.handover import IngressState
+from deployments.metrics.ledger import Answer
 from deployments.metrics.reporter import Reporter
 from deployments.preprocessing import load_preprocessing, load_tokenizer
+from deployments.redeploy import wait_to_take_over
 from deployments.server_folder import SOCKET_VARIABLE, ServerFolder
 from deployments.transport.directory import Directory
 from deployments.transport.dispatcher import Deployments, Dispatcher
@@ -67,9 +70,8 @@ class Ingress:
             self._limits: Any = {}
             self._readers = Readers(self._setups, watched_thread=threading.get_native_id())
             await self._readers.start()
-            app_name, actor = engines[0].app_name, ray.get_runtime_context().current_actor
-            self._reporter, self._directory = Reporter(app_name, actor), Directory()
-            self._reporter.metrics_of(None).set("rayloom:replicas", 1, "Ingress")
+            app_name, self._actor = engines[0].app_name, ray.get_runtime_context().current_actor
+            self._reporter, self._directory = Reporter(app_name, self._actor), Directory()
             self._dispatchers = [
                 Dispatcher(
                     config,
@@ -88,25 +90,36 @@ class Ingress:
             models = list(map(ServedModel, self._setups, self._dispatchers))
             self._api = Api(models, self._readers, self._reporter)
             self._key_follower = asyncio.create_task(self._api.keys.follow_file())
+            self._is_serving = False
+            self._ending: asyncio.Task[None] | None = None
             self._reporter.demand_sources.append(self._demand)
+            self._reporter.state_source = self._state
+            self._reporter.listeners.append(self._end_if_told)
             if path := os.environ.get(SOCKET_VARIABLE):
                 self._drainer = asyncio.create_task(self._drain_when_asked(path))
             collect_rarely()
             accept_in_bursts()
+            await wait_to_take_over(self._state)
             # A replica that joins a running app should not get requests before it has found the
             # actors. One that starts before them goes on after this, and its requests wait.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CONNECT_S):
                     while not all(one.can_answer for one in self._dispatchers):  # noqa: ASYNC110
                         await asyncio.sleep(0.02)
+            self._is_serving = True
+            self._reporter.metrics_of(None).set("rayloom:replicas", 1, "Ingress")
+            self._reporter.report_now()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._api.app
 
     async def reconfigure(self, limits: Any) -> None:
         """Serve calls this with the deployment's `user_config`, at start and when that changes."""
-        if (limits := limits or {}) == self._limits:
-            return
+        if (limits := limits or {}) != self._limits:
+            await self._change_limits(limits)
+        await self._api.shares.follow_config()
+
+    async def _change_limits(self, limits: Any) -> None:
         try:
             configs = with_limits([setup.config for setup in self._setups], limits)
         except StartupError as error:
@@ -121,6 +134,27 @@ class Ingress:
     def _demand(self) -> dict[str, Demand]:
         load = len(self._api.open_requests) / self._config.ingress_target_requests
         return {"Ingress": Demand(loads={self._reporter.address: load})}
+
+    def _state(self) -> IngressState:
+        needs: dict[str, list[list[str]]] = {}
+        for one in self._dispatchers:
+            needs.setdefault(one.config.model_names[0], []).append(one.needs)
+        return IngressState(
+            serve.get_replica_context().code_version,
+            self._is_serving,
+            self._config.room_timeout_s or 0,
+            {name: found for one in self._dispatchers for name, found in one.actors.items()},
+            list(needs.values()),
+        )
+
+    def _end_if_told(self, answer: Answer) -> None:
+        if answer.must_end and not self._ending:
+            self._ending = asyncio.create_task(self._make_room_for_successor())
+
+    async def _make_room_for_successor(self) -> None:
+        await self._api.open_requests.drain(self._config.shutdown_timeout_s)
+        await self.__del__()
+        ray.kill(self._actor)
 
     async def _drain_when_asked(self, path: str) -> None:
         incoming, outgoing = await asyncio.open_unix_connection(path)

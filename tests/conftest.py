@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from functools import cache
 from importlib.util import find_spec
 
@@ -69,3 +70,11 @@ def tiny_vision(request, tiny_vision_models):
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
     return text.save_servable(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def retrained_model(small_model, tmp_path_factory):
+    """`small_model` with other weights."""
+    folder = shutil.copytree(small_model.name, tmp_path_factory.mktemp("retrained") / "model")
+    text.save_shaken(text.Reference(folder).model, folder)
+    return text.Reference(folder)

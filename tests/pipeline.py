@@ -63,12 +63,16 @@ class MetricsByModel:
         self._by_model = defaultdict(MetricValues)
         self.demand_sources, self.listeners, self.losses = [], [], []
         self.note_loss, self.is_idle = self.losses.append, False
+        self.share_orders = {}
 
     def metrics_of(self, model):
         return self._by_model[model]
 
     def relay(self, *_):
         pass
+
+    async def trade_orders(self, orders):
+        return orders
 
     def report_now(self):
         pass

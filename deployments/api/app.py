@@ -23,14 +23,16 @@ from deployments.api.exchange import Exchange, client_id_of
 from deployments.api.keys import Key, Keys
 from deployments.api.pages import Pages
 from deployments.api.protocols.adapters import AdapterState
-from deployments.api.protocols.body import AdapterChange
+from deployments.api.protocols.body import AdapterChange, ShareChange
 from deployments.api.quotas import Quotas
 from deployments.api.reading.readers import Readers
 from deployments.api.reading.tasks import Outcome, PausedRequest, PreparedJob, ReadResult, ReadTask
+from deployments.api.reading.versions import VERSION_HEADER
 from deployments.api.replies.reply import Reply
 from deployments.api.replies.writer import ReplyWriter
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
+from deployments.api.shares import Shares
 from deployments.api.status import oldest_requests
 from deployments.config import Config
 from deployments.log import log
@@ -75,6 +77,9 @@ class Api:
         self._reporter = reporter
         config = models[0].config  # It has the keys that all models share.
         self.keys, self._quotas = Keys(config), Quotas(reporter)
+        for model in models:
+            model.versions = [one for one in models if one.card.name == model.card.name]
+        self.shares = Shares(models, reporter)
         self._uploads = Uploads(config)
         self._logs_requests = config.enable_log_requests
         self.tracing = _start_tracing(config.otlp_traces_endpoint)
@@ -127,7 +132,9 @@ class Api:
 
     async def _respond(self, exchange: Exchange, send: Send) -> None:
         """Serve cancels this task when the client disconnects, which aborts the job."""
-        writer = ReplyWriter(send, lambda: self._quotas.headers(exchange.key))
+        writer = ReplyWriter(
+            send, lambda: self._quotas.headers(exchange.key) | exchange.version_header
+        )
         self._exchanges[exchange] = None
         try:
             async with self.open_requests.admit(exchange.key.team) as request:
@@ -142,6 +149,11 @@ class Api:
                         await exchange.model.adapters.change(outcome)
                         state = AdapterState(lora_name=outcome.name, loaded=bool(outcome.path))
                         await writer.json([state.model_dump_json().encode()])
+                    elif isinstance(outcome, ShareChange):
+                        assert exchange.model is not None
+                        name, exchange.version = exchange.model.card.name, None
+                        shares = await self.shares.change(name, outcome.shares)
+                        await writer.json([orjson.dumps({"model": name, "shares": shares})])
                     else:
                         assert isinstance(outcome, bytes)
                         await writer.json([outcome])
@@ -173,19 +185,25 @@ class Api:
         ):
             raise QueueFull
         async with self._uploads.body_of(exchange.http, request) as body:
-            task = ReadTask(exchange.route.path, body, (), exchange.id)
+            pinned = exchange.http.headers.get(VERSION_HEADER)
+            task = ReadTask(exchange.route.path, body, (), exchange.id, version=pinned)
             model, outcome = await self._read_step(exchange, task)
-            if isinstance(outcome, PausedRequest) and not outcome.urls:
+            if pinned and exchange.route.needs_engine:
+                _refuse_unready_version(model)
+            while isinstance(outcome, PausedRequest) and not outcome.urls:
+                if len(model.versions) > 1 and not pinned:
+                    exchange.version = None
                 self._uploads.blame_for_waiting(request)
                 # Its reply depends on what the first engine has room for, so there is none yet.
                 comments = writer.kept_alive(Reply().keep_alive)
                 with comments if outcome.is_streamed else nullcontext():
-                    await model.dispatcher.wait_until_ready()
+                    await model.wait_for_engine(or_another_version=not pinned)
                 task = task._replace(body=outcome.state, resumes=True)
                 model, outcome = await self._read_step(exchange, task)
             if not (model.images and isinstance(outcome, PausedRequest)):
                 return outcome
             images, (state, urls, optional, _) = model.images, outcome
+            task = task._replace(version=model.version)
             while True:
                 pictures = await images.open(urls, optional)
                 sizes = [picture.size if picture else None for picture in pictures]
@@ -200,10 +218,14 @@ class Api:
                 urls = [url if one else "" for url, one in zip(urls, pictures, strict=True)]
 
     async def _read_step(self, exchange: Exchange, task: ReadTask) -> tuple[ServedModel, Outcome]:
-        number, outcome, adapter, left_out_tools = await self._run_task(task, exchange.key)
+        result = await self._run_task(task, exchange.key)
+        number, outcome, adapter, left_out_tools, passed_over = result
+        if passed_over is not None and exchange.route.needs_engine:
+            self._models[passed_over].dispatcher.wake()
         if left_out_tools:
             _log_left_out(left_out_tools)
         exchange.model = model = self._models[number]
+        exchange.version = model.version
         if adapter:
             exchange.adapter = await model.adapters.find(adapter)
         partition = exchange.key.cache_partition
@@ -255,7 +277,7 @@ class Api:
         _let_go(error)
         exchange.route.name_field_of(answer)
         metrics = self._reporter.metrics_of(
-            exchange.model.card.name if exchange.model else answer.model
+            exchange.model.config.label if exchange.model else answer.model
         )
         metrics.add("rayloom:request_errors", label=str(answer.status))
         return answer
@@ -269,6 +291,13 @@ class Api:
             self.tracing.trace(exchange)
         # It has the request's prompts and pixels, which must not wait for a garbage collection.
         exchange.in_flight = None
+
+
+def _refuse_unready_version(model: ServedModel) -> None:
+    """One that is asleep is woken, and the only one is waited for as always."""
+    if len(model.versions) > 1 and not model.dispatcher.can_answer:
+        version = f"The version `{model.version}` of `{model.card.name}`"
+        raise RequestError(f"{version} is not ready. {model.dispatcher.trouble}", status=503)
 
 
 def _events(reply: Reply, updates: list[Any], are_last: bool) -> Iterator[bytes]:

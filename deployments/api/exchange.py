@@ -7,6 +7,7 @@ from typing import Any
 from starlette.requests import Request
 
 from deployments.api.keys import ANYONE, Key
+from deployments.api.reading.versions import VERSION_HEADER
 from deployments.api.replies.reply import Reply
 from deployments.api.routes import Route
 from deployments.api.served import ServedModel
@@ -31,6 +32,8 @@ class Exchange:
     ended_at: float = 0.0
     key: Key = ANYONE
     model: ServedModel | None = None
+    # None while it waits for whichever version is ready first.
+    version: str | None = None
     adapter: Adapter | None = None
     reply: Reply | None = None
     in_flight: InFlightRequest[Any] | None = None
@@ -51,6 +54,10 @@ class Exchange:
     def label(self) -> str:
         return f"{self.id} (x-request-id {self.client_id!r})" if self.client_id else self.id
 
+    @property
+    def version_header(self) -> dict[str, str]:
+        return {VERSION_HEADER: self.version} if self.version else {}
+
     def log_line(self) -> str:
         """It has no text that the client sent, but for its id."""
         parts = [f"{self.status} from {self.route.path} in {self.ended_at - self.arrived_at:.3f} s"]
@@ -58,6 +65,8 @@ class Exchange:
             parts.append(f"key {self.key.name}")
         if name := self.served_name:
             parts.append(f"model {name!r}")
+        if self.version:
+            parts.append(f"version {self.version}")
         if in_flight := self.in_flight:
             parts += f"{in_flight.prompt_tokens} tokens in", f"{in_flight.output_tokens} out"
             if in_flight.first_output_at:

@@ -1,6 +1,5 @@
 """The answers of the GET routes, among them the OpenAPI description of the table of routes."""
 
-import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from pydantic.json_schema import models_json_schema
 from deployments.api.admission import OpenRequests
 from deployments.api.errors import json_response, unknown_model
 from deployments.api.keys import Keys
+from deployments.api.reading.tasks import fingerprint
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
 from deployments.api.status import status_for
@@ -78,13 +78,13 @@ class Pages:
         if name not in self._by_name:
             with suppress(RequestError):
                 adapter = await model.adapters.find(name)
-                described["fingerprint"] = _fingerprint(model.card.model_id, adapter.digest)
+                described["fingerprint"] = fingerprint(*_weights_in_use(model), adapter.digest)
         return json_response(described)
 
     async def health(self, http: Request) -> Response:
         """One model is enough, or a load balancer would drop them all when one of them fails."""
         name = http.query_params.get("model")
-        asked_about = [self._named(name)] if name else self._models
+        asked_about = self._named(name).versions if name else self._models
         is_ready = any(model.dispatcher.can_answer for model in asked_about)
         return Response(status_code=200 if is_ready and not self._open_requests.stopping else 503)
 
@@ -93,8 +93,9 @@ class Pages:
             raise RequestError("The metrics are not ready. Try again shortly.", status=503)
         if not self._has_admin_key(http):
             totals = {key: value for key, value in totals.items() if key[1][0] not in OF_KEYS}
-        names = [model.card.name for model in self._models]
-        return Response(render(totals, names), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        names = list(dict.fromkeys(model.card.name for model in self._models))
+        shares = {one.config.label: one.share for one in self._models if one.config.model_version}
+        return Response(render(totals, names, shares), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, http: Request) -> Response:
         if (overview := await self._reporter.overview()) is None:
@@ -149,7 +150,9 @@ class Pages:
         return by_name
 
     def _describe(self, name: str, model: ServedModel) -> dict[str, Any]:
-        is_adapter = name not in self._by_name
+        is_adapter, versions = name not in self._by_name, model.versions
+        if not is_adapter:
+            model = max(versions, key=lambda one: one.share)
         return {
             "id": name,
             "object": "model",
@@ -157,14 +160,27 @@ class Pages:
             "owned_by": "rayloom",
             "root": model.adapters.path_of(name) if is_adapter else model.config.model,
             "parent": model.card.name if is_adapter else None,
-            "max_model_len": model.max_model_len,
+            "max_model_len": min(one.max_model_len for one in _in_use(model)),
             "permission": [],
-            "fingerprint": None if is_adapter else _fingerprint(model.card.model_id),
+            "fingerprint": None if is_adapter else fingerprint(*_weights_in_use(model)),
+            "versions": [
+                {
+                    "id": one.version,
+                    "root": one.config.model,
+                    "share": one.share,
+                    "ready": one.dispatcher.ready,
+                }
+                for one in versions
+            ],
         }
 
 
-def _fingerprint(*identity: object) -> str:
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+def _in_use(model: ServedModel) -> Sequence[ServedModel]:
+    return [one for one in model.versions if one.share] or model.versions
+
+
+def _weights_in_use(model: ServedModel) -> list[str]:
+    return [one.card.model_id for one in _in_use(model)]
 
 
 def describe(version: str, needs_key: bool) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from deployments.api.protocols.messages.bodies import CountTokensBody, MessageBo
 from deployments.api.protocols.messages.replies import Message, TokenCount
 from deployments.api.protocols.responses.bodies import InputTokensBody, ResponseBody
 from deployments.api.protocols.responses.replies import InputTokens, Response
+from deployments.api.protocols.shares import SharesBody, SharesState
 from deployments.api.protocols.tokens import (
     DetokenizeBody,
     Text,
@@ -24,6 +25,13 @@ from deployments.api.protocols.tokens import (
     TokenList,
 )
 from preprocess.errors import RequestError
+
+
+class ModelVersion(BaseModel):
+    id: str
+    root: str
+    share: float
+    ready: bool
 
 
 class Model(BaseModel):
@@ -35,6 +43,7 @@ class Model(BaseModel):
     # An adapter's parent is the model that it is served on.
     parent: str | None
     max_model_len: int
+    versions: list[ModelVersion]
 
 
 class Models(BaseModel):
@@ -157,6 +166,13 @@ _TABLE = [
         "Remove an adapter",
         AdapterState,
         body=UnloadAdapterBody,
+        needs_admin=True,
+    ),
+    Route(
+        "/v1/shares",
+        "Change the shares of a model's versions",
+        SharesState,
+        body=SharesBody,
         needs_admin=True,
     ),
     Route("/v1/models", "Each name of each model, and each adapter", Models, "models"),

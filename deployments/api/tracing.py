@@ -100,6 +100,7 @@ def _attributes(exchange: Exchange, stages: list[_Stage]) -> dict[str, Any]:
         "gen_ai.request.id": exchange.id,
         "rayloom.key": exchange.key.name or None,
         "gen_ai.response.model": exchange.served_name,
+        "openai.response.system_fingerprint": exchange.version,
         "gen_ai.latency.e2e": exchange.ended_at - exchange.arrived_at,
     }
     if in_flight := exchange.in_flight:

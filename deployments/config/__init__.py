@@ -99,6 +99,15 @@ class ModelConfig(ModelLimits, PreprocessConfig, EngineReplicaConfig):
     served_model_name: str | list[str] | None = Field(
         None, description="The model's names in the API. Replies have the first. Default: as given."
     )
+    model_version: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9_.-]{1,64}$",
+        coerce_numbers_to_str=True,
+        description="Tells it from other entries of models with the same name.",
+    )
+    traffic_share: float | None = Field(
+        None, ge=0, le=100, description="Its percent of that name's traffic. Default: what is left."
+    )
     tokenizer: str | None = Field(None, description="A name or folder. Default: the model's.")
     tokenizer_revision: str | None = Field(
         None, description="Its branch, tag or commit. Default: revision, if it is the model's."
@@ -162,6 +171,11 @@ class ModelConfig(ModelLimits, PreprocessConfig, EngineReplicaConfig):
         names = self.served_model_name or self.model
         return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
 
+    @property
+    def label(self) -> str:
+        """Tells it from the app's other models and versions, in the ledger and in the log."""
+        return "@".join(filter(None, (self.model_names[0], self.model_version)))
+
 
 class Config(HttpLimits, StoreConfig, ModelConfig):
     """Every key, as it holds for one model. `models.py` makes one of these for each."""
@@ -202,6 +216,12 @@ class Config(HttpLimits, StoreConfig, ModelConfig):
         0.3, gt=0, lt=1, description="The share of its time on text that autoscaling aims for."
     )
     postprocess_cpus: float = Field(0.25, ge=0, description="CPUs that Ray reserves for each.")
+    room_timeout_s: float | None = Field(
+        None,
+        ge=0,
+        description="How long a redeploy waits for room before old replicas go first. "
+        "Default: 30, or 600 on a cluster that can get machines.",
+    )
     shutdown_timeout_s: float = Field(
         25, ge=0, description="How long open requests may go on after a signal to stop."
     )

@@ -16,6 +16,7 @@ from ray import serve
 
 from deployments.app import assemble
 from deployments.config import Config
+from deployments.config.models import engine_name, versions_of
 from deployments.failed_start import cause_of, last_line
 from engine.config import StartupError
 from engine.execution.startup.device import choose_device
@@ -33,9 +34,27 @@ def _deploy(driver: Connection) -> None:
     try:
         serve.run(app, name=name)
     except RuntimeError as error:
-        # Serve's message ends with a replica's traceback.
-        raise StartupError(last_line(str(error))) from None
+        if not _starts_without_some_versions(name, configs):
+            # Serve's message ends with a replica's traceback.
+            raise StartupError(last_line(str(error))) from None
     ray.shutdown()
+
+
+def _starts_without_some_versions(app_name: str, configs: Sequence[Config]) -> bool:
+    """Waits for the deployments that have not failed, and says whether they are enough."""
+    while app := serve.status().applications.get(app_name):
+        working = {name for name, one in app.deployments.items() if one.status != "DEPLOY_FAILED"}
+        needs = [{name} for name in ("Ingress", "Postprocess") if name in app.deployments]
+        needs += [
+            {engine_name(one, configs) for one in versions_of(config, configs)}
+            for config in configs
+        ]
+        if not all(working & either for either in needs):
+            break
+        if all(app.deployments[name].status == "HEALTHY" for name in working):
+            return True
+        time.sleep(0.5)
+    return False
 
 
 def _with_devices(configs: Sequence[Config]) -> list[Config]:

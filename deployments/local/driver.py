@@ -16,6 +16,7 @@ from ray import serve
 from ray.exceptions import RayError
 
 from deployments.config import Config
+from deployments.config.models import engine_name, versions_of
 from deployments.failed_start import cause_of, last_line
 from deployments.local.listener import Listener
 from deployments.local.proxy import Certificates, http_options
@@ -78,9 +79,16 @@ def _serve(
     }
     # Serve's calls wait for ever on a Ray that has died, so they run beside the watch.
     thread = ThreadPoolExecutor(1)
-    _watch(thread.submit(_deploy, deployer, options), vital, server_folder)
+    # A version's failure is not the end, and the deployer finds out whether the others start.
+    may_fail = tuple(
+        f"{engine_name(one, configs, role)}: "
+        for one in configs
+        for role in ("Engine", "Prefill")
+        if len(versions_of(one, configs)) > 1
+    )
+    _watch(thread.submit(_deploy, deployer, options), vital, server_folder, may_fail)
     server_folder.ready_note.touch()
-    names = ", ".join(config.model_names[0] for config in configs)
+    names = ", ".join(dict.fromkeys(config.model_names[0] for config in configs))
     print(f"Serving {names} at {listener.url}/v1", flush=True)
     if listener.enable_ssl_refresh:
         threading.Thread(target=_keep_fresh, args=(certificates,), daemon=True).start()
@@ -89,14 +97,17 @@ def _serve(
 
 
 def _watch(
-    work: Future[None], vital: dict[psutil.Process, str], server_folder: ServerFolder
+    work: Future[None],
+    vital: dict[psutil.Process, str],
+    server_folder: ServerFolder,
+    may_fail: tuple[str, ...] = (),
 ) -> None:
     while True:
         is_done = work.done()
         if server_folder.failure_note.exists():
             cause = server_folder.failure_note.read_text()
             server_folder.failure_note.unlink()
-            if not server_folder.ready_note.exists():
+            if not (server_folder.ready_note.exists() or cause.startswith(may_fail)):
                 raise StartupError(cause)
             log.error("A replica cannot start: %s", cause)
         for process, name in vital.items():

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 Part = str | int | tuple[str, str | int]
 Key = tuple[str, Part]
 SUM = "sum"
-# A key with the name of its model, or with None if it is of the whole app.
+# A key with the `label` of its model's config, or with None if it is of the whole app.
 ModelKey = tuple[str | None, Key]
 
 
@@ -94,7 +94,19 @@ METRICS = {
     "rayloom:request_errors": Metric("counter", "Requests answered with an error.", "status"),
     "rayloom:key_requests": Metric("counter", "Each key's requests.", "key,status"),
     "rayloom:key_tokens": Metric("counter", "Each key's prompt and output tokens.", "key,kind"),
+    "rayloom:version_share": Metric("gauge", "The percent of the traffic that is meant for it."),
 }
+# The metrics above add up a model's versions. These are the same again, for each version.
+OF_EACH_VERSION = {
+    f"rayloom:version_{name.partition(':')[2]}": name
+    for name in (
+        *("vllm:request_success", "rayloom:request_errors", "rayloom:replicas"),
+        *("vllm:num_requests_running", "vllm:prompt_tokens", "vllm:generation_tokens"),
+        *("vllm:time_to_first_token_seconds", "vllm:request_time_per_output_token_seconds"),
+        "vllm:e2e_request_latency_seconds",
+    )
+}
+METRICS |= {name: METRICS[summed] for name, summed in OF_EACH_VERSION.items()}
 # These are of the ingress and the pool, which all models share.
 OF_THE_WHOLE_APP = "rayloom:open_requests", "rayloom:pool_busy_seconds", "rayloom:dropped_tokens"
 # These tell what each team does, so only an admin key is shown them.

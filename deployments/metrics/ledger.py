@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,7 @@ from deployments import preload
 from deployments.log import log
 from deployments.metrics.catalogue import MetricsSnapshot, ModelKey
 from deployments.metrics.demand import Demand, total
+from deployments.metrics.handover import Handover, IngressState, OldReplica, Progress, Verdict
 from deployments.metrics.overview import Event, History, OpenRequestRow, Overview, Replica
 from deployments.metrics.shortfalls import Shortfalls
 from deployments.metrics.turns import Turns
@@ -46,6 +48,18 @@ class Loss(NamedTuple):
     detail: str
 
 
+class ShareOrder(NamedTuple):
+    """An admin's shares for the versions of a model. `api/shares.py` says when they hold."""
+
+    given_at: float
+    # The weights and the share of each version, in the config that it was given under.
+    config: dict[str, tuple[str, float | None]]
+    shares: dict[str, float]
+
+    def unless_older_than(self, other: "ShareOrder | None") -> "ShareOrder":
+        return other if other and other.given_at > self.given_at else self
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     # By the address of their source.
@@ -56,6 +70,8 @@ class Report:
     actor: Any = None
     demands: dict[str, Demand] = field(default_factory=dict)
     losses: list[Loss] = field(default_factory=list)
+    state: IngressState | None = None
+    share_orders: dict[str, ShareOrder] = field(default_factory=dict)
     usage: OwnUsage | None = None
     oldest_requests: list[OpenRequestRow] = field(default_factory=list)
 
@@ -73,6 +89,9 @@ class Answer(NamedTuple):
     troubles: dict[str, Trouble]
     has_ingress: bool
     usage: SharedUsage | None = None
+    share_orders: Mapping[str, ShareOrder] = {}
+    # Whether the ingress replica is to end, to make room for its successor.
+    must_end: bool = False
 
 
 class Abandonment:
@@ -126,6 +145,8 @@ class Ledger:
         self._members: dict[int, str] = {}
         self._starting: dict[str, int] = {}
         self._is_watched = asyncio.Event()
+        self._handover = Handover(time.monotonic())
+        self._share_orders: dict[str, ShareOrder] = {}
         self._abandonment = Abandonment()
         self._abandonment.put_off()
         self._watchers.add(asyncio.create_task(self._check_shortfalls_forever()))
@@ -147,7 +168,10 @@ class Ledger:
         totals = self._totals(now) if report.wants_totals else {}
         others = [one.usage for one in self._fresh_reports() if one is not report and one.usage]
         usage = self._usage.trade(report.usage, others) if report.usage else None
-        return Answer(totals, self._troubles(), bool(self._ingresses), usage)
+        must_end = report.address == self._handover.ingress_to_end
+        return Answer(
+            totals, self._troubles(), bool(self._ingresses), usage, self._share_orders, must_end
+        )
 
     async def overview(self) -> Overview:
         now, reports = time.monotonic(), self._fresh_reports()
@@ -194,6 +218,39 @@ class Ledger:
     async def note_placed(self, deployment: str) -> None:
         self._turns.placed.add(deployment)
 
+    async def trade_orders(self, orders: dict[str, ShareOrder]) -> dict[str, ShareOrder]:
+        """Waits a little for each ingress replica to report that it has these, or newer ones."""
+        self._keep_newest(orders)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FRESH_S):
+                while any(  # noqa: ASYNC110
+                    report.share_orders.get(name, (0,))[0] < order.given_at
+                    for report in self._fresh_reports()
+                    for name, order in orders.items()
+                    if report.state and report.state.is_serving
+                ):
+                    await asyncio.sleep(0.05)
+        return self._share_orders
+
+    def _keep_newest(self, orders: Mapping[str, ShareOrder]) -> None:
+        for name, order in orders.items():
+            self._share_orders[name] = order.unless_older_than(self._share_orders.get(name))
+
+    async def note_starting(self, deployment: str, replica: str) -> None:
+        self._handover.note_starting(time.monotonic(), deployment, replica)
+
+    async def note_started(self, deployment: str, code_version: str | None) -> None:
+        self._handover.note_started(deployment, code_version)
+
+    async def may_take_over(self, new: IngressState, progress: dict[str, Progress]) -> Verdict:
+        return self._handover.may_take_over(time.monotonic(), new, progress, self._states())
+
+    async def may_drain(self, old: OldReplica, progress: dict[str, Progress]) -> bool:
+        return self._handover.may_drain(time.monotonic(), old, progress, self._states())
+
+    def _states(self) -> dict[int, IngressState]:
+        return {address: one.state for address, (_, one) in self._ingresses.items() if one.state}
+
     async def note_failed_start(self, deployment: str, cause: str) -> None:
         """The replica has logged it."""
         self._failures[deployment] = Trouble(cause, time.monotonic())
@@ -228,6 +285,7 @@ class Ledger:
         for deployment, demand in report.demands.items():
             self._model_of[deployment] = demand.model
             self._has_reported[deployment].set()
+        self._keep_newest(report.share_orders)
         for loss in report.losses:
             self._note_loss(loss)
         self._follow_members(report)

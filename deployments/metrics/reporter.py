@@ -11,7 +11,8 @@ from ray.exceptions import RayError
 
 from deployments.metrics.catalogue import MetricsSnapshot, MetricValues, ModelKey
 from deployments.metrics.demand import Demand
-from deployments.metrics.ledger import Answer, Loss, Report, find_ledger
+from deployments.metrics.handover import IngressState
+from deployments.metrics.ledger import Answer, Loss, Report, ShareOrder, find_ledger
 from deployments.metrics.overview import OpenRequestRow, Overview
 from deployments.metrics.usage import OwnUsage
 
@@ -27,6 +28,8 @@ class Reporter:
         self.usage_source: Callable[[], OwnUsage | None] = lambda: None
         self.requests_source: Callable[[], list[OpenRequestRow]] = list
         self.listeners: list[Callable[[Answer], None]] = []
+        self.state_source: Callable[[], IngressState | None] = lambda: None
+        self.share_orders: dict[str, ShareOrder] = {}
         # Each model's values have the address that the ledger knows it by.
         self._metrics_by_model: dict[str | None, tuple[int, MetricValues]] = {
             None: (self.address, MetricValues())
@@ -70,6 +73,9 @@ class Reporter:
             self._overview_asked_at = now
         return await asyncio.shield(self._overview)
 
+    async def trade_orders(self, orders: dict[str, ShareOrder]) -> dict[str, ShareOrder] | None:
+        return await self._call("trade_orders", orders)
+
     async def close(self) -> None:
         self._task.cancel()
         if self._ledger is not None:
@@ -85,6 +91,8 @@ class Reporter:
                 actor=self._actor,
                 demands=demands,
                 losses=self._losses.copy(),
+                state=self.state_source(),
+                share_orders=self.share_orders,
                 usage=self.usage_source(),
                 oldest_requests=self.requests_source(),
             )

@@ -69,7 +69,7 @@ class Dispatcher:
     ) -> None:
         self.config = config
         self._reporter = reporter
-        self._metrics = reporter.metrics_of(config.model_names[0])
+        self._metrics = reporter.metrics_of(config.label)
         engines, pool, prefills = deployments
         self._engines = ReplicaSet(engines, directory, self, None if pool else self._take_vectors)
         self._pool = pool and ReplicaSet(pool, directory, self, self._take_deltas)
@@ -92,6 +92,8 @@ class Dispatcher:
         self._last_ready_at = time.monotonic()
         # The smallest of the engines' caches, when they were last ready. None until then.
         self.capacity: EngineCapacity | None = None
+        # Whether an engine has failed to start since one was last ready.
+        self.has_failed = False
         # A random start keeps the ids of different ingress replicas apart.
         self._next_id = new_address()
         self._timekeeper = asyncio.create_task(self._expire_forever())
@@ -115,6 +117,29 @@ class Dispatcher:
     @property
     def has_choice(self) -> bool:
         return self._engines.count > 1 or self._prefills is not None
+
+    @property
+    def actors(self) -> dict[str, list[int]]:
+        """The addresses of those that take work, by their deployment."""
+        sets = filter(None, (self._engines, self._pool, self._prefills))
+        return {one.name: [replica.address for replica in one.accepting()] for one in sets}
+
+    @property
+    def needs(self) -> list[str]:
+        """The deployments that it cannot answer without. Engines that may sleep are not."""
+        sets = (self._pool, self._engines if self.config.engine_replicas else None)
+        return [one.name for one in sets if one]
+
+    def wake(self) -> None:
+        """A request has gone to another version, and counts as demand for this one too."""
+        self._ended += 1
+        if self._reporter.is_idle:
+            self._reporter.report_now()
+
+    @property
+    def trouble(self) -> str:
+        """A sentence on why it has no engine."""
+        return self._waiters.unavailable().cause
 
     async def wait_until_ready(self) -> None:
         """If the model has no engine, this wakes one."""
@@ -187,11 +212,11 @@ class Dispatcher:
                 self._strand(request, "postprocess", "Its postprocess actor was lost.")
 
     def on_report(self, replica: ReplicaLink, report: ActorStatus) -> None:
-        model = None if self._pool and replica in self._pool else self.config.model_names[0]
+        model = None if self._pool and replica in self._pool else self.config.label
         self._reporter.relay(replica.address, report.snapshot, model)
         if not self.ready:
             return
-        self._last_ready_at = time.monotonic()
+        self._last_ready_at, self.has_failed = time.monotonic(), False
         if capacities := [
             engine.capacity for engine in self._engines.accepting() if engine.capacity
         ]:
@@ -217,7 +242,7 @@ class Dispatcher:
         )
 
     def _demands(self) -> dict[str, Demand]:
-        config, model, now = self.config, self.config.model_names[0], time.monotonic()
+        config, model, now = self.config, self.config.label, time.monotonic()
         # A report that is sent early would make a high rate of a single request.
         seconds = max(now - self._reported_at, 1)
         waiting = self._line.backlog.sequences + len(self._waiters)
@@ -248,7 +273,9 @@ class Dispatcher:
 
     def _hear_of_trouble(self, answer: Answer) -> None:
         is_waking = not (self.config.engine_replicas or self._engines.accepting())
-        self._waiters.hear(answer.troubles.get(self._engines.name), is_waking)
+        trouble = answer.troubles.get(self._engines.name)
+        self.has_failed |= bool(trouble and trouble.failed_at and not self.ready)
+        self._waiters.hear(trouble, is_waking)
 
     def _note_output(self, request: InFlightRequest[Any]) -> None:
         if not request.has_started:

@@ -26,5 +26,5 @@ class RetriesExhausted(Failure):
 
 class Unavailable(Failure):
     def __init__(self, cause: str | None = None) -> None:
-        advice = cause or "Try again shortly."
-        super().__init__(f"No engine or postprocess replica became ready. {advice}")
+        self.cause = cause or "Try again shortly."
+        super().__init__(f"No engine or postprocess replica became ready. {self.cause}")

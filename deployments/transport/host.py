@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments import preload
 from deployments.liveness import LONGEST_SILENCE_S, ThreadWatch
+from deployments.redeploy import wait_for_successor
 from deployments.transport.endpoint import (
     NAMESPACE,
     PEER_TIMEOUT_S,
@@ -28,12 +29,12 @@ _LOOK_PERIOD_S = 2.0
 
 class ActorHost:
     _actor: Any = None
-    _thread_id = 0
+    _address = _thread_id = 0
     # The actor is forked from this template.
     _template = "ray"
 
     async def _launch(self, actor_class: type, *args: object) -> None:
-        address = new_address()
+        self._address = address = new_address()
         node = ray.get_runtime_context().get_node_id()
         # The replica reserves the resources, so Serve's usual options size the pair.
         remote_class: Any = ray.remote(actor_class)
@@ -72,6 +73,7 @@ class ActorHost:
 
     async def __del__(self) -> None:
         if self._thread_id:
+            await wait_for_successor(self._address, self.check_health)
             # It makes many short calls, since a frozen actor would never end a long one.
             with contextlib.suppress(RayError, TimeoutError):
                 while not await self._answer_to(self._actor.drain.remote()):  # noqa: ASYNC110

@@ -24,9 +24,8 @@ def routes_of(kv_blocks=1000, **settings):
     )
     capacity = EngineCapacity(16 * kv_blocks, 1024, kv_blocks) if kv_blocks else None
     setup = ModelSetup(config=config, card=card, encoder=None)
-    return Api(
-        [ServedModel(setup, SimpleNamespace(capacity=capacity, config=config))], Mock(), Mock()
-    )
+    dispatcher = SimpleNamespace(capacity=capacity, config=config, ready=bool(capacity))
+    return Api([ServedModel(setup, dispatcher)], Mock(), Mock())
 
 
 def call(routes, path, method="GET", key=None):

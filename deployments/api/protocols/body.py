@@ -62,6 +62,11 @@ class AdapterChange:
     replaces: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class ShareChange:
+    shares: dict[str, float]
+
+
 class Body(Fields):
     unsupported: ClassVar[Unsupported] = UNSUPPORTED
 
@@ -81,7 +86,7 @@ class Body(Fields):
             message = f"{path:.100}: {problem['msg']:.400}"
             raise RequestError(message, str(problem["loc"][0]), breaks_schema=True) from None
 
-    def request(self) -> Request | AdapterChange:
+    def request(self) -> Request | AdapterChange | ShareChange:
         """Also checks the fields against each other."""
         raise NotImplementedError
 

@@ -1,15 +1,22 @@
 """The work of making something of a request body, and its result, as plain data."""
 
+import hashlib
 import pickle
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import orjson
 
 from deployments.api.errors import unknown_model
-from deployments.api.protocols.body import AdapterChange, Body, parse_object
+from deployments.api.protocols.body import AdapterChange, Body, ShareChange, parse_object
+from deployments.api.reading.versions import (
+    VERSION_HEADER,
+    VersionStatus,
+    choose_version,
+    conversation_of,
+)
 from deployments.api.replies.reply import Reply, ReplyContext
 from deployments.api.routes import ROUTES
 from deployments.config import Config
@@ -30,7 +37,11 @@ from preprocess.requests import (
     TokenizeRequest,
 )
 
-_Request = Request | AdapterChange
+_Request = Request | AdapterChange | ShareChange
+
+
+def fingerprint(*identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +54,11 @@ class ModelSetup:
     family: VisionFamily | None = None
     # Readers try grammars on the same token bytes as the engines. An embedding model has none.
     packed_tokens: bytes = b""
+
+    @cached_property
+    def version(self) -> str:
+        """Without a `model_version`, the weights themselves name it."""
+        return self.config.model_version or fingerprint(self.card.model_id)
 
     def context(self, capacity: EngineCapacity | None) -> int:
         """The model's own, unless none was configured and a KV cache is known to hold less."""
@@ -66,6 +82,7 @@ class ModelStatus(NamedTuple):
     adapters: Collection[str] = ()
     # Whether that key may not use the model itself.
     is_barred: bool = False
+    version: VersionStatus = VersionStatus()
 
 
 class ReadTask(NamedTuple):
@@ -77,6 +94,8 @@ class ReadTask(NamedTuple):
     # Whether it goes on with a `PausedRequest`, whose state then stands in place of the body.
     resumes: bool = False
     image_sizes: ImageSizes = ()
+    # The only version that may answer.
+    version: str | None = None
 
 
 class PreparedJob(NamedTuple):
@@ -87,8 +106,8 @@ class PreparedJob(NamedTuple):
 class PausedRequest(NamedTuple):
     """A request that waits for the sizes of its images or, if it has no URLs, for an engine."""
 
-    # Its parsed body and request. They stay pickled, since unpickling many small objects would
-    # stall the ingress's event loop.
+    # Its body, request and conversation. They stay pickled, since unpickling many small objects
+    # would stall the ingress's event loop.
     state: bytes
     urls: list[str]
     optional: frozenset[int] = frozenset()
@@ -96,7 +115,7 @@ class PausedRequest(NamedTuple):
 
 
 # Bytes are the whole answer, of a route that needs no engine.
-Outcome = PreparedJob | AdapterChange | PausedRequest | bytes
+Outcome = PreparedJob | AdapterChange | ShareChange | PausedRequest | bytes
 
 
 class ReadResult(NamedTuple):
@@ -107,6 +126,8 @@ class ReadResult(NamedTuple):
     adapter: str | None = None
     # The types of its tools that cannot be called here.
     left_out_tools: tuple[str, ...] = ()
+    # The place of the version that the shares give it, if that one has no engine.
+    passed_over: int | None = None
 
 
 class ReadTaskRunner:
@@ -117,9 +138,11 @@ class ReadTaskRunner:
     ) -> None:
         """`before_slow_work` is as `JobBuilder` takes it."""
         self._models = models
-        self._by_name = {
-            name: number for number, one in enumerate(models) for name in one.config.model_names
-        }
+        self._by_name: dict[str, list[int]] = {}
+        for number, one in enumerate(models):
+            for name in one.config.model_names:
+                self._by_name.setdefault(name, []).append(number)
+        self._has_versions = any(len(numbers) > 1 for numbers in self._by_name.values())
         self._builders = [
             JobBuilder(one.config, one.card, one.encoder, one.family, before_slow_work)
             for one in models
@@ -128,30 +151,35 @@ class ReadTaskRunner:
     def run(self, task: ReadTask) -> ReadResult:
         number = None
         try:
-            body, request = pickle.loads(task.body) if task.resumes else self._parse(task)
-            number = self._choose_model(body.model, request, task.statuses)
+            parsed = pickle.loads(task.body) if task.resumes else self._parse(task)
+            body, request, conversation = parsed
+            candidates = self._choose_model(body.model, request, task.statuses)
+            number, by_shares = self._choose_version(candidates, conversation, task)
             adapter = body.model if body.model and body.model not in self._by_name else None
-            outcome = self._make(number, adapter, task, body, request)
+            outcome = self._make(number, adapter, task, *parsed)
             chat = request.chat if isinstance(request, GenerationRequest) else None
-            return ReadResult(number, outcome, adapter, chat.left_out_tools if chat else ())
+            passed_over = by_shares if by_shares != number else None
+            tools = chat.left_out_tools if chat else ()
+            return ReadResult(number, outcome, adapter, tools, passed_over)
         except RecursionError:
             # `max_json_depth` does not see into strings, and some fields have JSON in those.
             raise RequestError("The request has JSON in a string that nests too deeply.") from None
         except RequestError as error:
-            error.model = None if number is None else self._models[number].card.name
+            error.model = None if number is None else self._models[number].config.label
             raise
 
-    def _parse(self, task: ReadTask) -> tuple[Body, _Request]:
+    def _parse(self, task: ReadTask) -> tuple[Body, _Request, bytes]:
         fields = parse_object(task.body, self._models[0].config.max_json_depth)
-        return (body := ROUTES[task.path].parse(fields)), body.request()
+        request = (body := ROUTES[task.path].parse(fields)).request()
+        return body, request, conversation_of(fields, request) if self._has_versions else b""
 
     def _choose_model(
         self, name: str | None, request: _Request, statuses: Sequence[ModelStatus]
-    ) -> int:
-        """A request that names no model gets the first that can answer it."""
+    ) -> list[int]:
+        """Those that can answer it. A request that names no model gets the first of them."""
         candidates = [number for number, status in enumerate(statuses) if not status.is_barred]
         if name in self._by_name:
-            candidates = [number for number in candidates if number == self._by_name[name]]
+            candidates = [number for number in candidates if number in self._by_name[name]]
         elif name:
             candidates = [number for number, one in enumerate(statuses) if name in one.adapters]
         if not candidates:
@@ -159,30 +187,56 @@ class ReadTaskRunner:
         if isinstance(request, AdapterChange):
             return self._choose_to_change(candidates, request)
         if not isinstance(request, GenerationRequest | EmbeddingRequest):
-            return candidates[0]
+            return candidates
         wants_vectors = isinstance(request, EmbeddingRequest)
-        for number in candidates:
-            if wants_vectors == (self._models[number].card.embedding is not None):
-                return number
+        if able := [
+            one for one in candidates if wants_vectors == bool(self._models[one].card.embedding)
+        ]:
+            return able
         served = self._models[candidates[0]].card.name
         if wants_vectors:
             raise invalid("model", f"`{served}` generates text, and gives no embeddings")
         raise invalid("model", f"`{served}` gives embeddings, and generates no text")
 
-    def _choose_to_change(self, candidates: Sequence[int], change: AdapterChange) -> int:
-        for number in candidates:
-            if self._models[number].config.allow_runtime_lora_updating:
-                if change.name in self._by_name:
-                    raise invalid("lora_name", "is the name of a model")
-                return number
-        raise RequestError(
-            "This route is off, as allow_runtime_lora_updating is not set.", status=404
-        )
+    def _choose_to_change(self, candidates: Sequence[int], change: AdapterChange) -> list[int]:
+        able = [one for one in candidates if self._models[one].config.allow_runtime_lora_updating]
+        if not able:
+            raise RequestError(
+                "This route is off, as allow_runtime_lora_updating is not set.", status=404
+            )
+        if change.name in self._by_name:
+            raise invalid("lora_name", "is the name of a model")
+        return able
+
+    def _choose_version(
+        self, candidates: list[int], conversation: bytes, task: ReadTask
+    ) -> tuple[int, int]:
+        """Of the first candidate's versions: the one to answer, and the one by the shares."""
+        if len(candidates) == 1 and not task.version:
+            return candidates[0], candidates[0]
+        name = self._models[candidates[0]].card.name
+        places = {
+            self._models[one].version: one for one in candidates if one in self._by_name[name]
+        }
+        if not task.version:
+            statuses = {version: task.statuses[one].version for version, one in places.items()}
+            chosen, by_shares = choose_version(conversation, statuses)
+            return places[chosen], places[by_shares]
+        if task.version not in places:
+            problem = f"`{name}` has no version {task.version!r:.70} that can answer this"
+            raise RequestError(f"{VERSION_HEADER}: {problem}; there are {', '.join(places)}.")
+        return places[task.version], places[task.version]
 
     def _make(
-        self, number: int, adapter: str | None, task: ReadTask, body: Body, request: _Request
+        self,
+        number: int,
+        adapter: str | None,
+        task: ReadTask,
+        body: Body,
+        request: _Request,
+        conversation: bytes,
     ) -> Outcome:
-        if isinstance(request, AdapterChange):
+        if isinstance(request, AdapterChange | ShareChange):
             return request
         model, builder, status = self._models[number], self._builders[number], task.statuses[number]
         context = ReplyContext(
@@ -190,7 +244,11 @@ class ReadTaskRunner:
             adapter or model.card.name,
             model.config.max_reply_bytes,
             model.config.enable_prompt_tokens_details,
+            model.version,
         )
+        # While none is ready, the request goes to whichever version is ready first.
+        has_choice = not task.version and len(self._by_name[model.card.name]) > 1
+        is_undecided = has_choice and not status.version.is_ready
         made: object
         if isinstance(request, TokenizeRequest):
             made = builder.tokenize(request, model.context(status.capacity), task.image_sizes)
@@ -199,15 +257,17 @@ class ReadTaskRunner:
         elif status.is_full:
             # Nothing is tokenized, so that an overloaded model takes little from the others.
             raise QueueFull
-        elif isinstance(request, EmbeddingRequest):
+        elif isinstance(request, EmbeddingRequest) and not is_undecided:
             made = builder.embedding(request)
-        elif status.capacity is None:
+        elif status.capacity is None or is_undecided:
             is_streamed = bool(getattr(body, "stream", False))
-            return PausedRequest(_pickled(body, request), [], is_streamed=is_streamed)
+            return PausedRequest(_pickled(body, request, conversation), [], is_streamed=is_streamed)
         else:
+            assert isinstance(request, GenerationRequest)
             made = builder.generation(request, model.limits(status.capacity), task.image_sizes)
         if isinstance(made, AwaitingImages):
-            return PausedRequest(_pickled(body, made.request), made.urls, made.optional)
+            state = _pickled(body, made.request, conversation)
+            return PausedRequest(state, made.urls, made.optional)
         if isinstance(reply := body.reply(context, made), dict):
             return orjson.dumps(reply)
         assert isinstance(made, Job | EmbeddingJob)
@@ -219,9 +279,9 @@ class ReadTaskRunner:
         return PreparedJob(made, reply)
 
 
-def _pickled(body: Body, request: Request) -> bytes:
+def _pickled(body: Body, request: Request, conversation: bytes) -> bytes:
     body.drop_chat()
-    return pickle.dumps((body, request), pickle.HIGHEST_PROTOCOL)
+    return pickle.dumps((body, request, conversation), pickle.HIGHEST_PROTOCOL)
 
 
 def _sure_output(request: _Request, job: Job | EmbeddingJob) -> int:

@@ -22,6 +22,7 @@ class ReplyContext(NamedTuple):
     model: str
     max_bytes: int
     has_prompt_tokens_details: bool
+    version: str
 
 
 @dataclass(frozen=True, slots=True)

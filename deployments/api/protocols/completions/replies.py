@@ -143,6 +143,7 @@ class CompletionReply(Reply):
             "object": self.chunk_object if options.stream else self.whole_object,
             "created": int(time.time()),
             "model": context.model,
+            "system_fingerprint": context.version,
         }
         self._tokens_by_choice: dict[int, int] = {}
         self._reports: dict[int, PromptReport] = {}

@@ -39,6 +39,7 @@ class _Envelope(BaseModel):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     usage: Usage
 
 
