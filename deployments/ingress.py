@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -90,7 +91,7 @@ class Ingress:
             models = list(map(ServedModel, self._setups, self._dispatchers))
             self._api = Api(models, self._readers, self._reporter)
             self._key_follower = asyncio.create_task(self._api.keys.follow_file())
-            self._is_serving = False
+            self._serving_since = 0.0
             self._ending: asyncio.Task[None] | None = None
             self._reporter.demand_sources.append(self._demand)
             self._reporter.state_source = self._state
@@ -106,7 +107,7 @@ class Ingress:
                 async with asyncio.timeout(_CONNECT_S):
                     while not all(one.can_answer for one in self._dispatchers):  # noqa: ASYNC110
                         await asyncio.sleep(0.02)
-            self._is_serving = True
+            self._serving_since = time.time()
             self._reporter.metrics_of(None).set("rayloom:replicas", 1, "Ingress")
             self._reporter.report_now()
 
@@ -141,7 +142,7 @@ class Ingress:
             needs.setdefault(one.config.model_names[0], []).append(one.needs)
         return IngressState(
             serve.get_replica_context().code_version,
-            self._is_serving,
+            self._serving_since,
             self._config.room_timeout_s or 0,
             {name: found for one in self._dispatchers for name, found in one.actors.items()},
             list(needs.values()),

@@ -45,7 +45,8 @@ async def wait_to_take_over(state: Callable[[], IngressState]) -> None:
     """A new ingress replica calls this. It raises if the old ones must go on serving."""
 
     async def is_settled() -> bool:
-        if not (progress := await _progress()).get("Ingress", Progress()).running:
+        progress = await _progress()
+        if progress is None or (progress and not progress["Ingress"].running):
             return True
         if (verdict := await _ask("may_take_over", state(), progress)) == "give up":
             failed = ", ".join(name for name, one in progress.items() if one.has_failed)
@@ -66,7 +67,7 @@ async def wait_for_successor(address: int, check_health: Callable[[], Awaitable[
         except (RayError, TimeoutError):
             return True
         progress = await _progress()
-        return not progress or await _ask("may_drain", old, progress)
+        return progress is None or await _ask("may_drain", old, progress)
 
     await _until(is_settled)
 
@@ -84,12 +85,12 @@ async def _until(is_settled: Callable[[], Awaitable[bool]]) -> None:
     log.warning("Serve's controller or the ledger does not answer, so this replica waits no more.")
 
 
-async def _progress() -> dict[str, Progress]:
-    """Empty if no deploy is under way or has failed."""
+async def _progress() -> dict[str, Progress] | None:
+    """None unless a deploy is under way or has failed. Empty while its app has not been built."""
     status = await asyncio.wait_for(asyncio.to_thread(serve.status), _CALL_TIMEOUT_S)
     app = status.applications.get(serve.get_replica_context().app_name)
     if app is None or app.status in ("RUNNING", "DELETING"):
-        return {}
+        return None
     progress = {}
     for name, one in app.deployments.items():
         states: dict[Any, int] = one.replica_states

@@ -6,7 +6,7 @@ here whether it may take the traffic, and a replica that is to stop asks whether
 then the old ones serve as before. This knows nothing of Ray.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from deployments.log import log
@@ -34,8 +34,8 @@ class IngressState(NamedTuple):
 
     # The replicas of one deploy have the same.
     code_version: str | None
-    # Whether it takes traffic. A new one does not until it has been told to take over.
-    is_serving: bool
+    # The time of day since when it takes traffic. 0 until it has been told to take over.
+    serving_since: float
     room_timeout_s: float
     # The addresses of the actors that it works with, by their deployment.
     actors: Mapping[str, Collection[int]]
@@ -82,9 +82,11 @@ class Handover:
         progress: Mapping[str, Progress],
         ingresses: Mapping[int, IngressState],
     ) -> Verdict:
-        serving = [one for one in ingresses.values() if one.is_serving]
+        serving = [one for one in ingresses.values() if one.serving_since]
         if any(one.code_version == new.code_version for one in serving):
             return "take over"
+        if not progress:  # Serve says nothing of any deployment while it builds the next app.
+            return "wait" if serving else "take over"
         self._look_for_room(now, progress, [*ingresses.values(), new])
         failed = {name for name, one in progress.items() if one.has_failed}
         if any(all(failed.intersection(version) for version in model) for model in new.needs):
@@ -110,7 +112,7 @@ class Handover:
         ingresses: Mapping[int, IngressState],
     ) -> bool:
         """`progress` lacks a deployment that the new config does not have."""
-        if now - self._began_at < _FRESH_S:
+        if now - self._began_at < _FRESH_S or not progress:
             return False
         self._look_for_room(now, progress, list(ingresses.values()))
         deployment, address = old.deployment, old.address
@@ -123,7 +125,7 @@ class Handover:
             return False
         latest, spare = self._successors.get(deployment, (None, 0))
         # A new ingress replica uses it only if the weights stay, and then one successor is enough.
-        if spare and latest != old.code_version and not all(one.is_serving for one in users):
+        if spare and latest != old.code_version and not all(one.serving_since for one in users):
             self._successors[deployment] = latest, spare - 1
         elif users and not self._cramped and (is_switching or own.starting or own.has_failed):
             return False
@@ -136,7 +138,7 @@ class Handover:
         if now - self._asked_at > 2 * _FRESH_S:  # The last redeploy is over.
             self._unplaced_since, self._has_been_cramped = {}, False
         self._asked_at = now
-        awaited = {name for one in ingresses if not one.is_serving for name in _lacks_of(one)}
+        awaited = {name for one in ingresses if not one.serving_since for name in _lacks_of(one)}
         self._unplaced_since = {
             name: self._unplaced_since.get(name, now)
             for name, one in progress.items()
@@ -165,6 +167,17 @@ class Handover:
     def _count_placed(self, now: float, deployment: str = "Ingress") -> int:
         placed = self._placed.items()
         return sum(name == deployment and now - at < _FRESH_S for (name, _), at in placed)
+
+
+def replaced_for(old: IngressState, ingresses: Iterable[IngressState]) -> set[str]:
+    """The deployments that will have no more replicas with the weights that this one knows."""
+    return {
+        name
+        for new in ingresses
+        if new.code_version != old.code_version and new.serving_since > old.serving_since > 0
+        for name, addresses in old.actors.items()
+        if not addresses and new.actors.get(name, True)
+    }
 
 
 def _lacks_of(ingress: IngressState) -> set[str]:

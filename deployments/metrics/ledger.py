@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -20,7 +20,14 @@ from deployments import preload
 from deployments.log import log
 from deployments.metrics.catalogue import MetricsSnapshot, ModelKey
 from deployments.metrics.demand import Demand, total
-from deployments.metrics.handover import Handover, IngressState, OldReplica, Progress, Verdict
+from deployments.metrics.handover import (
+    Handover,
+    IngressState,
+    OldReplica,
+    Progress,
+    Verdict,
+    replaced_for,
+)
 from deployments.metrics.overview import Event, History, OpenRequestRow, Overview, Replica
 from deployments.metrics.shortfalls import Shortfalls
 from deployments.metrics.turns import Turns
@@ -92,6 +99,8 @@ class Answer(NamedTuple):
     share_orders: Mapping[str, ShareOrder] = {}
     # Whether the ingress replica is to end, to make room for its successor.
     must_end: bool = False
+    # The deployments that it waits for in vain, as a redeploy has given them other weights.
+    replaced: Collection[str] = ()
 
 
 class Abandonment:
@@ -168,9 +177,16 @@ class Ledger:
         totals = self._totals(now) if report.wants_totals else {}
         others = [one.usage for one in self._fresh_reports() if one is not report and one.usage]
         usage = self._usage.trade(report.usage, others) if report.usage else None
+        replaced = replaced_for(report.state, self._states().values()) if report.state else ()
         must_end = report.address == self._handover.ingress_to_end
         return Answer(
-            totals, self._troubles(), bool(self._ingresses), usage, self._share_orders, must_end
+            totals,
+            self._troubles(),
+            bool(self._ingresses),
+            usage,
+            self._share_orders,
+            must_end,
+            replaced,
         )
 
     async def overview(self) -> Overview:
@@ -227,7 +243,7 @@ class Ledger:
                     report.share_orders.get(name, (0,))[0] < order.given_at
                     for report in self._fresh_reports()
                     for name, order in orders.items()
-                    if report.state and report.state.is_serving
+                    if report.state and report.state.serving_since
                 ):
                     await asyncio.sleep(0.05)
         return self._share_orders

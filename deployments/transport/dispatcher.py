@@ -29,6 +29,7 @@ from deployments.transport.failures import (
     QueueFull,
     RetriesExhausted,
     Stuck,
+    Unavailable,
 )
 from deployments.transport.generation import InFlightGeneration
 from deployments.transport.in_flight import Assignment, InFlightRequest
@@ -44,6 +45,7 @@ _NOT_FINITE = (
     "The model's output for this input is not finite. Its weights may be damaged, or they overflow "
     "in this dtype."
 )
+_REPLACED = "A redeploy has replaced this version of the model. Send the request again."
 
 # A request that is sent again gets the adapter's new files, so clients may retry that one.
 _FAILURES: dict[FinishReason | None, type[Failure]] = {
@@ -276,6 +278,12 @@ class Dispatcher:
         trouble = answer.troubles.get(self._engines.name)
         self.has_failed |= bool(trouble and trouble.failed_at and not self.ready)
         self._waiters.hear(trouble, is_waking)
+        needed = {one.name for one in (self._engines, self._pool) if one and not one.accepting()}
+        if needed.intersection(answer.replaced):
+            self.has_failed = True
+            self._waiters.refuse(_REPLACED)
+            for request in (*self._stranded, *self._line):
+                self._fail(request, Unavailable(_REPLACED))
 
     def _note_output(self, request: InFlightRequest[Any]) -> None:
         if not request.has_started:

@@ -33,9 +33,12 @@ class Waiters:
         """Where an engine has died, they wait out a failed start, since Serve tries again."""
         before, self._trouble = self._trouble, trouble
         if is_waking and trouble and trouble.failed_at and trouble != before:
-            for future in self._futures:
-                if not future.done():
-                    future.set_exception(self.unavailable())
+            self.refuse(self.unavailable().cause)
+
+    def refuse(self, cause: str) -> None:
+        for future in self._futures:
+            if not future.done():
+                future.set_exception(Unavailable(cause))
 
     def unavailable(self) -> Unavailable:
         if (trouble := self._trouble) and trouble.failed_at:

@@ -2,15 +2,15 @@
 
 import pytest
 
-from deployments.metrics.handover import Handover, IngressState, OldReplica, Progress
+from deployments.metrics.handover import Handover, IngressState, OldReplica, Progress, replaced_for
 
 PATIENCE_S = 30
 REPLACING = Progress(starting=1, stopping=1, is_updating=True)
 FAILED = Progress(stopping=1, has_failed=True)
 
 
-def ingress(code_version, is_serving, needs=((("Engine",),),), **actors):
-    return IngressState(code_version, is_serving, PATIENCE_S, actors, needs)
+def ingress(code_version, serving_since, needs=((("Engine",),),), **actors):
+    return IngressState(code_version, serving_since, PATIENCE_S, actors, needs)
 
 
 class Redeploy:
@@ -19,8 +19,8 @@ class Redeploy:
     def __init__(self, *engines):
         self.handover, self.now = Handover(0), 100
         self.ingresses = {
-            "old": ingress("a", True, Engine=engines),
-            "new": ingress("b", False, Engine=()),
+            "old": ingress("a", 1, Engine=engines),
+            "new": ingress("b", 0, Engine=()),
         }
         self.progress = {"Ingress": Progress(1, 1, is_updating=True), "Engine": REPLACING}
         self.placed = {"Ingress", "Engine"}
@@ -44,7 +44,7 @@ class Redeploy:
         self.ingresses[name] = self.ingresses[name]._replace(actors={"Engine": engines})
 
     def switch(self):
-        self.ingresses["new"] = self.ingresses["new"]._replace(is_serving=True)
+        self.ingresses["new"] = self.ingresses["new"]._replace(serving_since=2)
         self.progress["Ingress"] = Progress(running=1, stopping=1, is_updating=True)
 
     def end_old_ingress(self):
@@ -82,11 +82,13 @@ def test_after_a_failure_the_old_engines_stay():
     redeploy.progress["Ingress"], redeploy.placed = Progress(running=1, has_failed=True), set()
     del redeploy.ingresses["new"]
     assert redeploy.after(10 * PATIENCE_S, 1)[1] == set()
+    redeploy.progress = {}
+    assert redeploy.after(30, 1)[1] == set(), "nor do they go while the next app is being built"
 
 
 def test_a_failed_version_holds_nothing_up_while_another_has_started():
     redeploy = Redeploy(1)
-    redeploy.ingresses["new"] = ingress("b", False, [[["v1"], ["v2"]]], v1=[2])
+    redeploy.ingresses["new"] = ingress("b", 0, [[["v1"], ["v2"]]], v1=[2])
     redeploy.progress = {"Ingress": Progress(1, 1), "v1": Progress(running=1), "v2": FAILED}
     assert redeploy.after(1, 1) == ("take over", set())
 
@@ -126,6 +128,14 @@ def test_an_old_ingress_ends_only_to_make_room_for_its_successor(is_updating):
     del redeploy.ingresses["new"]
     redeploy.after(PATIENCE_S + 2, 1)
     assert redeploy.handover.ingress_to_end == ("old" if is_updating else None)
+
+
+def test_an_old_ingress_hears_which_engines_will_not_come_back():
+    old = ingress("a", 1, lost=(), removed=(), starting=(), kept=[1])
+    new = ingress("b", 2, lost=[2], starting=(), kept=[3], added=())
+    assert replaced_for(old, [old, new]) == {"lost", "removed"}
+    assert replaced_for(new, [old, new]) == set()
+    assert replaced_for(old, [old, new._replace(serving_since=0)]) == set()
 
 
 def test_a_new_ledger_decides_nothing_before_it_has_heard_from_the_ingress():

@@ -219,6 +219,21 @@ def test_a_version_without_an_engine_takes_no_traffic_and_gives_none_away(pipeli
     asyncio.run(scenario())
 
 
+def test_requests_do_not_wait_for_weights_that_a_redeploy_has_taken_away(pipelines):
+    async def scenario():
+        async with serving(pipelines[:1]) as app:
+            [actors], running = app.actors, app.start("/v1/completions", BODY)
+            await settle()
+            await actors.kill_engine()
+            waiting = app.start("/v1/completions", BODY)
+            await settle()
+            actors.dispatcher._hear_of_trouble(Answer({}, {}, True, replaced={"Engine"}))
+            for answer in await asyncio.gather(running, waiting):
+                assert (answer.status, b"Send the request again" in answer.body) == (503, True)
+
+    asyncio.run(scenario())
+
+
 def test_embeddings_have_versions_too(tmp_path):
     folder = save_embedder(tmp_path)
 
@@ -263,7 +278,7 @@ class Ingress:
 
         self.reporter._call = ask
         self.reporter.demand_sources.append(lambda: {"Ingress": Demand()})
-        self.reporter.state_source = lambda: IngressState("", True, 0, {}, [])
+        self.reporter.state_source = lambda: IngressState("", 1, 0, {}, [])
         self.models = []
         for config in versions({}, {"traffic_share": share}):
             card = SimpleNamespace(name="chat", model_id="m", adapter_shapes={}, adapters={})
