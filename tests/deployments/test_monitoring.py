@@ -28,9 +28,9 @@ QUERIES = [
 
 @pytest.fixture(scope="module")
 def labels_by_series():
-    totals = {("m", (name, metric.label)): 1 for name, metric in METRICS.items() if metric.label}
+    totals = {("m@1", (name, metric.label)): 1 for name, metric in METRICS.items() if metric.label}
     found = defaultdict(set, up={"job"})  # Prometheus's own
-    for family in text_string_to_metric_families(render(totals, ["m"]).decode()):
+    for family in text_string_to_metric_families(render(totals, ["m"], {"m@1": 100}).decode()):
         for sample in family.samples:
             found[sample.name] |= sample.labels.keys()
     return dict(found)
