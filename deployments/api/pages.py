@@ -100,7 +100,8 @@ class Pages:
     async def status(self, http: Request) -> Response:
         if (overview := await self._reporter.overview()) is None:
             raise RequestError("The ledger, which keeps the figures, does not answer.", status=503)
-        answer = json_response(status_for(http.state.key, overview, self._models))
+        status = status_for(http.state.key, overview, self._models)
+        answer = json_response(status | {"is_stopping": self._open_requests.stopping})
         answer.headers["Cache-Control"] = "no-store"
         return answer
 

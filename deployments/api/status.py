@@ -34,7 +34,7 @@ def oldest_requests(exchanges: Iterable[Exchange]) -> list[OpenRequestRow]:
                 id=exchange.id,
                 client_id=exchange.client_id,
                 key=exchange.key.name,
-                model=exchange.served_name,
+                model=exchange.model.config.label if exchange.model else None,
                 phase=_phase(exchange),
                 age_s=now - exchange.arrived_at,
                 prompt_tokens=in_flight.prompt_tokens if in_flight else None,
@@ -61,7 +61,7 @@ def status_for(key: Key, overview: Overview, served: Sequence[ServedModel]) -> d
     models = [_model(key, overview, model) for model in served]
     models = [model for model in models if model["may_use"] or model["adapters"]]
     if not key.is_admin:
-        overview = _narrowed(overview, key, {model["name"] for model in models})
+        overview = _narrowed(overview, key, {model["label"] for model in models})
     requests = sorted(overview.oldest_requests, key=lambda row: -row.age_s)
     return {
         "at": overview.at,
@@ -83,9 +83,9 @@ def status_for(key: Key, overview: Overview, served: Sequence[ServedModel]) -> d
     }
 
 
-def _narrowed(overview: Overview, key: Key, model_names: set[str]) -> Overview:
+def _narrowed(overview: Overview, key: Key, labels: set[str]) -> Overview:
     """To one team's requests and models. Causes and hosts go too, as they tell of the machines."""
-    owners = {None, *model_names}
+    owners = {None, *labels}
     seen = {deployment for deployment, model in overview.model_of.items() if model in owners}
     return overview._replace(
         last_minute={name: n for name, n in overview.last_minute.items() if name[0] in owners},
@@ -98,19 +98,32 @@ def _narrowed(overview: Overview, key: Key, model_names: set[str]) -> Overview:
 
 
 def _model(key: Key, overview: Overview, model: ServedModel) -> dict[str, Any]:
-    card, name, dispatcher = model.card, model.card.name, model.dispatcher
-    state = "serving" if dispatcher.ready else "asleep" if dispatcher.can_answer else "down"
-    points = overview.points.get(name, [])
-    if state == "asleep" and points and points[-1]["waiting"]:
-        state = "waking"
+    """Each version has an entry of its own."""
+    card, points = model.card, overview.points.get(model.config.label, [])
     return {
-        "name": name,
+        "label": model.config.label,
+        "name": card.name,
+        "version": model.version,
+        "share": model.share,
+        "root": model.config.model,
         "may_use": key.may_use(*model.config.model_names),
         "adapters": list(filter(key.may_use, model.adapters.names)),
         "takes": "embeddings" if card.embedding else "chat" if card.has_chat_template else "text",
-        "state": state,
+        "state": _state(model, is_awaited=bool(points and points[-1]["waiting"])),
         "points": points,
     }
+
+
+def _state(model: ServedModel, is_awaited: bool) -> str:
+    if model.dispatcher.ready:
+        return "serving"
+    if not any(version.dispatcher.can_answer for version in model.versions):
+        return "down"
+    if model.dispatcher.has_failed:
+        return "failed_start"
+    if not model.dispatcher.can_answer:
+        return "no_engine"
+    return "waking" if is_awaited else "asleep"
 
 
 def _replica(replica: Replica) -> dict[str, Any]:
@@ -162,10 +175,14 @@ def _usage_by_key(counts: Mapping[ModelKey, float]) -> dict[str, dict[str, float
 
 def _problems(overview: Overview, models: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
     for model in models:
-        name = model["name"]
+        name = model["label"]
         if model["state"] == "down":
             yield "critical", f"{name} lacks an engine or a postprocess replica, so requests wait."
-        recent = Counter({key: n for (of, key), n in overview.last_minute.items() if of == name})
+        elif model["state"] == "no_engine":
+            yield "warning", f"{name} has no engine, so its requests go to another version."
+        elif model["state"] == "failed_start":
+            yield "warning", f"{name} has no engine, as the last one failed to start."
+        recent = {key: n for (of, key), n in overview.last_minute.items() if of == name}
         if (first_token_s := quantile(recent, FIRST_TOKEN, 0.95) or 0) > _SLOW_S:
             yield "warning", f"{name} is slow: its p95 first token takes {first_token_s:.0f} s."
         # Without a queue, a 429 is a key that is held to its limit, which is as it should be.

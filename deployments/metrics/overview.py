@@ -82,20 +82,21 @@ class History:
     def add(self, now: float, totals: Mapping[ModelKey, float]) -> None:
         if self._totals:
             then, before = self._before(now - _POINT_S)
-            by_model: dict[str | None, Counter[Key]] = defaultdict(Counter)
+            by_model: dict[str | None, dict[Key, float]] = defaultdict(lambda: defaultdict(float))
             for (model, key), value in _gains(before, totals).items():
                 by_model[model][key] = value
             # A request may be refused before its model is known. Every model's chart shows that.
             early = {key: n for key, n in by_model.pop(None, {}).items() if key[0] == _ERRORS}
             for model, values in by_model.items():
-                values.update(early)
+                for key, count in early.items():
+                    values[key] += count
                 self.points[model].append(_point(values, now - then))
         self._totals.append((now, totals))
         while len(self._totals) > 1 and self._totals[1][0] <= now - _MINUTE_S:
             self._totals.popleft()
 
     def last_minute(self, now: float, totals: Mapping[ModelKey, float]) -> dict[ModelKey, float]:
-        return _gains(self._before(now - _MINUTE_S)[1] if self._totals else {}, totals)
+        return _gains(self._before(now - _MINUTE_S)[1] if self._totals else totals, totals)
 
     def _before(self, moment: float) -> tuple[float, Mapping[ModelKey, float]]:
         """The last totals from before it, or else the oldest."""
@@ -113,7 +114,7 @@ def _gains(
     }
 
 
-def _point(values: Counter[Key], seconds: float) -> dict[str, Any]:
+def _point(values: Mapping[Key, float], seconds: float) -> dict[str, Any]:
     def rate(name: str, label_start: str = "") -> float:
         named = ((str(label), n) for (metric, label), n in values.items() if metric == name)
         return sum(n for label, n in named if label.startswith(label_start)) / seconds
@@ -136,10 +137,10 @@ def _point(values: Counter[Key], seconds: float) -> dict[str, Any]:
     }
 
 
-def quantile(values: Counter[Key], histogram: str, share: float) -> float | None:
+def quantile(values: Mapping[Key, float], histogram: str, share: float) -> float | None:
     """It is estimated as Prometheus does, on a straight line through its bucket."""
     bounds = METRICS[histogram].bounds
-    counts = [values[histogram, bucket] for bucket in range(len(bounds) + 1)]
+    counts = [values.get((histogram, bucket), 0) for bucket in range(len(bounds) + 1)]
     if not (rank := share * sum(counts)):
         return None
     for low, high, count, so_far in zip(

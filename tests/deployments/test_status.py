@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import re
 import time
-from collections import Counter
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -146,6 +145,19 @@ async def test_a_team_hears_nothing_of_other_models_or_of_causes(pipelines):
 
 
 @in_event_loop
+async def test_a_version_with_no_engine_is_a_warning_while_another_serves(small_model):
+    keys = ({"served_model_name": "m", "model_version": version} for version in ("old", "new"))
+    async with app_with_ledger([Pipeline(small_model.name, keys=one) for one in keys]) as app:
+        seen = []
+        for actors in app.actors:
+            await actors.kill_engine()
+            status = await app.status("")
+            severities = {problem["severity"] for problem in status["problems"]}
+            seen.append(([model["state"] for model in status["models"]], severities))
+    assert seen == [(["no_engine", "serving"], {"warning"}), (["down", "down"], {"critical"})]
+
+
+@in_event_loop
 async def test_a_replica_is_followed_from_its_start_to_its_end(monkeypatch):
     ledger, metrics, now = Ledger("app"), MetricValues(), time.monotonic()
 
@@ -184,10 +196,10 @@ def test_the_history_has_rates_and_stays_bounded():
 @pytest.mark.parametrize("share", [0.5, 0.95])
 def test_a_quantile_is_near_numpys(share):
     metrics, seconds = MetricValues(), np.random.default_rng(0).uniform(0, 0.75, 5000)
-    assert quantile(Counter(), FIRST_TOKEN, share) is None
+    assert quantile({}, FIRST_TOKEN, share) is None
     for value in seconds:
         metrics.observe(FIRST_TOKEN, value)
-    found = quantile(Counter(metrics.snapshot().counts), FIRST_TOKEN, share)
+    found = quantile(metrics.snapshot().counts, FIRST_TOKEN, share)
     assert found == pytest.approx(np.quantile(seconds, share), rel=0.02)
 
 

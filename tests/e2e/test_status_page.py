@@ -1,4 +1,4 @@
-"""The pages in Chromium, on a server of a tiny model that has an admin key and a team's key."""
+"""The pages in Chromium, on a server of two versions of a tiny model, for an admin and a team."""
 
 import hashlib
 import json
@@ -29,7 +29,14 @@ def server(small_model):
         (keys_file := server.home / "keys.yaml").write_text(yaml.safe_dump(keys))
         server.run_in_every_process(paced)
         server.serve_run(
-            model=small_model.name,
+            model=None,
+            models=[
+                {"model": small_model.name, "model_version": "old"},
+                # It sleeps until a request pins it.
+                {"model": small_model.name, "model_version": "new", "engine_replicas": 0},
+            ],
+            engine_max_replicas=1,
+            engine_cpus=0.25,
             served_model_name=MARKUP,
             keys_file=str(keys_file),
             dtype="float32",
@@ -189,17 +196,28 @@ def test_the_docs_list_every_route_and_try_one(server, visit):
 
 
 def test_it_reports_a_killed_engine_and_its_successor(server, visit):
-    page, [engine] = visit("/", ADMIN), server.engines()
-    replica = page.locator("#replicas tr", has_text="Engine")
-    expect(replica).to_contain_text(f"{engine['pid']} on")
-    psutil.Process(engine["pid"]).kill()
-    expect(page.locator("#problems")).to_contain_text("A replica of Engine died")
+    page = visit("/", ADMIN)
+    replica = page.locator("#replicas tr", has_text=re.compile("^Engine.*-old"))
+    pid = int(re.search(r"(\d+) on", replica.inner_text())[1])
+    assert pid in server.each("pid")
+    psutil.Process(pid).kill()
+    expect(page.locator("#problems")).to_contain_text(re.compile("A replica of Engine.*-old died"))
     death = page.locator("#events tr", has_text="Died")
-    expect(death).to_contain_text(re.compile(rf"Process {engine['pid']} on \S+ \w+"))
-    expect(page.locator("#models")).to_contain_text("Serving")
-    [successor] = server.engines()
-    expect(replica).to_have_text([re.compile(f"{successor['pid']} on .*Ready")])
+    expect(death).to_contain_text(re.compile(rf"Process {pid} on \S+ \w+"))
+    expect(replica).to_have_text([re.compile(rf"-old (?!{pid} )\d+ on .*Ready")])
+    expect(page.locator("#models tbody tr").first).to_contain_text("Serving")
     expect(page.get_by_role("heading", level=1)).to_have_text("Serving, but needs a look")
+
+
+def test_it_shows_versions_and_pins_one_which_wakes(server, visit):
+    status, playground = visit("/", ADMIN), visit("/#playground", TEAM)
+    versions = status.locator("#models tbody tr")
+    expect(versions).to_contain_text(["old100%Serving", "new0%Asleep"])
+    playground.get_by_label("Version").select_option("new")
+    playground.get_by_label("Most tokens").fill("1")
+    expect(say(playground, "Hello")).to_contain_text("version new")
+    expect(versions).to_contain_text(["old100%Serving", "new0%Serving"])
+    expect(status.locator("#events tr", has_text="Scaled")).to_contain_text("The cause: wake.")
 
 
 def test_it_says_when_the_server_is_gone(server, visit):

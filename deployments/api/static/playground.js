@@ -4,6 +4,8 @@ import {
   byId, counted, duration, element, problemOf, quiet, request, setOptions, table, textOf,
 } from "./shared.js";
 
+// No version's own name has a space.
+const BY_SHARES = "by shares";
 const form = byId("playground");
 const transcript = byId("transcript");
 let models = [];
@@ -13,11 +15,19 @@ let running = null;
 let otherMaxTokens = "16";
 
 const namesOf = (model) => [...(model.may_use ? [model.name] : []), ...model.adapters];
+const chosenVersions = () => models.filter((model) => namesOf(model).includes(byId("model").value));
 
 export function offerModels(all) {
   models = all.filter((model) => model.takes !== "embeddings");
-  setOptions(byId("model"), models.flatMap(namesOf));
+  setOptions(byId("model"), [...new Set(models.flatMap(namesOf))]);
+  offerVersions();
   byId("send").disabled = running !== null || !models.length;
+}
+
+function offerVersions() {
+  const versions = chosenVersions().map((model) => model.version);
+  setOptions(byId("version"), [BY_SHARES, ...versions]);
+  byId("version-field").hidden = versions.length < 2;
 }
 
 export function clearPlayground() {
@@ -28,11 +38,12 @@ export function clearPlayground() {
 
 async function send() {
   const text = byId("message").value;
-  const name = byId("model").value;
+  const version = byId("version").value;
+  const headers = version === BY_SHARES ? {} : { "x-rayloom-version": version };
   const isSearch = byId("mode").value === "beams";
-  const isChat = models.find((one) => namesOf(one).includes(name)).takes === "chat";
+  const isChat = chosenVersions()[0].takes === "chat";
   const asked = [...(isSearch ? [] : messages), { role: "user", content: text }];
-  const body = { model: name, max_tokens: byId("max-tokens").valueAsNumber };
+  const body = { model: byId("model").value, max_tokens: byId("max-tokens").valueAsNumber };
   Object.assign(body, isChat ? { messages: asked } : { prompt: text });
   if (isSearch) {
     Object.assign(body, { use_beam_search: true, n: byId("width").valueAsNumber });
@@ -56,7 +67,7 @@ async function send() {
   setRunning(new AbortController());
   try {
     const path = isChat ? "v1/chat/completions" : "v1/completions";
-    const reply = await request(path, { body: JSON.stringify(body), signal: running.signal });
+    const reply = await request(path, { body: JSON.stringify(body), headers, signal: running.signal });
     if (!reply.ok) throw new Error(await problemOf(reply));
     figures.textContent = (await (isSearch ? showBeams : showStream)(reply, turn)).join(" · ");
   } catch (error) {
@@ -98,7 +109,7 @@ async function showStream(reply, { reasoning, answer, figures, began }) {
     `${counted(last.usage.completion_tokens, "token")} in ${since(began)}`,
     firstAt && `first after ${since(began, firstAt)}`,
     `finished by ${reason}`,
-    last.system_fingerprint,
+    `version ${last.system_fingerprint}`,
     last.id,
   ].filter(Boolean);
 }
@@ -124,7 +135,7 @@ async function showBeams(reply, { answer, began }) {
     ["Answer", textOfBeam, "text full"],
   ];
   answer.append(table(choices, columns, "There is no possible answer."));
-  return [`${counted(choices.length, "answer")} in ${since(began)}`, system_fingerprint, id].filter(Boolean);
+  return [`${counted(choices.length, "answer")} in ${since(began)}`, `version ${system_fingerprint}`, id];
 }
 
 const since = (began, now = performance.now()) => duration((now - began) / 1000);
@@ -148,6 +159,7 @@ form.addEventListener("keydown", (event) => {
     form.requestSubmit();
   }
 });
+byId("model").addEventListener("change", offerVersions);
 byId("stop").addEventListener("click", () => running?.abort());
 byId("clear").addEventListener("click", clearPlayground);
 byId("mode").addEventListener("change", () => {

@@ -16,6 +16,7 @@ const STATES = {
   serving: ["Serving", "good"],
   asleep: ["Asleep", "neutral"],
   waking: ["Waking", "first"],
+  no_engine: ["No engine", "warning"],
   down: ["Down", "critical"],
   ready: ["Ready", "good"],
   starting: ["Starting", "first"],
@@ -70,7 +71,7 @@ async function ask() {
 // It asks no more until there is a new key, since each refusal counts as an error of the server.
 function askForKey() {
   status = null;
-  for (const id of ["models", "charted", "charts", "replicas", "requests", "usage", "events", "model"]) {
+  for (const id of ["models", "charted", "charts", "replicas", "requests", "usage", "events", "model", "version"]) {
     byId(id).replaceChildren();
   }
   clearPlayground();
@@ -101,7 +102,7 @@ function showVerdict(tone, headline, problems, summary) {
 
 function showStatus() {
   const { problems, models, key } = status;
-  const down = models.filter((model) => model.state === "down").length;
+  const down = new Set(models.filter((one) => one.state === "down").map((one) => one.name)).size;
   const sum = (field) => models.reduce((total, model) => total + (latest(model)[field] ?? 0), 0);
   const summary = [
     `${number(sum("requests"))} requests/s`,
@@ -110,12 +111,13 @@ function showStatus() {
     `${number(sum("waiting"))} waiting`,
     `as of ${timeOfDay(heardAt)}`,
   ].join(" · ");
-  if (down) showVerdict("critical", `${counted(down, "model")} cannot answer`, problems, summary);
+  if (status.is_stopping) showVerdict("critical", "The server is shutting down", [], summary);
+  else if (down) showVerdict("critical", `${counted(down, "model")} cannot answer`, problems, summary);
   else if (problems.length) showVerdict("warning", "Serving, but needs a look", problems, summary);
   else showVerdict("good", "All is well", [], summary);
 
   byId("key-name").textContent = key.name + (key.is_admin ? " (admin)" : "");
-  setOptions(byId("charted"), models.map((model) => model.name));
+  setOptions(byId("charted"), models.map((model) => model.label));
   byId("charted").hidden = models.length < 2;
   offerModels(models);
   showCharts();
@@ -124,14 +126,15 @@ function showStatus() {
 }
 
 function showCharts() {
-  const model = status.models.find((one) => one.name === byId("charted").value);
-  const isLoss = (event) => STATES[event.kind]?.[1] === "critical" && [null, model?.name].includes(event.model);
+  const model = status.models.find((one) => one.label === byId("charted").value);
+  const isLoss = (event) => STATES[event.kind]?.[1] === "critical" && [null, model?.label].includes(event.model);
   const marks = status.events.filter(isLoss).map((event) => event.at);
   update(byId("charts"), ...charts(model?.points ?? [], status.at, marks, pointer));
 }
 
 const latest = (model) => model.points.at(-1) ?? {};
 const below = (...text) => element("span", { class: "quiet below" }, ...text);
+const note = (text) => element("p", { class: "quiet figures" }, text);
 
 function state(name) {
   const [words, tone] = STATES[name] ?? [name, "neutral"];
@@ -146,16 +149,19 @@ function modelTable() {
   const figure = (title, field, format) => [title, (model) => format(latest(model)[field]), "figure"];
   const name = (model) => [
     element("b", {}, model.name),
-    model.adapters.length > 0 && below(counted(model.adapters.length, "adapter")),
+    model.root !== model.name && quiet(` from ${model.root}`),
+    model.adapters.length > 0 && quiet(` with ${counted(model.adapters.length, "adapter")}`),
   ];
   const columns = [
     ["Model", name, "full"],
+    ["Version", (model) => model.version],
+    ["Share", (model) => `${number(model.share)}%`, "figure"],
     ["State", (model) => state(model.state)],
     figure("Requests/s", "requests", number),
+    figure("Failed/s", "failed", number),
     figure("First token, p95", "first_token_p95", duration),
     figure("Running", "running", number),
     figure("Waiting", "waiting", number),
-    figure("KV cache", "kv_used", percent),
   ];
   return table(status.models, columns, "This key may use no model.");
 }
@@ -212,8 +218,8 @@ function usageTable() {
   const tokens = ({ last_minute }) => last_minute.prompt + last_minute.output;
   const busiestFirst = status.usage.toSorted((a, b) => tokens(b) - tokens(a));
   const span = duration(status.at - status.since);
-  const note = element("p", { class: "quiet figures" }, `Each pair is the last minute / all ${span} that have been counted.`);
-  return element("div", {}, table(busiestFirst, columns, "No request has been counted yet."), busiestFirst.length > 0 && note);
+  const legend = note(`Each pair is of the last minute / the last ${span}.`);
+  return element("div", {}, table(busiestFirst, columns, "No request has been counted yet."), busiestFirst.length > 0 && legend);
 }
 
 function eventTable() {
@@ -224,7 +230,8 @@ function eventTable() {
     ["Event", (event) => state(event.kind), "narrow"],
     ["Details", (event) => event.detail, "full"],
   ];
-  return table(status.events, columns, "Nothing has happened yet.");
+  const start = `This record began ${duration(status.at - status.since)} ago.`;
+  return element("div", {}, table(status.events, columns, "Nothing has happened yet."), note(start));
 }
 
 function point(at) {
