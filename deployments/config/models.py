@@ -48,8 +48,8 @@ def _checked_together(configs: list[Config]) -> list[Config]:
         raise StartupError(f"models: two have the name {repeated[0]!r}; {advice}")
     adapters: dict[str, Config] = {}
     for config, name in ((one, module.name) for one in configs for module in one.lora_modules):
-        other = adapters.get(name)
-        if name in owners or other is config or (other and other.model_names != config.model_names):
+        last = adapters.get(name)
+        if name in owners or last is config or (last and last.model_names != config.model_names):
             raise StartupError(f"lora_modules: a model or adapter is named {name!r} already")
         adapters[name] = config
     return [_with_share(config, configs) for config in configs]

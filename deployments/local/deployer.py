@@ -44,7 +44,9 @@ def _starts_without_some_versions(app_name: str, configs: Sequence[Config]) -> b
     """Waits for the deployments that have not failed, and says whether they are enough."""
     while app := serve.status().applications.get(app_name):
         working = {name for name, one in app.deployments.items() if one.status != "DEPLOY_FAILED"}
-        needs = [{name} for name in ("Ingress", "Postprocess") if name in app.deployments]
+        needs: list[set[str]] = [
+            {name} for name in ("Ingress", "Postprocess") if name in app.deployments
+        ]
         needs += [
             {engine_name(one, configs) for one in versions_of(config, configs)}
             for config in configs

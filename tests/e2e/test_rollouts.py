@@ -80,7 +80,7 @@ class Load:
             tokens = [token for chunk in chunks for token in chunk.choices[0].token_ids]
             assert tokens == self._expected[version][number]
             self.versions.append(version)
-            if self._done.wait(0.05):
+            if self._done.wait(0.2):
                 return
 
 
@@ -177,7 +177,7 @@ def deployed(model, **args):
 
 def wait_until_replaced(server, processes):
     wait_until(lambda: not living(processes), 300)
-    wait_until(lambda: server.ask_probe("app_status").startswith("RUNNING"), 300)
+    wait_until(lambda: server.ask_probe("deployments")["Ingress"] == "HEALTHY", 300)
 
 
 def everything_of(server):
@@ -205,6 +205,11 @@ def test_a_redeploy_of_other_weights_waits_for_them_and_a_broken_one_changes_not
         wait_until(lambda: server.ask_probe("deployments").get("Ingress") == "DEPLOY_FAILED", 300)
         assert load.next_answers().keys() == {"v1"}
         assert len(living(old)) == len(old)
+
+        if engines == 2:
+            server.redeploy(**entry("v1", small_model.name))
+            wait_until(lambda: server.ask_probe("app_status").startswith("RUNNING"), 300)
+            old = everything_of(server)
 
         server.redeploy(**entry("v2", retrained_model.name))
         # Each is asked of an ingress replica that has an engine at that very moment.
@@ -238,22 +243,24 @@ def test_without_room_the_old_replicas_go_first_and_requests_wait(
 
 
 @pytest.mark.long
-def test_versions_come_and_go_by_redeploys_and_the_latest_shares_win(small_model, retrained_model):
+def test_versions_come_and_go_by_redeploys_and_the_latest_shares_win(
+    small_model, retrained_model, broken_model
+):
     v1, v2 = entry("v1", small_model.name), entry("v2", retrained_model.name)
     references = {"v1": small_model, "v2": retrained_model}
     with deployed(small_model, **ROOMY) as server, Load(server, references).running() as load:
         old, unset = everything_of(server), dict.fromkeys(v1)
         asleep = {"engine_replicas": 0, "engine_max_replicas": 1, "downscale_delay_s": 5}
-        server.redeploy(**unset, models=[v1, v2 | asleep])
+        server.redeploy(**unset, models=[v1, v2 | asleep, entry("bad", broken_model)])
         wait_until_replaced(server, old)
         assert len(server.engines()) == 1
 
         set_shares(server, v2=100)
         load.wait_for_only("v2")
         server.override("Ingress", user_config={"models": {"chat": {"shares": {"v2": 50}}}})
-        wait_for_shares(server, {"v1": 50, "v2": 50})
+        wait_for_shares(server, {"v1": 50, "v2": 50, "bad": 0})
         server.override("Ingress")
-        wait_for_shares(server, {"v1": 100, "v2": 0})
+        wait_for_shares(server, {"v1": 100, "v2": 0, "bad": 0})
         wait_until(lambda: len(server.engines()) == 1)
 
         old = everything_of(server)
