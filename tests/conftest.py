@@ -78,3 +78,12 @@ def retrained_model(small_model, tmp_path_factory):
     folder = shutil.copytree(small_model.name, tmp_path_factory.mktemp("retrained") / "model")
     text.save_shaken(text.Reference(folder).model, folder)
     return text.Reference(folder)
+
+
+@pytest.fixture(scope="session")
+def broken_model(small_model, tmp_path_factory):
+    """Only its weights are damaged, so the app can be built and its engine cannot start."""
+    folder = shutil.copytree(small_model.name, tmp_path_factory.mktemp("broken") / "model")
+    for file in folder.glob("*.safetensors"):
+        file.write_bytes(file.read_bytes()[:100])
+    return str(folder)
