@@ -33,7 +33,7 @@ from preprocess.card import ModelCard
 # in that state until the next one.
 _LONGEST_DRAIN_S = 365 * 24 * 3600
 # The defaults of `room_timeout_s`. A cluster takes minutes to get a machine.
-_ROOM_TIMEOUT_S, _ROOM_TIMEOUT_ON_A_CLUSTER_S = 30, 600
+_ROOM_TIMEOUT_S, _ROOM_TIMEOUT_ON_A_CLUSTER_S = 60, 600
 
 
 def build(args: dict[str, Any]) -> serve.Application:

@@ -220,7 +220,7 @@ class Config(HttpLimits, StoreConfig, ModelConfig):
         None,
         ge=0,
         description="How long a redeploy waits for room before old replicas go first. "
-        "Default: 30, or 600 on a cluster that can get machines.",
+        "Default: 60, or 600 on a cluster that can get machines.",
     )
     shutdown_timeout_s: float = Field(
         25, ge=0, description="How long open requests may go on after a signal to stop."

@@ -64,7 +64,7 @@ class Load:
             tokens = [token for chunk in chunks for token in chunk.choices[0].token_ids]
             assert tokens == self._expected[version][number]
             self.versions.append(version)
-            if self._done.wait(0.2):
+            if self._done.wait(0.5):
                 return
 
 

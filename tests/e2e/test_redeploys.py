@@ -37,7 +37,7 @@ def everything_of(server):
     ]
 
 
-ROOMY = {"engine_cpus": 0.05, "ingress_cpus": 0.05, "postprocess_cpus": 0.05}
+ROOMY = {"engine_cpus": 0.05, "ingress_cpus": 0.05, "postprocess_cpus": 0.05, "room_timeout_s": 600}
 
 
 @pytest.mark.parametrize("engines", [1, 2])
