@@ -29,9 +29,9 @@ from engine.execution.startup.preflight import fetch_and_check_weights
 from postprocess.vocabulary import Vocabulary
 from preprocess.card import ModelCard
 
-# How long a replica that is being removed may go on. After a failed redeploy, the old engines serve
-# in that state until the next one.
-_LONGEST_DRAIN_S = 365 * 24 * 3600
+# How long a replica that is being removed may go on. An ingress only finishes its streams. After a
+# failed redeploy, the old engines and pool serve in that state until the next one.
+_LONGEST_INGRESS_DRAIN_S, _LONGEST_DRAIN_S = 24 * 3600, 365 * 24 * 3600
 # The defaults of `room_timeout_s`. A cluster takes minutes to get a machine.
 _ROOM_TIMEOUT_S, _ROOM_TIMEOUT_ON_A_CLUSTER_S = 60, 600
 
@@ -106,6 +106,7 @@ def assemble(
         user_config={},
         # The old replicas take the traffic until the new ones have engines.
         max_surge_percent=100,
+        graceful_shutdown_timeout_s=_LONGEST_INGRESS_DRAIN_S,
     )
     return ingress.bind(entries, engines, prefills, pool, pool_id, server_folder)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from deployments.log import log
 from deployments.metrics.handover import IngressState, OldReplica, Progress
@@ -79,7 +80,7 @@ async def _until(is_settled: Callable[[], Awaitable[bool]]) -> None:
             if await is_settled():
                 return
             failed_calls = 0
-        except (RayError, TimeoutError, ValueError):
+        except (RayError, RayServeException, TimeoutError, ValueError):
             failed_calls += 1
         await asyncio.sleep(_PERIOD_S)
     log.warning("Serve's controller or the ledger does not answer, so this replica waits no more.")
