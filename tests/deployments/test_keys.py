@@ -146,9 +146,9 @@ def test_a_key_sees_and_uses_only_its_models(shared, name, usable, unnamed):
     assert shared.post(COMPLETE, {"prompt": "a"}, as_key(name)).status == unnamed
 
 
-def test_changing_adapters_takes_an_admin_key_or_a_plain_one(shared):
+def test_changing_adapters_or_shares_takes_an_admin_key_or_a_plain_one(shared):
     body = {"lora_name": "nothing", "lora_path": "nowhere"}
-    for path in "/v1/load_lora_adapter", "/v1/unload_lora_adapter":
+    for path in "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/shares":
         secrets = "app-secret", "ops-secret", "plain"
         statuses = [shared.post(path, body, {"x-api-key": one}).status for one in secrets]
         assert [status == 403 for status in statuses] == [True, False, False]

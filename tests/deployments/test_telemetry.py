@@ -147,6 +147,7 @@ def test_each_request_has_one_line_without_its_text(observed, pipeline, collecto
     answered, refused = request_lines(caplog)
     assert re.fullmatch(
         rf"Request {reply['id']}: 200 from {COMPLETE} in [\d.]+ s, model 'm', "
+        rf"version {reply['system_fingerprint']}, "
         rf"{reply['usage']['prompt_tokens']} tokens in, 6 out, first after [\d.]+ s, "
         r"finished by length\.",
         answered,
