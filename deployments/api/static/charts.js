@@ -23,25 +23,37 @@ const CHARTS = [
     title: "Time to first token",
     format: duration,
     least: 0.1,
-    lines: [["first_token_p50", "median", "first"], ["first_token_p95", "p95", "second"]],
+    lines: [
+      ["first_token_p50", "median", "first"],
+      ["first_token_p95", "p95", "second"],
+    ],
   },
   {
     title: "Queue, in choices",
     format: number,
     least: 2,
-    lines: [["running", "running", "first"], ["waiting", "waiting", "second"]],
+    lines: [
+      ["running", "running", "first"],
+      ["waiting", "waiting", "second"],
+    ],
   },
   {
     title: "Tokens a second",
     format: number,
     least: 10,
-    lines: [["output_tokens", "output", "first"], ["prompt_tokens", "prompt", "second"]],
+    lines: [
+      ["output_tokens", "output", "first"],
+      ["prompt_tokens", "prompt", "second"],
+    ],
   },
   {
     title: "Time between tokens",
     format: duration,
     least: 0.01,
-    lines: [["between_tokens_p50", "median", "first"], ["between_tokens_p95", "p95", "second"]],
+    lines: [
+      ["between_tokens_p50", "median", "first"],
+      ["between_tokens_p95", "p95", "second"],
+    ],
   },
   { title: "KV cache", format: percent, least: 1, lines: [["kv_used", "in use", "first"]] },
 ];
@@ -52,7 +64,9 @@ export function charts(allPoints, now, marks, pointer) {
   const points = allPoints.filter((point) => point.at > now - SPAN_S);
   const moment = now - SPAN_S * (1 - (pointer ?? 1));
   const distance = (point) => Math.abs(point.at - moment);
-  const [shown] = points.filter((one) => distance(one) < GAP_S).sort((a, b) => distance(a) - distance(b));
+  const [shown] = points
+    .filter((one) => distance(one) < GAP_S)
+    .sort((a, b) => distance(a) - distance(b));
   const upright = (at, kind) => element("line", { x1: x(at), x2: x(at), y2: HEIGHT, class: kind });
 
   return CHARTS.map(({ title, format, least, lines }) => {
@@ -70,18 +84,32 @@ export function charts(allPoints, now, marks, pointer) {
       [0, top / 2, top].map((at) => element("line", { x2: SPAN_S, y1: y(at), y2: y(at) })),
       marks.filter((at) => at > now - SPAN_S).map((at) => upright(at, "mark")),
       // The first line is drawn last, and so on top. Others that stay at 0 would only be noise.
-      lines.filter(([field], index) => !index || points.some((point) => point[field])).reverse().map(([field, , colour]) =>
-        element("path", { d: path(points, field, x, y), class: colour }),
-      ),
+      lines
+        .filter(([field], index) => !index || points.some((point) => point[field]))
+        .reverse()
+        .map(([field, , colour]) =>
+          element("path", { d: path(points, field, x, y), class: colour }),
+        ),
       pointer !== null && shown && upright(shown.at, "pointer"),
     );
     const legend = lines.map(([field, name, colour]) =>
-      element("span", { class: `dot ${colour}` }, element("b", {}, format(shown?.[field])), " ", quiet(name)),
+      element(
+        "span",
+        { class: `dot ${colour}` },
+        element("b", {}, format(shown?.[field])),
+        " ",
+        quiet(name),
+      ),
     );
     return element(
       "figure",
       { class: "card" },
-      element("figcaption", {}, title, pointer !== null && shown && quiet(` at ${timeOfDay(shown.at)}`)),
+      element(
+        "figcaption",
+        {},
+        title,
+        pointer !== null && shown && quiet(` at ${timeOfDay(shown.at)}`),
+      ),
       element("div", { class: "legend" }, legend),
       element("div", { class: "y-axis" }, quiet(format(top)), quiet(format(top / 2)), quiet("0")),
       plot,

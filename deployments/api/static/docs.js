@@ -19,7 +19,8 @@ function typeOf(schema) {
   if (formsOf(schema)) return [...new Set(formsOf(schema).map(typeOf))].join(" | ");
   if ("const" in schema) return JSON.stringify(schema.const);
   if (schema.enum) return schema.enum.map((value) => JSON.stringify(value)).join(" | ");
-  if (schema.items) return `list of ${formsOf(schema.items) ? `(${typeOf(schema.items)})` : typeOf(schema.items)}`;
+  if (schema.items)
+    return `list of ${formsOf(schema.items) ? `(${typeOf(schema.items)})` : typeOf(schema.items)}`;
   // The ends of a 64-bit integer tell nothing, and JavaScript would round them.
   const limits = Object.keys(LIMITS).filter((name) => Math.abs(schema[name]) < 2 ** 53);
   const range = limits.map((name) => `${LIMITS[name]} ${schema[name]}`).join(" and ");
@@ -36,7 +37,9 @@ function objectsIn(schema) {
 // Its content is made when it is first opened, since objects may hold themselves.
 function folded(title, makeContent, kind = "") {
   const details = element("details", { class: kind }, element("summary", {}, title));
-  details.addEventListener("toggle", () => details.append(...makeContent().filter(Boolean)), { once: true });
+  details.addEventListener("toggle", () => details.append(...makeContent().filter(Boolean)), {
+    once: true,
+  });
   return details;
 }
 
@@ -57,12 +60,17 @@ function fieldsOf(name) {
   ];
   const isRequired = ([field]) => required.includes(field);
   const fields = Object.entries(properties).sort((a, b) => isRequired(b) - isRequired(a));
-  return [description && element("p", {}, description), element("dl", {}, fields.flatMap(describe))];
+  return [
+    description && element("p", {}, description),
+    element("dl", {}, fields.flatMap(describe)),
+  ];
 }
 
 function shapes(title, content = {}) {
   const forms = Object.entries(content).flatMap(([mediaType, { schema }]) =>
-    schema ? objectsIn(schema).map(foldedObject) : [element("p", {}, element("code", {}, mediaType))],
+    schema
+      ? objectsIn(schema).map(foldedObject)
+      : [element("p", {}, element("code", {}, mediaType))],
   );
   return forms.length ? [element("h3", {}, title), ...forms] : [];
 }
@@ -76,7 +84,13 @@ function exampleOf(content) {
 
 function trial(path, { parameters = [], requestBody }) {
   const inputs = parameters.map(({ name }) => element("input", { name, required: "" }));
-  const body = requestBody && element("textarea", { rows: 9, spellcheck: false, class: "code" }, exampleOf(requestBody.content));
+  const body =
+    requestBody &&
+    element(
+      "textarea",
+      { rows: 9, spellcheck: false, class: "code" },
+      exampleOf(requestBody.content),
+    );
   const outcome = element("span", { role: "status" });
   const output = element("pre", { tabindex: 0, hidden: "" });
   const form = element(
@@ -92,7 +106,9 @@ function trial(path, { parameters = [], requestBody }) {
     event.preventDefault();
     running?.abort();
     running = new AbortController();
-    const filled = path.replace(/{(\w+)}/g, (_, name) => encodeURIComponent(form.elements[name].value));
+    const filled = path.replace(/{(\w+)}/g, (_, name) =>
+      encodeURIComponent(form.elements[name].value),
+    );
     [outcome.textContent, output.textContent] = ["Waiting…", ""];
     try {
       const reply = await request(`.${filled}`, { body: body?.value, signal: running.signal });
@@ -138,5 +154,7 @@ try {
     }
   }
 } catch {
-  byId("routes").append(element("p", { class: "problem" }, "The server did not answer. Load this page again."));
+  byId("routes").append(
+    element("p", { class: "problem" }, "The server did not answer. Load this page again."),
+  );
 }

@@ -1,7 +1,16 @@
 // The playground. It is an ordinary client of the completion routes, with the page's key.
 
 import {
-  byId, counted, duration, element, problemOf, quiet, request, setOptions, table, textOf,
+  byId,
+  counted,
+  duration,
+  element,
+  problemOf,
+  quiet,
+  request,
+  setOptions,
+  table,
+  textOf,
 } from "./shared.js";
 
 // No version's own name has a space.
@@ -67,7 +76,11 @@ async function send() {
   setRunning(new AbortController());
   try {
     const path = isChat ? "v1/chat/completions" : "v1/completions";
-    const reply = await request(path, { body: JSON.stringify(body), headers, signal: running.signal });
+    const reply = await request(path, {
+      body: JSON.stringify(body),
+      headers,
+      signal: running.signal,
+    });
     if (!reply.ok) throw new Error(await problemOf(reply));
     figures.textContent = (await (isSearch ? showBeams : showStream)(reply, turn)).join(" · ");
   } catch (error) {
@@ -135,7 +148,11 @@ async function showBeams(reply, { answer, began }) {
     ["Answer", textOfBeam, "text full"],
   ];
   answer.append(table(choices, columns, "There is no possible answer."));
-  return [`${counted(choices.length, "answer")} in ${since(began)}`, `version ${system_fingerprint}`, id];
+  return [
+    `${counted(choices.length, "answer")} in ${since(began)}`,
+    `version ${system_fingerprint}`,
+    id,
+  ];
 }
 
 const since = (began, now = performance.now()) => duration((now - began) / 1000);
@@ -154,7 +171,12 @@ form.addEventListener("submit", (event) => {
 });
 form.addEventListener("keydown", (event) => {
   if (event.key === "Escape") running?.abort();
-  if (event.target === byId("message") && event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+  if (
+    event.target === byId("message") &&
+    event.key === "Enter" &&
+    !event.shiftKey &&
+    !event.isComposing
+  ) {
     event.preventDefault();
     form.requestSubmit();
   }

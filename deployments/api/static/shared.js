@@ -39,7 +39,11 @@ export function table(rows, columns, textIfEmpty) {
     "table",
     {},
     element("thead", {}, element("tr", {}, columns.map(heading))),
-    element("tbody", {}, rows.map((row) => element("tr", {}, cells(row)))),
+    element(
+      "tbody",
+      {},
+      rows.map((row) => element("tr", {}, cells(row))),
+    ),
   );
 }
 

@@ -3,8 +3,20 @@
 import { charts } from "./charts.js";
 import { clearPlayground, offerModels } from "./playground.js";
 import {
-  apiKey, byId, counted, duration, element, number, percent, problemOf, quiet, request, setOptions,
-  table, timeOfDay, update,
+  apiKey,
+  byId,
+  counted,
+  duration,
+  element,
+  number,
+  percent,
+  problemOf,
+  quiet,
+  request,
+  setOptions,
+  table,
+  timeOfDay,
+  update,
 } from "./shared.js";
 
 const PERIOD_MS = 2000;
@@ -62,7 +74,9 @@ async function poll() {
 async function ask() {
   try {
     const reply = await request("status", { signal: AbortSignal.timeout(PATIENCE_MS) });
-    return reply.ok ? { reply, answer: await reply.json() } : { reply, problem: await problemOf(reply) };
+    return reply.ok
+      ? { reply, answer: await reply.json() }
+      : { reply, problem: await problemOf(reply) };
   } catch {
     return {};
   }
@@ -71,12 +85,29 @@ async function ask() {
 // It asks no more until there is a new key, since each refusal counts as an error of the server.
 function askForKey() {
   status = null;
-  for (const id of ["models", "charted", "charts", "replicas", "requests", "usage", "events", "model", "version"]) {
+  for (const id of [
+    "models",
+    "charted",
+    "charts",
+    "replicas",
+    "requests",
+    "usage",
+    "events",
+    "model",
+    "version",
+  ]) {
     byId(id).replaceChildren();
   }
   clearPlayground();
-  if (apiKey.get()) showVerdict("warning", "That key was refused", [], "It may be mistyped or revoked.");
-  else showVerdict("neutral", "This server needs a key", [], "An admin key shows every team. Any other shows its own.");
+  if (apiKey.get())
+    showVerdict("warning", "That key was refused", [], "It may be mistyped or revoked.");
+  else
+    showVerdict(
+      "neutral",
+      "This server needs a key",
+      [],
+      "An admin key shows every team. Any other shows its own.",
+    );
   apiKey.set("");
   byId("sign-in").hidden = false;
   showView();
@@ -95,7 +126,10 @@ function showView() {
 function showVerdict(tone, headline, problems, summary) {
   byId("verdict").className = tone;
   update(byId("headline"), new Text(headline));
-  update(byId("problems"), ...problems.map((one) => element("li", { class: `dot ${one.severity}` }, one.text)));
+  update(
+    byId("problems"),
+    ...problems.map((one) => element("li", { class: `dot ${one.severity}` }, one.text)),
+  );
   update(byId("summary"), new Text(summary));
   document.title = `${headline} · Rayloom`;
 }
@@ -112,22 +146,33 @@ function showStatus() {
     `as of ${timeOfDay(heardAt)}`,
   ].join(" · ");
   if (status.is_stopping) showVerdict("critical", "The server is shutting down", [], summary);
-  else if (down) showVerdict("critical", `${counted(down, "model")} cannot answer`, problems, summary);
+  else if (down)
+    showVerdict("critical", `${counted(down, "model")} cannot answer`, problems, summary);
   else if (problems.length) showVerdict("warning", "Serving, but needs a look", problems, summary);
   else showVerdict("good", "All is well", [], summary);
 
   byId("key-name").textContent = key.name + (key.is_admin ? " (admin)" : "");
-  setOptions(byId("charted"), models.map((model) => model.label));
+  setOptions(
+    byId("charted"),
+    models.map((model) => model.label),
+  );
   byId("charted").hidden = models.length < 2;
   offerModels(models);
   showCharts();
-  const tables = { models: modelTable, replicas: replicaTable, requests: requestTable, usage: usageTable, events: eventTable };
+  const tables = {
+    models: modelTable,
+    replicas: replicaTable,
+    requests: requestTable,
+    usage: usageTable,
+    events: eventTable,
+  };
   for (const [id, make] of Object.entries(tables)) update(byId(id), make());
 }
 
 function showCharts() {
   const model = status.models.find((one) => one.label === byId("charted").value);
-  const isLoss = (event) => STATES[event.kind]?.[1] === "critical" && [null, model?.label].includes(event.model);
+  const isLoss = (event) =>
+    STATES[event.kind]?.[1] === "critical" && [null, model?.label].includes(event.model);
   const marks = status.events.filter(isLoss).map((event) => event.at);
   update(byId("charts"), ...charts(model?.points ?? [], status.at, marks, pointer));
 }
@@ -142,11 +187,17 @@ function state(name) {
 }
 
 function gauge(share, high = 0.9) {
-  return share != null && [element("meter", { value: share, high, "aria-hidden": true }), percent(share)];
+  return (
+    share != null && [element("meter", { value: share, high, "aria-hidden": true }), percent(share)]
+  );
 }
 
 function modelTable() {
-  const figure = (title, field, format) => [title, (model) => format(latest(model)[field]), "figure"];
+  const figure = (title, field, format) => [
+    title,
+    (model) => format(latest(model)[field]),
+    "figure",
+  ];
   const name = (model) => [
     element("b", {}, model.name),
     model.root !== model.name && quiet(` from ${model.root}`),
@@ -170,10 +221,20 @@ function replicaTable() {
   const starting = Object.entries(status.starting).flatMap(([deployment, count]) =>
     Array(count).fill({ deployment, state: "starting" }),
   );
-  const rows = [...status.replicas, ...starting].sort((a, b) => a.deployment.localeCompare(b.deployment));
-  const count = (title, field) => [title, (replica) => replica[field] != null && number(replica[field]), "figure"];
+  const rows = [...status.replicas, ...starting].sort((a, b) =>
+    a.deployment.localeCompare(b.deployment),
+  );
+  const count = (title, field) => [
+    title,
+    (replica) => replica[field] != null && number(replica[field]),
+    "figure",
+  ];
   const columns = [
-    ["Replica", (one) => [element("b", {}, one.deployment), one.process && quiet(` ${one.process}`)], "full"],
+    [
+      "Replica",
+      (one) => [element("b", {}, one.deployment), one.process && quiet(` ${one.process}`)],
+      "full",
+    ],
     ["State", (one) => state(one.state)],
     ["Load", (one) => gauge(one.load)],
     ["KV cache", (one) => gauge(one.kv_used)],
@@ -186,7 +247,10 @@ function replicaTable() {
 }
 
 function requestTable() {
-  const ids = (row) => [element("code", {}, row.id), row.client_id && below(element("code", {}, row.client_id))];
+  const ids = (row) => [
+    element("code", {}, row.id),
+    row.client_id && below(element("code", {}, row.client_id)),
+  ];
   const columns = [
     ["Id, and x-request-id", ids, "full"],
     ["Age", (row) => duration(row.age_s), "figure"],
@@ -214,16 +278,23 @@ function usageTable() {
     both("Prompt tokens", "prompt"),
     both("Output tokens", "output"),
   ];
-  if (!status.key.name) return table([], columns, "This server has no keys, so it cannot tell its users apart.");
+  if (!status.key.name)
+    return table([], columns, "This server has no keys, so it cannot tell its users apart.");
   const tokens = ({ last_minute }) => last_minute.prompt + last_minute.output;
   const busiestFirst = status.usage.toSorted((a, b) => tokens(b) - tokens(a));
   const span = duration(status.at - status.since);
   const legend = note(`Each pair is of the last minute / the last ${span}.`);
-  return element("div", {}, table(busiestFirst, columns, "No request has been counted yet."), busiestFirst.length > 0 && legend);
+  return element(
+    "div",
+    {},
+    table(busiestFirst, columns, "No request has been counted yet."),
+    busiestFirst.length > 0 && legend,
+  );
 }
 
 function eventTable() {
-  const ago = (event) => `${duration(Math.max(status.at - event.at, 1))} ago`.replaceAll(" ", "\u00a0");
+  const ago = (event) =>
+    `${duration(Math.max(status.at - event.at, 1))} ago`.replaceAll(" ", "\u00a0");
   const columns = [
     ["When", (event) => [timeOfDay(event.at), " ", quiet(ago(event))], "narrow"],
     ["Deployment", (event) => event.deployment, "narrow"],
@@ -231,7 +302,12 @@ function eventTable() {
     ["Details", (event) => event.detail, "full"],
   ];
   const start = `This record began ${duration(status.at - status.since)} ago.`;
-  return element("div", {}, table(status.events, columns, "Nothing has happened yet."), note(start));
+  return element(
+    "div",
+    {},
+    table(status.events, columns, "Nothing has happened yet."),
+    note(start),
+  );
 }
 
 function point(at) {
