@@ -173,22 +173,27 @@ def _usage_by_key(counts: Mapping[ModelKey, float]) -> dict[str, dict[str, float
     return usage
 
 
+def _stands_still(point: dict[str, Any]) -> bool:
+    has_work = point["running"] or point["waiting"]
+    return bool(has_work) and not (point["output_tokens"] or point["requests"])
+
+
 def _problems(overview: Overview, models: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
     for model in models:
-        name = model["label"]
+        name, points = model["label"], model["points"][-_RECENT_POINTS:]
         if model["state"] == "down":
             yield "critical", f"{name} lacks an engine or a postprocess replica, so requests wait."
         elif model["state"] == "no_engine":
             yield "warning", f"{name} has no engine, so its requests go to another version."
         elif model["state"] == "failed_start":
             yield "warning", f"{name} has no engine, as the last one failed to start."
+        elif len(points) == _RECENT_POINTS and all(map(_stands_still, points)):
+            yield "warning", f"{name} has had requests for some seconds, and gives no output."
         recent = {key: n for (of, key), n in overview.last_minute.items() if of == name}
         if (first_token_s := quantile(recent, FIRST_TOKEN, 0.95) or 0) > _SLOW_S:
             yield "warning", f"{name} is slow: its p95 first token takes {first_token_s:.0f} s."
         # Without a queue, a 429 is a key that is held to its limit, which is as it should be.
-        if any(
-            point["refused"] and point["waiting"] for point in model["points"][-_RECENT_POINTS:]
-        ):
+        if any(point["refused"] and point["waiting"] for point in points):
             yield "warning", f"{name} has a queue, and requests are being refused with a 429."
     failed = 0.0
     for (of, (metric, label)), count in overview.last_minute.items():

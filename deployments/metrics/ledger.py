@@ -11,6 +11,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 import ray
@@ -44,6 +45,8 @@ _SHORTFALL_PERIOD_S = 15.0
 _LOSSES_KEPT, _EVENTS_KEPT = 1024, 100
 # Serve is asked so often at most which replicas are starting, and only while a page is open.
 _STARTING_PERIOD_S = 4.0
+# An engine counts its busy time by whole steps, so the load in one report may be far off.
+_LOADS_AVERAGED = 5
 
 
 class Loss(NamedTuple):
@@ -152,6 +155,7 @@ class Ledger:
         self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
         # The deployment of each replica that is at work, by its address.
         self._members: dict[int, str] = {}
+        self._recent_loads: dict[int, deque[float]] = {}
         self._starting: dict[str, int] = {}
         self._is_watched = asyncio.Event()
         self._handover = Handover(time.monotonic())
@@ -169,6 +173,7 @@ class Ledger:
         for source in [key for key, (heard, _) in self._latest.items() if now - heard > _GONE_S]:
             self._counts.update(self._latest.pop(source)[1].counts)
             self._members.pop(source, None)
+            self._recent_loads.pop(source, None)
         self._hear_ingress(report, now)
         self._abandonment.put_off()
         # A new ledger hears of all that was counted before it, which would look like a burst.
@@ -199,7 +204,7 @@ class Ledger:
             totals=totals,
             last_minute=self._history.last_minute(now, totals),
             points={model: list(points) for model, points in self._history.points.items()},
-            replicas=[self._replica(*one, now) for one in self._loads().items()],
+            replicas=[self._replica(*one, now) for one in self._replicas_in_use().items()],
             starting=self._starting,
             troubles={name: trouble.cause for name, trouble in self._troubles().items()},
             events=list(self._events),
@@ -307,8 +312,11 @@ class Ledger:
         self._follow_members(report)
 
     def _follow_members(self, report: Report) -> None:
-        """Notes each replica that has begun to take work, or to drain."""
+        """Notes the loads, and each replica that has begun to take work or to drain."""
         for deployment, demand in report.demands.items():
+            for address in demand.loads.keys() & self._latest.keys():
+                loads = self._recent_loads.setdefault(address, deque(maxlen=_LOADS_AVERAGED))
+                loads.append(demand.loads[address])
             for address in (demand.loads.keys() & report.snapshots.keys()) - self._members.keys():
                 if address not in self._lost and not _is_draining(self._latest[address][1]):
                     self._members[address] = deployment
@@ -317,27 +325,27 @@ class Ledger:
             if _is_draining(self._latest[address][1]):
                 self._note_event(self._members.pop(address), "removed", self._process(address))
 
-    def _loads(self) -> dict[int, tuple[str, float]]:
-        """The deployment and the load of each replica that some ingress replica works with."""
-        reports = sorted(self._ingresses.values(), key=lambda one: one[0])
+    def _replicas_in_use(self) -> dict[int, str]:
+        """The deployment of each replica that some ingress replica works with."""
+        newest = max((heard for heard, _ in self._ingresses.values()), default=0)
         return {
-            address: (deployment, load)
-            for heard, report in reports
+            address: deployment
+            for heard, report in self._ingresses.values()
             for deployment, demand in report.demands.items()
             # What a silent one last said of the others is out of date.
-            if deployment == "Ingress" or reports[-1][0] - heard < _FRESH_S
-            for address, load in demand.loads.items()
-            if address in self._latest and address not in self._lost
+            if deployment == "Ingress" or newest - heard < _FRESH_S
+            for address in demand.loads
+            if address in self._recent_loads and address not in self._lost
         }
 
-    def _replica(self, address: int, work: tuple[str, float], now: float) -> Replica:
-        (deployment, load), (heard, snapshot) = work, self._latest[address]
+    def _replica(self, address: int, deployment: str, now: float) -> Replica:
+        heard, snapshot = self._latest[address]
         state = "draining" if _is_draining(snapshot) else "ready"
         return Replica(
             deployment=deployment,
             process=snapshot.process,
             state="silent" if now - heard > _FRESH_S else state,
-            load=load,
+            load=fmean(self._recent_loads[address]),
             levels={key: value for (_, key), value in snapshot.levels.items()},
         )
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from deployments.api import pages
-from deployments.metrics.catalogue import MetricValues
+from deployments.metrics.catalogue import METRICS, MetricValues
 from deployments.metrics.demand import Demand
 from deployments.metrics.ledger import Ledger, Loss, Report
 from deployments.metrics.overview import FIRST_TOKEN, History, quantile
@@ -155,6 +155,31 @@ async def test_a_version_with_no_engine_is_a_warning_while_another_serves(small_
             severities = {problem["severity"] for problem in status["problems"]}
             seen.append(([model["state"] for model in status["models"]], severities))
     assert seen == [(["no_engine", "serving"], {"warning"}), (["down", "down"], {"critical"})]
+
+
+@pytest.mark.parametrize(
+    ("per_second", "waiting", "words"),
+    [
+        ({}, 0, None),
+        ({}, 3, "gives no output"),
+        ({"vllm:generation_tokens": "", "rayloom:request_errors": "429"}, 0, None),
+        ({"vllm:generation_tokens": "", "rayloom:request_errors": "429"}, 3, "refused with a 429"),
+        ({"rayloom:request_errors": "400"}, 0, None),
+        ({"rayloom:request_errors": "503"}, 0, "failed with a 5xx"),
+        ({FIRST_TOKEN: METRICS[FIRST_TOKEN].bounds.index(5)}, 0, None),
+        ({FIRST_TOKEN: METRICS[FIRST_TOKEN].bounds.index(10)}, 0, "is slow"),
+    ],
+)
+@in_event_loop
+async def test_the_verdict_on_a_minute_of_traffic(pipelines, per_second, waiting, words):
+    async with app_with_ledger(pipelines) as app:
+        for seconds in range(0, 61, 3):
+            totals = {("shared", key): seconds for key in per_second.items()}
+            totals["shared", ("vllm:num_requests_waiting", "")] = waiting
+            app.ledger._history.add(time.monotonic() - 60 + seconds, totals)
+        app.ledger._totals = lambda _: totals
+        problems = (await app.status("ops"))["problems"]
+    assert [words in problem["text"] for problem in problems] == [True] * bool(words)
 
 
 @in_event_loop

@@ -162,7 +162,7 @@ def test_a_team_sees_its_own_requests_and_an_admin_sees_all(server, visit):
         expect(admin.locator("#requests tbody tr")).to_contain_text(["of-ops", MARKUP])
         expect(admin.locator("#requests tbody tr")).to_contain_text(["decoding"] * 2)
         expect(admin.locator("#usage tbody tr")).to_have_count(2)
-        expect(admin.locator("#summary")).to_contain_text(re.compile(r"· [1-9]\S* output tokens/s"))
+        expect(admin.locator("#summary")).to_contain_text(re.compile(r"· [1-9]\S*\soutput"))
         team = visit("/", TEAM)
         expect(team.locator("#requests tbody tr")).to_contain_text([MARKUP])
         assert team.locator("#usage tbody b").all_text_contents() == ["search"]

@@ -144,7 +144,9 @@ function showStatus() {
     `${number(sum("running"))} running`,
     `${number(sum("waiting"))} waiting`,
     `as of ${timeOfDay(heardAt)}`,
-  ].join(" · ");
+  ]
+    .map(unbroken)
+    .join(" · ");
   if (status.is_stopping) showVerdict("critical", "The server is shutting down", [], summary);
   else if (down)
     showVerdict("critical", `${counted(down, "model")} cannot answer`, problems, summary);
@@ -177,6 +179,7 @@ function showCharts() {
   update(byId("charts"), ...charts(model?.points ?? [], status.at, marks, pointer));
 }
 
+const unbroken = (words) => words.replaceAll(" ", "\u00a0");
 const latest = (model) => model.points.at(-1) ?? {};
 const below = (...text) => element("span", { class: "quiet below" }, ...text);
 const note = (text) => element("p", { class: "quiet figures" }, text);
@@ -293,8 +296,7 @@ function usageTable() {
 }
 
 function eventTable() {
-  const ago = (event) =>
-    `${duration(Math.max(status.at - event.at, 1))} ago`.replaceAll(" ", "\u00a0");
+  const ago = (event) => unbroken(`${duration(Math.max(status.at - event.at, 1))} ago`);
   const columns = [
     ["When", (event) => [timeOfDay(event.at), " ", quiet(ago(event))], "narrow"],
     ["Deployment", (event) => event.deployment, "narrow"],
