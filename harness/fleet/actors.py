@@ -100,6 +100,9 @@ class SimulatedEngine(EngineActor):
     def contents(self):
         return self._contents
 
+    def holds_up_a_gpu(self):
+        return False
+
     def set_metrics(self, with_hits):
         pass
 
