@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import ray
@@ -100,7 +101,7 @@ class Ingress:
                 self._drainer = asyncio.create_task(self._drain_when_asked(path))
             collect_rarely()
             accept_in_bursts()
-            await wait_to_take_over(self._state)
+            await wait_to_take_over(self._state, partial(self._directory.end_unused, app_name))
             # A replica that joins a running app should not get requests before it has found the
             # actors. One that starts before them goes on after this, and its requests wait.
             with contextlib.suppress(TimeoutError):

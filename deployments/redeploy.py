@@ -42,7 +42,9 @@ def seen_starting() -> Iterator[None]:
         find_ledger(context.app_name).note_started.remote(context.deployment, context.code_version)
 
 
-async def wait_to_take_over(state: Callable[[], IngressState]) -> None:
+async def wait_to_take_over(
+    state: Callable[[], IngressState], end_unused: Callable[[str], Awaitable[None]]
+) -> None:
     """A new ingress replica calls this. It raises if the old ones must go on serving."""
 
     async def is_settled() -> bool:
@@ -52,6 +54,11 @@ async def wait_to_take_over(state: Callable[[], IngressState]) -> None:
         if (verdict := await _ask("may_take_over", state(), progress)) == "give up":
             failed = ", ".join(name for name, one in progress.items() if one.has_failed)
             raise StartupError(f"{failed} did not start, so the old replicas go on serving")
+        for name, one in progress.items() if verdict == "wait" else ():
+            # What a failed deploy has left running counts against the target, beside the old
+            # replicas that still serve. Serve then neither stops it nor starts a new one.
+            if one.running and one.stopping and not one.starting:
+                await asyncio.wait_for(end_unused(name), _CALL_TIMEOUT_S)
         return verdict == "take over"
 
     await _until(is_settled)

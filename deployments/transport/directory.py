@@ -9,6 +9,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 
+import ray
 from ray.exceptions import RayError
 from ray.util import list_named_actors
 
@@ -34,6 +35,15 @@ class Directory:
     def close(self) -> None:
         for task in (self._task, *self._questions.values()):
             task.cancel()
+
+    async def end_unused(self, app_name: str, deployment: str) -> None:
+        """Ends those of its actors that have other weights, and that no ingress replica holds."""
+        for address, identity in list(self._identities.items()):
+            if identity[:2] == (app_name, deployment) and identity not in self.followers:
+                with contextlib.suppress(RayError, ValueError):
+                    actor = await link.find_actor(address)
+                    if not (await actor.stats.remote())["holds"]:
+                        ray.kill(actor)
 
     async def _list_forever(self) -> None:
         while True:
