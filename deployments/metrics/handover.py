@@ -119,7 +119,9 @@ class Handover:
         ingress, own = progress.get("Ingress", Progress()), progress.get(deployment, Progress())
         users = [one for one in ingresses.values() if address in one.actors.get(deployment, ())]
         is_last = any({*one.actors[deployment]} - self._leaving <= {address} for one in users)
-        is_switching = bool(ingress.starting or ingress.has_failed)
+        # Serve starts the first new replica one turn of its loop after it has the new app.
+        is_about_to_start = ingress.is_updating and not ingress.stopping
+        is_switching = bool(ingress.starting or ingress.has_failed or is_about_to_start)
         if is_last and (is_switching or ingress.stopping or own.has_failed):
             self._make_room_for_ingress(now, ingress, ingresses)
             return False

@@ -84,6 +84,9 @@ def test_after_a_failure_the_old_engines_stay():
     assert redeploy.after(10 * PATIENCE_S, 1)[1] == set()
     redeploy.progress = {}
     assert redeploy.after(30, 1)[1] == set(), "nor do they go while the next app is being built"
+    updating = Progress(running=1, is_updating=True)
+    redeploy.progress = {"Ingress": updating, "Engine": updating._replace(stopping=1)}
+    assert redeploy.after(1, 1)[1] == set(), "nor before Serve has started any of it"
 
 
 def test_a_failed_version_holds_nothing_up_while_another_has_started():

@@ -84,6 +84,9 @@ def test_without_room_the_old_replicas_go_first_and_requests_wait(
     with deployed(small_model, engine_replicas=engines, room_timeout_s=10, **cpus) as server:
         wait_until(lambda: server.ask_probe("app_status").startswith("RUNNING"))
         old = everything_of(server)
+        if engines * engine + 3 * other > usable_cores():
+            # The old ingress answers 503 while it makes room, which the client tries again.
+            server.client = server.client.with_options(max_retries=30)
         with Load(server, {"v1": small_model, "v2": retrained_model}).running() as load:
             server.redeploy(**entry("v2", retrained_model.name))
             load.wait_for_only("v2")
