@@ -331,7 +331,7 @@ _LACKS: dict[str, dict[str, Any]] = {
     },
     "Rayloom has no settings for /docs": {
         "disable_fastapi_docs": False,
-        "enable_offline_docs": False,
+        "enable_offline_docs": _EITHER,
     },
     "Rayloom has no API server processes, so set ingress_replicas": {
         "api_server_count": 1,
