@@ -93,7 +93,8 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         assert server.descendants("bin/haproxy")
         assert_only_the_clients_port_is_open(server)
         assert_no_process_is_needless(server)
-        _, _, reply = server.send("/v1/completions", {"prompt": [5], "max_tokens": 3}, TRACEPARENT)
+        body = {"prompt": [5], "max_tokens": 3}
+        _, headers, reply = server.send("/v1/completions", body, TRACEPARENT)
         [raylet] = server.descendants("raylet/raylet")
         assert os.path.exists(f"{raylet.environ()['HOME']}/ray_bootstrap_config.yaml")
 
