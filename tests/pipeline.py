@@ -63,12 +63,16 @@ class MetricsByModel:
         self._by_model = defaultdict(MetricValues)
         self.demand_sources, self.listeners, self.losses = [], [], []
         self.note_loss, self.is_idle = self.losses.append, False
+        self.share_orders = {}
 
     def metrics_of(self, model):
         return self._by_model[model]
 
     def relay(self, *_):
         pass
+
+    async def trade_orders(self, orders):
+        return orders
 
     def report_now(self):
         pass
@@ -116,6 +120,15 @@ class Pipeline:
     def post_all(self, requests, lose_after=None):
         """All arrive before the first step. After so many steps, they lose their engine."""
         return asyncio.run(serve([self], requests, lose_after))
+
+    def in_one_app(self, ask):
+        """For requests in turn. `ask` is an async function of `call` without its `api`."""
+
+        async def run():
+            async with app_of([self]) as (api, [actors]):
+                return await ask(lambda *one: actors.answer(asyncio.create_task(call(api, *one))))
+
+        return asyncio.run(run())
 
     def client(self, sdk=openai, api_key="none"):
         """The `openai` or the `anthropic` SDK's own."""

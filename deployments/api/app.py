@@ -17,18 +17,23 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.api.admission import Keys, OpenRequest, OpenRequests, Uploads
+from deployments.api.admission import OpenRequest, OpenRequests, Uploads
 from deployments.api.errors import OPENAI_ERRORS, as_request_error, is_unknown_model
-from deployments.api.exchange import Exchange
+from deployments.api.exchange import Exchange, client_id_of
+from deployments.api.keys import Key, Keys
 from deployments.api.pages import Pages
 from deployments.api.protocols.adapters import AdapterState
-from deployments.api.protocols.body import AdapterChange
+from deployments.api.protocols.body import AdapterChange, ShareChange
+from deployments.api.quotas import Quotas
 from deployments.api.reading.readers import Readers
 from deployments.api.reading.tasks import Outcome, PausedRequest, PreparedJob, ReadResult, ReadTask
+from deployments.api.reading.versions import VERSION_HEADER
 from deployments.api.replies.reply import Reply
 from deployments.api.replies.writer import ReplyWriter
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
+from deployments.api.shares import Shares
+from deployments.api.status import oldest_requests
 from deployments.config import Config
 from deployments.log import log
 from deployments.metrics.reporter import Reporter
@@ -71,13 +76,19 @@ class Api:
         self._readers = readers
         self._reporter = reporter
         config = models[0].config  # It has the keys that all models share.
-        self._keys = Keys(config.api_key)
+        self.keys, self._quotas = Keys(config), Quotas(reporter)
+        for model in models:
+            model.versions = [one for one in models if one.card.name == model.card.name]
+        self.shares = Shares(models, reporter)
         self._uploads = Uploads(config)
         self._logs_requests = config.enable_log_requests
         self.tracing = _start_tracing(config.otlp_traces_endpoint)
         # This bounds the requests that are still being read, too.
         self.open_requests = OpenRequests(self._most_open_requests(), reporter.metrics_of(None))
-        self._pages = Pages(models, self.open_requests, reporter)
+        self._pages = Pages(models, self.open_requests, reporter, self.keys)
+        # These are in order of arrival.
+        self._exchanges: dict[Exchange, None] = {}
+        reporter.requests_source = lambda: oldest_requests(self._exchanges)
 
         self._router = routing.Router(
             [
@@ -109,7 +120,9 @@ class Api:
         exchange = Exchange(route, http, route.id_prefix + secrets.token_hex(16))
         try:
             if route.needs_key:
-                exchange.cache_partition = self._keys.check(http.headers)
+                exchange.key = http.state.key = self.keys.check(http.headers)
+            if route.needs_admin and not exchange.key.is_admin:
+                raise RequestError("This takes an admin key.", status=403)
             page = await getattr(self._pages, route.page)(http) if route.page else None
         except Exception as error:
             page = route.errors.response(self._count_error(exchange, error))
@@ -119,10 +132,13 @@ class Api:
 
     async def _respond(self, exchange: Exchange, send: Send) -> None:
         """Serve cancels this task when the client disconnects, which aborts the job."""
-        writer = ReplyWriter(send)
+        writer = ReplyWriter(
+            send, lambda: self._quotas.headers(exchange.key) | exchange.version_header
+        )
+        self._exchanges[exchange] = None
         try:
-            async with self.open_requests.admit() as request:
-                with ExitStack() as until_the_end:
+            async with self.open_requests.admit(exchange.key.team) as request:
+                with self._quotas.admit(exchange), ExitStack() as until_the_end:
                     outcome = await self._read(exchange, request, writer, until_the_end)
                     if isinstance(outcome, PreparedJob):
                         assert exchange.model is not None
@@ -133,6 +149,11 @@ class Api:
                         await exchange.model.adapters.change(outcome)
                         state = AdapterState(lora_name=outcome.name, loaded=bool(outcome.path))
                         await writer.json([state.model_dump_json().encode()])
+                    elif isinstance(outcome, ShareChange):
+                        assert exchange.model is not None
+                        name, exchange.version = exchange.model.card.name, None
+                        shares = await self.shares.change(name, outcome.shares)
+                        await writer.json([orjson.dumps({"model": name, "shares": shares})])
                     else:
                         assert isinstance(outcome, bytes)
                         await writer.json([outcome])
@@ -149,6 +170,7 @@ class Api:
             else:
                 await writer.refuse(exchange.route.errors.response(answer))
         finally:
+            del self._exchanges[exchange]
             self._log_and_trace(exchange)
 
     async def _read(
@@ -159,23 +181,29 @@ class Api:
         until_the_end: ExitStack,
     ) -> Outcome:
         if exchange.route.needs_engine and not any(
-            model.dispatcher.has_capacity() for model in self._models
+            model.dispatcher.has_capacity(exchange.key.team) for model in self._models
         ):
             raise QueueFull
         async with self._uploads.body_of(exchange.http, request) as body:
-            task = ReadTask(exchange.route.path, body, (), exchange.id)
+            pinned = exchange.http.headers.get(VERSION_HEADER)
+            task = ReadTask(exchange.route.path, body, (), exchange.id, version=pinned)
             model, outcome = await self._read_step(exchange, task)
-            if isinstance(outcome, PausedRequest) and not outcome.urls:
+            if pinned and exchange.route.needs_engine:
+                _refuse_unready_version(model)
+            while isinstance(outcome, PausedRequest) and not outcome.urls:
+                if len(model.versions) > 1 and not pinned:
+                    exchange.version = None
                 self._uploads.blame_for_waiting(request)
                 # Its reply depends on what the first engine has room for, so there is none yet.
                 comments = writer.kept_alive(Reply().keep_alive)
                 with comments if outcome.is_streamed else nullcontext():
-                    await model.dispatcher.wait_until_ready()
+                    await model.wait_for_engine(or_another_version=not pinned)
                 task = task._replace(body=outcome.state, resumes=True)
                 model, outcome = await self._read_step(exchange, task)
             if not (model.images and isinstance(outcome, PausedRequest)):
                 return outcome
             images, (state, urls, optional, _) = model.images, outcome
+            task = task._replace(version=model.version)
             while True:
                 pictures = await images.open(urls, optional)
                 sizes = [picture.size if picture else None for picture in pictures]
@@ -190,21 +218,25 @@ class Api:
                 urls = [url if one else "" for url, one in zip(urls, pictures, strict=True)]
 
     async def _read_step(self, exchange: Exchange, task: ReadTask) -> tuple[ServedModel, Outcome]:
-        number, outcome, adapter, left_out_tools = await self._run_task(task)
+        result = await self._run_task(task, exchange.key)
+        number, outcome, adapter, left_out_tools, passed_over = result
+        if passed_over is not None and exchange.route.needs_engine:
+            self._models[passed_over].dispatcher.wake()
         if left_out_tools:
             _log_left_out(left_out_tools)
         exchange.model = model = self._models[number]
+        exchange.version = model.version
         if adapter:
             exchange.adapter = await model.adapters.find(adapter)
-        partition = exchange.cache_partition
+        partition = exchange.key.cache_partition
         if partition and isinstance(outcome, PreparedJob) and isinstance(job := outcome.job, Job):
             # Partitions have one length, so no `cache_salt` leads from one into another.
             outcome = outcome._replace(job=replace(job, salt=partition + job.salt))
         return model, outcome
 
-    async def _run_task(self, task: ReadTask) -> ReadResult:
+    async def _run_task(self, task: ReadTask, key: Key) -> ReadResult:
         def with_statuses() -> ReadTask:
-            return task._replace(statuses=[model.status for model in self._models])
+            return task._replace(statuses=[model.status_for(key) for model in self._models])
 
         try:
             return await self._readers.run(with_statuses())
@@ -221,41 +253,51 @@ class Api:
         exchange.reply = reply
         if isinstance(job, Job) and (exchange.adapter or self.tracing):
             job = replace(job, adapter=exchange.adapter, is_timed=bool(self.tracing))
-        running = exchange.model.dispatcher.run(exchange.id, job, exchange.arrived_at)
-        if reply.is_streamed:
-            with writer.kept_alive(reply.keep_alive):
-                async with running as exchange.in_flight:
-                    exchange.in_flight.try_write = writer.try_write
+        key, dispatcher = exchange.key, exchange.model.dispatcher
+        self._quotas.check_prompt(key, job.prompt_tokens)
+        with writer.kept_alive(reply.keep_alive) if reply.is_streamed else nullcontext():
+            async with dispatcher.run(exchange.id, job, exchange.arrived_at, key.team) as in_flight:
+                exchange.in_flight = in_flight
+                self._quotas.charge(key, "prompt", job.prompt_tokens)
+                if reply.is_streamed:
+                    in_flight.try_write = writer.try_write
                     await writer.events(())
-                    async for updates in exchange.in_flight:
-                        are_last = exchange.in_flight.is_over
+                    async for updates in in_flight:
+                        are_last = in_flight.is_over
                         await writer.events(_events(reply, updates, are_last), are_last)
-        else:
-            async with running as exchange.in_flight:
-                async for updates in exchange.in_flight:
-                    reply.gather(updates)
-                await writer.json(reply.whole())
+                else:
+                    async for updates in in_flight:
+                        reply.gather(updates)
+                    await writer.json(reply.whole())
 
     def _count_error(self, exchange: Exchange, error: Exception) -> RequestError:
         """Count an error, and word it for the route's protocol."""
-        answer = as_request_error(error, exchange.id)
-        exchange.status = answer.status
+        answer = as_request_error(error, exchange.id, exchange.label)
+        exchange.status, answer.request_id = answer.status, exchange.client_id
         _let_go(error)
         exchange.route.name_field_of(answer)
         metrics = self._reporter.metrics_of(
-            exchange.model.card.name if exchange.model else answer.model
+            exchange.model.config.label if exchange.model else answer.model
         )
         metrics.add("rayloom:request_errors", label=str(answer.status))
         return answer
 
     def _log_and_trace(self, exchange: Exchange) -> None:
         exchange.ended_at = time.monotonic()
+        self._quotas.count(exchange)
         if self._logs_requests:
             log.info("%s", exchange.log_line())
         if self.tracing and exchange.route.needs_engine:
             self.tracing.trace(exchange)
         # It has the request's prompts and pixels, which must not wait for a garbage collection.
         exchange.in_flight = None
+
+
+def _refuse_unready_version(model: ServedModel) -> None:
+    """One that is asleep is woken, and the only one is waited for as always."""
+    if len(model.versions) > 1 and not model.dispatcher.can_answer:
+        version = f"The version `{model.version}` of `{model.card.name}`"
+        raise RequestError(f"{version} is not ready. {model.dispatcher.trouble}", status=503)
 
 
 def _events(reply: Reply, updates: list[Any], are_last: bool) -> Iterator[bytes]:
@@ -286,6 +328,7 @@ def _answer_unrouted(scope: Scope, error: HTTPException) -> Response:
     path = scope["path"]
     message = f"{error.detail}: there is no route {scope['method']} {path:.200}"
     answer = RequestError(message, status=error.status_code)
+    answer.request_id = client_id_of(Request(scope))
     answer.headers |= error.headers or {}
     nearest = next((route for route in ROUTES.values() if path.startswith(route.path)), None)
     return (nearest.errors if nearest else OPENAI_ERRORS).response(answer)

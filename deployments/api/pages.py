@@ -1,22 +1,25 @@
 """The answers of the GET routes, among them the OpenAPI description of the table of routes."""
 
-import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastapi import Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 
 from deployments.api.admission import OpenRequests
 from deployments.api.errors import json_response, unknown_model
+from deployments.api.keys import Keys
+from deployments.api.reading.tasks import fingerprint
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
+from deployments.api.status import status_for
+from deployments.metrics.catalogue import OF_KEYS
 from deployments.metrics.exposition import render
 from deployments.metrics.reporter import Reporter
 from preprocess.errors import RequestError
@@ -25,47 +28,82 @@ _KEY_SCHEMES = {
     "key": {"type": "http", "scheme": "bearer"},
     "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
+_STATIC = Path(__file__).with_name("static")
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_FILE_HEADERS = {
+    # A page holds a key and shows what users wrote. So it may load only its own files, call only
+    # this server, and turn no string into HTML.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 class Pages:
     def __init__(
-        self, models: Sequence[ServedModel], open_requests: OpenRequests, reporter: Reporter
+        self,
+        models: Sequence[ServedModel],
+        open_requests: OpenRequests,
+        reporter: Reporter,
+        keys: Keys,
     ) -> None:
         self._models = models
         self._by_name = {name: model for model in models for name in model.config.model_names}
         self._open_requests = open_requests
         self._reporter = reporter
+        self._keys = keys
+        self._files = {file.name: file for file in _STATIC.iterdir() if file.suffix in _MEDIA_TYPES}
         self._started = int(time.time())
 
-    async def models(self, _: Request) -> Response:
-        described = [self._describe(*named) for named in (await self._with_adapters()).items()]
+    async def models(self, http: Request) -> Response:
+        described = [self._describe(*named) for named in (await self._open_to(http)).items()]
         return json_response({"object": "list", "data": described})
 
     async def model(self, http: Request) -> Response:
         if not (name := http.path_params["id"]):  # The list's path may end with a slash.
             return await self.models(http)
-        if (model := self._by_name.get(name) or (await self._with_adapters()).get(name)) is None:
+        if (model := (await self._open_to(http)).get(name)) is None:
             raise unknown_model(name)
         described = self._describe(name, model)
         # An adapter's takes reading its files, which the list cannot do for all of them.
         if name not in self._by_name:
             with suppress(RequestError):
                 adapter = await model.adapters.find(name)
-                described["fingerprint"] = _fingerprint(model.card.model_id, adapter.digest)
+                described["fingerprint"] = fingerprint(*_weights_in_use(model), adapter.digest)
         return json_response(described)
 
     async def health(self, http: Request) -> Response:
         """One model is enough, or a load balancer would drop them all when one of them fails."""
         name = http.query_params.get("model")
-        asked_about = [self._named(name)] if name else self._models
+        asked_about = self._named(name).versions if name else self._models
         is_ready = any(model.dispatcher.can_answer for model in asked_about)
         return Response(status_code=200 if is_ready and not self._open_requests.stopping else 503)
 
-    async def metrics(self, _: Request) -> Response:
+    async def metrics(self, http: Request) -> Response:
         if (totals := await self._reporter.totals()) is None:
             raise RequestError("The metrics are not ready. Try again shortly.", status=503)
-        names = [model.card.name for model in self._models]
-        return Response(render(totals, names), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        if not self._has_admin_key(http):
+            totals = {key: value for key, value in totals.items() if key[1][0] not in OF_KEYS}
+        names = list(dict.fromkeys(model.card.name for model in self._models))
+        shares = {one.config.label: one.share for one in self._models if one.config.model_version}
+        return Response(render(totals, names, shares), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def status(self, http: Request) -> Response:
+        if (overview := await self._reporter.overview()) is None:
+            raise RequestError("The ledger, which keeps the figures, does not answer.", status=503)
+        status = status_for(http.state.key, overview, self._models)
+        answer = json_response(status | {"is_stopping": self._open_requests.stopping})
+        answer.headers["Cache-Control"] = "no-store"
+        return answer
 
     async def version(self, _: Request) -> Response:
         return json_response({"version": version("rayloom")})
@@ -74,26 +112,48 @@ class Pages:
         return json_response(self._description)
 
     async def docs(self, _: Request) -> Response:
-        return get_swagger_ui_html(openapi_url="openapi.json", title="Rayloom")
+        return self._file("docs.html")
+
+    async def home(self, _: Request) -> Response:
+        return self._file("index.html")
+
+    async def static(self, http: Request) -> Response:
+        return self._file(http.path_params["id"])
+
+    def _file(self, name: str) -> Response:
+        if (file := self._files.get(name)) is None:
+            raise RequestError("The pages have no such file.", status=404)
+        return Response(file.read_bytes(), 200, _FILE_HEADERS, _MEDIA_TYPES[file.suffix])
+
+    def _has_admin_key(self, http: Request) -> bool:
+        """For a route that also answers without one."""
+        with suppress(RequestError):
+            return self._keys.check(http.headers).is_admin
+        return False
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        return describe(version("rayloom"), needs_key=bool(self._models[0].config.api_key))
+        return describe(version("rayloom"), needs_key=self._keys.are_needed)
 
     def _named(self, name: str) -> ServedModel:
         if name not in self._by_name:
             raise unknown_model(name)
         return self._by_name[name]
 
-    async def _with_adapters(self) -> dict[str, ServedModel]:
-        by_name = self._by_name.copy()
+    async def _open_to(self, http: Request) -> dict[str, ServedModel]:
+        """The models and the adapters that its key may use."""
+        may_use, named = http.state.key.may_use, self._by_name.items()
+        by_name = {name: model for name, model in named if may_use(*model.config.model_names)}
         for model in self._models:
             await model.adapters.refresh()
-            by_name |= {name: model for name in model.adapters.names if name not in by_name}
+            adapters, taken = filter(may_use, model.adapters.names), self._by_name | by_name
+            by_name |= {name: model for name in adapters if name not in taken}
         return by_name
 
     def _describe(self, name: str, model: ServedModel) -> dict[str, Any]:
-        is_adapter = name not in self._by_name
+        is_adapter, versions = name not in self._by_name, model.versions
+        if not is_adapter:
+            model = max(versions, key=lambda one: one.share)
         return {
             "id": name,
             "object": "model",
@@ -101,14 +161,27 @@ class Pages:
             "owned_by": "rayloom",
             "root": model.adapters.path_of(name) if is_adapter else model.config.model,
             "parent": model.card.name if is_adapter else None,
-            "max_model_len": model.max_model_len,
+            "max_model_len": min(one.max_model_len for one in _in_use(model)),
             "permission": [],
-            "fingerprint": None if is_adapter else _fingerprint(model.card.model_id),
+            "fingerprint": None if is_adapter else fingerprint(*_weights_in_use(model)),
+            "versions": [
+                {
+                    "id": one.version,
+                    "root": one.config.model,
+                    "share": one.share,
+                    "ready": one.dispatcher.ready,
+                }
+                for one in versions
+            ],
         }
 
 
-def _fingerprint(*identity: object) -> str:
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+def _in_use(model: ServedModel) -> Sequence[ServedModel]:
+    return [one for one in model.versions if one.share] or model.versions
+
+
+def _weights_in_use(model: ServedModel) -> list[str]:
+    return [one.card.model_id for one in _in_use(model)]
 
 
 def describe(version: str, needs_key: bool) -> dict[str, Any]:

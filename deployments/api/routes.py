@@ -16,6 +16,7 @@ from deployments.api.protocols.messages.bodies import CountTokensBody, MessageBo
 from deployments.api.protocols.messages.replies import Message, TokenCount
 from deployments.api.protocols.responses.bodies import InputTokensBody, ResponseBody
 from deployments.api.protocols.responses.replies import InputTokens, Response
+from deployments.api.protocols.shares import SharesBody, SharesState
 from deployments.api.protocols.tokens import (
     DetokenizeBody,
     Text,
@@ -24,6 +25,13 @@ from deployments.api.protocols.tokens import (
     TokenList,
 )
 from preprocess.errors import RequestError
+
+
+class ModelVersion(BaseModel):
+    id: str
+    root: str
+    share: float
+    ready: bool
 
 
 class Model(BaseModel):
@@ -35,6 +43,7 @@ class Model(BaseModel):
     # An adapter's parent is the model that it is served on.
     parent: str | None
     max_model_len: int
+    versions: list[ModelVersion]
 
 
 class Models(BaseModel):
@@ -58,6 +67,7 @@ class Route:
     body: type[Body] | None = None
     chat_body: type[Body] | None = None
     needs_key: bool = True
+    needs_admin: bool = False
     # Only a route that runs on an engine has one, since only its replies have an id.
     id_prefix: str = ""
     errors: ErrorShape = OPENAI_ERRORS
@@ -144,8 +154,27 @@ _TABLE = [
         chat_body=TokenizeChatBody,
     ),
     Route("/detokenize", "Token ids to text", Text, body=DetokenizeBody),
-    Route("/v1/load_lora_adapter", "Add an adapter", AdapterState, body=LoadAdapterBody),
-    Route("/v1/unload_lora_adapter", "Remove an adapter", AdapterState, body=UnloadAdapterBody),
+    Route(
+        "/v1/load_lora_adapter",
+        "Add an adapter",
+        AdapterState,
+        body=LoadAdapterBody,
+        needs_admin=True,
+    ),
+    Route(
+        "/v1/unload_lora_adapter",
+        "Remove an adapter",
+        AdapterState,
+        body=UnloadAdapterBody,
+        needs_admin=True,
+    ),
+    Route(
+        "/v1/shares",
+        "Change the shares of a model's versions",
+        SharesState,
+        body=SharesBody,
+        needs_admin=True,
+    ),
     Route("/v1/models", "Each name of each model, and each adapter", Models, "models"),
     Route("/v1/models/{id:path}", "A model, under one of its names", Model, "model"),
     Route("/health", "200 while a model can answer, else 503", None, "health", needs_key=False),
@@ -153,5 +182,9 @@ _TABLE = [
     Route("/version", "Rayloom's version", Version, "version", needs_key=False),
     Route("/openapi.json", "This description", "application/json", "openapi", needs_key=False),
     Route("/docs", "A page that shows this description", "text/html", "docs", needs_key=False),
+    Route("/status", "What the status page shows", "application/json", "status"),
+    Route("/static/{id}", "A file of the pages", "*/*", "static", needs_key=False),
+    # It is last, since an unknown path gets the errors of the first route that it starts with.
+    Route("/", "The status page", "text/html", "home", needs_key=False),
 ]
 ROUTES = {route.path: route for route in _TABLE}

@@ -1,5 +1,7 @@
 """Every metric. The names are public, and those under `vllm:` mean what they do in vLLM."""
 
+import os
+import socket
 import time
 from bisect import bisect_left
 from collections import defaultdict
@@ -10,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 Part = str | int | tuple[str, str | int]
 Key = tuple[str, Part]
 SUM = "sum"
-# A key with the name of its model, or with None if it is of the whole app.
+# A key with the `label` of its model's config, or with None if it is of the whole app.
 ModelKey = tuple[str | None, Key]
 
 
@@ -90,9 +92,25 @@ METRICS = {
     "rayloom:dropped_tokens": Metric("counter", "Tokens made after a stop string or disconnect."),
     "rayloom:recoveries": Metric("counter", "Requests that went on elsewhere.", "cause"),
     "rayloom:request_errors": Metric("counter", "Requests answered with an error.", "status"),
+    "rayloom:key_requests": Metric("counter", "Each key's requests.", "key,status"),
+    "rayloom:key_tokens": Metric("counter", "Each key's prompt and output tokens.", "key,kind"),
+    "rayloom:version_share": Metric("gauge", "The percent of the traffic that is meant for it."),
 }
+# The metrics above add up a model's versions. These are the same again, for each version.
+OF_EACH_VERSION = {
+    f"rayloom:version_{name.partition(':')[2]}": name
+    for name in (
+        *("vllm:request_success", "rayloom:request_errors", "rayloom:replicas"),
+        *("vllm:num_requests_running", "vllm:prompt_tokens", "vllm:generation_tokens"),
+        *("vllm:time_to_first_token_seconds", "vllm:request_time_per_output_token_seconds"),
+        "vllm:e2e_request_latency_seconds",
+    )
+}
+METRICS |= {name: METRICS[summed] for name, summed in OF_EACH_VERSION.items()}
 # These are of the ingress and the pool, which all models share.
 OF_THE_WHOLE_APP = "rayloom:open_requests", "rayloom:pool_busy_seconds", "rayloom:dropped_tokens"
+# These tell what each team does, so only an admin key is shown them.
+OF_KEYS = {name for name, metric in METRICS.items() if "key" in (metric.label or "").split(",")}
 
 
 class MetricsSnapshot(NamedTuple):
@@ -101,6 +119,8 @@ class MetricsSnapshot(NamedTuple):
     # They are totals since the source started, so a lost or repeated snapshot does no harm.
     counts: dict[Any, float]
     levels: dict[Any, float]
+    # Where its source runs, for a person to find it.
+    process: str = ""
 
     def of_model(self, name: str | None) -> "MetricsSnapshot":
         """Puts a `ModelKey` in place of each `Key`."""
@@ -108,7 +128,7 @@ class MetricsSnapshot(NamedTuple):
             {(name, key): value for key, value in part.items()}
             for part in (self.counts, self.levels)
         )
-        return MetricsSnapshot(self.taken_at, counts, levels)
+        return self._replace(counts=counts, levels=levels)
 
 
 class MetricValues:
@@ -117,6 +137,7 @@ class MetricValues:
     def __init__(self) -> None:
         self._counts: dict[Key, float] = defaultdict(float)
         self._levels: dict[Key, float] = {}
+        self._process = f"{os.getpid()} on {socket.gethostname()}"
 
     def add(self, name: str, amount: float = 1, label: str = "") -> None:
         self._counts[name, label] += amount
@@ -130,4 +151,5 @@ class MetricValues:
         self._counts[name, (label, SUM) if label else SUM] += value
 
     def snapshot(self) -> MetricsSnapshot:
-        return MetricsSnapshot(time.monotonic(), dict(self._counts), self._levels.copy())
+        counts, levels = dict(self._counts), self._levels.copy()
+        return MetricsSnapshot(time.monotonic(), counts, levels, self._process)

@@ -29,13 +29,14 @@ from deployments.transport.failures import (
     QueueFull,
     RetriesExhausted,
     Stuck,
+    Unavailable,
 )
 from deployments.transport.generation import InFlightGeneration
 from deployments.transport.in_flight import Assignment, InFlightRequest
 from deployments.transport.line import Line
 from deployments.transport.replica_set import ReplicaLink, ReplicaSet
 from deployments.transport.waiters import Waiters
-from engine.messages import VectorBatch
+from engine.messages import Team, VectorBatch
 from engine.snapshot import EngineCapacity
 from postprocess.messages import Delta, FinishReason
 from preprocess.job import EmbeddingJob, Job
@@ -44,6 +45,7 @@ _NOT_FINITE = (
     "The model's output for this input is not finite. Its weights may be damaged, or they overflow "
     "in this dtype."
 )
+_REPLACED = "A redeploy has replaced this version of the model. Send the request again."
 
 # A request that is sent again gets the adapter's new files, so clients may retry that one.
 _FAILURES: dict[FinishReason | None, type[Failure]] = {
@@ -69,7 +71,7 @@ class Dispatcher:
     ) -> None:
         self.config = config
         self._reporter = reporter
-        self._metrics = reporter.metrics_of(config.model_names[0])
+        self._metrics = reporter.metrics_of(config.label)
         engines, pool, prefills = deployments
         self._engines = ReplicaSet(engines, directory, self, None if pool else self._take_vectors)
         self._pool = pool and ReplicaSet(pool, directory, self, self._take_deltas)
@@ -92,6 +94,8 @@ class Dispatcher:
         self._last_ready_at = time.monotonic()
         # The smallest of the engines' caches, when they were last ready. None until then.
         self.capacity: EngineCapacity | None = None
+        # Whether an engine has failed to start since one was last ready.
+        self.has_failed = False
         # A random start keeps the ids of different ingress replicas apart.
         self._next_id = new_address()
         self._timekeeper = asyncio.create_task(self._expire_forever())
@@ -116,6 +120,29 @@ class Dispatcher:
     def has_choice(self) -> bool:
         return self._engines.count > 1 or self._prefills is not None
 
+    @property
+    def actors(self) -> dict[str, list[int]]:
+        """The addresses of those that take work, by their deployment."""
+        sets = filter(None, (self._engines, self._pool, self._prefills))
+        return {one.name: [replica.address for replica in one.accepting()] for one in sets}
+
+    @property
+    def needs(self) -> list[str]:
+        """The deployments that it cannot answer without. Engines that may sleep are not."""
+        sets = (self._pool, self._engines if self.config.engine_replicas else None)
+        return [one.name for one in sets if one]
+
+    def wake(self) -> None:
+        """A request has gone to another version, and counts as demand for this one too."""
+        self._ended += 1
+        if self._reporter.is_idle:
+            self._reporter.report_now()
+
+    @property
+    def trouble(self) -> str:
+        """A sentence on why it has no engine."""
+        return self._waiters.unavailable().cause
+
     async def wait_until_ready(self) -> None:
         """If the model has no engine, this wakes one."""
         while not self.ready:
@@ -123,8 +150,16 @@ class Dispatcher:
                 self._reporter.report_now()
             await self._waiters.wait(self.config.recovery_timeout_s)
 
-    def has_capacity(self, sequences: int = 1) -> bool:
-        """Whether there is room for a request of this size, as `Backlog.ahead_of` counts."""
+    def has_capacity(self, team: Team | None = None, sequences: int = 1) -> bool:
+        """A team finds room for its share even in a queue that others have filled."""
+        if self._has_room_in_queue(sequences):
+            return True
+        engines, config, by_team = self._engines.accepting(), self.config, self._line.open
+        places = sum((one.num_slots + config.max_queue_length) / one.num_holders for one in engines)
+        return by_team.is_owed(team, sequences, min(by_team.total, config.max_open_choices, places))
+
+    def _has_room_in_queue(self, sequences: int) -> bool:
+        """For a request of this size, as `Backlog.ahead_of` counts."""
         in_line = self._line.backlog.ahead_of(sequences)
         most = self.config.max_open_choices - len(self._waiters)
         # The first test spares it a sum over all the engines.
@@ -143,25 +178,28 @@ class Dispatcher:
 
     @asynccontextmanager
     async def run(
-        self, request_id: str, job: Job | EmbeddingJob, arrived_at: float
+        self, request_id: str, job: Job | EmbeddingJob, arrived_at: float, team: Team | None = None
     ) -> AsyncIterator[InFlightRequest[Any]]:
         """Start a job. However the block is left, whatever remains of it is aborted."""
         await self.wait_until_ready()
         kind: Any = InFlightGeneration if isinstance(job, Job) else InFlightEmbedding
         request = kind(request_id, job, arrived_at, self._metrics)
-        if not self.has_capacity(request.load):
+        request.team, size = team if self.config.scheduling_policy == "fair" else None, request.load
+        if not self.has_capacity(request.team, size):
             raise QueueFull
         self._metrics.add("vllm:prompt_tokens", request.prompt_tokens)
         if self._reporter.is_idle:
             self._reporter.report_now()
         self._num_open += 1
-        self._arrived += request.load
+        self._arrived += size
+        self._line.open.add(request.team, size)
         self._line.add(request)
         try:
             self._serve_line(self._engines.accepting())
             yield request
         finally:
             self._num_open -= 1
+            self._line.open.add(request.team, -size)
             self._ended += 1
             self._withdraw(request)
 
@@ -176,11 +214,11 @@ class Dispatcher:
                 self._strand(request, "postprocess", "Its postprocess actor was lost.")
 
     def on_report(self, replica: ReplicaLink, report: ActorStatus) -> None:
-        model = None if self._pool and replica in self._pool else self.config.model_names[0]
+        model = None if self._pool and replica in self._pool else self.config.label
         self._reporter.relay(replica.address, report.snapshot, model)
         if not self.ready:
             return
-        self._last_ready_at = time.monotonic()
+        self._last_ready_at, self.has_failed = time.monotonic(), False
         if capacities := [
             engine.capacity for engine in self._engines.accepting() if engine.capacity
         ]:
@@ -206,7 +244,7 @@ class Dispatcher:
         )
 
     def _demands(self) -> dict[str, Demand]:
-        config, model, now = self.config, self.config.model_names[0], time.monotonic()
+        config, model, now = self.config, self.config.label, time.monotonic()
         # A report that is sent early would make a high rate of a single request.
         seconds = max(now - self._reported_at, 1)
         waiting = self._line.backlog.sequences + len(self._waiters)
@@ -237,7 +275,15 @@ class Dispatcher:
 
     def _hear_of_trouble(self, answer: Answer) -> None:
         is_waking = not (self.config.engine_replicas or self._engines.accepting())
-        self._waiters.hear(answer.troubles.get(self._engines.name), is_waking)
+        trouble = answer.troubles.get(self._engines.name)
+        self.has_failed |= bool(trouble and trouble.failed_at and not self.ready)
+        self._waiters.hear(trouble, is_waking)
+        needed = {one.name for one in (self._engines, self._pool) if one and not one.accepting()}
+        if needed.intersection(answer.replaced):
+            self.has_failed = True
+            self._waiters.refuse(_REPLACED)
+            for request in (*self._stranded, *self._line):
+                self._fail(request, Unavailable(_REPLACED))
 
     def _note_output(self, request: InFlightRequest[Any]) -> None:
         if not request.has_started:
@@ -272,7 +318,8 @@ class Dispatcher:
             claim = request.claim
             return is_alone or preempts or any(one.has_room(claim) for one in may_have_room)
 
-        while request := self._line.take(has_room):
+        slots = sum(one.num_slots / one.num_holders for one in engines)
+        while request := self._line.take(has_room, slots):
             self._place(request, engines, pool)
 
     def _take_back(self) -> None:

@@ -94,6 +94,12 @@ def test_every_kind_of_request_has_its_three_stages(observed, collector, path, b
     assert [stage.name for stage in collector.request_and_stages()[1]] == STAGES
 
 
+def test_a_clients_id_is_in_every_span(observed, collector):
+    observed.post(COMPLETE, BODY, {"x-request-id": "abc"})
+    ids = [span.attributes["http.request.header.x-request-id"] for span in collector.spans]
+    assert ids == [["abc"]] * 4
+
+
 def test_tracing_changes_no_answer(observed, pipeline, collector):
     body = BODY | {"prompt": [7] * 40, "logprobs": 2, "n": 2, "temperature": 1, "seed": 3}
     for _ in range(2):  # The second time, its prefix is cached.
@@ -141,6 +147,7 @@ def test_each_request_has_one_line_without_its_text(observed, pipeline, collecto
     answered, refused = request_lines(caplog)
     assert re.fullmatch(
         rf"Request {reply['id']}: 200 from {COMPLETE} in [\d.]+ s, model 'm', "
+        rf"version {reply['system_fingerprint']}, "
         rf"{reply['usage']['prompt_tokens']} tokens in, 6 out, first after [\d.]+ s, "
         r"finished by length\.",
         answered,

@@ -40,11 +40,13 @@ def launch(server, installed, *arguments, cwd):
     server.launch(*command, cwd=cwd)
 
 
-def test_the_wheel_has_every_module(installed):
+def test_the_wheel_has_every_module_and_the_pages(installed):
     packages = ["bench", "deployments", "engine", "postprocess", "preprocess"]
     for package in packages:
         for module in (ROOT / package).rglob("*.py"):
             assert (installed / module.relative_to(ROOT)).is_file()
+    for file in (ROOT / "deployments/api/static").iterdir():
+        assert (installed / file.relative_to(ROOT)).is_file()
     assert not (installed / "tests").exists()
 
 
@@ -91,7 +93,8 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         assert server.descendants("bin/haproxy")
         assert_only_the_clients_port_is_open(server)
         assert_no_process_is_needless(server)
-        _, _, reply = server.send("/v1/completions", {"prompt": [5], "max_tokens": 3}, TRACEPARENT)
+        body = {"prompt": [5], "max_tokens": 3}
+        _, headers, reply = server.send("/v1/completions", body, TRACEPARENT)
         [raylet] = server.descendants("raylet/raylet")
         assert os.path.exists(f"{raylet.environ()['HOME']}/ray_bootstrap_config.yaml")
 
@@ -112,7 +115,8 @@ def test_it_serves_a_folder_beside_a_users_own_engine_py_and_stops_cleanly(
         request, stages = collector.request_and_stages()
         assert request.attributes["gen_ai.request.id"] == json.loads(reply)["id"]
         assert [stage.name for stage in stages] == ["queue", "prefill", "decode"]
-        assert f"Request {json.loads(reply)['id']}: 200 from /v1/completions" in server.log
+        label = f"{json.loads(reply)['id']} (x-request-id {headers['x-request-id']!r})"
+        assert f"Request {label}: 200 from /v1/completions" in server.log
         assert_the_log_has_only_our_lines(server)
 
 
