@@ -44,12 +44,12 @@ class Key(BaseModel):
     # With several, one secret can take over from another.
     sha256: Annotated[list[_Digest], BeforeValidator(_as_list), Field(repr=False)]
     models: Annotated[list[str], BeforeValidator(_as_list)] | None = None
-    weight: float = Field(1, ge=0.001, le=1000)
-    requests_per_minute: int | None = Field(None, ge=1)
-    tokens_per_minute: int | None = Field(None, ge=1)
-    max_open_requests: int | None = Field(None, ge=1)
+    weight: float = Field(default=1, ge=0.001, le=1000)
+    requests_per_minute: int | None = Field(default=None, ge=1)
+    tokens_per_minute: int | None = Field(default=None, ge=1)
+    max_open_requests: int | None = Field(default=None, ge=1)
     cache: _Name | None = None
-    is_admin: bool = Field(False, alias="admin")
+    is_admin: bool = Field(default=False, alias="admin")
 
     @field_validator("sha256")
     @classmethod

@@ -69,7 +69,7 @@ class Quotas:
 
     def headers(self, key: Key) -> dict[str, str]:
         """As OpenAI has them. A reset is the time until nothing of the limit is in use."""
-        found = {}
+        found: dict[str, str] = {}
         for unit in "requests", "tokens":
             if meter := self._meter(key, unit):
                 limit, used = meter.per_minute, meter.used

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml  # type: ignore[import-untyped]
+import yaml
 
 from deployments.from_vllm import flags
 from deployments.from_vllm.settings import by_key, key_of, with_field
