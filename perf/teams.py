@@ -17,7 +17,7 @@ from harness.serving import paced
 from harness.serving.load import Outcome, completion, in_background
 from harness.serving.server import Server, write_keys
 
-SLOTS, STEP_S, PROMPT_TOKEN_S, SECONDS = 16, 0.02, 0.0001, 20
+SLOTS, STEP_S, PROMPT_TOKEN_S, SECONDS = 16, 0.02, 0.0001, 12
 
 
 def bodies(team: str):

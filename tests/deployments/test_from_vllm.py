@@ -270,7 +270,8 @@ def test_a_config_file_is_refused_as_its_flags_are(text, message, tmp_path, caps
 def test_a_serve_config_takes_those_keys_too():
     entry = {"model": "m", "no-enable-prefix-caching": True, "hf-overrides.a": 1}
     [config] = parse_models({"enable_prefix_caching": True, "models": [entry]})
-    assert config == Config(model="m", enable_prefix_caching=False, hf_overrides={"a": 1})
+    expected = {"enable_prefix_caching": False, "hf_overrides": {"a": 1}, "traffic_share": 100}
+    assert config == Config(model="m", **expected)
 
 
 @pytest.mark.parametrize("command", ["check", "run-batch -i in -o out"])
