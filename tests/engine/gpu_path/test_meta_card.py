@@ -36,12 +36,12 @@ def test_no_step_does_what_a_gpu_forbids(tmp_path, shape, eager):
 @pytest.mark.parametrize(
     ("shape", "format", "settings", "products"),
     [
-        ("gemma3-4b", "awq", {"kv_cache_dtype": "fp8"}, []),
+        ("gemma3-4b", "awq", {"kv_cache_dtype": "fp8"}, ["cublas"]),
         ("gpt-oss-20b", "mxfp4", {}, []),
         ("gpt-oss-20b", None, {"enforce_eager": True}, ["grouped_mm"]),
-        ("olmo3-7b", None, {"quantization": "int8"}, []),
-        ("phi4-mini", "fp8", {}, ["scaled_mm", "tiled_fp8_product"]),
-        ("glm4.5-air", "fp8", {}, ["scaled_mm", "tiled_fp8_product"]),
+        ("olmo3-7b", None, {"quantization": "int8"}, ["cublas"]),
+        ("phi4-mini", "fp8", {}, ["cublas", "scaled_mm", "tiled_fp8_product"]),
+        ("glm4.5-air", "fp8", {}, ["cublas", "scaled_mm", "tiled_fp8_product"]),
         ("qwen3.5-35b", None, {}, ["grouped_mm"]),
     ],
     ids=str,
@@ -54,7 +54,7 @@ def test_nor_does_one_with_experts_states_or_codes(tmp_path, shape, format, sett
         )
         assert run_every_kind(engine) > 20
     assert (card.faults, engine.executor.fallbacks) == (set(), ())
-    assert card.products == {"tiled_product", "cublas", *products}
+    assert card.products == {"tiled_product", *products}
     assert bool(card.launches["graph"]) != ("enforce_eager" in settings)
 
 

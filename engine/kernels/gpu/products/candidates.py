@@ -12,11 +12,8 @@ from engine.kernels.gpu.products.tuned import Method
 # The numbers of rows that are timed: of a single matrix, and of an average expert.
 _ROWS = 1, 16, 32, 64, 128, 256, 512, 2048
 _EXPERT_ROWS = 1 / 16, 4, 16, 64, 256
-# With more rows than the first, cuBLAS has no rival for floats. With fewer than the second, it
-# cannot make up for writing out quantized weights.
-_MOST_FLOAT_ROWS, _FEWEST_CUBLAS_ROWS = 32, 512
-# Smaller matrices of floats stay with cuBLAS. So all ranks' routers agree to the last bit.
-_FEWEST_FLOATS = 2**22
+# With fewer rows than this, cuBLAS cannot make up for writing out quantized weights.
+_FEWEST_CUBLAS_ROWS = 512
 
 # By the most rows that they are for. Each list's last fits the shared memory of any card.
 _Tiles = dict[float, list[Tiled]]
@@ -46,8 +43,10 @@ _SMALL_TILE = Tiled(16, 32, 64, 4, 1, programs=128)
 
 
 def candidates(weight: StoredWeight, dtype: torch.dtype) -> dict[int, list[Method]]:
-    """For each number of rows or pairs that is timed. There are none if cuBLAS has no rival."""
-    is_single, is_float = len(weight.shape) == 2, weight.kind == "float"
+    """For each number of rows or pairs that is timed. A matrix of floats needs only cuBLAS."""
+    is_single = len(weight.shape) == 2
+    if is_single and weight.kind == "float":
+        return {}
     # On a CPU, Triton's interpreter runs the kernels, and its times would say nothing.
     if (
         weight.values.is_cpu
@@ -56,9 +55,7 @@ def candidates(weight: StoredWeight, dtype: torch.dtype) -> dict[int, list[Metho
     ):
         if not is_single:
             return {2 * weight.shape[0]: [_SMALL_TILE]}
-        return {} if is_float else {32: [_SMALL_TILE], 33: [Cublas()]}
-    if is_single and is_float and math.prod(weight.shape) < _FEWEST_FLOATS:
-        return {}
+        return {32: [_SMALL_TILE], 33: [Cublas()]}
     if is_single:
         return {rows: _for_a_matrix(weight, dtype, rows) for rows in _ROWS}
     return {
@@ -68,8 +65,6 @@ def candidates(weight: StoredWeight, dtype: torch.dtype) -> dict[int, list[Metho
 
 
 def _for_a_matrix(weight: StoredWeight, dtype: torch.dtype, rows: int) -> list[Method]:
-    if weight.kind == "float":
-        return [*(_tiles(weight, rows) if rows <= _MOST_FLOAT_ROWS else []), Cublas()]
     methods = _tiles(weight, rows)
     is_hopper = torch.cuda.get_device_capability()[0] == 9
     has_blocks = is_hopper and weight.group_size == 128 and weight.shape[1] % 128 == 0
