@@ -15,6 +15,9 @@ from deployments.log import log
 _FRESH_S = 5.0
 # Once a redeploy has found no room, it does not wait as long again for each further replica.
 _SHORT_PATIENCE_S = 10.0
+# A replica whose process is slow to start looks like one without room. An old ingress replica
+# refuses requests while it makes room, so that is never done on a short wait.
+_LEAST_INGRESS_PATIENCE_S = 60.0
 
 Verdict = Literal["wait", "take over", "give up"]
 
@@ -151,7 +154,11 @@ class Handover:
         patience_s = ingresses[-1].room_timeout_s if ingresses else 0
         if self._has_been_cramped:
             patience_s = min(patience_s, _SHORT_PATIENCE_S)
-        cramped = {name for name, at in self._unplaced_since.items() if now - at > patience_s}
+        cramped = {
+            name
+            for name, at in self._unplaced_since.items()
+            if now - at > max(patience_s, _LEAST_INGRESS_PATIENCE_S * (name == "Ingress"))
+        }
         for name in cramped - self._cramped:
             log.warning("A new replica of %s finds no room, so old replicas go first.", name)
         self._cramped = cramped

@@ -129,7 +129,9 @@ def test_an_old_ingress_ends_only_to_make_room_for_its_successor(is_updating):
     redeploy.placed = {"Engine"}
     redeploy.progress["Ingress"] = Progress(1, 1, is_updating=is_updating)
     del redeploy.ingresses["new"]
-    redeploy.after(PATIENCE_S + 2, 1)
+    redeploy.after(60, 1)
+    assert redeploy.handover.ingress_to_end is None, "its successor may only be slow to start"
+    redeploy.after(2, 1)
     assert redeploy.handover.ingress_to_end == ("old" if is_updating else None)
 
 
