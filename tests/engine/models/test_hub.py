@@ -147,7 +147,7 @@ def test_a_replica_that_starts_after_a_push_loads_what_the_others_did(
     hub, small_model, tmp_path, tokenizer
 ):
     given = Config(model=NAME, tokenizer=tokenizer, speculative_config={"model": NAME})
-    built, card, _ = _read_pinned(given, is_alone=True, is_local=False)
+    built, card, _ = _read_pinned(given)
     later = hub.pushed[LATER] = shutil.copytree(hub.folder, tmp_path / "later")
     weights = load_file(hub.folder / "model.safetensors")
     save_file({name: -one for name, one in weights.items()}, later / "model.safetensors")
