@@ -90,6 +90,9 @@ class Ingress:
                 )
             ]
             models = list(map(ServedModel, self._setups, self._dispatchers))
+            self._catalogues = [one for model in models for one in model.catalogues.values()]
+            for catalogue in self._catalogues:
+                await catalogue.start(app_name)
             self._api = Api(models, self._readers, self._reporter)
             self._key_follower = asyncio.create_task(self._api.keys.follow_file())
             self._serving_since = 0.0
@@ -176,6 +179,7 @@ class Ingress:
             self._readers.close()
         if hasattr(self, "_api"):
             await self._send_last_spans()
+            await asyncio.gather(*(catalogue.close() for catalogue in self._catalogues))
         if hasattr(self, "_dispatchers"):
             self._directory.close()
             await asyncio.gather(*(dispatcher.close() for dispatcher in self._dispatchers))

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,17 @@ from deployments.garbage import collection_paused
 from deployments.log import log
 from deployments.preprocessing import load_preprocessing, load_tokenizer
 from engine.config import LoraModule, StartupError
-from engine.messages import Adapter, Catalogue
+from engine.messages import Adapter
 from engine.models.checkpoints.files import MissingFile, model_file, one_line, read_json
 from postprocess.markup.formats import CALL_FORMATS, REASONING_FORMATS
 from postprocess.markup.message import calls_in
-from preprocess.card import EmbeddingCard, ModelCard
+from preprocess.card import EmbeddingCard, ModelCard, NamedCatalogue
+from preprocess.catalogues.files import read_batches
+from preprocess.catalogues.rows import CatalogueError, Rows, Speller
 from preprocess.chat.dialect import ChatTemplate, Dialect, find_dialect, uses_response_template
+from preprocess.config import CatalogueFile
 from preprocess.families.family import VisionFamily
 from preprocess.fields import ModelDefaults
-from preprocess.output_formats.catalogues import Items, read_items
 from preprocess.prompts import RESERVED_TEMPLATE_VARIABLES, PromptEncoder
 
 with collection_paused():
@@ -116,8 +119,8 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
         chat_template=template,
         dialect=(dialect := read_dialect(config, encoder, template, family)),
         catalogues={
-            name: _read_catalogue(name, Path(path), encoder, info.vocab_size, eos)
-            for name, path in config.catalogues.items()
+            name: _check_catalogue(config, name, file, encoder.speller(eos))
+            for name, file in config.catalogues.items()
         },
     )
     if not (card.chat_template or tokenizer.chat_template):
@@ -160,6 +163,8 @@ def _read_adapter(config: Config, module: LoraModule, shapes: dict[str, MatrixSh
 def _read_embedding_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     if config.takes_adapters or config.speculative_config:
         raise StartupError("a model that gives embeddings takes no LoRA and no speculative_config")
+    if config.skip_tokenizer_init:
+        raise StartupError("a model that gives embeddings cannot have skip_tokenizer_init")
     if config.prefill_replicas or config.kv_offloading_size:
         raise StartupError(
             "a model that gives embeddings has no KV for prefill_replicas or kv_offloading_size"
@@ -188,16 +193,26 @@ def _identity(config: Config, *particulars: object) -> dict[str, Any]:
     settings = [getattr(config, key) for key in _IDENTIFYING_KEYS]
     of_folders = hashlib.sha256("".join(digests.values()).encode()).hexdigest() if digests else None
     model_id = repr((*settings, of_folders, config.load_format == "dummy", *particulars))
+    model_id += " without a tokenizer" * config.skip_tokenizer_init
     return {"model_id": model_id, "digests": digests}
 
 
-def _read_catalogue(
-    name: str, path: Path, encoder: PromptEncoder, vocab_size: int, eos: list[int]
-) -> Catalogue:
+def _check_catalogue(
+    config: Config, name: str, given: str | CatalogueFile, speller: Speller
+) -> NamedCatalogue:
+    """Only its first rows, since the catalogues' keeper reads them all."""
+    file = CatalogueFile(path=given) if isinstance(given, str) else given
+    path = Path(file.path).absolute()
     try:
-        return Items.compile(read_items(path), encoder, vocab_size, eos).catalogue
-    except (OSError, ValueError) as error:
-        raise StartupError(f"catalogues: {name!r}, in {path}: {one_line(error)}") from error
+        Rows.join(list(map(speller.rows, islice(read_batches(file), 1))))
+    except CatalogueError as error:
+        raise StartupError(f"catalogues: {name!r}, in {file.path}: {one_line(error)}") from error
+    key = hashlib.sha256(speller.tokenizer.to_str().encode())
+    key.update(repr((config.model_names[0], name, file, speller[1:])).encode())
+    for part in filter(Path.is_file, [path, *sorted(path.glob("*"))]):
+        with part.open("rb") as contents:
+            key.update(hashlib.file_digest(contents, "sha256").digest())
+    return NamedCatalogue(name, file.model_copy(update={"path": str(path)}), key.hexdigest())
 
 
 def _read_defaults(config: Config, vocab_size: int) -> ModelDefaults:

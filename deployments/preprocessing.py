@@ -14,7 +14,7 @@ from preprocess.families.family import VisionFamily
 from preprocess.prompts import PromptEncoder
 
 with collection_paused():
-    from tokenizers import normalizers
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
     from transformers import TokenizersBackend
 
     from bench.tokenizer import read_tokenizer
@@ -23,6 +23,8 @@ with collection_paused():
 
 
 def load_tokenizer(config: Config) -> TokenizersBackend:
+    if config.skip_tokenizer_init:
+        return _tokenizer_of_ids(config)
     source = config.tokenizer or config.model
     options = config.hub_options
     if config.tokenizer or config.tokenizer_revision:
@@ -43,6 +45,16 @@ def load_tokenizer(config: Config) -> TokenizersBackend:
         ) from error
     finally:
         hub.HF_HUB_DISABLE_IMPLICIT_TOKEN = was_off
+
+
+def _tokenizer_of_ids(config: Config) -> TokenizersBackend:
+    """Each id is spelt as its digits, so all that works on text goes on working."""
+    if config.tokenizer or config.tokenizer_revision:
+        raise StartupError("skip_tokenizer_init excludes tokenizer and tokenizer_revision")
+    size = read_info(config).vocab_size
+    backend = Tokenizer(models.WordLevel({str(token): token for token in range(size)}))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return TokenizersBackend(tokenizer_object=backend)
 
 
 def load_preprocessing(

@@ -118,8 +118,8 @@ class Engine:
 
         The device thus has work queued while the host delivers tokens and plans again. A step
         that is already over, as every step is on the CPU, is committed without that delay. So is
-        one with a search, whose beams could not join the next step otherwise, and one that has
-        draft tokens or that some are to follow.
+        one with a search whose beams the host must choose, and one that has draft tokens or that
+        some are to follow.
         """
         if self._unmasked:
             batches = self._submit_masks()

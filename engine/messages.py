@@ -16,18 +16,58 @@ TokenIds = NDArray[np.int32]
 NO_TOKEN = -1
 
 
-@dataclass(frozen=True, slots=True)
-class Catalogue:
-    """Distinct items as token ids, in their sorted order. Each is followed by END."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Trie:
+    """A catalogue's codes, which are its items as token ids. No code starts another.
 
+    A node is a prefix of some codes, and node 0 is the empty one. Nodes are numbered level by
+    level, in the order of their tokens. Items are numbered in the order of their codes, so those
+    under a node are a span.
+    """
+
+    # It stands for the EOS that follows each item, if they need one. Each request has its own.
     END: ClassVar[int] = -1
 
+    version: str
+    # For each node: its last token, and its first item and the one past its last.
     tokens: TokenIds
-    starts: TokenIds
-    # If not, no item starts another, and a sequence ends with its item's last token.
-    needs_ending: bool = True
-    # Whether each item is a text that starts with a space, and decoding it alone would drop that.
-    loses_space: bool = False
+    spans: NDArray[np.int32]
+    # A node's children end where those of the next one begin.
+    first_child: NDArray[np.int32]
+    # The items of each subset in order, end to end.
+    members: NDArray[np.int32]
+    # The distinct tokens of each level in order, end to end, and where each level's begin.
+    level_tokens: TokenIds
+    level_starts: list[int]
+    # For each level, the most tokens that one prefix can go on with.
+    fanouts: list[int]
+
+    def tokens_of(self, level: int) -> TokenIds:
+        return self.level_tokens[self.level_starts[level] : self.level_starts[level + 1]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AllowedItems:
+    """The part of a catalogue that one request chooses from."""
+
+    # On the way to an engine, a named catalogue's is a reference to it in the object store.
+    trie: Trie
+    # The token that `Trie.END` stands for.
+    ending: int
+    # The part of `trie.members` that it keeps to, and the items that it leaves out of that.
+    subset: slice | None
+    excluded: NDArray[np.int32]
+    # Whether a search's scores are normalized over each level's tokens, and not over all tokens.
+    is_normalized: bool = False
+
+    def tokens_of(self, level: int) -> TokenIds:
+        tokens = self.trie.tokens_of(level)
+        return np.sort(np.where(tokens == Trie.END, self.ending, tokens))
+
+    def count(self, spans: NDArray[np.int32]) -> NDArray[np.int64]:
+        """How many of the items in each span are allowed."""
+        places = self.trie.members[self.subset].searchsorted(spans) if self.subset else spans
+        return np.diff(places - self.excluded.searchsorted(spans))[..., 0]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,8 +87,8 @@ class Constraint:
 
     # In llguidance's own format.
     grammar: str | None = None
-    catalogue: Catalogue | None = None
-    # The stop token that may follow a whole text of the grammar, or a whole item.
+    items: AllowedItems | None = None
+    # The stop token that may follow a whole text of the grammar.
     ending: int = 0
     bad_words: tuple[bytes, ...] = ()
     thinking_budget: ThinkingBudget | None = None
@@ -92,11 +132,18 @@ class SamplingParams:
 class SearchParams:
     """Makes a request a beam search, in which temperature, its filters and seed play no part."""
 
+    # The most beams that it has in one step.
     width: int
     # How many of each beam's likeliest next tokens to report.
     alternatives: int = 0
     # Whether each step waits for `Survivors`. Only the pool can see a stop string.
     pool_chooses: bool = False
+    # How many candidates count at each level, if that is not `width`. The last holds from then on.
+    widths: tuple[int, ...] = ()
+
+    def width_at(self, level: int) -> int:
+        """Level 0 chooses the first token."""
+        return self.widths[min(level, len(self.widths) - 1)] if self.widths else self.width
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -191,6 +238,12 @@ class Generate:
             return dict.fromkeys(range(self.n), ())
         return dict(sorted(self.outputs.items(), reverse=True))
 
+    def dropped(self) -> "Batches":
+        """Tells the pool that an engine will not run it."""
+        return {
+            self.destination: TokenBatch.aborted([self.first_id + one for one in self.samples()])
+        }
+
     @property
     def resumed(self) -> bool:
         """Whether it began on other actors, and goes on here."""
@@ -200,6 +253,17 @@ class Generate:
     def width(self) -> int:
         """The number of beams, which is 0 unless it is a search."""
         return self.search.width if self.search else 0
+
+    @property
+    def items(self) -> AllowedItems | None:
+        return self.sampling.constraint.items if self.sampling.constraint else None
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the host must say which tokens may come. A search walks a catalogue itself."""
+        if (constraint := self.sampling.constraint) is None:
+            return False
+        return not (self.search and constraint.items) or constraint.thinking_budget is not None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -299,6 +363,8 @@ TOKEN_SCORE = np.dtype(
 TokenScores = NDArray[np.void]
 
 
+# The node of a candidate that has completed an item.
+LEAF = -1
 # A candidate is a beam plus one more token.
 CANDIDATE = np.dtype(
     [
@@ -306,6 +372,7 @@ CANDIDATE = np.dtype(
         ("token", "i4"),
         ("score", "f4"),  # the sum of the adjusted log-probabilities of all its tokens
         ("logprob", "f4"),  # the model's own, for this token
+        ("node", "i4"),  # its place in the catalogue's trie, if there is one
         ("finish", "i2"),
         ("survives", "i2"),  # whether the engine has made it a beam of the next step
     ]

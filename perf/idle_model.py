@@ -12,7 +12,7 @@ def install() -> None:
     from engine.execution.runner import Runner
 
     Runner.launch = lambda _, plan: PendingResult(
-        Download(torch.full((len(plan.sample_rows),), TOKEN)), [], []
+        Download(torch.full((len(plan.sample_rows),), TOKEN)), [], [], 0
     )
 
 

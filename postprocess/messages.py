@@ -85,11 +85,16 @@ class TextParams:
 class RankingParams:
     """How a beam search's finished beams are scored, and when it has enough of them."""
 
+    # How many it returns. Each level has as many, unless `widths` is as in `SearchParams`.
     width: int
+    widths: tuple[int, ...] = ()
     max_tokens: int
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
     logprobs: bool = False
+
+    def width_at(self, level: int) -> int:
+        return self.widths[min(level, len(self.widths) - 1)] if self.widths else self.width
 
 
 class EventTemplate(NamedTuple):
@@ -208,7 +213,7 @@ class Delta(NamedTuple):
 
     sequence_id: int
     text: str
-    token_ids: list[int]
+    token_ids: Sequence[int]
     total_tokens: int
     finish_reason: FinishReason | None
     # The stop string or token that matched. After an error, what went wrong.
@@ -223,6 +228,8 @@ class Delta(NamedTuple):
     calls: tuple[CallDelta, ...] = ()
     # The first delta of a timed request says how long its queueing and its prefill took.
     seconds: tuple[float, ...] = ()
+    # The ingress adds these to a choice's last delta: the ids of the catalogue's items that it is.
+    item_ids: list[int | str] | None = None
 
     @staticmethod
     def empty(sequence_id: int, finish_reason: FinishReason | None = None) -> "Delta":
@@ -231,7 +238,7 @@ class Delta(NamedTuple):
 
 # In place of a delta that has only text or only reasoning: the sequence's id, its new tokens, and
 # the bytes for its client. Nearly every streamed token is one, and a plain tuple is quick to send.
-FormedEvent = tuple[int, list[int], bytes]
+FormedEvent = tuple[int, Sequence[int], bytes]
 
 # A choice's index, and what it has gained.
 Update = tuple[int, Delta]

@@ -1,6 +1,7 @@
 """One beam search in the pool: its steps in, and at the end the text of its best beams out."""
 
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +26,12 @@ from postprocess.vocabulary import Vocabulary
 _TOKENS_AT_ONCE = 4096
 
 
-class FinishedBeam(NamedTuple):
-    score: float
-    # One entry per token, and the alternatives that there were to each.
+class FinishedBeams(NamedTuple):
+    """Best first."""
+
+    scores: list[float]
+    lengths: NDArray[np.int64]
+    # [beams, tokens], and the alternatives that there were to each. Past its length, a beam has 0.
     candidates: Candidates
     alternatives: NDArray[np.void]
 
@@ -54,7 +58,7 @@ class BeamHypotheses:
         self._survivors.append(step.candidates.take(survivors))
         self._alternatives.append(step.alternatives.copy())
         # As in transformers, a candidate counts as a finished beam only if it ranks in the width.
-        if len(finished := ended[ended < self._params.width]):
+        if len(finished := ended[ended < self._params.width_at(step.length - 1)]):
             self._set_aside(step.candidates.take(finished), step.length)
 
     @property
@@ -70,11 +74,12 @@ class BeamHypotheses:
         length = params.max_tokens if hopeful else len(self._survivors)
         return float(live["score"][0]) / length**params.length_penalty <= self._scores.min()
 
-    def ranking(self) -> Iterator[FinishedBeam]:
-        """The finished beams, best first, traced back together along their parent pointers."""
-        lengths, longest = self._lengths, int(self._lengths.max(initial=0))
+    def ranking(self) -> FinishedBeams:
+        """They are traced back together along their parent pointers."""
+        order = np.argsort(-self._scores, kind="stable")
+        lengths, longest = self._lengths[order], int(self._lengths.max(initial=0))
         paths = np.zeros((len(lengths), longest), CANDIDATE)
-        paths[np.arange(len(lengths)), lengths - 1] = self._endings
+        paths[np.arange(len(lengths)), lengths - 1] = self._endings[order]
         first = self._alternatives[0]
         alternatives = np.zeros((*paths.shape, first.shape[1]), first.dtype)
         for index in reversed(range(longest)):
@@ -83,9 +88,7 @@ class BeamHypotheses:
             alternatives[beams, index] = self._alternatives[index][parents]
             if index:
                 paths[beams, index - 1] = self._survivors[index - 1][parents]
-        for beam in np.argsort(-self._scores, kind="stable").tolist():
-            own = beam, slice(lengths[beam])
-            yield FinishedBeam(float(self._scores[beam]), paths[own], alternatives[own])
+        return FinishedBeams(self._scores[order].tolist(), lengths, paths, alternatives)
 
     def _set_aside(self, endings: Candidates, length: int) -> None:
         scores = endings["score"].astype(np.float64) / length**self._params.length_penalty
@@ -107,8 +110,8 @@ class TextSearch:
         self._stops = Stops(request.text)
         self._failure: str | None = None
         self._beams: list[Delta] | None = None
-        # The best beams that have no text yet, once the search is over. The last is next.
-        self.undescribed: list[FinishedBeam] = []
+        # The ranks of the beams that have no text yet, once the search is over.
+        self.undescribed = range(0)
         self._scores = SequenceScores(vocabulary, request, scores_prompt=False)
 
     def note(self, scores: Iterable[ScoreRow]) -> None:
@@ -131,9 +134,12 @@ class TextSearch:
             ended = np.flatnonzero(step.candidates["finish"])
         self._hypotheses.record(step, survivors, ended)
         if self._hypotheses.settled:
-            self._beams, self.undescribed = [], list(self._hypotheses.ranking())[::-1]
-            if not self.undescribed:
+            self._finished = finished = self._hypotheses.ranking()
+            if not finished.scores:
                 self.push(0, Finish.STUCK)
+                return None
+            self._beams = [] if self._params.logprobs else self._describe_together(finished)
+            self.undescribed = range(len(self._beams), len(finished.scores))
             self.describe_some()
         elif self.request.text.stop:
             return Survivors(step.sequence_id, step.attempt, survivors)
@@ -144,10 +150,10 @@ class TextSearch:
         assert self._beams is not None
         work = 0
         while self.undescribed and work < _TOKENS_AT_ONCE:
-            path = self.undescribed.pop()
-            self._beams.append(self._describe(path))
-            work += len(path.candidates) + path.alternatives.size
-        if self._beams and not self.undescribed:
+            rank, self.undescribed = self.undescribed[0], self.undescribed[1:]
+            self._beams.append(self._describe(rank))
+            work += self._finished.lengths[rank] * (1 + self._finished.alternatives.shape[2])
+        if not self.undescribed:
             self._beams[0] = self._beams[0]._replace(prompt=self._scores.take_report())
             self.finish_reason = "stop"
 
@@ -179,24 +185,70 @@ class TextSearch:
                 continue
             survivors.append(rank)
             texts.append(text)
-            if len(survivors) == self._params.width:
+            if len(survivors) == self._params.width_at(step.length - 1):
                 break
         self._texts = texts
         return np.array(survivors, np.intp), np.array(ended, np.intp)
 
-    def _describe(self, path: FinishedBeam) -> Delta:
-        text, tokens = self._new_text(), path.candidates["token"].tolist()
-        for token, finish in zip(tokens, path.candidates["finish"].tolist(), strict=True):
-            text.push(token, finish)
-        logprobs = self._logprobs(path) if self._params.logprobs else None
-        return text.take_delta(self.request.first_id)._replace(score=path.score, logprobs=logprobs)
+    def _describe_together(self, finished: FinishedBeams) -> list[Delta]:
+        """All of them, with no object for each token. None, if their text is not that plain."""
+        vocabulary, params, (count, longest) = (
+            self._vocabulary,
+            self.request.text,
+            finished.candidates.shape,
+        )
+        tokens, last = finished.candidates["token"], (np.arange(count), finished.lengths - 1)
+        is_written = np.arange(longest) < finished.lengths[:, None]
+        distinct, places = np.unique(
+            np.where(is_written, tokens, tokens[0, 0]), return_inverse=True
+        )
+        known = list(map(vocabulary.__getitem__, distinct.tolist()))
+        is_plain = params.spaces_between_special_tokens and not (params.stop or params.markup)
+        if vocabulary.looks_back or not (is_plain and all(one.whole for one in known)):
+            return []
 
-    def _logprobs(self, path: FinishedBeam) -> PackedLogprobs:
+        finishes = finished.candidates["finish"][last]
+        is_written[last] = (finishes != Finish.STOP_TOKEN) | params.include_stop_str_in_output
+        if params.skip_special_tokens:
+            is_written &= ~np.array([one.special for one in known])[places]
+        pieces = np.array([one.bytes.decode() for one in known], object)[places]
+        # Only a beam's first token may be written otherwise than in the middle of a text.
+        first = np.arange(count), is_written.argmax(1)
+        openers, which = np.unique(tokens[first], return_inverse=True)
+        opening = Detokenizer(vocabulary, self.request.prompt_tail, params)
+        pieces[first] = np.array([opening.fork().step(one) for one in openers.tolist()], object)[
+            which
+        ]
+        pieces[~is_written] = ""
+
+        sequence_id, flat = self.request.first_id, array("i", tokens.tobytes())
+        names_token = (finishes == Finish.STOP_TOKEN) & ~np.isin(tokens[last], params.eos_token_ids)
+        stop_reasons = np.where(names_token, tokens[last], np.array(None)).tolist()
+        finish_reasons = np.where(finishes == Finish.LENGTH, "length", "stop").tolist()
+        columns = map("".join, pieces), finished.lengths.tolist(), finish_reasons, stop_reasons
+        return [
+            Delta(sequence_id, text, flat[start : start + length], length, why, stop, None, score)
+            for text, length, why, stop, score, start in zip(
+                *columns, finished.scores, range(0, len(flat), longest), strict=True
+            )
+        ]
+
+    def _describe(self, rank: int) -> Delta:
+        scores, lengths, candidates, alternatives = self._finished
+        text, path = self._new_text(), candidates[rank, : lengths[rank]]
+        for token, finish in path[["token", "finish"]].tolist():
+            text.push(token, finish)
+        logprobs = self._logprobs(path, alternatives[rank]) if self._params.logprobs else None
+        delta = text.take_delta(self.request.first_id)
+        return delta._replace(score=scores[rank], logprobs=logprobs)
+
+    def _logprobs(self, path: Candidates, alternatives: NDArray[np.void]) -> PackedLogprobs:
         vocabulary, entries, offset = self._vocabulary, PackedLogprobs(), 0
         detokenizer = Detokenizer(vocabulary, self.request.prompt_tail, self.request.text)
-        chosen = path.candidates[["token", "logprob"]].tolist()
-        for (token, logprob), others in zip(chosen, path.alternatives.tolist(), strict=True):
-            top = [(vocabulary[one].bytes, floored(value), one) for one, value in others]
+        chosen = path[["token", "logprob"]].tolist()
+        for (token, logprob), others in zip(chosen, alternatives.tolist(), strict=False):
+            # Scores that are normalized over a few tokens leave the others impossible.
+            top = [(vocabulary[one].bytes, value, one) for one, value in others if value > -np.inf]
             raw = vocabulary[token].bytes
             entries.append(TokenLogprob(raw, floored(logprob), offset, top, token))
             offset += len(detokenizer.step(token))

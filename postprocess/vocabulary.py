@@ -38,9 +38,10 @@ class Vocabulary(dict[int, Token]):
         self._added = self.tokenizer.get_added_tokens_decoder()
         decoder = self.tokenizer.decoder
         steps = json.loads(decoder.__getstate__()) if decoder else {}
-        self._byte_level = any(
-            step.get("type") == "ByteLevel" for step in steps.get("decoders", [steps])
-        )
+        kinds = {step.get("type") for step in steps.get("decoders", [steps])}
+        self._byte_level = "ByteLevel" in kinds
+        # Whether a token's text depends on which token is before it, not just on there being one.
+        self.looks_back = bool(kinds & {"BPEDecoder", "CTC"})
         # Decoders treat the start of a text specially. This token stands in for earlier text.
         self.anchor = self._find_anchor()
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from engine.messages import Adapter, Catalogue, VisionSpec
+from engine.messages import Adapter, VisionSpec
 from preprocess.chat.dialect import Dialect
+from preprocess.config import CatalogueFile
 from preprocess.fields import ModelDefaults
 
 
@@ -18,6 +19,13 @@ class EmbeddingCard:
     normalizes: bool
     # What goes ahead of every text.
     prefix: str
+
+
+class NamedCatalogue(NamedTuple):
+    name: str
+    file: CatalogueFile
+    # The same for as long as the file, its settings and the tokenizer are the same at each deploy.
+    key: str
 
 
 @dataclass(frozen=True)
@@ -48,9 +56,9 @@ class ModelCard:
     adapter_shapes: dict[str, Any] = field(default_factory=dict)
     # These are the adapters of `lora_modules`, by name.
     adapters: dict[str, Adapter] = field(default_factory=dict)
-    # What the config's files hold, since a replica's node may not have those.
+    # What the config's file holds, since a replica's node may not have that.
     chat_template: str | None = None
-    catalogues: dict[str, Catalogue] = field(default_factory=dict)
+    catalogues: dict[str, NamedCatalogue] = field(default_factory=dict)
 
 
 class EngineLimits(NamedTuple):

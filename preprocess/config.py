@@ -2,7 +2,21 @@
 
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class CatalogueFile(BaseModel):
+    """An entry of `catalogues`. `docs/catalogues.md` describes its fields."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    path: str = Field(min_length=1)
+    id_column: str | None = None
+    item_columns: tuple[str, ...] = ()
+    subset_column: str | None = None
+    add_eos: bool | None = None
+    normalize: bool = False
+    updatable: bool = False
 
 
 class RequestLimits(BaseModel):

@@ -22,6 +22,7 @@ Stops = Annotated[
 ]
 _Text = Annotated[str, Field(min_length=1, max_length=4096)]
 _Item = _Text | Annotated[list[StrictInt], FAIL_FAST, Field(min_length=1, max_length=4096)]
+ItemName = _Item | StrictInt
 Choice = Annotated[list[_Item], FAIL_FAST, Field(min_length=1)]
 _Source = Annotated[str, Field(min_length=1, max_length=2**20)]
 
@@ -113,7 +114,9 @@ class StructuredOutputs(Fields):
     grammar: _Source | None = None
     structural_tag: Annotated[StructuralTag | None, BeforeValidator(_from_json_text)] = None
     # These qualify one of the above.
-    exclude: Annotated[list[_Item], FAIL_FAST] = Field(default_factory=list, max_length=2**16)
+    exclude: Annotated[list[ItemName], FAIL_FAST] = Field(default_factory=list, max_length=2**16)
+    subset: _Text | StrictInt | None = None
+    normalize: bool | None = None
     whitespace_pattern: str | None = Field(None, max_length=256)
     disable_additional_properties: bool = False
     # If not, a keyword of the schema that cannot be enforced is left out, and not refused.
@@ -131,8 +134,10 @@ class StructuredOutputs(Fields):
                 "needs one of json, json_object, regex, choice, catalogue, grammar and "
                 "structural_tag"
             )
-        if self.exclude and not self.is_catalogue:
-            raise ValueError("exclude needs choice or catalogue")
+        if (self.exclude or self.normalize) and not self.is_catalogue:
+            raise ValueError("exclude and normalize need choice or catalogue")
+        if self.subset is not None and self.catalogue is None:
+            raise ValueError("subset needs catalogue")
         return self
 
 

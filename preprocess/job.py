@@ -1,13 +1,30 @@
 """A validated request, as the engines and the pool are to run it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.messages import Adapter, Image, SamplingParams, SearchParams, TokenIds
 from postprocess.messages import EventTemplate, RankingParams, TextParams
+from preprocess.catalogues.catalogue import ItemName
+
+
+class WantedItems(NamedTuple):
+    """What a request says of the catalogue that it chooses from."""
+
+    # The field that says so, and the catalogue's name unless the request has sent its items.
+    field: str
+    name: str | None
+    subset: str | None
+    exclude: Sequence[ItemName]
+    # An item is left out if it has any of these runs of tokens.
+    barred: list[list[int]]
+    normalize: bool
+    # The EOS that is to follow an item, if the model has one.
+    ending: int | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +55,10 @@ class Job:
     # The model's place among those whose vocabularies the pool has.
     vocabulary: int = 0
     is_timed: bool = False
+    # Set until `with_catalogue` has given its prompts their items. If those have ids, it leaves a
+    # function that finds the ids of some outputs.
+    wanted_items: WantedItems | None = None
+    item_ids_of: Callable[[list[Sequence[int]]], list[list[int | str]]] | None = None
     # The reply, which is made from the job, adds one for each choice if the pool can form events.
     event_templates: list[EventTemplate] = field(default_factory=list)
 

@@ -12,6 +12,7 @@ import numpy as np
 from transformers import TokenizersBackend
 
 from engine.messages import TokenIds
+from preprocess.catalogues.rows import Speller
 from preprocess.special_text import ANCHOR, SpecialText, is_escaped, unescaped
 from preprocess.updates import (
     TargetMissing,
@@ -85,7 +86,7 @@ class PromptEncoder:
             raise PromptTooLong(at_least)
         if is_escaped(text):
             return self.special_text.encode(text, add_special_tokens)
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._encode([text], add_special_tokens)[0].ids
 
     def from_text(self, text: str, add_special_tokens: bool) -> TokenIds:
         return self.from_ids(self.tokenize(text, add_special_tokens))
@@ -102,27 +103,38 @@ class PromptEncoder:
         if room < 1:
             raise PromptError(f"a truncation to {keep} tokens leaves no room for text")
 
-        def encode(parts: list[str]) -> list[Any]:
-            return self._backend.encode_batch_fast(parts, add_special_tokens=False)
-
         # A guess at how much holds enough tokens. White space can make any guess too short.
         letters = 8 * (wanted + _SPARE_TOKENS)
         if not from_start:
             # A long run of one character splits into tokens from its start, wherever that is.
             letters = max(letters, 2**16)
-        encodings = encode([_end_of(text, letters, from_start) for text in texts])
+        encodings = self._encode([_end_of(text, letters, from_start) for text in texts])
         token_ids = []
         for text, encoding in zip(texts, encodings, strict=True):
             taken = letters
             while taken < len(text) and len(encoding) < wanted + _SPARE_TOKENS:
-                [encoding] = encode([_end_of(text, taken := 4 * taken, from_start)])
+                [encoding] = self._encode([_end_of(text, taken := 4 * taken, from_start)])
             if keep:
                 encoding.truncate(room, direction="right" if from_start else "left")
             token_ids.append(self._backend.post_process(encoding, None, add_special_tokens).ids)
         return token_ids
 
     def bare(self, texts: list[str]) -> list[list[int]]:
-        return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [one.ids for one in self._encode(texts)]
+
+    def speller(self, eos: Sequence[int]) -> Speller:
+        return Speller(self._backend, self._vocab_size, eos)
+
+    def _encode(self, texts: list[str], add_special_tokens: bool = False) -> list[Any]:
+        try:
+            return self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        except Exception as error:  # This is all that `tokenizers` raises.
+            if "WordLevel" not in str(error):
+                raise
+            raise PromptError(
+                "it has a word that the tokenizer lacks. With skip_tokenizer_init, the only words "
+                "are token ids"
+            ) from None
 
     def enough_of(self, text: str, tokens: int | None, from_start: bool) -> str:
         """Enough of a text for its first or last `tokens`, so the rest need not be tokenized."""

@@ -95,6 +95,8 @@ class Chat:
 class BeamSearch(NamedTuple):
     length_penalty: float
     early_stopping: bool | Literal["never"]
+    # For each level, if not `n` at all of them.
+    widths: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

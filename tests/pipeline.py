@@ -7,11 +7,14 @@ from contextlib import asynccontextmanager
 from itertools import count
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
 import anthropic
 import httpx2
 import openai
 
+from deployments import catalogue_keeper
+from deployments.api import catalogues
 from deployments.api.app import Api
 from deployments.api.reading.tasks import ReadTaskRunner
 from deployments.api.served import ServedModel
@@ -21,7 +24,7 @@ from deployments.transport.directory import Directory
 from deployments.transport.dispatcher import Deployments, Dispatcher
 from deployments.transport.endpoint import Identity
 from engine.core import Engine
-from harness.engine.actors import PoolActor, SteppedEngineActor, network, settle
+from harness.engine.actors import Handle, PoolActor, SteppedEngineActor, network, settle
 from harness.engine.driving import start
 from postprocess.table import StreamTable
 from postprocess.vocabulary import Vocabulary
@@ -79,6 +82,16 @@ class MetricsByModel:
 
     def count(self, model, name, label=""):
         return self._by_model[model].snapshot().counts.get((name, label), 0)
+
+
+class Stored:
+    """Stands in for a reference to the object store."""
+
+    def __init__(self, value):
+        self._value = value
+
+    def __await__(self):
+        return asyncio.sleep(0, self._value).__await__()
 
 
 class Pipeline:
@@ -218,9 +231,24 @@ async def app_of(pipelines):
         for one in actors:
             await one.start()
         models = list(map(ServedModel, setups, (one.dispatcher for one in actors)))
-        yield Api(models, SimpleNamespace(run=read_in_place), metrics), actors
+        async with _following([one for model in models for one in model.catalogues.values()]):
+            yield Api(models, SimpleNamespace(run=read_in_place), metrics), actors
         for one in actors:
             await one.wind_down()
+
+
+@asynccontextmanager
+async def _following(followers):
+    keeper = Handle(catalogue_keeper.CatalogueKeeper())
+    with (
+        patch.object(catalogues, "find_keeper", lambda _: keeper),
+        patch.object(catalogue_keeper, "ray", SimpleNamespace(put=Stored)),
+    ):
+        for follower in followers:
+            await follower.start("app")
+        yield
+        for follower in followers:
+            await follower.close()
 
 
 async def call(api, path, body=None, headers=(), method=None):

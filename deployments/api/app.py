@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import orjson
+from pydantic import BaseModel
 from starlette import routing
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -23,7 +24,9 @@ from deployments.api.exchange import Exchange, client_id_of
 from deployments.api.keys import Key, Keys
 from deployments.api.pages import Pages
 from deployments.api.protocols.adapters import AdapterState
-from deployments.api.protocols.body import AdapterChange, ShareChange
+from deployments.api.protocols.body import AdapterChange, Change, ShareChange
+from deployments.api.protocols.catalogues import CatalogueStates
+from deployments.api.protocols.shares import SharesState
 from deployments.api.quotas import Quotas
 from deployments.api.reading.readers import Readers
 from deployments.api.reading.tasks import Outcome, PausedRequest, PreparedJob, ReadResult, ReadTask
@@ -144,16 +147,9 @@ class Api:
                         assert exchange.model is not None
                         async with exchange.model.adapters.noticing_removal(exchange.adapter):
                             await self._run(exchange, outcome, writer)
-                    elif isinstance(outcome, AdapterChange):
-                        assert exchange.model is not None
-                        await exchange.model.adapters.change(outcome)
-                        state = AdapterState(lora_name=outcome.name, loaded=bool(outcome.path))
+                    elif isinstance(outcome, Change):
+                        state = await self._change(exchange, outcome)
                         await writer.json([state.model_dump_json().encode()])
-                    elif isinstance(outcome, ShareChange):
-                        assert exchange.model is not None
-                        name, exchange.version = exchange.model.card.name, None
-                        shares = await self.shares.change(name, outcome.shares)
-                        await writer.json([orjson.dumps({"model": name, "shares": shares})])
                     else:
                         assert isinstance(outcome, bytes)
                         await writer.json([outcome])
@@ -172,6 +168,18 @@ class Api:
         finally:
             del self._exchanges[exchange]
             self._log_and_trace(exchange)
+
+    async def _change(self, exchange: Exchange, change: Change) -> BaseModel:
+        model = exchange.model
+        assert model is not None
+        if isinstance(change, AdapterChange):
+            await model.adapters.change(change)
+            return AdapterState(lora_name=change.name, loaded=bool(change.path))
+        exchange.version, name = None, model.card.name
+        if isinstance(change, ShareChange):
+            return SharesState(model=name, shares=await self.shares.change(name, change.shares))
+        is_pinned = VERSION_HEADER in exchange.http.headers
+        return CatalogueStates(data=await model.change_catalogue(change, alone=is_pinned))
 
     async def _read(
         self,
@@ -251,6 +259,9 @@ class Api:
         assert exchange.model is not None
         job, reply = prepared
         exchange.reply = reply
+        if isinstance(job, Job) and job.wanted_items and job.wanted_items.name is not None:
+            job, version = await exchange.model.catalogues[job.wanted_items.name].give_to(job)
+            reply.name_catalogue_version(version)
         if isinstance(job, Job) and (exchange.adapter or self.tracing):
             job = replace(job, adapter=exchange.adapter, is_timed=bool(self.tracing))
         key, dispatcher = exchange.key, exchange.model.dispatcher

@@ -15,6 +15,7 @@ from pydantic.json_schema import models_json_schema
 from deployments.api.admission import OpenRequests
 from deployments.api.errors import json_response, unknown_model
 from deployments.api.keys import Keys
+from deployments.api.protocols.catalogues import CatalogueStates
 from deployments.api.reading.tasks import fingerprint
 from deployments.api.routes import ROUTES, Route
 from deployments.api.served import ServedModel
@@ -67,6 +68,11 @@ class Pages:
     async def models(self, http: Request) -> Response:
         described = [self._describe(*named) for named in (await self._open_to(http)).items()]
         return json_response({"object": "list", "data": described})
+
+    async def catalogues(self, http: Request) -> Response:
+        models = (one for one in self._models if http.state.key.may_use(*one.config.model_names))
+        states = [state for model in models for state in model.catalogue_states()]
+        return json_response(CatalogueStates(data=states).model_dump())
 
     async def model(self, http: Request) -> Response:
         if not (name := http.path_params["id"]):  # The list's path may end with a slash.

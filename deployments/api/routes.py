@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from deployments.api.errors import ANTHROPIC_ERRORS, OPENAI_ERRORS, ErrorShape
 from deployments.api.protocols.adapters import AdapterState, LoadAdapterBody, UnloadAdapterBody
 from deployments.api.protocols.body import Body
+from deployments.api.protocols.catalogues import CatalogueStates, UpdateCatalogueBody
 from deployments.api.protocols.completions.bodies import ChatBody, CompletionBody
 from deployments.api.protocols.completions.shapes import ChatCompletion, Completion
 from deployments.api.protocols.embeddings import EmbeddingBody, Embeddings
@@ -175,6 +176,14 @@ _TABLE = [
         body=SharesBody,
         needs_admin=True,
     ),
+    Route(
+        "/v1/update_catalogue",
+        "Replace a catalogue, or add and remove items",
+        CatalogueStates,
+        body=UpdateCatalogueBody,
+        needs_admin=True,
+    ),
+    Route("/v1/catalogues", "Each catalogue's version and size", CatalogueStates, "catalogues"),
     Route("/v1/models", "Each name of each model, and each adapter", Models, "models"),
     Route("/v1/models/{id:path}", "A model, under one of its names", Model, "model"),
     Route("/health", "200 while a model can answer, else 503", None, "health", needs_key=False),

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from deployments.api.adapters import Adapters
+from deployments.api.catalogues import FollowedCatalogue
 from deployments.api.images import ImageLoader
 from deployments.api.keys import Key
+from deployments.api.protocols.catalogues import CatalogueState
 from deployments.api.reading.tasks import ModelSetup, ModelStatus
 from deployments.api.reading.versions import VersionStatus
 from deployments.config import Config
 from deployments.transport.dispatcher import Dispatcher
 from deployments.transport.failures import Unavailable
+from preprocess.catalogues.changes import CatalogueChange
+from preprocess.errors import RequestError
 
 _LOOK_AROUND_S = 0.5
 
@@ -22,6 +26,11 @@ class ServedModel:
         self.dispatcher = dispatcher
         self.adapters = Adapters(setup.config, setup.card)
         self.images = ImageLoader(setup.config, setup.family) if setup.family else None
+        speller = setup.encoder.speller(setup.card.eos_token_ids)
+        self.catalogues = {
+            name: FollowedCatalogue(source, speller, dispatcher)
+            for name, source in setup.card.catalogues.items()
+        }
         self.version = setup.version
         # All that have its name, itself included.
         self.versions: Sequence[ServedModel] = [self]
@@ -36,6 +45,23 @@ class ServedModel:
     def share(self) -> float:
         share = self.config.traffic_share if self.ordered_share is None else self.ordered_share
         return 100.0 if share is None else share
+
+    def catalogue_states(self) -> list[CatalogueState]:
+        return [one.state(self.card.name, self.version) for one in self.catalogues.values()]
+
+    async def change_catalogue(self, change: CatalogueChange, alone: bool) -> list[CatalogueState]:
+        """Of all the model's versions, or of this one `alone`. Those with one file share it."""
+        models = [self] if alone else self.versions
+        found = [one.catalogues[change.name] for one in models if change.name in one.catalogues]
+        if not found:
+            raise RequestError(f"There is no catalogue {change.name!r}.", "name", 404)
+        if not all(one.source.file.updatable for one in found):
+            problem = f"The catalogue {change.name!r} is not updatable in this server's config."
+            raise RequestError(problem, "name", 403)
+        for catalogue in {one.source.key: one for one in found}.values():
+            await catalogue.change(change)
+        states = (state for one in models for state in one.catalogue_states())
+        return [state for state in states if state.name == change.name]
 
     def status_for(self, key: Key) -> ModelStatus:
         adapters = self.adapters.names

@@ -12,7 +12,7 @@ from deployments.config.replicas import EngineReplicaConfig, StoreConfig
 from deployments.from_vllm.settings import in_our_terms
 from engine.config import StartupError
 from engine.container import usable_cores
-from preprocess.config import PreprocessConfig, RequestLimits
+from preprocess.config import CatalogueFile, PreprocessConfig, RequestLimits
 
 _Slice = TypeVar("_Slice", bound=BaseModel)
 
@@ -112,6 +112,9 @@ class ModelConfig(ModelLimits, PreprocessConfig, EngineReplicaConfig):
     tokenizer_revision: str | None = Field(
         None, description="Its branch, tag or commit. Default: revision, if it is the model's."
     )
+    skip_tokenizer_init: bool = Field(
+        False, description="Load no tokenizer. A text is then token ids with spaces between them."
+    )
     generation_config: Literal["auto", "vllm"] = Field(
         "auto", description="vllm drops the sampling defaults of generation_config.json."
     )
@@ -121,8 +124,8 @@ class ModelConfig(ModelLimits, PreprocessConfig, EngineReplicaConfig):
     enable_prompt_tokens_details: bool = Field(
         True, description="Give cached_tokens in the usage of completions and chats."
     )
-    catalogues: dict[str, str] = Field(
-        {}, description="Files of items by name, which a request can name in place of a choice."
+    catalogues: dict[str, str | CatalogueFile] = Field(
+        {}, description="Files of items by name, each as a path or as an object with its settings."
     )
     allow_runtime_lora_updating: bool = Field(
         False, description="Let clients add and remove the adapters of lora_dir by HTTP."

@@ -14,7 +14,9 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import ray
+from ray.exceptions import RayError
 
+from deployments.catalogue_keeper import Edition
 from deployments.config.replicas import EngineReplicaConfig
 from deployments.engines.cache import EngineCache, Membership, start_store
 from deployments.engines.log_lines import TRAFFIC_PERIOD_S, ModelLabel, summary_lines, traffic_line
@@ -37,6 +39,7 @@ from engine.messages import (
     Generate,
     Survivors,
     TokenBatch,
+    Trie,
     VectorBatch,
     VisionSpec,
 )
@@ -102,6 +105,8 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         self._handing_over: asyncio.Task[None] | None = None
         self._trial_holder: int | None = None
         self._paused_s = 0.0
+        # By version: the trie of each named catalogue, and when it was last named.
+        self._tries: dict[str, tuple[Trie, float]] = {}
 
     async def start(self) -> None:
         warm: Future[None] = Future()
@@ -131,8 +136,23 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         for message in messages:
             if isinstance(message, Generate) and message.images:
                 message = await _with_pixels(message)
-            commands.append(partial(self._engine.receive, message))
+            try:
+                if isinstance(message, Generate) and message.items:
+                    message = await self._with_trie(message)
+                commands.append(partial(self._engine.receive, message))
+            except RayError:  # The catalogue's keeper has died. The ingress will try again.
+                assert isinstance(message, Generate)
+                commands.append(message.dropped)
         self._commands.put(commands)
+
+    async def hold_catalogue(self, edition: Edition) -> None:
+        """Bring it to this node and to the device, and keep it there for a while."""
+        if held := self._tries.get(edition.version):
+            trie = held[0]
+        else:
+            trie = (await edition.stored).trie
+            await asyncio.to_thread(self._engine.executor.load_catalogue, trie)
+        self._tries[edition.version] = trie, time.monotonic()
 
     async def offer(self, messages: list[Generate | Abort], asks: list[Ask]) -> list[Offer]:
         """To another engine. Its messages are of prompts that it wants computed here."""
@@ -166,6 +186,14 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
             return await super().stats()
         batches = {"stored_batches": self._stored_batches, "inline_batches": self._inline_batches}
         return await super().stats() | self._engine.snapshot.stats() | batches
+
+    async def _with_trie(self, request: Generate) -> Generate:
+        constraint, items = request.sampling.constraint, request.items
+        if not (constraint and items and isinstance(edition := items.trie, Edition)):
+            return request
+        await self.hold_catalogue(edition)
+        constraint = replace(constraint, items=replace(items, trie=self._tries[edition.version][0]))
+        return replace(request, sampling=replace(request.sampling, constraint=constraint))
 
     def _count_busy(self, seconds: float, of_prompts_s: float) -> None:
         """Long prompts fill its steps while its slots stay empty, so their time counts in full.
@@ -247,6 +275,7 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
 
     def _sweep(self, before: float) -> None:
         super()._sweep(before)
+        self._tries = {version: held for version, held in self._tries.items() if held[1] >= before}
         # Or the journal would grow while no ingress asks.
         self._cache.contents()
 

@@ -33,7 +33,7 @@ _LACKS: dict[str, dict[str, Any]] = {
         "tokenizer_mode": ("auto", "hf"),
         "config_format": ("auto", "hf"),
     },
-    "Rayloom cannot run without a tokenizer": {"skip_tokenizer_init": False, "tokens_only": False},
+    "Rayloom has no routes for tokens alone, so use skip_tokenizer_init": {"tokens_only": False},
     "Rayloom has no separate source for a model's config or code": {
         "hf_config_path": SameAs("model"),
         "code_revision": SameAs("revision"),

@@ -84,7 +84,12 @@ def _with_absolute_paths(config: Config) -> Config:
     changes: dict[str, Any] = {
         "served_model_name": list(config.model_names),
         "download_dir": config.download_dir and _absolute(config.download_dir),
-        "catalogues": {name: _absolute(file) for name, file in config.catalogues.items()},
+        "catalogues": {
+            name: _absolute(file)
+            if isinstance(file, str)
+            else file.model_copy(update={"path": _absolute(file.path)})
+            for name, file in config.catalogues.items()
+        },
         "keys_file": config.keys_file and _absolute(config.keys_file),
         "lora_dir": config.lora_dir and _absolute(config.lora_dir),
         "lora_modules": [_with_folder(module, "path") for module in config.lora_modules],

@@ -145,10 +145,10 @@ class MetricValues:
     def set(self, name: str, value: float, label: str = "") -> None:
         (self._levels if METRICS[name].kind == "gauge" else self._counts)[name, label] = value
 
-    def observe(self, name: str, value: float, label: str = "") -> None:
+    def observe(self, name: str, value: float, label: str = "", times: int = 1) -> None:
         bucket = bisect_left(METRICS[name].bounds, value)
-        self._counts[name, (label, bucket) if label else bucket] += 1
-        self._counts[name, (label, SUM) if label else SUM] += value
+        self._counts[name, (label, bucket) if label else bucket] += times
+        self._counts[name, (label, SUM) if label else SUM] += value * times
 
     def snapshot(self) -> MetricsSnapshot:
         counts, levels = dict(self._counts), self._levels.copy()

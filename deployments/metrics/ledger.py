@@ -38,7 +38,7 @@ from deployments.metrics.usage import OwnUsage, SharedUsage, UsageBook
 _FRESH_S = 5.0
 # After this long it is taken for gone, and only its share of the totals is kept.
 _GONE_S = 3600.0
-_ABANDONED_S = 600.0
+ABANDONED_S = 600.0
 # A failed start is news for so long.
 _FAILURE_S = 2.5
 _SHORTFALL_PERIOD_S = 15.0
@@ -114,7 +114,7 @@ class Abandonment:
     def put_off(self) -> None:
         if self._end is not None:
             self._end.cancel()
-        self._end = asyncio.get_running_loop().call_later(_ABANDONED_S, _end_this_actor)
+        self._end = asyncio.get_running_loop().call_later(ABANDONED_S, _end_this_actor)
 
 
 def _end_this_actor() -> None:
@@ -122,11 +122,16 @@ def _end_this_actor() -> None:
 
 
 def find_ledger(app_name: str) -> Any:
-    remote_class: Any = ray.remote(Ledger)
+    # It outlives an upgrade, so a change to what it is sent needs a new namespace.
+    return find_on_head(Ledger, app_name, "rayloom-ledger-3", app_name)
+
+
+def find_on_head(actor_class: type, name: str, namespace: str, *arguments: object) -> Any:
+    """The detached actor of this name, which is started if there is none."""
+    remote_class: Any = ray.remote(actor_class)
     return remote_class.options(
-        name=app_name,
-        # It outlives an upgrade, so a change to what it is sent needs a new namespace.
-        namespace="rayloom-ledger-3",
+        name=name,
+        namespace=namespace,
         get_if_exists=True,
         lifetime="detached",
         num_cpus=0,
@@ -134,7 +139,7 @@ def find_ledger(app_name: str) -> Any:
         resources={"node:__internal_head__": 0.001},
         enable_task_events=False,
         runtime_env=preload.runtime_env("ray"),
-    ).remote(app_name)
+    ).remote(*arguments)
 
 
 class Ledger:

@@ -127,6 +127,10 @@ class Dispatcher:
         return {one.name: [replica.address for replica in one.accepting()] for one in sets}
 
     @property
+    def engine_actors(self) -> list[Any]:
+        return [engine.actor for engine in self._engines.accepting()]
+
+    @property
     def needs(self) -> list[str]:
         """The deployments that it cannot answer without. Engines that may sleep are not."""
         sets = (self._pool, self._engines if self.config.engine_replicas else None)

@@ -1,6 +1,7 @@
 """A request for text, in flight."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -89,14 +90,13 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
         if delta.beams is None:
             self._deliver(index, self.unfinished[index], delta, now)
         else:
-            for rank, beam in enumerate(delta.beams):
-                self._deliver(index * self.job.n + rank, _ChoiceProgress(), beam, now)
+            self._deliver_beams(index * self.job.n, delta.beams, now)
         if delta.finish_reason:
             self._count_load(self.assignment, len(self.unfinished), len(self.unfinished) - 1)
             del self.unfinished[index]
 
     def receive_event(
-        self, sequence_id: int, token_ids: list[int], event: bytes, now: float
+        self, sequence_id: int, token_ids: Sequence[int], event: bytes, now: float
     ) -> None:
         """`send_events` must follow, once for all those that have come together."""
         assert self.assignment is not None
@@ -117,15 +117,18 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
         super()._count_load(assignment, before, after)
         assignment.engine.beams.resize(before * self._width, after * self._width)
 
-    def _count_tokens(self, choice: _ChoiceProgress, token_ids: list[int], now: float) -> None:
+    def _count_first_tokens(self, choices: int, now: float) -> None:
+        waited_s, self.first_output_at = now - self.arrived_at, self.first_output_at or now
+        self._metrics.observe("vllm:time_to_first_token_seconds", waited_s, times=choices)
+
+    def _count_tokens(self, choice: _ChoiceProgress, token_ids: Sequence[int], now: float) -> None:
         if self._queued:
             self.stop_waiting()
         if choice.delivered:
             self._metrics.observe("vllm:inter_token_latency_seconds", now - choice.last_at)
         else:
-            self._metrics.observe("vllm:time_to_first_token_seconds", now - self.arrived_at)
+            self._count_first_tokens(1, now)
             choice.first_at = now
-            self.first_output_at = self.first_output_at or now
         choice.last_at = now
         choice.delivered += token_ids
         self.output_tokens += len(token_ids)
@@ -133,6 +136,8 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
 
     def _deliver(self, index: int, choice: _ChoiceProgress, delta: Delta, now: float) -> None:
         self._count_tokens(choice, delta.token_ids, now)
+        if delta.finish_reason and self.job.item_ids_of:
+            delta = delta._replace(item_ids=self.job.item_ids_of([choice.delivered])[0])
         self._inbox.items.append((index, delta))
         if self.try_write or delta.finish_reason or len(self._inbox.items) >= _DELTAS_PER_GATHERING:
             self._inbox.wake()
@@ -142,7 +147,28 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
                 alternatives = self.job.prompts[0].sampling.logprobs or 0
                 self.buffered_bytes += _DELTA_BYTES * len(delta.logprobs) * alternatives // 2
         if delta.finish_reason:
-            self._count_finish(index, choice, delta.finish_reason)
+            self._count_finishes(
+                index, delta.finish_reason, tokens := len(choice.delivered), 1, now
+            )
+            if tokens > 1:
+                pace = (choice.last_at - choice.first_at) / (tokens - 1)
+                self._metrics.observe("vllm:request_time_per_output_token_seconds", pace)
+
+    def _deliver_beams(self, first_index: int, beams: list[Delta], now: float) -> None:
+        """Each is a whole choice."""
+        if self.job.item_ids_of:
+            found = self.job.item_ids_of([beam.token_ids for beam in beams])
+            beams = [beam._replace(item_ids=ids) for beam, ids in zip(beams, found, strict=True)]
+        self._inbox.put(*enumerate(beams, first_index))
+        if not self._reader_waits:
+            self.buffered_bytes += sum(len(beam.text) + _DELTA_BYTES for beam in beams)
+        self.stop_waiting()
+        self._count_first_tokens(len(beams), now)
+        alike = Counter((str(beam.finish_reason), beam.total_tokens) for beam in beams)
+        for (reason, tokens), choices in alike.items():
+            self.output_tokens += tokens * choices
+            self._metrics.add("vllm:generation_tokens", tokens * choices)
+            self._count_finishes(first_index, reason, tokens, choices, now)
 
     def _send_prompt(
         self, assignment: Assignment, prompt: Prompt, first_id: int, outputs: _Outputs | None
@@ -191,14 +217,15 @@ class InFlightGeneration(InFlightRequest[Update | bytes]):
         left = (self.unfinished.get(first + sample) for sample in samples)
         return {sample: one.delivered.copy() for sample, one in enumerate(left) if one}
 
-    def _count_finish(self, index: int, choice: _ChoiceProgress, reason: str) -> None:
-        metrics = self._metrics
-        prompt, tokens = self.job.prompts[index // self.job.n], len(choice.delivered)
+    def _count_finishes(
+        self, index: int, reason: str, tokens: int, choices: int, now: float
+    ) -> None:
+        """Of so many choices of one prompt, which have ended alike."""
         self.finish_reasons.add(reason)
-        metrics.add("vllm:request_success", label=reason)
-        metrics.observe("vllm:e2e_request_latency_seconds", choice.last_at - self.arrived_at)
-        metrics.observe("vllm:request_prompt_tokens", len(prompt.token_ids))
-        metrics.observe("vllm:request_generation_tokens", tokens)
-        if tokens > 1 and not prompt.search:
-            pace = (choice.last_at - choice.first_at) / (tokens - 1)
-            metrics.observe("vllm:request_time_per_output_token_seconds", pace)
+        self._metrics.add("vllm:request_success", choices, reason)
+        for name, value in (
+            ("vllm:e2e_request_latency_seconds", now - self.arrived_at),
+            ("vllm:request_prompt_tokens", len(self.job.prompts[index // self.job.n].token_ids)),
+            ("vllm:request_generation_tokens", tokens),
+        ):
+            self._metrics.observe(name, value, times=choices)

@@ -12,7 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from engine.masks import Masks, count_mask_words, mask_of
-from engine.messages import Catalogue, SamplingParams, ThinkingBudget, TokenIds
+from engine.messages import AllowedItems, SamplingParams, ThinkingBudget, TokenIds, Trie
 
 
 class Matcher(Protocol):
@@ -53,40 +53,32 @@ class GrammarMatcher:
 
 
 class TrieMatcher:
-    """Sorted items need no nodes: those that start alike are a range, in order of what follows."""
-
-    def __init__(self, catalogue: Catalogue, ending: int, vocabulary: int) -> None:
-        self._tokens = catalogue.tokens
-        self._needs_ending = catalogue.needs_ending
-        self._ending = ending
-        self._vocabulary = vocabulary
-        self._move_to(catalogue.starts)
+    def __init__(self, items: AllowedItems, vocabulary: int) -> None:
+        self._items, self._trie, self._vocabulary = items, items.trie, vocabulary
+        self._node = 0
 
     def fork(self) -> Self:
         return copy(self)
 
     def consume(self, token: int) -> None:
-        first, end = self._next.searchsorted(np.array([token, token + 1], np.int32))
-        self._move_to(self._places[first:end] + 1)
+        children, tokens = self._children()
+        self._node = children.start + int((tokens == token).argmax())
 
     def mask(self) -> Masks:
-        is_whole = self._next == Catalogue.END
-        if self._needs_ending:
-            return mask_of(np.where(is_whole, self._ending, self._next), self._vocabulary)
-        return mask_of(self._next[~is_whole], self._vocabulary)
+        children, tokens = self._children()
+        return mask_of(tokens[self._items.count(self._trie.spans[children]) > 0], self._vocabulary)
 
     def ends_with(self, tokens: Sequence[int]) -> bool:
-        """Whether these are the rest of an item that needs no ending."""
-        if self._needs_ending:
-            return False
-        last = self
-        for token in tokens[:-1]:
-            (last := last.fork()).consume(token)
-        place = last._places[last._next.searchsorted(np.int32(tokens[-1]))]
-        return bool(self._tokens[place + 1] == Catalogue.END)
+        """Whether these allowed tokens are the rest of an item."""
+        last = self.fork()
+        for token in tokens:
+            last.consume(token)
+        return not len(last._children()[1])
 
-    def _move_to(self, places: TokenIds) -> None:
-        self._places, self._next = places, self._tokens[places]
+    def _children(self) -> tuple[slice, TokenIds]:
+        children = slice(*self._trie.first_child[self._node : self._node + 2].tolist())
+        tokens = self._trie.tokens[children]
+        return children, np.where(tokens == Trie.END, self._items.ending, tokens)
 
 
 class BudgetMatcher:
@@ -177,8 +169,8 @@ class Compiler:
         if constraint.grammar is not None:
             matcher = self._compiled(constraint.grammar).deep_copy()
             found.append(GrammarMatcher(matcher, constraint.ending, vocabulary))
-        if constraint.catalogue is not None:
-            found.append(TrieMatcher(constraint.catalogue, constraint.ending, vocabulary))
+        if constraint.items is not None:
+            found.append(TrieMatcher(constraint.items, vocabulary))
         if constraint.bad_words:
             found.append(self._barring(constraint.bad_words).fork())
         if budget := constraint.thinking_budget:

@@ -82,9 +82,9 @@ class GrammarState:
     def failed(self) -> bool:
         return self.current is _FAILED
 
-    def ends_with(self, tokens: Sequence[int], beam: int = 0) -> bool:
+    def ends_with(self, tokens: Sequence[int]) -> bool:
         """Whether these allowed tokens leave nothing to write, not even an ending."""
-        first = self.current.matchers[beam][0]
+        first = self.current.matchers[0][0]
         return isinstance(first, TrieMatcher) and first.ends_with(tokens)
 
     def restart(self) -> None:

@@ -15,7 +15,7 @@ from engine.embedding.packing import PackedInputs
 from engine.embedding.recipe import Dense, Recipe, read_recipe
 from engine.execution.outputs.pending import Download
 from engine.execution.startup.device import choose_device, describe_device, name_of
-from engine.messages import Adapter
+from engine.messages import Adapter, Trie
 from engine.models.checkpoints.weights import open_weights
 from engine.snapshot import EngineSummary
 from engine.step.executor import PendingForward, PendingStep
@@ -81,6 +81,9 @@ class EmbeddingExecutor:
 
     def load_adapter(self, slot: int, adapter: Adapter) -> Future[None]:
         raise TypeError("an embedding model takes no adapters")
+
+    def load_catalogue(self, trie: Trie) -> None:
+        raise TypeError("an embedding has no constraint")
 
     @torch.inference_mode()
     def _embed(self, inputs: list[Indices]) -> PendingStep:

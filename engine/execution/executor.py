@@ -7,7 +7,7 @@ All ranks end a step with the same tokens on their devices, so nothing has to co
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from enum import Enum, auto
 from itertools import accumulate, pairwise
 from operator import attrgetter
@@ -20,7 +20,7 @@ from engine.config import EngineConfig
 from engine.execution.outputs.pending import PendingResult
 from engine.execution.startup.device import describe_device, name_of
 from engine.execution.startup.runner import Started, start_runner
-from engine.messages import Adapter, VisionSpec
+from engine.messages import Adapter, Trie, VisionSpec
 from engine.sharding.ranks import GlooGroup
 from engine.snapshot import EngineSummary
 from engine.step.executor import PendingForward, PendingStep
@@ -38,6 +38,8 @@ _arrays_of, _others_of = attrgetter(*_ARRAYS, *_ARRAYS_IN_RECORDS), attrgetter(*
 
 def _pack(plan: StepPlan) -> PackedPlan:
     """Pickle takes microseconds for each array, so those that every plan has go as one buffer."""
+    if plan.searches:  # Only rank 0 walks catalogues.
+        plan = replace(plan, searches=[replace(one, items=None) for one in plan.searches])
     arrays = _arrays_of(plan)
     joined = np.concatenate(arrays, dtype=np.int64)
     return bytearray(joined.data), list(map(len, arrays)), _others_of(plan)
@@ -110,6 +112,9 @@ class DeviceExecutor:
     def load_adapter(self, slot: int, adapter: Adapter) -> Future[None]:
         self._lead(_RankCommand.LOAD_ADAPTER, (slot, adapter))
         return self.runner.load_adapter(slot, adapter)
+
+    def load_catalogue(self, trie: Trie) -> None:
+        self.runner.load_catalogue(trie)
 
     @contextmanager
     def graphs_off(self) -> Iterator[None]:

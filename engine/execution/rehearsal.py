@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine.layers.shape import ModelShape
+from engine.messages import CANDIDATE
 from engine.step.limits import Limits
 from engine.step.plan import (
     AcceptedTokens,
     Adjustments,
+    BeamRows,
     BlockCopies,
     BlockTableChanges,
     SamplerSetup,
@@ -42,11 +45,12 @@ def rehearsal_plan(
     whole, rest = divmod(prefill_tokens, limits.max_model_len)
     chunk_lengths = [limits.max_model_len] * whole + ([rest] if rest else [])
     positions = np.concatenate(
-        [np.zeros(decodes + beams, np.int64), *map(np.arange, chunk_lengths)]
+        [np.repeat([0, 1], [decodes, beams]), *map(np.arange, chunk_lengths)]
     )
     # The last two samples share a row, because spreading logits over forks takes memory too.
     last_sampled_row = min(max(samples - 2, 0), len(positions) - 1)
     scratch = np.zeros(min(beams, 1), np.int64)
+    cells = np.zeros((len(limits.windows), beams), np.int32)
     return StepPlan(
         slots=np.full(len(positions), limits.spare_slot),
         positions=positions,
@@ -55,19 +59,36 @@ def rehearsal_plan(
         block_copies=BlockCopies(sources=scratch, targets=scratch),
         sample_rows=np.minimum(np.arange(samples), last_sampled_row),
         sample_slots=np.full(samples, limits.spare_slot),
-        searches=[_costliest_search(beams)] if beams else [],
+        beam_rows=[_first_beams(limits.spare_slot, decodes, cells)] if beams else [],
+        searches=[_costliest_search(limits.spare_slot, decodes, beams)] if beams else [],
+        ended_searches=np.array([limits.spare_slot]),
     )
 
 
-def _costliest_search(beams: int) -> SearchPlan:
+def _first_beams(slot: int, first_row: int, cells: NDArray[np.int32]) -> BeamRows:
+    """After a prompt of one token."""
+    return BeamRows(
+        slot=slot,
+        first_row=first_row,
+        num_shared_tokens=1,
+        num_own_tokens=1,
+        cells=cells,
+        chosen=np.zeros(cells.shape[1], CANDIDATE),
+    )
+
+
+def _costliest_search(slot: int, first_row: int, beams: int) -> SearchPlan:
     return SearchPlan(
-        first_row=0,
-        num_prompt_tokens=1,
-        scores=np.zeros(beams, np.float32),
+        slot=slot,
+        level=1,
+        first_row=first_row,
+        num_beams=beams,
+        position=1,
         num_candidates=2 * beams,
+        width=beams,
         num_alternatives=1,
+        stop_tokens=(0,),
         adjustments=_PENALTY,
-        output_tokens=np.zeros((beams, 1), np.int64),
     )
 
 
@@ -123,6 +144,19 @@ class RandomSteps:
             states=states if self._shape.has_states else None,
             sample_rows=no_indices(),
             sample_slots=no_indices(),
+        )
+
+    def beam_plan(self, rows: int) -> StepPlan:
+        """So many of the decode rows as beams of slot 0, each with a cell in its own block."""
+        plan, tokens = self.plan(rows), self._tokens[:rows]
+        cells = (self._blocks[:rows].T * self._limits.block_size + 1).astype(np.int32)
+        return replace(
+            plan,
+            slots=np.zeros_like(tokens),
+            positions=np.ones_like(tokens),
+            beam_token_ids=tokens,
+            beam_rows=[_first_beams(0, 0, cells)],
+            ended_searches=np.zeros(1, np.int64),
         )
 
     def sampling_plan(self, samples: int, top_k: int, top_p: float) -> StepPlan:

@@ -1,4 +1,5 @@
 """What only some models need to know of each row: its state, its adapter, its place for RoPE.
+And what only some steps need to: the cells of its beam.
 
 Each lies at a fixed address, where a graph of any size reads as many rows as it has.
 """
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from engine.kernels import recurrence
 from engine.kernels.adapters import NOTHING, count_groups, group_rows
-from engine.kernels.interface import BatchLayout, Kernels, upload_into
+from engine.kernels.interface import ALL_SHARED, BatchLayout, BeamCells, Kernels, upload_into
 from engine.kernels.recurrence import Runs
 from engine.step.limits import Limits
-from engine.step.plan import Indices, StepPlan, no_indices
+from engine.step.plan import BeamRows, Indices, StepPlan, no_indices
+
+# A step whose beams have more tokens than this between them is too long to gain from a graph.
+_MOST_CELLS_IN_A_GRAPH = 2**18
 
 
 class RowInputs:
@@ -30,6 +34,16 @@ class RowInputs:
         shape = self._count_groups(rows), 1 + self._group_size
         self._adapter_groups = torch.full(shape, NOTHING, dtype=torch.int32, device=device)
         self._num_groups_written = 0
+        self._beam_rows = torch.full((rows, 2), ALL_SHARED, dtype=torch.int32, device=device)
+        self._fixed_cells = self._beam_rows.new_zeros(len(limits.windows), _MOST_CELLS_IN_A_GRAPH)
+        self._beam_cells, self._end_of_beams = self._fixed_cells, 0
+
+    @property
+    def suit_graphs(self) -> bool:
+        return self._beam_cells is self._fixed_cells
+
+    def beams(self, rows: int, group: int) -> BeamCells:
+        return BeamCells(self._beam_rows[:rows], self._beam_cells[group])
 
     def adapter_groups(self, rows: int) -> Tensor | None:
         return self._adapter_groups[: self._count_groups(rows)] if self._max_adapters else None
@@ -60,6 +74,25 @@ class RowInputs:
         table[:rows] = recurrence.table_of_runs(lengths, plan.positions, *states)
         self._run_lengths = table[:rows, recurrence.RUN_LENGTH]
         upload_into(self._runs[: len(table)], table)
+
+    def write_beams(self, beams: list[BeamRows], cells: list[Tensor]) -> None:
+        """`cells` has [groups, beams times own tokens] for each. It clears the last step's rows."""
+        if not (beams or self._end_of_beams):
+            return
+        end, count = beams[-1].first_row + beams[-1].num_beams if beams else 0, 0
+        table = np.full((max(end, self._end_of_beams), 2), ALL_SHARED, np.int32)
+        for one in beams:
+            rows = table[one.first_row :][: one.num_beams]
+            rows[:, 0] = one.num_shared_tokens
+            rows[:, 1] = count + np.arange(len(rows)) * one.num_own_tokens - one.num_shared_tokens
+            count += len(rows) * one.num_own_tokens
+        upload_into(self._beam_rows[: len(table)], table)
+        self._beam_cells, self._end_of_beams = self._fixed_cells, end
+        if count > _MOST_CELLS_IN_A_GRAPH:
+            # Each group's start on a multiple of 16 bytes, or Triton would compile anew.
+            self._beam_cells = cells[0].new_zeros(len(cells[0]), count + -count % 4)
+        if cells:
+            self._beam_cells[:, :count] = torch.cat(cells, dim=1)
 
     def _write_groups(self, adapter_slots: Indices) -> None:
         """It also clears the last step's groups, which a padded step would read."""

@@ -28,7 +28,7 @@ from engine.layers.context import ForwardContext
 from engine.layers.decoder import Model
 from engine.layers.shape import ModelShape
 from engine.layers.table_adapters import EMBEDDING, HEAD, AdapterSlots
-from engine.messages import Adapter, TokenIds
+from engine.messages import Adapter, TokenIds, Trie
 from engine.models.tower import VisionTower
 from engine.sharding.ranks import Ranks
 from engine.step.limits import Limits
@@ -107,7 +107,7 @@ class Runner:
 
     def capture_graphs(self, planner: TaskPlanner) -> None:
         # A capture runs its work once, which must not repeat the last step's runs on their states.
-        self._row_inputs.write(rehearsal_plan(self.limits, 0, 0, 0, 0))
+        self._write_rows(rehearsal_plan(self.limits, 0, 0, 0, 0))
         [token], outputs = self._upload(np.zeros(1, np.int64)), self._outputs
         row = self.model.embed(token)[0]
         self._given_embeddings = GivenEmbeddings(self.limits, row) if self.model.adapters else None
@@ -121,6 +121,7 @@ class Runner:
 
     def capture_cpu_graph(self) -> None:
         assert isinstance(self.kernels, CpuKernels)
+        self._write_rows(rehearsal_plan(self.limits, 0, 0, 0, 0))
         zeros = np.zeros(self.limits.max_step_tokens + self.limits.max_beams, np.int64)
         # An upload to the CPU shares its array's memory, and each replay writes to both tensors.
         largest = self._layout(*self._upload(zeros.copy(), zeros.copy()), host_positions=zeros)
@@ -143,6 +144,9 @@ class Runner:
         assert self.adapter_loader is not None
         return self.adapter_loader.load(slot, adapter)
 
+    def load_catalogue(self, trie: Trie) -> None:
+        self._outputs.selector.catalogues.on_device(trie)
+
     def rehearse(self, decodes: int, prefill_tokens: int, samples: int, beams: int = 0) -> None:
         """Run a made-up step of this shape, and wait for it."""
         self.launch(rehearsal_plan(self.limits, decodes, prefill_tokens, samples, beams)).result()
@@ -162,7 +166,7 @@ class Runner:
             self._outputs.accept(plan.accepted)
         drafted = self._place_drafts(plan.drafts) if plan.drafts else None
         self._update_block_table(plan.table_changes)
-        self._row_inputs.write(plan)
+        self._write_rows(plan)
         self.host_pages.start(plan.page_moves or [])
         blocks, states = self.kv_cache.pools
         self._copy(plan.block_copies, blocks)
@@ -178,6 +182,10 @@ class Runner:
 
         draft_token_ids = drafted.token_ids if drafted else no_tokens
         return LaunchedForward(Milestone(self.device).is_reached, draft_token_ids, finish, hidden)
+
+    def _write_rows(self, plan: StepPlan) -> None:
+        self._row_inputs.write(plan)
+        self._row_inputs.write_beams(plan.beam_rows, self._outputs.beams.fork(plan))
 
     def _finished_moves(self, plan: StepPlan) -> Download:
         own = np.array([self.host_pages.last_finished(is_idle=not len(plan.slots))])
@@ -207,10 +215,10 @@ class Runner:
     def _run_rows(self, plan: StepPlan) -> tuple[Tensor, GraphSample | None]:
         """Their hidden states, and a graph that can sample from those."""
         shared = [
-            SharedPrefix(search.first_row, len(search.scores), search.num_prompt_tokens)
-            for search in plan.searches
+            SharedPrefix(one.first_row, one.num_beams, one.num_shared_tokens)
+            for one in plan.beam_rows
         ]
-        graphs = self.graphs
+        graphs = self.graphs if self._row_inputs.suit_graphs else None
         if graphs and len(plan.slots) <= graphs.max_rows and not plan.image_tiles:
             tasks = graphs.planner.plan(plan.positions, plan.chunk_lengths, shared)
             if self._given_embeddings:
@@ -224,9 +232,6 @@ class Runner:
             self.kernels.copy_blocks(pool, *self._upload(copies.sources, copies.targets))
 
     def _update_block_table(self, changes: BlockTableChanges) -> None:
-        if len(changes.target_rows):
-            sources, targets = self._upload(changes.source_rows, changes.target_rows)
-            self._block_table[targets] = self._block_table[sources]
         if len(changes.cells):
             cells, blocks = self._upload(changes.cells, changes.blocks)
             self._block_table.view(-1).index_copy_(0, cells, blocks.int())
@@ -283,13 +288,16 @@ class Runner:
         return self._forward(given.or_else(embeddings) if given else embeddings, layout)
 
     def _forward(self, embeddings: Tensor, layout: BatchLayout) -> Tensor:
-        if self._cpu_graph and self._cpu_graph.holds(layout):
+        if self._cpu_graph and self._cpu_graph.holds(layout) and self._row_inputs.suit_graphs:
             return self._cpu_graph.replay(embeddings, layout)
         return self.model.forward(embeddings, self._context(layout))
 
     def _context(self, layout: BatchLayout) -> ForwardContext:
         tables = self._block_table.split(self.limits.group_columns, dim=1)
-        layouts = [replace(layout, block_table=table) for table in tables]
+        layouts = [
+            replace(layout, block_table=table, beams=self._row_inputs.beams(len(layout.slots), at))
+            for at, table in enumerate(tables)
+        ]
         return ForwardContext(
             positions=layout.positions,
             kv_cache=self.kv_cache,
@@ -309,6 +317,7 @@ class Runner:
             positions=positions,
             block_table=self._block_table,
             block_size=self.limits.block_size,
+            beams=self._row_inputs.beams(len(slots), group=0),
             rope_positions=self._row_inputs.rope_positions(len(slots)),
             **kinds_of_row,
         )

@@ -54,11 +54,27 @@ GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(
 
 
 class SharedPrefix(NamedTuple):
-    """Adjacent decode rows of one position, which share the full blocks of their first tokens."""
+    """Adjacent decode rows of one slot and position: beams, which share their first tokens."""
 
     first_row: int
     rows: int
     tokens: int
+
+
+# What stands in `BeamCells.rows` for the shared tokens of a row that is no beam.
+ALL_SHARED = 2**30
+
+
+class BeamCells(NamedTuple):
+    """Where beams keep the KV of their own tokens. A fork moves none of it, but copies a list.
+
+    A cell is the place of one token: its block times the block's size, plus its place in there.
+    """
+
+    # [rows, 2] of int32: how many of the row's tokens its slot's blocks hold, and an offset. The
+    # cell of a later token is in `cells` at that offset plus the token's position.
+    rows: Tensor
+    cells: Tensor
 
 
 class TaskCounts(NamedTuple):
@@ -80,7 +96,8 @@ class BatchLayout:
     block_table: Tensor
     block_size: int
     chunk_lengths: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
-    # A back end may use these to read less.
+    beams: BeamCells
+    # The rows of those, as the host knows them.
     shared_prefixes: Sequence[SharedPrefix] = ()
     # The last position that each row sees, if not its own. It lies within the row's chunk.
     last_visible: Tensor | None = None

@@ -87,13 +87,10 @@ class Decoder:
         return self.final_norm(residual, update)
 
     def logits(self, hidden: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:
-        logits, scales = self.head(hidden), self.scales
+        logits = self.head(hidden)
         for change, rows in (changes := self._changes(HEAD, adapter_slots)):
             change.change_logits(logits, rows, hidden)
-        if scales.logits != 1:
-            logits *= scales.logits
-        if cap := scales.logit_softcap:
-            logits.div_(cap).tanh_().mul_(cap)
+        self._scale(logits)
         if (tokens := self.shape.tokens).stop > self.shape.vocab_size:
             logits[:, max(self.shape.vocab_size - tokens.start, 0) :] = -torch.inf
         for change, rows in changes:
@@ -103,11 +100,24 @@ class Decoder:
                 )
         return logits
 
+    def logits_among(self, hidden: Tensor, columns: Tensor, adapter_slots: AdapterSlots) -> Tensor:
+        if self.head.table is None or self._changes(HEAD, adapter_slots):
+            return self.logits(hidden, adapter_slots)[:, columns]
+        weight = self.head.table.rows(columns)
+        return self._scale(hidden.to(weight.dtype) @ weight.T)
+
     @property
     def greedy_head(self) -> FusingMatrix | None:
         scales, is_whole = self.scales, len(self.shape.tokens) == self.shape.vocab_size
         is_plain = is_whole and scales.logits == 1 and not scales.logit_softcap
         return as_fusing(self.head.matrix) if is_plain else None
+
+    def _scale(self, logits: Tensor) -> Tensor:
+        if self.scales.logits != 1:
+            logits *= self.scales.logits
+        if cap := self.scales.logit_softcap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits
 
     def _changes(self, table: str, slots: AdapterSlots) -> list[tuple[TableChange, Tensor]]:
         return self.adapters.tables.changes(table, slots) if self.adapters else []
@@ -130,3 +140,6 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:
         """A column for each of `shape.tokens`."""
+
+    def logits_among(self, hidden: Tensor, columns: Tensor, adapter_slots: AdapterSlots) -> Tensor:
+        """Those columns of `logits`. It computes no others, if its head lets it."""

@@ -83,6 +83,9 @@ class WrappedDecoder:
     def logits(self, hidden: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:
         return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
 
+    def logits_among(self, hidden: Tensor, columns: Tensor, adapter_slots: AdapterSlots) -> Tensor:
+        return self.logits(hidden)[:, columns]
+
     def _run(
         self, embeddings: Tensor, positions: Tensor, attend: Callable[[_AttentionCall], Tensor]
     ) -> Any:

@@ -45,7 +45,7 @@ class Admission:
         The caller must preempt each before it asks for the next.
         """
         shares, running, wanted = self._shares, self._running, 0
-        yield from iter(shares.holder_of_beam_slots, None)
+        yield from iter(shares.holder_of_beams, None)
         most_steps = self._most_steps_to_pass()
         newcomers = [
             head
@@ -128,8 +128,9 @@ class Admission:
         return self._limits.blocks_in_all_groups(len(sequence.tokens))
 
     def _can_spare(self, blocks: int) -> bool:
-        # One block stays free per sequence and beam, or a newcomer would be preempted at once.
-        headroom = len(self._running.sequences) + self._searches.num_running_beams
+        # Each sequence keeps room for its next step, or a newcomer would be preempted at once.
+        for_beams = self._limits.blocks_for(self._searches.num_running_beams)
+        headroom = len(self._running.sequences) + for_beams
         return blocks + headroom * len(self._limits.windows) <= self._kv.num_free
 
     def _must_pass(self, waiting: Sequence) -> bool:

@@ -121,11 +121,11 @@ class Constraints(Wait):
         }
 
 
-def _beam_masks(search: Search) -> list[Masks]:
+def _beam_masks(search: Search) -> list[Masks] | None:
     grammar = search.sequence.grammar
     if grammar is None or search.phase is Phase.OVER:
         return []
     if not grammar.ready:
-        search.phase = Phase.MASK_LATE
-        return []
+        search.take_back_level()
+        return None
     return grammar.masks

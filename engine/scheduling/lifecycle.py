@@ -19,7 +19,7 @@ from engine.scheduling.constraints import Constraints
 from engine.scheduling.fetches import Fetches
 from engine.scheduling.kv.manager import KVManager, Prefix
 from engine.scheduling.queue import Queue
-from engine.scheduling.searches import BeamSlots, SearchTable, longest_search
+from engine.scheduling.searches import BeamBudget, SearchTable, longest_search
 from engine.scheduling.sequence import Sequence, Status
 from engine.scheduling.slots import SlotTable
 from engine.scheduling.speculation.speculator import Speculator
@@ -70,9 +70,9 @@ class Lifecycle:
         self.fetches = Fetches(self.kv, self.sequences, limits.block_size)
         self.constraints = Constraints(grammars, self.sequences, self.running)
         self.adapters = AdapterSlots(limits.max_adapters, load_adapter)
-        self.beam_slots = BeamSlots(limits, self.waiting)
-        # A sequence goes through these in order, so it holds no slots while its grammar compiles.
-        self.waits: list[Wait] = [self.fetches, self.constraints, self.adapters, self.beam_slots]
+        self.beam_budget = BeamBudget(limits, self.waiting)
+        # A sequence goes through these in order, so it holds no beams while its grammar compiles.
+        self.waits: list[Wait] = [self.fetches, self.constraints, self.adapters, self.beam_budget]
 
         self.counters = Counters()
         # These three are for the metrics, which another thread reads.
@@ -89,15 +89,14 @@ class Lifecycle:
     def add(self, request: Generate) -> Batches:
         # It would stay at the head of the queue for ever, and hold up all behind it.
         if not self._can_ever_run(request):
-            ids = [request.first_id + sample for sample in request.samples()]
-            return {request.destination: TokenBatch.aborted(ids)}
+            return request.dropped()
         # A constraint is compiled once for all the samples.
-        grammars = self.constraints.grammars.begin(request) if request.sampling.constraint else {}
+        grammars = self.constraints.grammars.begin(request) if request.is_masked else {}
         team = self.teams.account_of(request.team if self.waiting.policy == "fair" else None)
         for sample, output in request.samples().items():
             tokens = request.prompt
-            if output:
-                tokens = np.append(tokens, np.array(output, np.int32))
+            if known := self.searches.opening_tokens(request) if request.search else output:
+                tokens = np.append(tokens, np.array(known, np.int32))
             sequence = Sequence(
                 id=request.first_id + sample, request=request, team=team, tokens=tokens
             )
@@ -148,6 +147,9 @@ class Lifecycle:
         if sequence.decodes:
             sequence.status = Status.DECODING
             self.running.can_decode[sequence.slot] = True
+        elif sequence.request.search:
+            sequence.status = Status.SEARCHING
+            self.searches.branch_out(sequence)
         else:
             sequence.status = Status.PREFILLED
 
@@ -160,9 +162,9 @@ class Lifecycle:
             self.speculator.forget(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
-        """It gives up its slots and blocks, and goes back to the head of the queue."""
+        """It gives up its slot and its blocks, and goes back to the head of the queue."""
         self._withdraw(sequence)
-        self.beam_slots.release(sequence)
+        self.beam_budget.release(sequence)
         if not sequence.is_queued:
             sequence.status = Status.PREEMPTED
             self.counters.preemptions += 1
@@ -266,9 +268,8 @@ class Lifecycle:
         """Take a sequence from wherever its status says that it is."""
         if sequence.is_queued:
             self.waiting.remove(sequence)
-        elif sequence.status is Status.PREFILLED:
+        elif sequence.status is not Status.PREFILLED:
             self.searches.stop(sequence)
-        else:
             if sequence.status is Status.PREFILLING:
                 self.prefilling.remove(sequence)
             self.vacate(sequence)

@@ -66,11 +66,12 @@ class StepCommit:
             for sample in np.flatnonzero(self._result.token_ids == NO_TOKEN).tolist()
             if running.admission_id[slots[sample]] == step.admission_ids[sample]
         ]
-        return sequences + [
+        of_searches = (
             search.sequence
             for search, found in zip(step.searches, self._result.searches, strict=True)
-            if not found.is_finite and search.phase is not Phase.OVER
-        ]
+            if found and not found.is_finite and search.phase is not Phase.OVER
+        )
+        return [*sequences, *dict.fromkeys(of_searches)]
 
     def _recompute_or_fail(self, sequence: Sequence) -> None:
         """A NaN spreads through the KV of a whole chunk, so it may have come from a cached prefix.
@@ -106,13 +107,13 @@ class StepCommit:
     def _commit_searches(self) -> None:
         life = self._life
         for search, found in zip(self._step.searches, self._result.searches, strict=True):
-            if search.phase in (Phase.OVER, Phase.MASK_LATE):
+            if found is None or search.phase is Phase.OVER:
                 continue
             sequence = search.sequence
             self._note_first_token(sequence)
             beam_step = life.searches.commit(search, found)
             self._beam_steps[sequence.request.destination].append(beam_step)
-            if search.phase is Phase.OVER:
+            if beam_step.candidates["finish"].all():
                 life.finish(sequence)
             elif not sequence.is_long and life.limits.is_long(search.num_tokens):
                 self._start_again_as_long(sequence)

@@ -1,13 +1,14 @@
 """The batching policy: running sequences decode first, and the rest of a step goes to prefill.
 
 `shares.py` says whose turn it is and who must make room, and `admission.py` when a short prompt may
-pass a long one. A sequence or search that is preempted gives up its slots and its blocks, and waits
+pass a long one. A sequence or search that is preempted gives up its slot and its blocks, and waits
 to be computed again.
 
 `schedule` needs no token values, so it can plan a step while the one before is still running.
-`commit` records a step's result. Some things do depend on the last result. A search needs it before
-it can be scheduled, and so does a sequence that is to have draft tokens. A constrained sequence
-needs it only for its mask, which `plan_masks` adds to a step whose forward pass is under way.
+`commit` records a step's result. Some things do depend on the last result. A sequence that is to
+have draft tokens needs it before it can be scheduled, and so do some searches. A constrained
+sequence needs it only for its mask, which `plan_masks` adds to a step whose forward pass is under
+way.
 """
 
 from collections.abc import Iterable
@@ -106,18 +107,16 @@ class Scheduler:
         running = self.running
         while True:
             decoding, searches = running.decodable(), self.searches.ready()
-            slots = np.concatenate([decoding, *(search.live_slots for search in searches)])
-            positions = np.concatenate(
-                [running.num_computed[decoding], *(search.positions for search in searches)]
-            )
-            if self.kv.reserve(slots, positions):
+            positions = running.num_computed[decoding]
+            have_cells = all(search.reserve(levels) for search, levels in searches.items())
+            if have_cells and self.kv.reserve(decoding, positions):
                 break
             self.lifecycle.preempt(self._shares.first_to_preempt())
         proposal = None
         if self.speculator:
             proposal = self.speculator.propose(decoding, self._load(len(decoding)))
         running.advance(decoding, 1)
-        return StepBuilder(running, self.limits, slots, positions, searches, proposal)
+        return StepBuilder(running, self.limits, decoding, positions, searches, proposal)
 
     def _load(self, num_decoding: int) -> Load:
         """Of the next step, whose prefills are not chosen yet."""
@@ -151,7 +150,7 @@ class Scheduler:
                 if (admitted := self._admission.next()) is None:
                     break
                 self.lifecycle.admit(*admitted)
-                # A share of the slots cannot hold back one that leaves its slot at once.
+                # A share of the slots does not hold back those that need little of them.
                 if not admitted.sequence.decodes:
                     self.waiting.send_to_back(admitted.sequence, had_its_share=False)
                 self._prefill(admitted.sequence, builder)
@@ -161,11 +160,9 @@ class Scheduler:
             return
         life = self.lifecycle
         life.end_prefill(sequence)
-        if sequence.request.search:
-            builder.start_search(self.searches.start(sequence, life.beam_slots.held[sequence]))
-        elif sequence.request.is_embedding:
+        if sequence.request.is_embedding:
             builder.embed(sequence)
-        else:
+        elif sequence.decodes:
             for sample in (sequence, *self._fork_other_samples(sequence)):
                 builder.start_sampling(sample)
 
@@ -185,6 +182,9 @@ class Scheduler:
             )
         if end > start:
             builder.add_chunk(sequence.slot, start, end)
+            if sequence.request.search:
+                for position in range(max(start, len(sequence.request.prompt) - 1), end):
+                    builder.add_level(self.searches.of(sequence), builder.num_rows - end + position)
             self.running.advance(sequence.slot, end - start)
             self.kv.cache_prefix(sequence, start, end)
             self.lifecycle.counters.prefilled_tokens += end - start
@@ -198,15 +198,15 @@ class Scheduler:
             self.lifecycle.end_prefill(sibling)
             forks.append(sibling)
         if forks:
-            slots = np.array([sequence.slot for sequence in (parent, *forks)])
-            self.kv.fork(slots, np.zeros_like(slots), len(parent.tokens))
+            self.kv.fork(parent.slot, np.array([sequence.slot for sequence in forks]))
         return forks
 
     def _close(self, builder: StepBuilder) -> ScheduledStep:
-        step = builder.finish(self.kv, self.speculator.take_accepted() if self.speculator else None)
+        accepted = self.speculator.take_accepted() if self.speculator else None
+        step = builder.finish(self.kv, accepted, self.searches.take_ended())
         self.lifecycle.counters.steps += bool(builder.num_rows)
         self.lifecycle.counters.encoded_image_tiles += len(builder.image_tiles.pixels)
-        # Only now, because this step's rows still use the slots that the prompts were prefilled in.
-        for sequence in builder.leaving:
+        # Only now, because this step's rows still use the slots that the inputs were prefilled in.
+        for sequence in step.embedded:
             self.lifecycle.vacate(sequence)
         return step

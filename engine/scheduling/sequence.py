@@ -22,8 +22,9 @@ class Status(Enum):
     PREFILLING = auto()
     # It has a slot, and samples tokens.
     DECODING = auto()
-    # It has left its slot. A search now runs in the slots of its beams, and an input to embed
-    # waits for its vector.
+    # It has a slot, whose blocks all its beams read.
+    SEARCHING = auto()
+    # It is an input to embed, which has left its slot and waits for its vector.
     PREFILLED = auto()
     FINISHED = auto()
 
@@ -40,9 +41,10 @@ class Sequence:
     needs: list[Wait] = field(default_factory=list)
     # It may preempt those with a higher value. All have 0, except under the `priority` policy.
     priority: int = 0
-    # What a prefill must cover: the prompt, and any output made before a preemption.
+    # What a prefill must cover: the prompt, and any output made before a preemption. For a search,
+    # the prompt and the tokens that all its catalogue's items start with.
     tokens: TokenIds
-    # Meaningful only while it is prefilling or decoding.
+    # Meaningful only while it is prefilling, decoding or searching.
     slot: int = -1
     # As in the `SlotTable`. One that was never admitted counts as the youngest.
     admission_id: int = sys.maxsize
@@ -66,7 +68,7 @@ class Sequence:
     distrusts_cache: bool = False
     # With longrope: whether all its tokens take the long factors.
     is_long: bool = False
-    # What a search keeps through a preemption: how many blocks it had come to hold, and with
+    # What a search keeps through a preemption: how many blocks its beams had come to hold, and with
     # longrope the results that it had with the short factors.
     blocks_reached: int = 0
     short_results: list[SearchResult] = field(default_factory=list)
@@ -77,7 +79,7 @@ class Sequence:
 
     @property
     def decodes(self) -> bool:
-        """Whether it goes on in its slot after its prefill."""
+        """Whether it samples tokens after its prefill."""
         return not (self.request.search or self.request.is_embedding)
 
     @property
@@ -86,7 +88,7 @@ class Sequence:
 
     @property
     def has_output(self) -> bool:
-        return len(self.tokens) > len(self.request.prompt)
+        return len(self.tokens) > len(self.request.prompt) and not self.request.search
 
     @property
     def prompt_logprobs(self) -> int | None:

@@ -10,7 +10,7 @@ shares. Under `fcfs` there are no shares.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby, islice
 from operator import attrgetter
 
@@ -35,8 +35,7 @@ _preemption_order = attrgetter("priority", "admission_id")
 class Shares:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._waiting, self._running = lifecycle.waiting, lifecycle.running
-        self._searches, self._beam_slots = lifecycle.searches, lifecycle.beam_slots
-        self._teams = lifecycle.teams
+        self._beam_budget, self._teams = lifecycle.beam_budget, lifecycle.teams
         self._kv_tokens = lifecycle.capacity.num_whole_blocks * lifecycle.limits.block_size
 
     def line(self) -> Iterator[Sequence]:
@@ -80,8 +79,7 @@ class Shares:
 
     def holder_of_blocks_for(self, head: Sequence) -> Sequence | None:
         """Who must give up its KV blocks if this sequence finds too few."""
-        searches = (one for one in self._running_searches if one.priority > head.priority)
-        if victim := self._least(self._worse_than(head), searches):
+        if victim := self.outranked_by(head):
             return victim
         if (team := self._team_over_kv_share()) and self._kv_load(head.team, len(head.tokens)) <= 1:
             return self._least(self._of_team(team))
@@ -89,15 +87,15 @@ class Shares:
             return None
         return self._least(self._no_better_than(head) & self._over_kv_share(head.team))
 
-    def holder_of_beam_slots(self) -> Sequence | None:
-        """Who must give up its beam slots for the first search that waits for some."""
-        slots = self._beam_slots
-        if self._waiting.policy != "priority" or not slots.held:
+    def holder_of_beams(self) -> Sequence | None:
+        """Who must give up its beams for the first search that waits for some."""
+        budget = self._beam_budget
+        if self._waiting.policy != "priority" or not budget.holders:
             return None
-        if (head := next(slots.line(), None)) is None:
+        if (head := next(budget.line(), None)) is None:
             return None
-        worse = [one for one in slots.held if one.priority > head.priority]
-        missing = head.request.width - len(slots.vacant)
+        worse = [one for one in budget.holders if one.priority > head.priority]
+        missing = head.request.width - budget.num_vacant
         would_help = 0 < missing <= sum(one.request.width for one in worse)
         return max(worse, key=_preemption_order) if would_help else None
 
@@ -106,7 +104,7 @@ class Shares:
         if team := self._team_over_kv_share():
             youngest = self._least(self._of_team(team))
         else:
-            youngest = self._least(self._occupied, self._running_searches)
+            youngest = self._least(self._occupied)
         assert youngest is not None
         over = self._no_better_than(youngest) & self._over_kv_share(youngest.team)
         return self._least(over) or youngest
@@ -121,10 +119,6 @@ class Shares:
     def _occupied(self) -> _SlotMask:
         return self._running.admission_id != VACANT
 
-    @property
-    def _running_searches(self) -> Iterable[Sequence]:
-        return (search.sequence for search in self._searches.running.values())
-
     def _worse_than(self, sequence: Sequence) -> _SlotMask:
         return self._occupied & (self._running.priority > sequence.priority)
 
@@ -136,7 +130,8 @@ class Shares:
 
     @property
     def _own_tokens(self) -> Indices:
-        return self._running.num_tokens - self._running.num_shared_tokens
+        running = self._running
+        return running.num_tokens - running.num_shared_tokens + running.num_beam_cells
 
     def _kv_load(self, team: TeamAccount, more_tokens: int = 0) -> float:
         """1 is its share of the KV cache."""
@@ -163,10 +158,8 @@ class Shares:
             over[slots] = ((held > share) & (np.bincount(owners) > 1))[owners]
         return over
 
-    def _least(self, among: _SlotMask, searches: Iterable[Sequence] = ()) -> Sequence | None:
+    def _least(self, among: _SlotMask) -> Sequence | None:
         """The first of these in the order of preemption."""
-        running, found = self._running, list(searches)
-        if len(slots := np.flatnonzero(among)):
-            order = np.lexsort((running.admission_id[slots], running.priority[slots]))
-            found.append(running.sequences[int(slots[order[-1]])])
-        return max(found, key=_preemption_order, default=None)
+        running, slots = self._running, np.flatnonzero(among)
+        order = np.lexsort((running.admission_id[slots], running.priority[slots]))
+        return running.sequences[int(slots[order[-1]])] if len(slots) else None

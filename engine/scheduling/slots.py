@@ -49,6 +49,8 @@ class SlotTable:
         self.num_prompt_tokens = np.zeros(size, np.int64)
         # How many of those it has in common with other samples of its prompt.
         self.num_shared_tokens = np.zeros(size, np.int64)
+        # The KV that a search's beams hold, in tokens.
+        self.num_beam_cells = np.zeros(size, np.int64)
         # Tokens whose KV is written or planned. It can pass `num_tokens` while steps are running.
         # Others get a view that they cannot write to, so that it moves only through this class.
         self._num_computed = np.zeros(size, np.int64)
@@ -84,6 +86,7 @@ class SlotTable:
         sequence.team.num_slots += 1
         self.arrived_at[slot] = sequence.arrived_at
         self.num_shared_tokens[slot] = len(request.prompt) if request.n > 1 else 0
+        self.num_beam_cells[slot] = 0
         self.constrained[slot] = sequence.grammar is not None
         self.adapter_slot[slot] = (
             NO_ADAPTER if sequence.adapter_slot is None else sequence.adapter_slot

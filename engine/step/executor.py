@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 from typing import Protocol
 
-from engine.messages import Adapter, TokenIds
+from engine.messages import Adapter, TokenIds, Trie
 from engine.snapshot import EngineSummary
 from engine.step.limits import Capacity
 from engine.step.plan import MaskPlan, StepPlan
@@ -49,3 +49,6 @@ class Executor(Protocol):
 
     def load_adapter(self, slot: int, adapter: Adapter) -> Future[None]:
         """Start to fill an adapter slot, which no plan may name meanwhile."""
+
+    def load_catalogue(self, trie: Trie) -> None:
+        """Copy it to the device, so that no step has to. Any thread may call this."""

@@ -19,7 +19,7 @@ class Limits:
     """How much one step may hold.
 
     A slot is a row number in the tables that describe running work, on the host and on the device.
-    Sequences have the first slots. Then comes one spare slot, and beams have the rest.
+    Sequences have the first slots, and the last is spare. A search's beams all use its slot.
     """
 
     max_model_len: int
@@ -44,8 +44,13 @@ class Limits:
 
     @property
     def draft_slots(self) -> range:
-        """Each draft token is sampled in a slot. Beams are not sampled, so it can be theirs."""
+        """Each draft token is sampled in a slot, which has no blocks."""
         return range(self.spare_slot + 1, self.spare_slot + 1 + self.max_draft_tokens)
+
+    @property
+    def beam_tokens(self) -> range:
+        """Where the device keeps the inputs of a step's beams, after each slot's last token."""
+        return range(self.draft_slots.stop, self.draft_slots.stop + self.max_beams)
 
     @property
     def spare_slot(self) -> int:
@@ -54,7 +59,7 @@ class Limits:
 
     @property
     def num_slots(self) -> int:
-        return self.max_sequences + 1 + self.max_beams
+        return self.max_sequences + 1
 
     @property
     def blocks_per_sequence(self) -> int:

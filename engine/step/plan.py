@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.masks import Masks
+from engine.messages import AllowedItems, Candidates, TokenIds
 
 Indices = NDArray[np.int64]
 NO_ADAPTER = -1
@@ -23,10 +24,7 @@ def no_indices() -> Indices:
 class BlockTableChanges:
     """Brings the device's block table up to date. The table has a row of block ids per slot."""
 
-    # First, each target row becomes what its source row was before any of these changes.
-    source_rows: Indices = field(default_factory=no_indices)
-    target_rows: Indices = field(default_factory=no_indices)
-    # Then single cells are set. A cell is an index into the flattened table.
+    # A cell is an index into the flattened table.
     cells: Indices = field(default_factory=no_indices)
     blocks: Indices = field(default_factory=no_indices)
 
@@ -86,6 +84,10 @@ class Adjustments:
     stop_tokens: Indices
     min_length: int
 
+    @property
+    def are_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplerSetup:
@@ -115,8 +117,9 @@ class MaskPlan:
     masks: list[Masks]
     # Indices into `StepPlan.sample_rows` that have no mask in time. Their slots stay as they are.
     skipped_samples: Indices
-    # For each of the step's searches: a mask for each beam, or none.
-    beam_masks: list[list[Masks]]
+    # For each of the step's searches: a mask for each live beam, or none. It is None for one
+    # whose masks are late, and whose beams stay as they are.
+    beam_masks: list[list[Masks] | None]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -145,22 +148,53 @@ class AcceptedTokens:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class SearchPlan:
-    """Asks for the best continuations of one search's beams, which are adjacent rows of the step.
+class BeamRows:
+    """Adjacent rows that feed one more token of each of a search's beams.
 
-    In a search's first step it has one beam, whose row is the last of the prompt.
+    They are for the most beams that there can be. The device knows how many there are, and gives
+    the spare rows a score of -inf.
     """
 
+    slot: int
     first_row: int
-    num_prompt_tokens: int
-    # Each beam's score so far.
-    scores: NDArray[np.float32]
-    # How many continuations to return in all, and how many likely tokens to report per beam.
+    # All read the slot's blocks for so many tokens. Each beam has a cell for each later token.
+    num_shared_tokens: int
+    num_own_tokens: int
+    # [groups of layers, beams]: where each row's KV goes, counted in tokens from the first block.
+    cells: NDArray[np.int32]
+    # The beams, if the host has chosen them. Otherwise they are those that the device has chosen.
+    chosen: Candidates | None = None
+
+    @property
+    def num_beams(self) -> int:
+        return self.cells.shape[1]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SearchPlan:
+    """Asks for the best continuations of one search's beams, and makes its next beams of them.
+
+    At level 0 it has one beam, whose row is the last of the prompt.
+    """
+
+    slot: int
+    level: int
+    # The beams' rows. They are not read if `among` has only one token.
+    first_row: int
+    num_beams: int
+    position: int
+    # How many continuations to return in all, and how many of them may go on.
     num_candidates: int
-    num_alternatives: int
-    adjustments: Adjustments | None
-    # [beams, length]: each beam's tokens. It has no columns unless penalties need them.
-    output_tokens: Indices
+    width: int
+    # How many likely tokens to report for each beam.
+    num_alternatives: int = 0
+    stop_tokens: tuple[int, ...] = ()
+    adjustments: Adjustments | None = None
+    # With a catalogue: the most continuations that a beam can have. Only rank 0 gets the items.
+    fanout: int = 0
+    items: AllowedItems | None = None
+    # The tokens that scores are normalized over, in order, if those are not all.
+    among: TokenIds | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -204,7 +238,8 @@ class StepPlan:
     positions: Indices
     chunk_lengths: Indices
     # The tokens that go in. The decode row of a sequence takes the token last sampled for its
-    # slot. That token is still on the device, and the host may not have seen it yet.
+    # slot. That token is still on the device, and the host may not have seen it yet. Nor may it
+    # have seen a beam's, which is then `~place`, for its place in `Limits.beam_tokens`.
     chunk_token_ids: Indices
     beam_token_ids: Indices = field(default_factory=no_indices)
 
@@ -225,7 +260,11 @@ class StepPlan:
     sample_slots: Indices
     sampler_setups: list[SamplerSetup] = field(default_factory=list)
     scores: ScorePlan | None = None
+    # A search may have several of each, in the order of its levels.
+    beam_rows: list[BeamRows] = field(default_factory=list)
     searches: list[SearchPlan] = field(default_factory=list)
+    # The slots whose searches have ended since the last plan.
+    ended_searches: Indices = field(default_factory=no_indices)
     drafts: DraftPlan | None = None
     accepted: AcceptedTokens | None = None
 
@@ -235,6 +274,6 @@ class StepPlan:
 
     @property
     def token_ids(self) -> Indices:
-        """The token of each row, or `~slot` for the one that the device keeps in that slot."""
+        """The token of each row, or `~place` for one that the device keeps in that place."""
         sampled = ~self.slots[: self.num_decodes - len(self.beam_token_ids)]
         return np.concatenate([sampled, self.beam_token_ids, self.chunk_token_ids])

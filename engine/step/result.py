@@ -43,7 +43,7 @@ class StepResult:
     # From a model that gives embeddings: one for each of the plan's chunks.
     vectors: NDArray[np.float32] | None = None
     logprobs: Logprobs | None = None
-    # One for each of the plan's `searches`.
-    searches: list[SearchResult] = field(default_factory=list)
+    # One for each of the plan's `searches`. It is None for one whose masks were late.
+    searches: list[SearchResult | None] = field(default_factory=list)
     # The number of the last run of page moves that is over on every rank.
     last_finished_move: int = 0

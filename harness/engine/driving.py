@@ -49,12 +49,10 @@ def capture_on(runner, replayed=lambda work: work):
             return SimpleNamespace(replay=replayed(work), pool=int)
         return recorded_graph.capture(work, memory)
 
-    shape, block_size = runner.model.shape, runner.limits.block_size
+    shape = runner.model.shape
     # As the Triton kernels' untuned tiles have it. The CPU's take every row for a decode.
     rows = 64 // shape.group_size
-    planner = TaskPlanner(
-        num_kv_heads=shape.num_kv_heads, rows_per_block=rows, block_size=block_size
-    )
+    planner = TaskPlanner(num_kv_heads=shape.num_kv_heads, rows_per_block=rows)
     with patch.object(graphs, "capture", capture), torch.inference_mode():
         runner.capture_graphs(planner)
 

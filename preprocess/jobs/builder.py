@@ -12,6 +12,7 @@ from preprocess.config import PreprocessConfig
 from preprocess.errors import RequestError, blame_field, invalid
 from preprocess.families.family import Expanded, Size, VisionFamily
 from preprocess.job import EmbeddingJob, Job, Prompt
+from preprocess.jobs.catalogues import with_catalogue
 from preprocess.jobs.chats import Chats, Rendered
 from preprocess.jobs.embeddings import embedding_job
 from preprocess.jobs.sampling import as_search, check_ids, sampling_of
@@ -192,15 +193,15 @@ class JobBuilder:
     ) -> Job:
         config, card, settings = self._config, self._card, request.sampling
         field = "messages" if request.chat else "prompt"
-        if items := self._constraints.items_of(request):
-            default = int(items.lengths.max()) + 1
+        choice, wanted = self._constraints.choice_of(request), request.output_format.wanted
+        if wanted and wanted.is_catalogue:
+            default = card.max_model_len  # The catalogue lowers it to what its items need.
         # The engine always makes a token. The reply leaves it out if none was asked for.
         most = (
             max(default, settings.min_tokens) if request.max_tokens is None else request.max_tokens
         )
         sampling, scored = sampling_of(request, most or 1, config, card), 0
         prompts: list[Prompt] = []
-        reachable: dict[int, SamplingParams] = {}
         for token_ids, echo in encoded:
             room = limits.max_model_len - len(token_ids)
             if room < request.least_output:
@@ -208,25 +209,17 @@ class JobBuilder:
                     field, str(len(token_ids)), limits.max_model_len, request.least_output
                 )
             if not prompts:
-                constraint = self._constraints.of(request, markup or Markup(), token_ids, items)
+                constraint = self._constraints.of(request, markup or Markup(), token_ids)
                 sampling = replace(sampling, constraint=constraint)
             if sampling.prompt_logprobs is not None:
                 scored += len(token_ids) * (1 + sampling.prompt_logprobs) * request.n
             fitted = sampling if sampling.max_tokens <= room else replace(sampling, max_tokens=room)
-            skips = settings.skip_special_tokens
-            tail = items.prompt_tail if items else self._encoder.tail(token_ids, skips)
+            tail = self._encoder.tail(token_ids, settings.skip_special_tokens)
             prompt = Prompt(
                 token_ids=token_ids, tail=tail, sampling=fitted, echo=echo if request.echo else ""
             )
             if request.search:
                 prompt = as_search(prompt, request, config, limits)
-            if items:
-                # The prompts of a request mostly have the same room, and then share the work.
-                if (most := prompt.sampling.max_tokens) not in reachable:
-                    reachable[most] = self._constraints.with_catalogue(
-                        request, prompt.sampling, items
-                    )
-                prompt = replace(prompt, sampling=reachable[most])
             prompts.append(prompt)
         if scored > (limit := config.max_prompt_logprobs):
             problem = f"its tokens times n times (1 + top logprobs) are over the limit of {limit}"
@@ -246,14 +239,16 @@ class JobBuilder:
             logprobs=has_logprobs,
             delta_per_token=request.delta_per_token and bool(markup or has_logprobs),
         )
-        return Job(
+        job = Job(
             prompts=prompts,
             n=request.n,
             text=text,
             priority=settings.priority,
             salt=(settings.cache_salt or "").encode(),
             vocabulary=card.vocabulary,
+            wanted_items=self._constraints.wanted_items(request, prompts[0].token_ids),
         )
+        return with_catalogue(job, choice, self._constraints.speller) if choice else job
 
     def _hidden_in_stops(
         self, request: GenerationRequest, sampling: SamplingParams, markup: Markup

@@ -71,31 +71,33 @@ def check_ids(field: str, token_ids: Collection[int], card: ModelCard) -> None:
 def as_search(
     prompt: Prompt, request: GenerationRequest, config: PreprocessConfig, limits: EngineLimits
 ) -> Prompt:
-    width, alternatives = request.n, prompt.sampling.logprobs or 0
-    needed = prompt.sampling.max_tokens if request.max_tokens else request.least_output
     assert request.search is not None
+    widths, alternatives = request.search.widths, prompt.sampling.logprobs or 0
+    width, field = max(widths, default=request.n), "beam_widths" if widths else "n"
+    needed = prompt.sampling.max_tokens if request.max_tokens else request.least_output
     if width > limits.max_beams:
-        raise invalid("n", f"is over the limit of {limits.max_beams} beams")
+        raise invalid(field, f"is over the limit of {limits.max_beams} beams")
     # This bounds what the pool detokenizes and the ingress frames, all at once, at the end.
     allowed = config.max_search_tokens // (width * (1 + alternatives))
     if needed > allowed:
         problem = f"times max_tokens times (1 + {alternatives} top logprobs) is over the limit"
-        raise invalid("n", f"{problem} of {config.max_search_tokens} for a beam search")
+        raise invalid(field, f"{problem} of {config.max_search_tokens} for a beam search")
     fitting = limits.longest_search(len(prompt.token_ids), width)
     if needed > fitting:
         raise invalid(
-            "n",
+            field,
             f"{width} beams of {needed} tokens cannot fit the KV cache beside a prompt of "
-            f"{len(prompt.token_ids)}. Lower n, or lower max_tokens to {fitting}.",
+            f"{len(prompt.token_ids)}. Lower {field}, or lower max_tokens to {fitting}.",
         )
     max_tokens = min(prompt.sampling.max_tokens, allowed, fitting)
     logprobs = request.alternatives is not None
     return replace(
         prompt,
         sampling=replace(prompt.sampling, max_tokens=max_tokens, logprobs=None),
-        search=SearchParams(width, alternatives, pool_chooses=bool(request.stop)),
+        search=SearchParams(width, alternatives, pool_chooses=bool(request.stop), widths=widths),
         ranking=RankingParams(
-            width=width,
+            width=request.n,
+            widths=widths,
             max_tokens=max_tokens,
             length_penalty=request.search.length_penalty,
             early_stopping=request.search.early_stopping,

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 import orjson
 
-from engine.messages import Constraint, SamplingParams, ThinkingBudget, TokenIds
+from engine.messages import Constraint, ThinkingBudget, TokenIds
 from postprocess.messages import Markup
 from preprocess.card import ModelCard
+from preprocess.catalogues.catalogue import Catalogue
+from preprocess.catalogues.rows import Batch, CatalogueError
 from preprocess.config import PreprocessConfig
 from preprocess.errors import invalid
 from preprocess.fields import StructuredOutputs
+from preprocess.job import WantedItems
 from preprocess.output_formats.calls import CallGrammar, StrictToolError
-from preprocess.output_formats.catalogues import CatalogueError, Items
 from preprocess.output_formats.grammars import GrammarError, GrammarWriter
 from preprocess.prompts import PromptEncoder
 from preprocess.requests import Chat, GenerationRequest
@@ -34,19 +35,14 @@ class ConstraintBuilder:
         self._card = card
         self._encoder = encoder
         self._catalogue = lru_cache(8)(self._compile_catalogue)
-        self._named = {name: Items(catalogue) for name, catalogue in card.catalogues.items()}
+        self.speller = encoder.speller(card.eos_token_ids)
 
-    def items_of(self, request: GenerationRequest) -> Items | None:
-        """The whole catalogue that the request chooses from, if it does."""
+    def choice_of(self, request: GenerationRequest) -> Catalogue | None:
+        """The catalogue that the request itself has sent, if it has."""
         field, wanted = request.output_format
-        if wanted and wanted.is_catalogue:
-            self._before_slow_work(field)
-        if wanted and wanted.catalogue is not None:
-            if wanted.catalogue not in self._named:
-                raise invalid(field, f"this server has no catalogue {wanted.catalogue!r}")
-            return self._named[wanted.catalogue]
         if not (wanted and wanted.choice):
             return None
+        self._before_slow_work(field)
         if len(wanted.choice) > (limit := self._config.max_catalogue_items):
             raise invalid(field, f"choice is over the limit of {limit} items")
         try:
@@ -54,10 +50,33 @@ class ConstraintBuilder:
         except CatalogueError as error:
             raise invalid(field, f"choice {error}") from None
 
-    def of(
-        self, request: GenerationRequest, markup: Markup, prompt: TokenIds, items: Items | None
-    ) -> Constraint | None:
+    def wanted_items(self, request: GenerationRequest, prompt: TokenIds) -> WantedItems | None:
         field, wanted = request.output_format
+        if not (wanted and wanted.is_catalogue):
+            return None
+        named = self._card.catalogues.get(wanted.catalogue or "")
+        if wanted.catalogue is not None and named is None:
+            raise invalid(field, f"this server has no catalogue {wanted.catalogue!r}")
+        if wanted.normalize and not request.search:
+            raise invalid(field, "normalize is supported only with use_beam_search")
+        by_default = named is not None and named.file.normalize
+        # An item has only its own tokens, in which a word is spelt with or without a space.
+        words = [space + word for word in _bad_words(request) for space in ("", " ")]
+        barred = [*self.speller.codes(words), *([one] for one in request.sampling.stop_token_ids)]
+        return WantedItems(
+            field=field,
+            name=wanted.catalogue,
+            subset=None if wanted.subset is None else str(wanted.subset),
+            exclude=wanted.exclude,
+            barred=[word for word in barred if word and min(word) >= 0],
+            normalize=by_default if wanted.normalize is None else wanted.normalize,
+            ending=self._ending(request, prompt) if self._card.eos_token_ids else None,
+        )
+
+    def of(self, request: GenerationRequest, markup: Markup, prompt: TokenIds) -> Constraint | None:
+        """A catalogue's items are added to it later."""
+        field, wanted = request.output_format
+        items = wanted is not None and wanted.is_catalogue
         try:
             grammar = None if items else self._grammar(request, markup)
         except GrammarError as error:
@@ -71,27 +90,12 @@ class ConstraintBuilder:
         for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
             if getattr(request.sampling, name):
                 raise invalid(name, "excludes structured output and enforced tool calls")
-        ending = 0 if items and not items.catalogue.needs_ending else self._ending(request, prompt)
+        if items:
+            return Constraint(thinking_budget=budget)
+        ending = self._ending(request, prompt)
         return Constraint(
             grammar=grammar, ending=ending, bad_words=bad_words, thinking_budget=budget
         )
-
-    def with_catalogue(
-        self, request: GenerationRequest, sampling: SamplingParams, items: Items
-    ) -> SamplingParams:
-        """`max_tokens` must be final, since it decides which items can be finished."""
-        (field, wanted), constraint = request.output_format, sampling.constraint
-        assert wanted is not None
-        assert constraint is not None
-        # An item has only its own tokens, in which a word is spelt with or without a space.
-        words = [space + word for word in _bad_words(request) for space in ("", " ")]
-        barred = [*filter(None, self._encoder.bare(words))]
-        barred += [[token] for token in request.sampling.stop_token_ids]
-        try:
-            catalogue = items.reachable(wanted.exclude, barred, sampling.max_tokens, self._encoder)
-        except CatalogueError as error:
-            raise invalid(field, f"the catalogue {error}") from None
-        return replace(sampling, constraint=replace(constraint, catalogue=catalogue, bad_words=()))
 
     def _grammar(self, request: GenerationRequest, markup: Markup) -> str | None:
         (field, wanted), limit = request.output_format, self._config.max_grammar_bytes
@@ -137,9 +141,9 @@ class ConstraintBuilder:
             answer = writer.after_thinking(markup.reasoning, markup.thinking == "begun", answer)
         return writer.finish(answer)
 
-    def _compile_catalogue(self, items_as_json: bytes) -> Items:
-        items, card = orjson.loads(items_as_json), self._card
-        return Items.compile(items, self._encoder, card.vocab_size, card.eos_token_ids)
+    def _compile_catalogue(self, items_as_json: bytes) -> Catalogue:
+        rows = self.speller.rows(Batch(orjson.loads(items_as_json)))
+        return Catalogue.compile([rows], self.speller.eos)
 
     def _budget(self, request: GenerationRequest, markup: Markup) -> ThinkingBudget | None:
         tokens, fmt = request.thinking_budget, markup.reasoning

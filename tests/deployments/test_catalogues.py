@@ -13,7 +13,8 @@ from harness.models.tokenizing import tokenizer_of
 from postprocess.detokenizer import Detokenizer
 from postprocess.messages import TextParams
 from postprocess.vocabulary import Vocabulary
-from preprocess.output_formats.catalogues import Items
+from preprocess.catalogues.catalogue import Catalogue
+from preprocess.catalogues.rows import Batch
 from preprocess.prompts import PromptEncoder
 from tests.pipeline import Pipeline, Refusal
 
@@ -99,10 +100,11 @@ def test_a_lines_leading_space_is_part_of_its_item(small_model, pipeline, tmp_pa
 @pytest.mark.parametrize("item", [" the end", "the end"])
 def test_an_item_comes_back_as_given_if_the_tokenizer_adds_a_space_itself(name, item):
     tokenizer = tokenizer_of(name)
-    items = Items.compile([item], PromptEncoder(tokenizer, len(tokenizer), 99), len(tokenizer), [])
+    rows = PromptEncoder(tokenizer, len(tokenizer), 99).speller([]).rows(Batch([item]))
+    tokens = (catalogue := Catalogue.compile([rows], [])).trie.tokens[1:-1].tolist()
     vocabulary = Vocabulary(tokenizer.backend_tokenizer.to_str())
-    detokenizer = Detokenizer(vocabulary, items.prompt_tail, TextParams())
-    assert "".join(map(detokenizer.step, items.catalogue.tokens[:-1].tolist())) == item
+    detokenizer = Detokenizer(vocabulary, tokens[: catalogue.loses_space], TextParams())
+    assert "".join(map(detokenizer.step, tokens)) == item
 
 
 def test_a_catalogue_with_nothing_left_is_refused_at_once(pipeline):

@@ -168,12 +168,12 @@ def test_the_prompt_is_prefilled_and_held_once(tiny_llama):
         engine.step()
         used.append(engine.snapshot.stats()["kv_blocks_used"])
     assert engine.snapshot.stats()["prefilled_tokens"] == 160
-    assert max(used) == 160 // 8 + 30
+    assert max(used) == 160 // 8 + -(-30 * 7 // 8)
 
 
 def test_an_engine_refuses_a_search_that_cannot_fit_and_runs_one_that_just_does(tiny_llama):
-    job = {"prompt": PROMPT, "width": 10, "max_tokens": 20}
-    jobs = [job | {"max_tokens": 21}, job | {"width": 17, "max_tokens": 1}, job]
+    job = {"prompt": PROMPT, "width": 10, "max_tokens": 24}
+    jobs = [job | {"max_tokens": 25}, job | {"width": 17, "max_tokens": 1}, job]
     engine = start(tiny_llama.name, num_gpu_blocks_override=32, max_num_beams=16)
     *refused, beams = search(engine, jobs)
     assert refused == [None, None]

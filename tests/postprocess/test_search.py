@@ -28,7 +28,7 @@ def opening(number=0, **text):
 
 def batch(length, *candidates, numbers=(0,), attempt=0, survivors=None):
     rows = [
-        (parent, token, score, 0, Finish.STOP_TOKEN * (token == END), 0)
+        (parent, token, score, 0, 0, Finish.STOP_TOKEN * (token == END), 0)
         for parent, token, score in candidates
     ]
     ranked = np.array(rows, CANDIDATE)

@@ -220,7 +220,7 @@ def test_a_catalogue_is_compiled_once(model):
     jobs = Reading(ModelSetup(config=CONFIG, card=model[0], encoder=model[1]))
     body = {"prompt": "a", "structured_outputs": {"choice": ["b", "c"]}}
     first, second = (jobs.job(body).prompts[0].sampling.constraint for _ in range(2))
-    assert first.catalogue is second.catalogue
+    assert first.items.trie is second.items.trie
 
 
 def test_values_are_clamped(job_for):

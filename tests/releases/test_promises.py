@@ -12,7 +12,9 @@ from ray.serve.schema import ServeDeploySchema
 from bench.results import stored
 from deployments.config import Config
 from deployments.model_card import read_model
-from preprocess.output_formats.catalogues import read_items
+from preprocess.catalogues.changes import load
+from preprocess.catalogues.files import read_batches
+from preprocess.prompts import PromptEncoder
 from tests.bench.running import bench
 from tests.releases.surface import public_names
 
@@ -49,8 +51,12 @@ def test_a_benchmark_result_still_opens_and_is_drawn(file, tmp_path):
 @each_file("catalogue_items.json")
 def test_a_catalogue_file_still_has_the_items_that_were_read_from_it(file, small_model):
     items, folder = json.loads(file.read_text("utf-8")), file.with_name("catalogues")
-    assert {one.name: read_items(one) for one in folder.iterdir()} == items
-    card, _ = read_model(
+    card, tokenizer = read_model(
         Config(model=small_model.name, catalogues={name: str(folder / name) for name in items})
     )
-    assert [len(one.starts) for one in card.catalogues.values()] == list(map(len, items.values()))
+    files = {name: one.file for name, one in card.catalogues.items()}
+    assert files.keys() == {one.name for one in folder.iterdir()}
+    speller = PromptEncoder(tokenizer, card.vocab_size, 99).speller(card.eos_token_ids)
+    for name, file in files.items():
+        assert [item for batch in read_batches(file) for item in batch.items] == items[name]
+        assert len(load(file, speller)) == len(items[name])

@@ -12,6 +12,7 @@ import orjson
 from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationError
 
 from deployments.api.replies.reply import Reply, ReplyContext
+from preprocess.catalogues.changes import CatalogueChange
 from preprocess.chat.messages import text_part
 from preprocess.errors import RequestError, invalid
 from preprocess.fields import FAIL_FAST, Fields
@@ -67,6 +68,10 @@ class ShareChange:
     shares: dict[str, float]
 
 
+# What an admin's request asks for.
+Change = AdapterChange | ShareChange | CatalogueChange
+
+
 class Body(Fields):
     unsupported: ClassVar[Unsupported] = UNSUPPORTED
 
@@ -86,7 +91,7 @@ class Body(Fields):
             message = f"{path:.100}: {problem['msg']:.400}"
             raise RequestError(message, str(problem["loc"][0]), breaks_schema=True) from None
 
-    def request(self) -> Request | AdapterChange | ShareChange:
+    def request(self) -> Request | Change:
         """Also checks the fields against each other."""
         raise NotImplementedError
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import orjson
 
 from deployments.api.errors import unknown_model
-from deployments.api.protocols.body import AdapterChange, Body, ShareChange, parse_object
+from deployments.api.protocols.body import AdapterChange, Body, Change, parse_object
 from deployments.api.reading.versions import (
     VERSION_HEADER,
     VersionStatus,
@@ -37,7 +37,7 @@ from preprocess.requests import (
     TokenizeRequest,
 )
 
-_Request = Request | AdapterChange | ShareChange
+_Request = Request | Change
 
 
 def fingerprint(*identity: object) -> str:
@@ -115,7 +115,7 @@ class PausedRequest(NamedTuple):
 
 
 # Bytes are the whole answer, of a route that needs no engine.
-Outcome = PreparedJob | AdapterChange | ShareChange | PausedRequest | bytes
+Outcome = PreparedJob | Change | PausedRequest | bytes
 
 
 class ReadResult(NamedTuple):
@@ -236,7 +236,7 @@ class ReadTaskRunner:
         request: _Request,
         conversation: bytes,
     ) -> Outcome:
-        if isinstance(request, AdapterChange | ShareChange):
+        if isinstance(request, Change):
             return request
         model, builder, status = self._models[number], self._builders[number], task.statuses[number]
         context = ReplyContext(
@@ -274,7 +274,8 @@ class ReadTaskRunner:
         if made.priority and model.config.scheduling_policy == "fcfs":
             raise invalid("priority", "must be 0, as this server's scheduling_policy is fcfs")
         reply.size.check(_sure_output(request, made))
-        if isinstance(made, Job):
+        # A named catalogue adds to the events, and its version is not known yet.
+        if isinstance(made, Job) and not made.wanted_items:
             made.event_templates.extend(reply.event_templates())
         return PreparedJob(made, reply)
 

@@ -69,6 +69,9 @@ class Reply:
         """With one for each choice, the pool forms most events, and `events` gets their bytes."""
         return []
 
+    def name_catalogue_version(self, version: str) -> None:
+        """For a protocol that has a field for it."""
+
     def keep_alive(self) -> Iterable[bytes]:
         """Gives a sign of life, for a stream that has been silent for long."""
         return [b": keep-alive\n\n"]

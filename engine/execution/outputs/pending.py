@@ -51,6 +51,7 @@ class PendingResult(NamedTuple):
     tokens: Download
     scored: list[Scored]
     shortlists: list[Shortlist]
+    num_searches: int
     draft_tokens: Download | None = None
     # Each rank's last run of page moves that is over.
     moves: Download | None = None
@@ -63,6 +64,6 @@ class PendingResult(NamedTuple):
             token_ids=self.tokens.token_ids(),
             draft_token_ids=self.draft_tokens.token_ids() if self.draft_tokens else no_tokens(),
             logprobs=join_scores(self.scored),
-            searches=join_shortlists(self.shortlists),
+            searches=join_shortlists(self.shortlists, self.num_searches),
             last_finished_move=int(self.moves.wait().min()) if self.moves else 0,
         )

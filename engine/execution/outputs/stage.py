@@ -5,15 +5,17 @@ rows of a prompt that is scored. No row is of two kinds, so the head sees each r
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from engine.execution.outputs.beams import BeamTable
 from engine.execution.outputs.pending import Download, PendingResult
 from engine.execution.outputs.sampler import Sampler, ShardedSampler
-from engine.execution.outputs.selector import group_beams, shortlist
+from engine.execution.outputs.selector import Selector
 from engine.execution.outputs.vocabulary import Scored, ShardedVocabulary, in_pieces, score
 from engine.kernels.interface import upload, upload_together
 from engine.kernels.sampling import SamplingKernels
@@ -54,9 +56,11 @@ class OutputStage:
         self._model = model
         self._greedy_head = model.greedy_head if ranks.shard.size == 1 else None
         # The input of each slot's next decode row, or the draft token that has borrowed the slot.
-        num_slots = max(limits.num_slots, limits.draft_slots.stop)
-        self.last_tokens = torch.zeros(num_slots, dtype=torch.int64, device=device)
+        # Those of a step's beams follow.
+        self.last_tokens = torch.zeros(limits.beam_tokens.stop, dtype=torch.int64, device=device)
         self._vocabulary = ShardedVocabulary(kernels, ranks, model.shape.vocab_size)
+        self.beams = BeamTable(limits, self.last_tokens[limits.beam_tokens.start :])
+        self.selector = Selector(model, self._vocabulary, self.beams, device)
         self._device = device
         self._spare_slot = limits.spare_slot
         sampler = Sampler if ranks.shard.size == 1 else ShardedSampler
@@ -64,7 +68,7 @@ class OutputStage:
         self.num_methods = sampler.num_methods
 
     def with_kept_tokens(self, tokens: Tensor) -> Tensor:
-        """Puts a slot's last token in place of each `~slot`."""
+        """Puts the token that it keeps there in place of each `~place`."""
         if tokens.is_cpu:  # NumPy's calls take a fraction of the time of torch's.
             ids, kept = tokens.numpy(), self.last_tokens.numpy()
             return torch.from_numpy(np.where(ids < 0, kept.take(~ids, mode="clip"), ids))
@@ -123,10 +127,9 @@ class OutputStage:
                 tokens = graph(plan.sample_rows, slots, plan.positions[plan.sample_rows], method)
                 must_sample = False
         sampled_rows = [np.unique(plan.sample_rows)] if must_sample else []
-        beam_groups = group_beams(plan, masks)
         prompt_rows = in_pieces(plan.scores.prompt_rows) if plan.scores else []
-        groups = [*sampled_rows, *(group.rows for group in beam_groups), *prompt_rows]
-        logits = self._logits_by_group(hidden, groups, plan.adapter_slots)
+        logits_of = partial(self._logits_by_group, hidden, plan.adapter_slots)
+        logits = logits_of([*sampled_rows, *prompt_rows])
 
         scored = []
         if must_sample:
@@ -134,10 +137,11 @@ class OutputStage:
             tokens = drawn.tokens
             scored = self._score_samples(plan.scores, drawn) if plan.scores else []
             del drawn  # Frees its logits before the next ones are computed.
-        shortlists = [shortlist(self._vocabulary, one.pieces, next(logits)) for one in beam_groups]
         if plan.scores:
             scored += self._score_prompts(plan.scores, logits)
-        return PendingResult(Download(tokens), scored, shortlists)
+        del logits
+        shortlists = self.selector.select(plan, masks, hidden, logits_of) if plan.searches else []
+        return PendingResult(Download(tokens), scored, shortlists, len(plan.searches))
 
     def _is_greedy(self, plan: StepPlan) -> bool:
         store = self._model.adapters
@@ -176,7 +180,7 @@ class OutputStage:
         ]
 
     def _logits_by_group(
-        self, hidden: Tensor, groups: list[Indices], adapter_slots: AdapterSlots
+        self, hidden: Tensor, adapter_slots: AdapterSlots, groups: list[Indices]
     ) -> Iterator[Tensor]:
         """The logits of each group of rows, in order.
 

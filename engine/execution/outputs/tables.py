@@ -81,18 +81,18 @@ def upload_masks(masks: list[Masks], own: range, device: torch.device) -> Tensor
 
 def beam_tables(
     adjustments: Adjustments | None,
-    output_tokens: Indices,
+    output_tokens: Tensor,
     masks: list[Masks],
     own: range,
     scores: Tensor,
 ) -> tuple[SamplingTables, Tensor]:
     """Tables for some beams of one search, and each beam's row in them.
 
-    They last for one step. Lasting ones would take two vocabulary-sized rows for every beam slot,
+    They last for one step. Lasting ones would take two vocabulary-sized rows for every beam,
     and each fork would have to copy its rows anyway.
     """
     (beams, vocabulary), device = scores.shape, scores.device
-    beams_differ = bool(masks) or output_tokens.size > 0
+    beams_differ = bool(masks) or output_tokens.numel() > 0
     tables = new_tables(beams if beams_differ else 1, vocabulary, device)
     tables.settings[:] = upload(adjustment_settings(adjustments, bool(masks)), device)
     if masks:
@@ -101,8 +101,8 @@ def beam_tables(
         write_bias(tables.bias[0], adjustments.bias, own)
         write_history(tables.history[0], adjustments, no_indices(), own)
         tables.bias[1:], tables.history[1:] = tables.bias[0], tables.history[0]
-    if output_tokens.size:
-        columns, is_own = own_columns(upload(output_tokens, device), own)
+    if output_tokens.numel():
+        columns, is_own = own_columns(output_tokens, own)
         tables.history.scatter_add_(1, columns, is_own.int() * OUTPUT_UNIT)
     rows = torch.arange(beams, device=device)
     return tables, rows if beams_differ else rows.zero_()

@@ -3,6 +3,7 @@
 The ranks trade only a few numbers for each row, and all get the same answers.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,20 @@ class ShardedVocabulary:
             return self.kernels.log_softmax(logits)
         totals = self.ranks.all_gather((logits := logits.float()).logsumexp(1, keepdim=True))
         return logits - totals.logsumexp(0)
+
+    def log_softmax_among(self, tokens: Tensor, logits_of: Callable[[Tensor], Tensor]) -> Tensor:
+        """A column for each of these tokens, on every rank. `logits_of` takes a rank's columns."""
+        if self._is_whole:
+            return logits_of(tokens).log_softmax(1, dtype=torch.float32)
+        columns, is_own = own_columns(tokens, self.own)
+        self.ranks.all_reduce(logits := logits_of(columns).float().where(is_own, 0).contiguous())
+        return logits.log_softmax(1)
+
+    def spread(self, scores: Tensor, tokens: Tensor) -> Tensor:
+        """Whole rows from the scores of some tokens. The other tokens get -inf."""
+        columns, is_own = own_columns(tokens, self.own)
+        rows = scores.new_full((len(scores), len(self.own) + 1), -torch.inf)
+        return rows.index_copy_(1, columns.where(is_own, len(self.own)), scores)[:, :-1].clone()
 
     def best(
         self, scores: Tensor, count: int, offsets: Tensor | None = None

@@ -85,7 +85,7 @@ def verify_graphs(runner: Runner) -> Verdict:
     It uses pages and slots as requests would, so no request may hold any.
     """
     # No rank stops at its first mismatch, since the others would wait for it in a collective.
-    trials = [*_forward_trials(runner), *_sampling_trials(runner)]
+    trials = [*_forward_trials(runner), *_beam_trials(runner), *_sampling_trials(runner)]
     for step, error, limit in trials:
         if not error <= limit:
             return Verdict(
@@ -114,6 +114,18 @@ def _forward_trials(runner: Runner) -> Iterator[_Trial]:
             parts = slice(decodes), slice(decodes, None)
             error = float(np.max([_distance(replayed[part], expected[part]) for part in parts]))
             yield _Trial(f"a {kind} step of size {size}", error, _TOLERANCE)
+
+
+def _beam_trials(runner: Runner) -> Iterator[_Trial]:
+    assert runner.graphs is not None
+    limits, steps = runner.limits, _random_steps(runner, runner.limits.max_sequences)
+    most = min(limits.max_sequences, limits.max_beams, steps.max_rows)
+    for size in [size for size in runner.graphs.mixed.sizes if size <= most][:1]:
+        with _launched(runner, steps, steps.beam_plan(size)) as forward:
+            replayed = forward.hidden[:size].clone()
+        with runner.graphs_off(), _launched(runner, steps, steps.beam_plan(size)) as forward:
+            error = _distance(replayed, forward.hidden[:size])
+        yield _Trial(f"a step of {size} beams", error, _TOLERANCE)
 
 
 def _sampling_trials(runner: Runner) -> Iterator[_Trial]:

@@ -98,6 +98,8 @@ def size_caches(config: EngineConfig, runner: Runner) -> Capacity:
     whole_blocks = (
         config.num_gpu_blocks_override or (budget - states_bytes) // block_bytes // groups
     )
+    # Kernels number the cache's tokens in 32 bits.
+    whole_blocks = min(whole_blocks, (2**31 // limits.block_size - 1) // groups)
     needed = whole_blocks * groups * block_bytes + states_bytes
     if needed > free:
         raise StartupError(

@@ -5,7 +5,14 @@ from torch import Tensor
 
 from engine.execution.runner import cache_layout
 from engine.kernels import recurrence
-from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, Kernels, upload
+from engine.kernels.interface import (
+    AttentionSpec,
+    BatchLayout,
+    BeamCells,
+    HeadNorms,
+    Kernels,
+    upload,
+)
 from engine.kernels.reference.workload import KernelWorkload, Rotation
 from engine.kv_cache import KVCache, KVCacheSpec, LayerCache
 from engine.layers.context import ForwardContext
@@ -45,6 +52,7 @@ def observe(model: Model, kernels: Kernels, block_size: int) -> KernelWorkload:
         host_positions=run[:, recurrence.POSITION],
         block_table=zero[None].int(),
         block_size=block_size,
+        beams=BeamCells(zero, zero),
     )
     context = ForwardContext(
         positions=zero,

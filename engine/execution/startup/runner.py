@@ -211,7 +211,8 @@ def _limits(
 def _warm_up(runner: Runner) -> None:
     """Run each kind of step once, so that no request waits for a kernel to compile."""
     tokens = min(runner.limits.max_model_len, runner.limits.max_step_tokens, 32)
-    runner.rehearse(decodes=1, prefill_tokens=tokens, samples=1, beams=1)
+    beams = min(runner.limits.max_beams, 1)
+    runner.rehearse(decodes=1, prefill_tokens=tokens, samples=1, beams=beams)
     runner.rehearse_sampling()
     if runner.device.type != "cpu":
         rows = runner.limits.max_sequences

@@ -29,12 +29,23 @@ def rotate_and_store(
     positions = layout.positions
     places = positions if layout.rope_positions is None else layout.rope_positions
     queries, keys, values = split_and_rotate(heads, cache.keys.shape[1], rope_table, norms, places)
-    blocks = layout.block_table[layout.slots, positions // layout.block_size].long()
+    rows = torch.arange(len(positions), device=positions.device)
+    blocks, tokens = _cells_of(layout, rows, positions)
     for part, fresh in zip(cache, (keys, values), strict=True):
         if part.dtype == FP8:
             fresh = fresh.clamp(-LARGEST_FP8, LARGEST_FP8)
-        part[blocks, :, positions % layout.block_size] = fresh.to(part.dtype)
+        part[blocks, :, tokens] = fresh.to(part.dtype)
     return queries.to(heads.dtype).contiguous()
+
+
+def _cells_of(layout: BatchLayout, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The block in which a row keeps its token at a position, and the place in that block."""
+    (table, cells), size = layout.beams, layout.block_size
+    shared, offset = table[rows].unbind(-1)
+    listed = cells[(offset + positions).clamp(0, len(cells) - 1)]
+    in_blocks = layout.block_table[layout.slots[rows], positions // size] * size + positions % size
+    found = in_blocks.where(positions < shared, listed)
+    return found // size, found % size
 
 
 def split_and_rotate(
@@ -89,12 +100,11 @@ class PagedAttention:
     ) -> Tensor:
         """`rows` is [sequences, tokens]. None of them sees more than `num_keys` keys."""
         layout = self._layout
-        num_blocks = -(-num_keys // layout.block_size)
-        blocks = layout.block_table[layout.slots[rows[:, 0]], :num_blocks].long()
+        key_positions = torch.arange(num_keys, device=rows.device)
+        blocks, tokens = _cells_of(layout, rows[:, :1], key_positions)
         # [sequences, KV heads, keys, head_dim]
-        keys, values = (part[blocks].transpose(1, 2).flatten(2, 3).float() for part in cache)
+        keys, values = (part[blocks, :, tokens].transpose(1, 2).float() for part in cache)
 
-        key_positions = torch.arange(keys.shape[2], device=keys.device)
         last_visible = layout.positions if layout.last_visible is None else layout.last_visible
         hidden = key_positions > last_visible[rows][:, :, None]
         if spec.window:

@@ -218,7 +218,8 @@ def _rotate_and_store(kernels: Kernels, workload: KernelWorkload) -> list[Tensor
     outputs, spec = [], workload.cache
     for rope_table, norms in workload.rotations:
         end = _LONG_CONTEXT if rope_table is None else min(len(rope_table), _LONG_CONTEXT)
-        layout, num_blocks = workload.layout([0, end - 1], [range(min(end, 20))])
+        beams = [SharedPrefix(first_row=2, rows=2, tokens=end // 2)]
+        layout, num_blocks = workload.layout([0, *[end - 1] * 3], [range(min(end, 20))], beams)
         cache = workload.random_cache(num_blocks, kernels.transposed_keys).layers[0]
         all_heads = workload.cache.num_heads + 2 * spec.num_kv_heads
         heads = workload.random(len(layout.slots), all_heads, spec.head_dim)

@@ -11,10 +11,12 @@ from torch import Tensor
 from engine.kernels.adapters import AdapterMatrices
 from engine.kernels.experts import RouterSpec
 from engine.kernels.interface import (
+    ALL_SHARED,
     SILU,
     Activation,
     AttentionSpec,
     BatchLayout,
+    BeamCells,
     HeadNorms,
     SharedPrefix,
     upload,
@@ -70,10 +72,19 @@ class KernelWorkload:
         table = np.zeros((len(spans), counts.max()), np.int32)
         in_use = np.arange(counts.max()) < counts[:, None]
         table[in_use] = np.random.default_rng(0).permutation(counts.sum())
-        for first, rows, tokens in shared:
-            table[first : first + rows, : tokens // size] = table[first, : tokens // size]
         positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
         slots = np.arange(len(spans)).repeat(list(map(len, spans)))
+        beam_rows, cells = np.full((len(slots), 2), [ALL_SHARED, 0], np.int32), [0]
+        for first, rows, tokens in shared:
+            slots[first : first + rows] = first
+            for row in range(first, first + rows):
+                beam_rows[row] = tokens, len(cells) - tokens
+                # Its own tokens lie in the blocks that it would have as a sequence, but backwards.
+                own = np.arange(positions[row], tokens - 1, -1)
+                cells += (table[row, own // size] * size + own % size).tolist()
+        beams = BeamCells(
+            *(upload(one, self.device) for one in (beam_rows, np.array(cells, np.int32)))
+        )
         layout = BatchLayout(
             slots=upload(slots, self.device),
             positions=upload(positions, self.device),
@@ -81,6 +92,7 @@ class KernelWorkload:
             block_table=upload(table, self.device),
             block_size=size,
             chunk_lengths=np.array(list(map(len, chunks)), np.int64),
+            beams=beams,
             shared_prefixes=shared,
         )
         return layout, int(counts.sum())

@@ -30,12 +30,6 @@ class BlockTable(CacheTable):
     def blocks_of(self, slot: int) -> Pages:
         return self._table[slot, self._first[slot] : self._end[slot]]
 
-    def count_distinct(self, forks: Indices) -> int:
-        return len(np.unique(self._table[forks, self._first[forks[0]] : self._end[forks[0]]]))
-
-    def count_in_use(self, forks: Indices) -> int:
-        return int(np.count_nonzero(self._end[forks]))
-
     # The prefix cache
 
     def keys(self, prefix_hashes: list[bytes]) -> list[bytes]:
@@ -132,25 +126,13 @@ class BlockTable(CacheTable):
     def free(self, slot: int, prefix_hashes: list[bytes]) -> None:
         self.remember(slot, prefix_hashes, 0, len(prefix_hashes))
         self.allocator.release(self.blocks_of(slot))
-        self._clear(slot)
+        self._first[slot] = self._end[slot] = self._num_synced[slot] = 0
 
-    def fork(self, before: Indices, after: Indices, parents: Indices, prompt_blocks: int) -> None:
-        first, end = self._first[before[0]], self._end[before[0]]
-        common = max(prompt_blocks, first)
-        tails = self._table[before, common:end]
-        self._table[after, common:end] = inherited = tails[parents]
-        self.allocator.retain(inherited.ravel())
-        self.allocator.release(tails.ravel())
-        self._first[after], self._end[after] = first, end
-        self._num_synced[after] = self._num_synced[before[parents]]
-
-        prompt, gained = self._table[before[0], first:common], len(after) - len(before)
-        if gained > 0:
-            self.allocator.retain(prompt, times=gained)
-            self._table[after[len(before) :], first:common] = prompt
-        elif gained < 0:
-            self.allocator.release(prompt, times=-gained)
-            self._clear(before[len(after) :])
+    def fork(self, parent: int, children: Indices) -> None:
+        first, end = self._first[parent], self._end[parent]
+        self._table[children, first:end] = blocks = self.blocks_of(parent)
+        self.allocator.retain(blocks, times=len(children))
+        self._first[children], self._end[children] = first, end
 
     def take_changes(self) -> tuple[Indices, Pages]:
         """The cells of the device's table that are out of date, and their blocks."""
@@ -164,9 +146,6 @@ class BlockTable(CacheTable):
     def _first_needed(self, positions: Indices | int) -> Indices:
         """The column of the oldest key that a token at each position sees."""
         return np.maximum(positions - self.window + 1, 0) // self._limits.block_size
-
-    def _clear(self, slots: int | Indices) -> None:
-        self._first[slots] = self._end[slots] = self._num_synced[slots] = 0
 
 
 def _cells(slots: Indices, starts: Indices, ends: Indices) -> tuple[Indices, Indices]:

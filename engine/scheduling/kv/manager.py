@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.prefix_hashes import FEW_BLOCKS, extend_prefix_hashes, root_hash
+from engine.scheduling.kv.beams import BeamPages
 from engine.scheduling.kv.blocks import BlockTable
 from engine.scheduling.kv.moves import Moves
 from engine.scheduling.kv.pages import CacheTable, Journal, Lookup, PageAllocator
@@ -49,10 +50,6 @@ class KVManager:
             self.allocators.append(self.states.allocator)
         self.moves = Moves(capacity, self.allocators)
         self.has_host_tier = self._prefix_caching and any(capacity.host_pages)
-        # What the device has of a slot is in this row of its table. That is another slot's row
-        # after a fork.
-        self._all_slots = np.arange(limits.num_slots)
-        self._device_row = self._all_slots.copy()
 
     @property
     def num_free(self) -> int:
@@ -61,10 +58,6 @@ class KVManager:
     @property
     def num_used(self) -> int:
         return self.capacity - self._allocator.num_free
-
-    def count_distinct(self, slots: Indices) -> int:
-        """How many blocks these forks of one sequence hold between them."""
-        return sum(group.count_distinct(slots) for group in self.groups)
 
     def count_in_use(self, prefix: Prefix) -> int:
         references, of_groups = self._allocator.references, prefix.pages[: len(self.groups)]
@@ -84,7 +77,8 @@ class KVManager:
         same reason, a sequence whose prompt is scored has none.
         """
         is_barred = sequence.prompt_logprobs is not None or sequence.distrusts_cache
-        return [] if is_barred else self.prefix_hashes(sequence, len(sequence.tokens) - 1)
+        tokens = sequence.tokens if sequence.has_output else sequence.request.prompt
+        return [] if is_barred else self.prefix_hashes(sequence, len(tokens) - 1)
 
     def keys(self, hashes: list[bytes]) -> list[bytes]:
         """Of the pages that it takes to go on after these blocks."""
@@ -195,27 +189,17 @@ class KVManager:
         slot, hashes = sequence.slot, self.prefix_hashes(sequence, num_computed)
         for table in self._tables:
             table.free(slot, hashes)
-        self._device_row[slot] = slot
 
-    def fork(self, slots: Indices, parents: Indices, num_prompt_tokens: int) -> None:
-        """Make each `slots[i]` share the blocks that `slots[parents[i]]` has, all at once.
-
-        The first of `slots` hold continuations of one prompt, all of one length. The others are
-        empty. Slots past the end of `parents` are emptied. For example, parents [0, 0, 0] makes
-        three samples of a prompt, and then [2, 0, 2] drops the second for a copy of the third.
-
-        The prompt's full blocks are the same in every slot, so they are not touched unless the
-        number of slots in use changes. The work thus does not grow with the prompt.
-        """
-        before, after = slots[: self.groups[0].count_in_use(slots)], slots[: len(parents)]
+    def fork(self, parent: int, children: Indices) -> None:
+        """Let these empty slots share the parent's pages, as the samples of one prompt do."""
         for table in self._tables:
-            table.fork(before, after, parents, num_prompt_tokens // self._limits.block_size)
-        self._device_row[after] = self._device_row[slots[parents]]
-        emptied = before[len(after) :]
-        self._device_row[emptied] = emptied
+            table.fork(parent, children)
 
-    def free_forks(self, slots: Indices, num_prompt_tokens: int) -> None:
-        self.fork(slots, no_indices(), num_prompt_tokens)
+    def pages_for_beams(self, sequence: Sequence) -> BeamPages:
+        """Of a search that is prefilled. Its beams first fill the rest of its last block."""
+        slot, rest = sequence.slot, len(sequence.tokens) % self._limits.block_size
+        last = np.stack([group.blocks_of(slot)[-1:] for group in self.groups])[:, :rest]
+        return BeamPages(self._allocator, self._limits, last, rest, self.states, slot)
 
     def reserve(self, slots: Indices, positions: Indices) -> bool:
         """Give each slot a page of its own for the token at its next position, in each table.
@@ -244,15 +228,11 @@ class KVManager:
 
     def take_changes(self) -> tuple[BlockTableChanges, BlockCopies]:
         """What the device must do before its next step, to catch up with the calls so far."""
-        forked = np.flatnonzero(self._device_row != self._all_slots)
         changed = [group.take_changes() for group in self.groups]
         changes = BlockTableChanges(
-            source_rows=self._device_row[forked],
-            target_rows=forked,
             cells=np.concatenate([no_indices(), *(cells for cells, _ in changed)]),
             blocks=np.concatenate([no_indices(), *(blocks for _, blocks in changed)]),
         )
-        self._device_row[forked] = forked
         return changes, self._allocator.take_copies()
 
     def _find(self, hashes: list[bytes], page_of: Lookup | None) -> Prefix:

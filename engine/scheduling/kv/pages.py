@@ -131,9 +131,9 @@ class PageAllocator:
         """Add references to pages that are in use. A page may be listed more than once."""
         np.add.at(self.references, pages, times)
 
-    def release(self, pages: Pages, times: int = 1) -> None:
+    def release(self, pages: Pages) -> None:
         """Drop references. A page may be listed more than once."""
-        np.subtract.at(self.references, pages, times)
+        np.subtract.at(self.references, pages, 1)
         # Backwards, so that the end of a prefix is evicted before the start that it depends on.
         for page in dict.fromkeys(pages[self.references[pages] == 0][::-1].tolist()):
             if page in self._key_by_page:
@@ -238,8 +238,8 @@ class CacheTable(Protocol):
 
     def give_pages(self, writers: Writers) -> None: ...
 
-    def fork(self, before: Indices, after: Indices, parents: Indices, prompt_blocks: int) -> None:
-        """As `KVManager.fork`, given the slots in use before and after it."""
+    def fork(self, parent: int, children: Indices) -> None:
+        """Let these empty slots share the parent's pages."""
 
     def free(self, slot: int, prefix_hashes: list[bytes]) -> None:
         """Empty a slot that has computed these blocks."""

@@ -7,7 +7,7 @@ checkpoint goes into the prefix cache. Checkpoints take only the states that no 
 
 import numpy as np
 
-from engine.scheduling.kv.pages import CacheTable, Lookup, PageAllocator, Writers
+from engine.scheduling.kv.pages import CacheTable, Lookup, PageAllocator, Pages, Writers
 from engine.step.limits import Limits
 from engine.step.plan import Indices, StatePlan, no_indices
 
@@ -76,12 +76,25 @@ class StateTable(CacheTable):
             self.allocator.release(writers.shared)
             self.allocator.plan_copies(writers.shared, fresh)
 
-    def fork(self, before: Indices, after: Indices, parents: Indices, prompt_blocks: int) -> None:
-        states = self._states[before]
-        self._states[before] = NO_STATE
-        self._states[after] = states[parents]
-        self.allocator.retain(states[parents])
+    def fork(self, parent: int, children: Indices) -> None:
+        self._states[children] = self._states[parent]
+        self.allocator.retain(self._states[children])
+
+    def lend(self, slot: int) -> Pages:
+        """One more reference to the slot's state, for a search's first beam."""
+        self.allocator.retain(state := self._states[[slot]])
+        return state
+
+    def fork_beams(self, states: Pages, parents: Indices) -> Pages:
+        """Trade the states of some beams for one of its own for each of their children."""
+        self.allocator.retain(inherited := states[parents])
         self.allocator.release(states)
+        copying = self.allocator.must_copy(inherited, np.arange(len(inherited)))
+        shared = inherited[copying]
+        inherited[copying] = fresh = self.allocator.allocate(len(copying))
+        self.allocator.release(shared)
+        self.allocator.plan_copies(shared, fresh)
+        return inherited
 
     def free(self, slot: int, prefix_hashes: list[bytes]) -> None:
         """The slot's moving checkpoints get their hashes, if those are among these."""
@@ -97,11 +110,18 @@ class StateTable(CacheTable):
         self._states[slot] = NO_STATE
         self._wanted.pop(slot, None)
 
-    def plan(self, slots: Indices, positions: Indices, num_decodes: int) -> StatePlan:
-        """For the rows of a step. Its checkpoints can be found from the next step on."""
+    def plan(
+        self, slots: Indices, positions: Indices, num_decodes: int, of_beams: Indices
+    ) -> StatePlan:
+        """For the rows of a step. Its checkpoints can be found from the next step on.
+
+        `of_beams` has the states of the last decode rows.
+        """
+        beams = slice(num_decodes - len(of_beams), num_decodes)
         checkpoints = np.zeros_like(slots)
         ends_block = (positions + 1) % self._limits.block_size == 0
-        rows = np.flatnonzero(ends_block & (slots < self._limits.max_sequences))
+        ends_block[beams] = False
+        rows = np.flatnonzero(ends_block)
         # Backwards, so that prompts come first if states are short.
         for row in rows[::-1].tolist() if self._prefix_caching else ():
             slot, length = int(slots[row]), int(positions[row]) + 1
@@ -114,6 +134,7 @@ class StateTable(CacheTable):
         self.allocator.release(np.array(self._held, np.int32))
         self._held = []
         states = self._states[slots].astype(np.int64)
+        states[beams] = of_beams
         return StatePlan(
             copies=self.allocator.take_copies(), states=states, checkpoints=checkpoints
         )

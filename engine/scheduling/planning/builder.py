@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.constraints.states import GrammarState
 from engine.scheduling.kv.manager import KVManager
@@ -18,6 +17,7 @@ from engine.step.limits import Limits
 from engine.step.plan import (
     NO_ADAPTER,
     AcceptedTokens,
+    BeamRows,
     DraftPlan,
     Indices,
     SearchPlan,
@@ -70,7 +70,7 @@ class ScheduledStep:
     @property
     def decides_the_next(self) -> bool:
         """Whether it must be committed before another step is scheduled."""
-        return bool(self.searches or self.drafts)
+        return bool(self.drafts) or any(search.host_chooses for search in self.searches)
 
     @property
     def needs_masks(self) -> bool:
@@ -95,19 +95,16 @@ class StepBuilder:
         limits: Limits,
         slots: Indices,
         positions: Indices,
-        searches: list[Search],
+        searches: dict[Search, int],
         proposal: Proposal | None,
     ) -> None:
-        """Start from the decode rows: those of sequences, and then the beams of `searches`."""
+        """Start from the decode rows: those of sequences, and so many levels of each search."""
         if proposal:
             is_plain = ~np.isin(slots, list(proposal.tokens))
             slots, positions = slots[is_plain], positions[is_plain]
         self._running, self._limits, self._proposal = running, limits, proposal
         self._slots, self._positions = [slots], [positions]
-        self._beam_tokens = np.concatenate([no_indices(), *(s.beams["token"] for s in searches)])
-        self._num_decoding_sequences = len(slots) - len(self._beam_tokens)
-        # Beams have a budget of their own, so that a wide search starves no prompt.
-        self._max_rows = limits.max_step_tokens + len(self._beam_tokens)
+        self._num_decoding_sequences = len(slots)
         self._starting: list[Sequence] = []
         self._embedded: list[Sequence] = []
         # The row and the slot of each token that is sampled from a chunk.
@@ -115,15 +112,21 @@ class StepBuilder:
         self._drafts: list[Draft] = []
         self._searches: list[Search] = []
         self._search_plans: list[SearchPlan] = []
+        self._beam_rows: list[BeamRows] = []
+        self._beam_tokens, self._beam_states = [no_indices()], [no_indices()]
         self.num_rows = len(slots)
         self.image_tiles = ImageTileBuilder()
-        # Those whose prompts end in this step, and that need their slots no longer.
-        self.leaving: list[Sequence] = []
 
-        first_row = self._num_decoding_sequences
-        for search in searches:
-            self._add_search(search, first_row)
-            first_row += len(search.beams)
+        for search, levels in searches.items():
+            for level in range(levels):
+                self._add_beams(search, is_known=level > 0)
+        # All the decode rows are the first part, and each chunk is another.
+        self._slots, self._positions = (
+            [np.concatenate(self._slots)],
+            [np.concatenate(self._positions)],
+        )
+        # Beams have a budget of their own, so that a wide search starves no prompt.
+        self._max_rows = limits.max_step_tokens + self.num_rows - len(slots)
         for slot, tokens in proposal.tokens.items() if proposal else ():
             self._add_draft(slot, len(tokens))
 
@@ -141,17 +144,19 @@ class StepBuilder:
         self._starting.append(sequence)
         self._chunk_samples.append((self.num_rows - 1, sequence.slot))
 
-    def start_search(self, search: Search) -> None:
-        """Take a search's first candidates from the last row of the chunk just added."""
-        self.leaving.append(search.sequence)
-        self._add_search(search, self.num_rows - 1)
+    def add_level(self, search: Search, first_row: int) -> None:
+        """Choose a search's next tokens from these rows, and any later ones that need no rows."""
+        plans = search.plan_levels(first_row)
+        self._search_plans += plans
+        self._searches += [search] * len(plans)
 
     def embed(self, sequence: Sequence) -> None:
         """Make a vector of the chunk just added."""
-        self.leaving.append(sequence)
         self._embedded.append(sequence)
 
-    def finish(self, kv: KVManager, accepted: AcceptedTokens | None) -> ScheduledStep:
+    def finish(
+        self, kv: KVManager, accepted: AcceptedTokens | None, ended_searches: Indices
+    ) -> ScheduledStep:
         slots, positions = np.concatenate(self._slots), np.concatenate(self._positions)
         running, num_decodes = self._running, len(self._slots[0])
         chunk_tokens = running.tokens[slots[num_decodes:], positions[num_decodes:]].astype(np.int64)
@@ -164,24 +169,27 @@ class StepBuilder:
         holders = zip(constrained.tolist(), sample_slots[constrained].tolist(), strict=True)
         scored = find_scored_tokens(running, slots, positions, num_decodes, sample_slots)
         table_changes, block_copies = kv.take_changes()
+        of_beams = np.concatenate(self._beam_states)
         plan = StepPlan(
             slots=slots,
             positions=positions,
             chunk_lengths=np.array([len(chunk) for chunk in self._slots[1:]], np.int64),
             chunk_token_ids=chunk_tokens,
-            beam_token_ids=self._beam_tokens,
+            beam_token_ids=np.concatenate(self._beam_tokens),
             table_changes=table_changes,
             block_copies=block_copies,
             page_moves=kv.moves.take_runs(),
             image_tiles=self.image_tiles.finish(),
-            states=kv.states.plan(slots, positions, num_decodes) if kv.states else None,
-            long_rows=self._long_rows(slots) if running.short_context else None,
+            states=kv.states.plan(slots, positions, num_decodes, of_beams) if kv.states else None,
+            long_rows=running.is_long[slots] if running.short_context else None,
             adapter_slots=self._adapter_slots(slots) if self._limits.max_adapters else None,
             sample_rows=sample_rows,
             sample_slots=sample_slots,
             sampler_setups=sampler_setups(self._starting),
             scores=scored.plan if scored else None,
+            beam_rows=self._beam_rows,
             searches=self._search_plans,
+            ended_searches=ended_searches,
             drafts=drafts,
             accepted=accepted,
         )
@@ -220,21 +228,24 @@ class StepBuilder:
             tokens=np.concatenate([no_indices(), *proposal.tokens.values()]),
         )
 
-    def _add_search(self, search: Search, first_row: int) -> None:
-        self._searches.append(search)
-        self._search_plans.append(search.join_step(first_row))
-
-    def _long_rows(self, slots: Indices) -> NDArray[np.bool]:
-        long_slots = [one.slots for one in self._searches if one.sequence.is_long]
-        return np.isin(slots, np.concatenate([np.flatnonzero(self._running.is_long), *long_slots]))
+    def _add_beams(self, search: Search, is_known: bool) -> None:
+        """`is_known` is for the token of a level that has no other, and is chosen in this step."""
+        self._beam_rows.append(rows := search.plan_rows(self.num_rows))
+        first = self._limits.beam_tokens.start + self.num_rows - self._num_decoding_sequences
+        tokens = ~np.arange(first, first + rows.num_beams)
+        if is_known:
+            tokens[:] = search.only_tokens[search.num_planned - 1]
+        self._beam_tokens.append(tokens)
+        self._beam_states.append(search.pages.states.astype(np.int64))
+        self._slots.append(np.full(rows.num_beams, rows.slot))
+        self._positions.append(np.full(rows.num_beams, search.position))
+        self._running.num_beam_cells[rows.slot] = search.pages.num_cells
+        self.add_level(search, self.num_rows)
+        self.num_rows += rows.num_beams
 
     def _adapter_slots(self, slots: Indices) -> Indices | None:
-        by_slot = np.full(self._limits.num_slots, NO_ADAPTER)
-        by_slot[: self._limits.max_sequences] = self._running.adapter_slot
-        for search in self._searches:
-            if search.sequence.adapter_slot is not None:
-                by_slot[search.slots] = search.sequence.adapter_slot
-        return by_slot[slots] if (by_slot[slots] != NO_ADAPTER).any() else None
+        of_rows = self._running.adapter_slot[slots]
+        return of_rows if (of_rows != NO_ADAPTER).any() else None
 
     def _samples(self) -> tuple[Indices, Indices]:
         """The row and the slot of each token to sample."""

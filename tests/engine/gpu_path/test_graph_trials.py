@@ -41,7 +41,7 @@ def start_stand_in_graphs(monkeypatch):
     @torch.inference_mode()
     def start_with(runner, during_replay=nullcontext):
         own.during_replay = during_replay
-        planner = TaskPlanner(num_kv_heads=2, rows_per_block=16, block_size=8)
+        planner = TaskPlanner(num_kv_heads=2, rows_per_block=16)
         return start_graphs(runner, planner, is_native=True)
 
     monkeypatch.setattr("engine.execution.graphs.capture", capture)

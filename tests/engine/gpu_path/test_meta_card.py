@@ -266,7 +266,7 @@ def test_a_copy_that_waits_is_caught_in_a_step(tmp_path, copy):
     assert {found for found, _ in card.faults} == {"host sync"}
 
 
-def test_all_the_block_copies_of_a_step_take_one_launch(tmp_path):
+def test_searches_replay_a_graph_copy_no_block_and_run_ahead(tmp_path):
     with meta_card() as card:
         engine = card.start(save_config("8b", tmp_path, num_hidden_layers=2))
         for number, prompt in enumerate(random_prompts([20] * 4)):
@@ -276,5 +276,7 @@ def test_all_the_block_copies_of_a_step_take_one_launch(tmp_path):
         card.launches.clear()
         engine.step()
         [(step, _)] = engine._in_flight
-    assert len(step.plan.block_copies.sources) == 4 * 29
-    assert (card.launches["triton"], card.launches["graph"]) == (1, 1)
+    assert [one.level for one in step.plan.searches] == [2] * 4
+    assert [one.length for one in step.searches] == [2] * 4
+    assert len(step.plan.block_copies.sources) == 0
+    assert (card.launches["triton"], card.launches["graph"]) == (0, 1)

@@ -18,7 +18,7 @@ from engine.kernels.gpu.attention.tasks import (
 )
 from engine.kernels.interface import SharedPrefix
 
-PLANNER = TaskPlanner(num_kv_heads=8, rows_per_block=32, block_size=16)
+PLANNER = TaskPlanner(num_kv_heads=8, rows_per_block=32)
 NO_CHUNKS = np.empty(0, np.int64)
 lengths = st.integers(1, 600) | st.integers(1, 40_000)
 
@@ -35,7 +35,7 @@ def rows_of(table):
     kv_heads=st.sampled_from([1, 8, 40, 1000]),
 )
 def test_each_row_reads_each_key_once_and_fits_a_graph(decodes, searches, chunks, kv_heads):
-    planner = TaskPlanner(num_kv_heads=kv_heads, rows_per_block=32, block_size=16)
+    planner = TaskPlanner(num_kv_heads=kv_heads, rows_per_block=32)
     positions, shared = list(decodes), []
     for width, prompt, output in searches:
         shared.append(SharedPrefix(len(positions), width, prompt))

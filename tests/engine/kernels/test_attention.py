@@ -7,7 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, SharedPrefix
+from engine.kernels.interface import (
+    ALL_SHARED,
+    AttentionSpec,
+    BatchLayout,
+    BeamCells,
+    HeadNorms,
+    SharedPrefix,
+)
 from engine.kernels.quantized import FP8
 from engine.kv_cache import BlockFormat, CacheLayout, KVCache, KVCacheSpec
 from tests.engine.kernels.test_layers import rms_norm
@@ -26,9 +33,18 @@ def make_layout(device, decodes, chunks, block_size=16, shared=(), two_way=None)
     width = max(sum(span) for span in spans) // block_size + 1
     table = torch.randperm(len(spans) * width).view(len(spans), width).int()
     order = torch.randperm(len(spans))
+    beam_rows, cells = (
+        torch.full((len(decodes) + sum(one for _, one in chunks), 2), ALL_SHARED),
+        [0],
+    )
     for first, rows, tokens in shared:
-        full = slice(tokens // block_size)
-        table[order[first : first + rows], full] = table[order[first], full].clone()
+        # A beam's tokens are strewn over the blocks that the search's rows would have had.
+        own = table[order[first : first + rows], :, None] * block_size + torch.arange(block_size)
+        own, length = own.flatten(1)[:, tokens:].flatten(), decodes[first] + 1 - tokens
+        beam_rows[first : first + rows, 0] = tokens
+        beam_rows[first : first + rows, 1] = len(cells) + torch.arange(rows) * length - tokens
+        cells += own[torch.randperm(len(own))[: rows * length]].tolist()
+        order[first : first + rows] = int(order[first])
     slots = order.repeat_interleave(torch.tensor([length for _, length in spans]))
     positions = torch.cat([cached + torch.arange(length) for cached, length in spans])
     last_visible = positions.clone()
@@ -41,6 +57,7 @@ def make_layout(device, decodes, chunks, block_size=16, shared=(), two_way=None)
         chunk_lengths=np.array([length for _, length in chunks], np.int64),
         block_table=table.to(device),
         block_size=block_size,
+        beams=BeamCells(beam_rows.int().to(device), torch.tensor(cells).int().to(device)),
         shared_prefixes=shared,
         last_visible=last_visible.to(device),
     )
@@ -55,17 +72,20 @@ def check(backend, layout, heads, kv_heads, dim, with_sinks=False, **rule):
     table, stored = layout.block_table.cpu(), torch.stack(parts).double().cpu()
     written, expected = torch.zeros(table.numel(), size, dtype=torch.bool), []
     rows = (layout.slots.tolist(), layout.positions.tolist(), layout.last_visible.tolist())
-    for query, slot, position, last in zip(queries.double().cpu(), *rows, strict=True):
-        seen = torch.arange(last + 1)
-        written[table[slot, seen // size], seen % size] = True
-        seen = seen[max(position + 1 - spec.window, 0) if spec.window else 0 :]
-        pairs = stored[:, table[slot, seen // size], :, seen % size]
+    rows, listed = (*rows, layout.beams.rows.tolist()), layout.beams.cells.cpu()
+    for query, slot, position, last, beam in zip(queries.double().cpu(), *rows, strict=True):
+        seen, (shared, offset) = torch.arange(last + 1), beam
+        cells = table[slot, seen // size] * size + seen % size
+        cells[shared:] = listed[offset + seen[shared:]]
+        written[cells // size, cells % size] = True
+        cells = cells[max(position + 1 - spec.window, 0) if spec.window else 0 :]
+        pairs = stored[:, cells // size, :, cells % size]
         keys, values = pairs.repeat_interleave(heads // kv_heads, 2).unbind(1)
         scores, cap = torch.einsum("hd,khd->hk", query, keys) * spec.scale, spec.softcap
         scores = (scores / cap).tanh() * cap if cap else scores
         if with_sinks:
             scores = torch.cat([scores, sinks.cpu()[:, None]], dim=1)
-        weights = scores.softmax(dim=1)[:, : len(seen)]
+        weights = scores.softmax(dim=1)[:, : len(cells)]
         expected.append(torch.einsum("hk,khd->hd", weights, values))
     for part in parts:
         part.masked_fill_(~written[:, None, :, None].to(backend.device), torch.nan)
@@ -124,7 +144,7 @@ def test_an_fp8_cache_is_rounded_as_torch_does_and_read_exactly(backend):
 
 def test_a_graphs_few_programs_take_all_the_tasks(triton_backend):
     layout = make_layout(triton_backend.device, *BATCHES["mixed"])
-    planner = triton_backend.kernels.tiles.planner(3, 2, layout.block_size)
+    planner = triton_backend.kernels.tiles.planner(3, 2)
     table, counts = planner.plan(layout.host_positions, layout.chunk_lengths, [])
     assert counts.row_tasks > 1 < counts.block_tasks
     few = counts._replace(row_tasks=1, block_tasks=2)
@@ -170,6 +190,7 @@ def test_a_token_gets_the_same_bits_in_prefill_and_in_decode(cpu_backend):
         host_positions=prefill.host_positions,
         block_table=prefill.block_table,
         block_size=16,
+        beams=prefill.beams,
     )
     cache, _ = cpu_backend.random_cache(prefill.block_table.numel(), 2, 16, 32)
     queries = cpu_backend.random(200, 6, 32)

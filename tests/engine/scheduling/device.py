@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict, deque
 from copy import copy
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from hypothesis import strategies as st
 
-from engine.messages import ALTERNATIVE, CANDIDATE, Finish
+from engine.messages import ALTERNATIVE, CANDIDATE, LEAF, Finish, Trie
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Status
 from engine.step.limits import Capacity, Limits
@@ -58,6 +59,13 @@ def cramped_scheduler(limits, spare_blocks, spare_states, prefix_caching, host_p
     return scheduler_of(limits, blocks, prefix_caching, states, host_pages=host_pages)
 
 
+class Beam(NamedTuple):
+    slot: int
+    num_shared: int
+    # For each of its own tokens, a cell in each group.
+    cells: tuple
+
+
 class Device:
     """Each cache cell and each state holds its whole prefix, so any wrong sharing shows."""
 
@@ -67,6 +75,8 @@ class Device:
         self.table = np.zeros((limits.num_slots, len(limits.windows), limits.group_columns), int)
         self.cache = defaultdict(lambda: [None] * limits.block_size)
         self.states, self.last_token, self.sample_index = {}, {}, {}
+        # For each slot that searches: the cells of each of its last rows, and its next beams.
+        self.lineages, self.beams = {}, {}
         # The number of the adapter in each adapter slot.
         self.adapters = {}
         # The pages in host memory, by whether they are states and by their number.
@@ -74,6 +84,12 @@ class Device:
         self._lag, self._moves, self._steps, self._last_move = lag, deque(), 0, 0
 
     def cell(self, slot, group, position):
+        """A beam stands in place of a slot."""
+        if isinstance(slot, Beam):
+            if position >= slot.num_shared:
+                cell = slot.cells[position - slot.num_shared][group]
+                return self.cache[cell // self.limits.block_size], cell % self.limits.block_size
+            slot = slot.slot
         column, offset = divmod(position, self.limits.block_size)
         return self.cache[self.table[slot, group, column]], offset
 
@@ -92,7 +108,6 @@ class Device:
         return context
 
     def catch_up(self, changes, copies):
-        self.table[changes.target_rows] = self.table[changes.source_rows]
         self.table.ravel()[changes.cells] = changes.blocks
         assert not {*copies.sources} & {*copies.targets}
         for source, target in zip(copies.sources, copies.targets, strict=True):
@@ -104,21 +119,21 @@ class Device:
             block, offset = self.cell(slot, group, position)
             block[offset] = group, prefix
 
-    def update_states(self, plan):
+    def update_states(self, plan, owners):
         copies, states, checkpoints = (
             plan.states.copies,
             plan.states.states,
             plan.states.checkpoints,
         )
         assert not {*copies.sources} & {*copies.targets}
-        assert len({*zip(states, plan.slots, strict=True)}) == len({*states}), "a state is shared"
+        assert len({*zip(states, owners, strict=True)}) == len({*states}), "a state is shared"
         saved = checkpoints[checkpoints > 0]
         assert len({*saved} - {*states}) == len(saved)
         self.states |= {
             to: self.states[of] for of, to in zip(copies.sources, copies.targets, strict=True)
         }
         for slot, position, state, checkpoint in zip(
-            plan.slots, plan.positions, states, checkpoints, strict=True
+            owners, plan.positions, states, checkpoints, strict=True
         ):
             context = self.context(slot, position)
             assert position == 0 or self.states[state] == context[:-1]
@@ -126,6 +141,7 @@ class Device:
 
     def run(self, plan):
         assert len(plan.slots) or plan.page_moves is not None
+        assert len(plan.beam_token_ids) <= self.limits.max_beams
         assert len(plan.slots) <= self.limits.max_step_tokens + len(plan.beam_token_ids)
         self.move(plan.page_moves or [])
         self.catch_up(plan.table_changes, plan.block_copies)
@@ -133,16 +149,17 @@ class Device:
             self.last_token |= zip(plan.accepted.slots, plan.accepted.tokens, strict=True)
         drafted = self.run_drafts(plan.drafts) if plan.drafts else []
         self.sample_index |= {setup.slot: setup.sample_index for setup in plan.sampler_setups}
-        for row, (slot, token) in enumerate(zip(plan.slots, plan.token_ids, strict=True)):
+        owners = self.fork(plan)
+        for row, (slot, token) in enumerate(zip(owners, plan.token_ids, strict=True)):
             token = self.last_token[~token] if token < 0 else token
             # An adapter changes all KV, so its number goes into each token's.
             if plan.adapter_slots is not None and plan.adapter_slots[row] != NO_ADAPTER:
                 token += VOCABULARY * self.adapters[plan.adapter_slots[row]]
             self.write(slot, plan.positions[row], token)
-        for slot, position in zip(plan.slots, plan.positions, strict=True):
+        for slot, position in zip(owners, plan.positions, strict=True):
             self.context(slot, position)
         if plan.states:
-            self.update_states(plan)
+            self.update_states(plan, owners)
         tokens, of_drafts = [], plan.drafts.samples if plan.drafts else ()
         for row, slot in zip(plan.sample_rows, plan.sample_slots, strict=True):
             context = self.context(plan.slots[row], plan.positions[row])
@@ -153,7 +170,7 @@ class Device:
             token_ids=np.array(tokens, np.int32),
             draft_token_ids=np.array(drafted, np.int32),
             last_finished_move=self._last_move,
-            searches=[self.rank(plan, search) for search in plan.searches],
+            searches=[self.rank(plan, owners, search) for search in plan.searches],
         )
 
     def move(self, runs):
@@ -181,15 +198,60 @@ class Device:
         self.last_token |= zip(plan.borrowed_slots, tokens, strict=True)
         return tokens
 
-    def rank(self, plan, search):
-        found = []
-        for beam, score in enumerate(search.scores):
-            row = search.first_row + beam
-            logprobs = logprobs_after(self.context(plan.slots[row], plan.positions[row]))
-            found += [(beam, token, score + one, one, 0, 0) for token, one in enumerate(logprobs)]
+    def fork(self, plan):
+        """Gives each row's slot or beam. A beam is its row, token, score and node."""
+        for slot in plan.ended_searches:
+            self.lineages.pop(slot, None), self.beams.pop(slot, None)
+        owners, places = list(plan.slots), iter(self.limits.beam_tokens)
+        for rows in plan.beam_rows:
+            beams, before = self.beams[rows.slot], self.lineages.get(rows.slot, [()])
+            if rows.chosen is not None:
+                beams = rows.chosen[["parent", "token", "score", "node"]].tolist()
+            beams = list(enumerate(beams[: rows.num_beams]))
+            assert len(beams) == rows.num_beams
+            lineages = [(*before[beam[0]], tuple(rows.cells[:, at])) for at, beam in beams]
+            self.lineages[rows.slot] = lineages
+            self.beams[rows.slot] = [(at, *beam[1:]) for at, beam in beams]
+            for at, (_, token, *_) in beams:
+                assert len(lineages[at]) == rows.num_own_tokens
+                owners[rows.first_row + at] = Beam(rows.slot, rows.num_shared_tokens, lineages[at])
+                self.last_token[next(places)] = token
+        return owners
+
+    def rank(self, plan, owners, search):
+        found, beams = [], self.beams.get(search.slot, [(0, 0, 0, 0)])
+        assert all(score == -np.inf for _, _, score, _ in beams[search.num_beams :])
+        for beam, (origin, _, score, node) in enumerate(beams[: search.num_beams]):
+            if search.among is not None and len(search.among) == 1:
+                logprobs = [0] * VOCABULARY
+            else:
+                row = search.first_row + origin
+                assert plan.positions[row] == search.position
+                logprobs = logprobs_after(self.context(owners[row], search.position))
+            for token, child in _continuations(search.items, node) if score > -np.inf else ():
+                found.append((beam, token, score + logprobs[token], logprobs[token], child, 0, 0))
         best = sorted(found, key=lambda one: -one[2])[: search.num_candidates]
-        alternatives = np.empty((len(search.scores), 0), ALTERNATIVE)
+        live = [
+            (beams[parent][0], token, score, node)
+            for parent, token, score, _, node, *_ in best
+            if token not in search.stop_tokens and node != LEAF
+        ]
+        self.beams[search.slot] = (live + [(0, 1, -np.inf, 0)] * search.width)[: search.width]
+        alternatives = np.empty((search.num_beams, 0), ALTERNATIVE)
         return SearchResult(candidates=np.array(best, CANDIDATE), alternatives=alternatives)
+
+
+def _continuations(items, node):
+    if items is None:
+        return [(token, 0) for token in range(VOCABULARY)]
+    tokens, first_child = items.trie.tokens, items.trie.first_child
+    return [
+        (
+            items.ending if tokens[child] == Trie.END else tokens[child],
+            child if first_child[child] < first_child[child + 1] else LEAF,
+        )
+        for child in range(first_child[node], first_child[node + 1])
+    ]
 
 
 class Transcript:
@@ -236,8 +298,8 @@ arrivals = st.tuples(
 )
 
 
-def audit_blocks(kv, slots):
-    """Each block has one reference for each of these slots or moves that holds it, and no other."""
+def audit_blocks(kv, slots, beam_pages=()):
+    """Each block has a reference for each slot, search or move that holds it, and no other."""
 
     def moving(of_states):
         return Counter(page for pages in kv.moves.held[of_states] for page in pages.tolist())
@@ -245,20 +307,23 @@ def audit_blocks(kv, slots):
     held = Counter(
         chain(*(group.blocks_of(slot).tolist() for slot in slots for group in kv.groups))
     )
-    held += moving(False)
+    held += moving(False) + Counter(chain(*(one.blocks.ravel().tolist() for one in beam_pages)))
     assert kv._allocator.references.tolist() == [held[block] for block in range(kv.capacity + 1)]
     assert kv.num_free == kv.capacity - len(held)
     if kv.states:
         references = kv.states.allocator.references
         held = Counter(kv.states._states[list(slots)].tolist()) + moving(True)
+        held += Counter(chain(*(one.states.tolist() for one in beam_pages)))
         assert references[1:].tolist() == [held[state] for state in range(1, len(references))]
 
 
 def audit(scheduler):
     running, searches = scheduler.running, scheduler.searches
-    beam_slots = [slot for search in searches.running.values() for slot in search.live_slots]
-    audit_blocks(scheduler.kv, [*running.sequences, *beam_slots])
-    places = running.sequences, scheduler.waiting, searches.running
+    searching = [
+        one for one in searches.running.values() if one.sequence.status is Status.SEARCHING
+    ]
+    audit_blocks(scheduler.kv, running.sequences, [one.pages for one in searching])
+    places = running.sequences, scheduler.waiting
     assert len(scheduler.sequences) == sum(map(len, places))
 
     def having(*statuses):
@@ -268,14 +333,16 @@ def audit(scheduler):
     assert len(waiting) == len(scheduler.waiting)
     assert set(having(Status.PREFILLING)) == set(scheduler.lifecycle.prefilling)
     assert all(one.is_queued for one in scheduler.sequences.values() if one.needs)
-    slots = scheduler.lifecycle.beam_slots
-    assert {*slots.held} == {one for one in having(*Status) if one.request.search and not one.needs}
-    accounted = sorted(chain(slots.vacant, *slots.held.values()))
-    assert accounted == list(range(scheduler.limits.spare_slot + 1, scheduler.limits.num_slots))
-    assert {
-        one.slot: one for one in having(Status.PREFILLING, Status.DECODING)
-    } == running.sequences
-    assert {one.id for one in having(Status.PREFILLED)} == set(searches.running)
+    budget = scheduler.lifecycle.beam_budget
+    assert {*budget.holders} == {
+        one for one in having(*Status) if one.request.search and not one.needs
+    }
+    held = sum(one.request.width for one in budget.holders)
+    assert 0 <= budget.num_vacant == scheduler.limits.max_beams - held
+    in_slots = having(Status.PREFILLING, Status.DECODING, Status.SEARCHING)
+    assert {one.slot: one for one in in_slots} == running.sequences
+    assert {one.sequence for one in searching} == set(having(Status.SEARCHING))
+    assert {one.sequence for one in searches.running.values()} <= set(in_slots)
 
     # The snapshot's running totals equal a walk over every sequence.
     limits, kv = scheduler.limits, scheduler.kv

@@ -19,10 +19,10 @@ class Family:
     def __init__(self, number, kv, device):
         self.slots = np.arange(WIDTH) + number * WIDTH
         self.kv, self.device = kv, device
-        self.prompt, self.texts = (), []
+        self.texts = []
 
     def prefill(self, prompt):
-        self.fork([])
+        self.keep(0)
         message, limits = request(prompt, 1), self.device.limits
         sequence = Sequence(id=0, request=message, tokens=message.prompt, slot=self.slots[0])
         prefix = self.kv.find_prefix(sequence)
@@ -33,13 +33,19 @@ class Family:
         self.device.catch_up(*self.kv.take_changes())
         for position in range(prefix.num_tokens, len(prompt)):
             self.device.write(sequence.slot, position, prompt[position])
-        self.prompt, self.texts = tuple(prompt), [tuple(prompt)]
+        self.texts = [tuple(prompt)]
 
-    def fork(self, choices):
+    def fork(self, count):
+        """The first goes on, with so many copies in place of the others."""
+        self.keep(1)
         if self.texts:
-            parents = np.array(choices, np.int64) % len(self.texts)
-            self.kv.fork(self.slots, parents, len(self.prompt))
-            self.texts = [self.texts[parent] for parent in parents]
+            self.kv.fork(self.slots[0], self.slots[1 : 1 + count])
+            self.texts *= 1 + count
+
+    def keep(self, count):
+        for slot in self.slots[count : len(self.texts)]:
+            self.kv.free(Sequence(id=0, request=request([], 1), tokens=np.zeros(0), slot=slot), 0)
+        del self.texts[count:]
 
     def decode(self, token):
         if not self.texts or (position := len(self.texts[0])) == MAX_LENGTH:
@@ -61,8 +67,8 @@ class Family:
 
 actions = st.one_of(
     st.tuples(st.just("prefill"), st.lists(st.integers(1, 2), min_size=1, max_size=12)),
-    st.tuples(st.just("fork"), st.lists(st.integers(0, 11), max_size=WIDTH)),
-    st.tuples(st.just("fork"), st.lists(st.integers(0, 11), min_size=2, max_size=WIDTH)),
+    st.tuples(st.just("fork"), st.integers(1, WIDTH - 1)),
+    st.tuples(st.just("keep"), st.integers(0, WIDTH)),
     st.tuples(st.just("decode"), st.integers(1, 9)),
 )
 
@@ -86,29 +92,27 @@ def test_any_forks_and_writes_keep_every_slots_tokens_and_leak_no_block(
         getattr(families[number], action)(argument)
         audit_blocks(kv, range(FAMILIES * WIDTH))
         # Forks pile up unsent until the next prefill or decode.
-        if action != "fork":
+        if action in ("prefill", "decode"):
             device.catch_up(*kv.take_changes())
             for family in families:
                 family.check()
     for family in families:
-        family.fork([])
+        family.keep(0)
     assert kv.num_used == 0
 
 
-def test_a_fork_sends_the_device_none_of_the_prompt_and_copies_only_shared_blocks():
-    capacity, message = (
-        Capacity(limits=limits_of(4096, 30, 64, 4), num_blocks=2000),
-        request([1] * 4001, 1),
-    )
-    kv, slots = KVManager(capacity, prefix_caching=False), np.arange(30)
+def test_beams_fill_the_prompts_last_block_and_then_share_others_without_a_copy():
+    capacity = Capacity(limits=limits_of(4096, 1, 64, 4), num_blocks=2000)
+    kv, message = KVManager(capacity, prefix_caching=False), request([1] * 4001, 1)
     sequence = Sequence(id=0, request=message, tokens=message.prompt, slot=0)
     kv.allocate(sequence, kv.find_prefix(sequence))
     kv.take_changes()
-    sent = []
-    for position, parents in [(4001, slots * 0), (4002, slots[::-1]), (4003, slots // 2)]:
-        kv.fork(slots, parents, num_prompt_tokens=4001)
-        assert kv.reserve(slots, np.full(30, position))
+    pages, cells = kv.pages_for_beams(sequence), []
+    for _ in range(3):
+        assert pages.reserve(30)
+        cells += pages.take_cells(30)[0].tolist()
         changes, copies = kv.take_changes()
-        sent.append((len(changes.target_rows), len(changes.cells), len(copies.targets)))
-    assert sent == [(29, 29, 29), (30, 0, 0), (29, 15, 15)]
-    assert kv.num_used == 1000 + 30
+        assert len(changes.cells) == len(copies.targets) == 0
+    assert (len(set(cells)), kv.num_used) == (90, -(-4091 // 4))
+    pages.free()
+    assert kv.num_used == 1001

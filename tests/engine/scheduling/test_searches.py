@@ -1,11 +1,13 @@
 from collections import defaultdict, deque
+from itertools import product
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.messages import Finish, SearchParams, Survivors
+from engine.messages import Constraint, Finish, SearchParams, Survivors
 from engine.scheduling.searches import longest_search
+from harness.engine.catalogues import allowed_items
 from harness.engine.driving import request
 from tests.engine.scheduling.device import (
     Device,
@@ -20,26 +22,42 @@ from tests.engine.scheduling.device import (
 STOP, MAX_LENGTH, MAX_BEAMS = 0, 32, 8
 
 
-def best_scores(message):
+def best_scores(message, codes):
     """The scores of each step's `width` best candidates."""
     live, steps, width = [((), 0)], [], message.width
+    starts = {code[:end] for code in codes for end in range(1, len(code) + 1)}
     while live and len(steps) < message.sampling.max_tokens:
+        used = {one[-1] for one in starts if len(one) == len(steps) + 1}
+        is_free = len(used) == 1 and message.items.is_normalized
         candidates = [
-            ((*tokens, token), score + logprob)
+            ((*tokens, token), score + logprob * (not is_free))
             for tokens, score in live
             for token, logprob in enumerate(logprobs_after([*message.prompt.tolist(), *tokens]))
+            if not codes or (*tokens, token) in starts
         ]
         candidates.sort(key=lambda one: -one[1])
         steps.append([score for _, score in candidates[:width]])
-        live = [one for one in candidates[: 2 * width] if one[0][-1] != STOP][:width]
+        going_on = (one for one in candidates[: 2 * width] if one[0] not in codes)
+        live = [one for one in going_on if one[0][-1] != STOP][:width]
     return steps
 
 
-# A prompt, max_tokens, the width (0 samples instead), and whether the pool chooses.
+def catalogue_of(fanouts, is_normalized):
+    """Its codes, and the fields of a request that chooses among them."""
+    codes = set(product(*(range(1, 1 + count) for count in fanouts)))
+    return codes, {
+        "constraint": Constraint(items=allowed_items(codes, is_normalized=is_normalized))
+    }
+
+
+# A prompt, max_tokens, the width (0 samples instead), and whether the pool chooses. Then the tokens
+# that each level of a catalogue has, if there is one, and whether its scores are normalized.
 arrivals = st.tuples(
     st.lists(st.integers(1, 2), min_size=1, max_size=16),
     st.integers(1, 16),
     st.integers(0, 5),
+    st.booleans(),
+    st.just([]) | st.lists(st.sampled_from([1, 1, 3]), max_size=6),
     st.booleans(),
 )
 
@@ -69,6 +87,8 @@ def test_random_searches_samples_and_aborts_get_right_candidates_and_leak_nothin
     capacity = scheduler.lifecycle.take_snapshot().kv_blocks
     sent, aborted, seen, in_flight, replies = [], set(), defaultdict(list), deque(), []
 
+    codes = defaultdict(set)
+
     def record(batches):
         for batch in batches.values():
             for one in batch.beams or ():
@@ -96,10 +116,13 @@ def test_random_searches_samples_and_aborts_get_right_candidates_and_leak_nothin
 
     for event in events:
         if isinstance(event, tuple):
-            prompt, max_tokens, width, pool_chooses = event
+            prompt, max_tokens, width, pool_chooses, fanouts, is_normalized = event
             params = SearchParams(width, pool_chooses=pool_chooses) if width else None
             longest = longest_search(len(prompt), width or 1, capacity, block_size)
             sampling = {"max_tokens": min(max_tokens, longest), "stop_token_ids": (STOP,)}
+            if width and fanouts:
+                codes[len(sent)], fields = catalogue_of(fanouts, is_normalized)
+                sampling |= fields | {"max_tokens": min(len(fanouts), longest)}
             sent.append(request(prompt, first_id=len(sent), search=params, **sampling))
             assert not scheduler.add(sent[-1])
         elif event is not None:
@@ -110,10 +133,10 @@ def test_random_searches_samples_and_aborts_get_right_candidates_and_leak_nothin
             step()
 
     assert (scheduler.sequences, scheduler.kv.num_used) == ({}, 0)
-    assert len(set(scheduler.lifecycle.beam_slots.vacant)) == MAX_BEAMS
+    assert scheduler.lifecycle.beam_budget.num_vacant == MAX_BEAMS
     for number, message in enumerate(sent):
         if message.search:
-            expected = best_scores(message)
+            expected = best_scores(message, codes[number])
             assert seen[number] == (
                 expected[: len(seen[number])] if number in aborted else expected
             )

@@ -42,6 +42,7 @@ from preprocess.requests import (
 MAX_WIDTH = 1024
 
 _Alternatives = Annotated[int, Field(ge=-1, lt=2**31)]
+_Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 _MESSAGE = {
     "type": "object",
     "required": ["role"],
@@ -70,6 +71,7 @@ class _GenerationBody(Body, Sampling):
     stream: bool = False
     stream_options: StreamOptions | None = None
     use_beam_search: bool = False
+    beam_widths: Annotated[list[_Width], FAIL_FAST] = Field(default_factory=list, max_length=64)
     # Beyond this, a long beam's length to its power would overflow.
     length_penalty: float = Field(1.0, ge=-32, le=32)
     early_stopping: bool | Literal["never"] = False
@@ -93,6 +95,8 @@ class _GenerationBody(Body, Sampling):
             raise invalid(
                 "best_of", "may not be over n; use_beam_search finds the likeliest answers"
             )
+        if self.beam_widths and "n" not in self.model_fields_set:
+            self.n = self.beam_widths[-1]
         budget = self.thinking_token_budget
         return GenerationRequest(
             source=source,
@@ -125,10 +129,16 @@ class _GenerationBody(Body, Sampling):
         if self.use_beam_search:
             if self.n > MAX_WIDTH:
                 raise invalid("n", f"is over the limit of {MAX_WIDTH} beams")
-            return BeamSearch(self.length_penalty, self.early_stopping)
-        if self.length_penalty != 1 or self.early_stopping:
-            field = "length_penalty" if self.length_penalty != 1 else "early_stopping"
-            raise invalid(field, "is supported only with use_beam_search")
+            if self.beam_widths and self.n > self.beam_widths[-1]:
+                raise invalid("n", "may not be over the last of beam_widths")
+            return BeamSearch(self.length_penalty, self.early_stopping, tuple(self.beam_widths))
+        for field, neutral in (
+            ("length_penalty", 1),
+            ("early_stopping", False),
+            ("beam_widths", []),
+        ):
+            if getattr(self, field) != neutral:
+                raise invalid(field, "is supported only with use_beam_search")
         return None
 
     def _format(self) -> RequestedFormat:

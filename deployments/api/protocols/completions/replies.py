@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import orjson
 
 from deployments.api.errors import OPENAI_ERRORS
@@ -39,6 +40,7 @@ _CHOICE_BYTES, _TOKEN_ID_BYTES = 200, 7
 _DONE = b"data: [DONE]\n\n"
 # More would keep the event loop from other requests for over a millisecond.
 _MOST_TEMPLATES = 64
+_BEAMS_AT_ONCE = 64
 _NO_REPORT = PromptReport(0, "", [])
 
 
@@ -148,21 +150,33 @@ class CompletionReply(Reply):
         self._tokens_by_choice: dict[int, int] = {}
         self._reports: dict[int, PromptReport] = {}
         self._gathered: dict[int, GatheredChoice] = defaultdict(GatheredChoice)
+        # These come whole.
+        self._beams: dict[int, Delta] = {}
         self._num_gathered_tokens = 0
+
+    def name_catalogue_version(self, version: str) -> None:
+        self._envelope["catalogue_version"] = version
 
     def gather(self, updates: list[Update]) -> None:
         for index, delta in updates:
-            self._gathered[index].add(delta := self._take(index, delta))
+            if (delta := self._take(index, delta)).score is None:
+                self._gathered[index].add(delta)
+            else:
+                self._beams[index] = delta
             self._tokens_by_choice[index] = delta.total_tokens
             self._num_gathered_tokens += len(delta.token_ids)
         self.size.check(self._num_gathered_tokens)
 
     def whole(self) -> Iterator[bytes]:
         def choice(index: int) -> dict[str, Any]:
-            made = self._choice(index, self._gathered.pop(index).as_one_delta(), first=True)
+            delta = self._beams.pop(index, None) or self._gathered.pop(index).as_one_delta()
+            made = self._choice(index, delta, first=True)
             return made if self.prompt_at_the_top else made | self._prompt_fields(index)
 
-        choices = LongList([choice(index)] for index in sorted(self._gathered))
+        indices = sorted(self._tokens_by_choice)
+        size = _BEAMS_AT_ONCE if self._beams and not self._options.echo else 1
+        runs = (indices[at : at + size] for at in range(0, len(indices), size))
+        choices = LongList(list(map(choice, run)) for run in runs)
         at_the_top = self._prompt_fields(0) if self.prompt_at_the_top else {}
         return json_pieces(
             self._envelope | {"choices": choices, **at_the_top, "usage": self._total_usage()}
@@ -274,8 +288,11 @@ class CompletionReply(Reply):
         }
         if delta.score is not None:
             choice["score"] = delta.score
+        if delta.item_ids is not None:
+            choice["item_ids"] = delta.item_ids
         if self._options.return_token_ids:
-            choice["token_ids"] = delta.token_ids
+            ids = delta.token_ids
+            choice["token_ids"] = np.frombuffer(ids, np.int32) if isinstance(ids, array) else ids
         return choice
 
     def _chunk(self, index: int, choice: dict[str, Any]) -> dict[str, Any]:

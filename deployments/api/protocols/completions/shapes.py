@@ -32,6 +32,7 @@ class _Choice(BaseModel):
     finish_reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None
     score: float | None = None
+    item_ids: list[int | str] = []
     token_ids: list[int] = []
 
 
@@ -40,6 +41,7 @@ class _Envelope(BaseModel):
     created: int
     model: str
     system_fingerprint: str
+    catalogue_version: str = ""
     usage: Usage
 
 

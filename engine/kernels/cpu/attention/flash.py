@@ -9,7 +9,7 @@ bfloat16 too. Each step of a product then takes two dimensions, or two keys.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
@@ -70,6 +70,8 @@ class _KVHead:
 class _Run:
     """Up to `_RUN_KEYS` adjacent keys of one sequence, from the start of a block on."""
 
+    head: _KVHead
+    # Its own blocks, and the position of its first key.
     blocks: Pointer
     start: Value
     length: Value
@@ -78,6 +80,44 @@ class _Run:
     # The keys that are likely to be read next, and their blocks.
     later_keys: Pointer
     later_blocks: Pointer
+
+
+class _OwnKeys:
+    """A run of one beam's own keys and values, gathered from their cells into pages."""
+
+    def __init__(self, cache: _KVHead) -> None:
+        self._cache, self._page_size = cache, cache.block_size * cache.head_dim
+        self._keys = Pointer.on_stack(_RUN_KEYS * cache.head_dim, cache.keys.dtype)
+        self._values = Pointer.on_stack(_RUN_KEYS * cache.head_dim, cache.values.dtype)
+        self.blocks = Pointer.on_stack(_RUN_KEYS // cache.block_size, torch.int32)
+
+    def prepare(self, length: Value) -> None:
+        for page in loop(0, (length + self._cache.block_size - 1) // self._cache.block_size):
+            self.blocks[page] = page
+            # Keys past the last are multiplied too, and what the stack had may be slow numbers.
+            for span in spans(self._page_size):
+                (self._keys + page * self._page_size)[span] = vector(0.0)
+
+    def gather(self, cells: Pointer, length: Value) -> None:
+        cache, size, dims = self._cache, self._cache.block_size, self._cache.head_dim
+        for key in loop(0, length):
+            page, token = cells[key] // size * cache.block_stride, cells[key] % size
+            source, copy = cache.keys + page + token, self._keys + key // size * self._page_size
+            for dim in loop(0, dims):
+                (copy + key % size).raw()[dim * size] = source.raw()[dim * size]
+            source, copy = cache.values + page + token * dims, self._values + key * dims
+            for span in spans(dims):
+                copy.raw()[span] = source.raw()[span]
+
+    def unless(self, is_shared: Value) -> _KVHead:
+        """These pages, or the cache's for a run that is shared."""
+        cache = self._cache
+        return replace(
+            cache,
+            keys=cache.keys.or_else(is_shared, self._keys),
+            values=cache.values.or_else(is_shared, self._values),
+            block_stride=where(is_shared, cache.block_stride, self._page_size),
+        )
 
 
 class _Queries:
@@ -140,14 +180,14 @@ class _Queries:
         return source.pairs(0, partner, lanes) if self._in_pairs else source.vector(0, lanes)
 
     def _score(self, query: Value, height: int, run: _Run) -> None:
-        head, size = self._head, self._head.block_size
+        head, size = run.head, run.head.block_size
         lanes = min(target().lanes, size)
         vectors = block_vectors(target(), height, _SCORED_KEYS // lanes)
         queries = [self._queries + (query + offset) * head.head_dim for offset in range(height)]
         for first_key in loop(0, run.length, vectors * lanes):
             # Past the last key any vector will do, as its scores are masked.
             last_vector = (run.length - 1) // lanes * lanes
-            keys = [run.start + minimum(first_key + i * lanes, last_vector) for i in range(vectors)]
+            keys = [minimum(first_key + i * lanes, last_vector) for i in range(vectors)]
             starts = [run.blocks[key // size] * head.block_stride + key % size for key in keys]
             sums = [[Variable(vector(0.0, lanes)) for _ in starts] for _ in queries]
             line = min(per_line := CACHE_LINE_BYTES // head.values.dtype.itemsize, size)
@@ -194,7 +234,7 @@ class _Queries:
         self._totals[query * lanes] = totals
 
     def _add_values(self, query: Value, height: int, run: _Run) -> None:
-        head, size = self._head, self._head.block_size
+        head, size = run.head, run.head.block_size
         lanes = math.gcd(target().lanes, head.head_dim)
         vectors = block_vectors(target(), height, head.head_dim // lanes)
         offsets = range(0, vectors * lanes, lanes)
@@ -209,7 +249,7 @@ class _Queries:
             ]
             # It stops at the last key. What an earlier sequence left beyond it may not be finite.
             for first_key in loop(run.freed, run.length, size):
-                page = head.values + run.blocks[(run.start + first_key) // size] * head.block_stride
+                page = head.values + run.blocks[first_key // size] * head.block_stride
                 later = run.later_keys + run.later_blocks[first_key // size] * head.block_stride
                 weights = [self._weights + row * _RUN_KEYS + first_key for row in range(height)]
                 count = minimum(run.length - first_key, size)
@@ -237,6 +277,7 @@ def _attend(
     output: Pointer,
     row_table: Pointer,
     block_table: Pointer,
+    beam_cells: Pointer,
     num_kv_heads: Value,
     window: Value,
     scale: Value,
@@ -255,7 +296,7 @@ def _attend(
         block_size=block_size,
     )
     queries = _Queries(head, query_block_rows(group_size) * group_size, group_size, softcap, scale)
-    leader = Row(row_table, task.first_row, block_table)
+    leader, own = Row(row_table, task.first_row, block_table), _OwnKeys(head)
     num_rows = leader.query_block_rows
 
     def place_of(query: Value) -> Value:
@@ -282,18 +323,24 @@ def _attend(
             limit = where(is_shared, minimum(end, leader.shared_keys), end)
             length = minimum(limit - start, _RUN_KEYS)
             freed = maximum(first_visible(leader) - start, 0) // block_size * block_size
+            blocks = (leader.blocks + start // block_size).or_else(is_shared, own.blocks)
+            # After a row's last whole run, this thread is likely to take the next KV head.
+            goes_on = is_shared & (start + 2 * length <= limit)
+            run = _Run(
+                head=own.unless(is_shared),
+                blocks=blocks,
+                start=start.get(),
+                length=length,
+                freed=freed,
+                later_keys=head.keys + where(goes_on, Variable(0), block_size * head_dim),
+                later_blocks=blocks + where(goes_on, length // block_size, 0),
+            )
+            with when(is_own := start >= leader.shared_keys):
+                own.prepare(length)
             for index in loop(0, num_rows, rows_at_once):
-                blocks = Row(row_table, task.first_row + index, block_table).blocks
-                # After a row's last whole run, this thread is likely to take the next KV head.
-                goes_on = start + 2 * length <= limit
-                run = _Run(
-                    blocks=blocks,
-                    start=start.get(),
-                    length=length,
-                    freed=freed,
-                    later_keys=head.keys + where(goes_on, Variable(0), block_size * head_dim),
-                    later_blocks=blocks + where(goes_on, start + length, start) // block_size,
-                )
+                with when(is_own):
+                    row = Row(row_table, task.first_row + index, block_table)
+                    own.gather(beam_cells + row.list_offset + start, length)
                 queries.attend(index * group_size, (index + rows_at_once) * group_size, run)
             start += length
 

@@ -9,7 +9,7 @@ from engine.kernels.cpu.attention.flash import ATTEND
 from engine.kernels.cpu.attention.rows import ROW_COLUMNS, Row, describe_rows
 from engine.kernels.cpu.compiler.functions import sqrt
 from engine.kernels.cpu.compiler.memory import Pointer
-from engine.kernels.cpu.compiler.values import Value, Variable, loop, spans
+from engine.kernels.cpu.compiler.values import Value, Variable, loop, spans, when
 from engine.kernels.cpu.launcher import Grid, Kernel, Launcher
 from engine.kernels.cpu.layers import sum_of_squares
 from engine.kernels.cpu.threads import CpuTask
@@ -30,6 +30,7 @@ def _rotate_and_store(
     block_stride: Value,
     row_table: Pointer,
     block_table: Pointer,
+    beam_cells: Pointer,
     num_heads: Value,
     num_kv_heads: Value,
     *,
@@ -45,7 +46,11 @@ def _rotate_and_store(
         for head, normed in _normed(sources, num_heads, query_norm, eps, across_heads, head_dim):
             _rotate(normed, queries + (index * num_heads + head) * head_dim, angles, head_dim)
 
-        block, token = row.blocks[row.position // block_size], row.position % block_size
+        cell = Variable(row.blocks[row.position // block_size] * block_size)
+        cell += row.position % block_size
+        with when(row.position >= row.shared_keys):
+            cell.set(beam_cells[row.list_offset + row.position])
+        block, token = cell // block_size, cell % block_size
         sources += num_heads * head_dim
         for head, normed in _normed(sources, num_kv_heads, key_norm, eps, across_heads, head_dim):
             page = block * block_stride + head * block_size * head_dim
@@ -99,6 +104,7 @@ class PagedAttention:
         self._group_size = group_size
         self._output_dtype = output_dtype
         self._block_table, self._block_size = layout.block_table, layout.block_size
+        self._beam_cells = layout.beams.cells
         self._row_table = torch.empty(len(layout.slots), ROW_COLUMNS, dtype=torch.int64)
         self.rewrite(layout)
 
@@ -126,6 +132,7 @@ class PagedAttention:
             cache.keys.stride(0),
             self._row_table,
             self._block_table,
+            self._beam_cells,
             num_heads,
             num_kv_heads,
             head_dim=head_dim,
@@ -150,6 +157,7 @@ class PagedAttention:
             output,
             self._row_table,
             self._block_table,
+            self._beam_cells,
             num_kv_heads,
             spec.window,
             float(spec.scale),

@@ -11,9 +11,16 @@ from engine.kernels.cpu.compiler.memory import Pointer
 from engine.kernels.cpu.compiler.values import Value
 from engine.kernels.interface import BatchLayout
 
-ROW_COLUMNS = 6
-_FIRST_CELL, _POSITION, _ROPE_POSITION, _LAST_VISIBLE, _QUERY_BLOCK_ROWS, _SHARED_KEYS = range(6)
-_ALL_KEYS = 2**30
+(
+    _FIRST_CELL,
+    _POSITION,
+    _ROPE_POSITION,
+    _LAST_VISIBLE,
+    _QUERY_BLOCK_ROWS,
+    _SHARED_KEYS,
+    _LIST_OFFSET,
+    ROW_COLUMNS,
+) = range(8)
 # The query heads that one task takes, over all its rows.
 _QUERIES_PER_TASK = 96
 
@@ -33,24 +40,21 @@ def describe_rows(layout: BatchLayout, group_size: int, table: NDArray[np.int64]
     ):
         if given is not None:
             table[:, column] = given.numpy()
-    table[:, _QUERY_BLOCK_ROWS:] = 1, _ALL_KEYS
+    table[:, _QUERY_BLOCK_ROWS], table[:, _SHARED_KEYS:] = 1, layout.beams.rows.numpy()
 
-    def join(first_row: int, rows: int, shared_keys: int, most_rows: int) -> None:
+    def join(first_row: int, rows: int, most_rows: int) -> None:
         joined = table[first_row : first_row + rows]
-        joined[:, _QUERY_BLOCK_ROWS], joined[:, _SHARED_KEYS] = 0, shared_keys
+        joined[:, _QUERY_BLOCK_ROWS] = 0
         joined[::most_rows, _QUERY_BLOCK_ROWS] = np.arange(rows, 0, -most_rows).clip(max=most_rows)
 
     most_rows = query_block_rows(group_size)
     # A search has at least two blocks, or a few KV heads would make too few tasks for the threads.
-    for first_row, rows, tokens in layout.shared_prefixes:
-        if rows > 1:
-            join(
-                first_row, rows, tokens - tokens % layout.block_size, min(most_rows, -(-rows // 2))
-            )
+    for first_row, rows, _ in layout.shared_prefixes:
+        join(first_row, rows, min(most_rows, -(-rows // 2)))
     lengths = layout.chunk_lengths.tolist()
     first_row = len(table) - sum(lengths)
     for length in lengths:
-        join(first_row, length, _ALL_KEYS, most_rows)
+        join(first_row, length, most_rows)
         first_row += length
 
 
@@ -68,3 +72,5 @@ class Row:
         self.query_block_rows = cells[_QUERY_BLOCK_ROWS]
         # All rows of the query block have so many of their first keys in the same KV blocks.
         self.shared_keys = cells[_SHARED_KEYS]
+        # Its later ones are a beam's own, as `BeamCells` lists them from this offset.
+        self.list_offset = cells[_LIST_OFFSET]

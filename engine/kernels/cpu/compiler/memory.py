@@ -65,6 +65,14 @@ class Pointer:
     def view(self, dtype: torch.dtype) -> Pointer:
         return Pointer(self.address, dtype)
 
+    def or_else(self, condition: Value, other: Pointer) -> Pointer:
+        """This one if the condition holds."""
+        return Pointer(builder().select(condition.code, self.address, other.address), self.dtype)
+
+    def raw(self) -> Pointer:
+        """For copying elements as they are stored."""
+        return self.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[self.dtype.itemsize])
+
     def __getitem__(self, index: Operand | Span) -> Value:
         if isinstance(index, Span):
             return self.load(index, padding=0)

@@ -55,6 +55,8 @@ def attend(
     last_visible: tl.tensor,
     block_table: tl.tensor,
     table_stride: tl.int64,
+    beam_rows: tl.tensor,
+    beam_cells: tl.tensor,
     scale: float,
     KIND: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -63,11 +65,12 @@ def attend(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
+    BLOCK_BITS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    BLOCK_SIZE: tl.constexpr = 2**BLOCK_BITS
     kv_head = tl.program_id(0).to(tl.int64)
     row_in_task = tl.arange(0, QUERIES) // GROUP
     head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
@@ -85,8 +88,14 @@ def attend(
         num_parts = tl.load(task + _NUM_PARTS).to(tl.int32)
         blocks = block_table + tl.load(slots + first_row) * table_stride
         rows = first_row + row_in_task
+        # Each entry of `blocks` stands for 2 ** shift keys.
+        shift = tl.full([], BLOCK_BITS, tl.int32)
         if KIND == _ROW_TASKS:
             live = row_in_task < 1
+            # The task of a beam has only its own keys, which a list of cells gives one by one.
+            is_beam = begin >= tl.load(beam_rows + 2 * first_row)
+            blocks = tl.where(is_beam, beam_cells + tl.load(beam_rows + 2 * first_row + 1), blocks)
+            shift = tl.where(is_beam, 0, shift)
         else:
             live = row_in_task < tl.load(task + _NUM_ROWS)
             newest = tl.load(last_visible + rows, live, other=0).to(tl.int32)
@@ -130,10 +139,11 @@ def attend(
                 if AT_EDGE:
                     keys += tl.where(start < middle, 0, middle_keys)
                     present = keys < end
+                entry = tl.load(blocks + (keys >> shift), present, other=0)
                 # Unsigned, so that the division by the block size is one shift.
-                places = keys.to(tl.uint32)
-                block = tl.load(blocks + places // BLOCK_SIZE, present, other=0).to(tl.int64)
-                stored = block * BLOCK_STRIDE + (places % BLOCK_SIZE).to(tl.int32) * HEAD_DIM
+                cell = ((entry << shift) + (keys & (1 << shift) - 1)).to(tl.uint32)
+                block = (cell // BLOCK_SIZE).to(tl.int64)
+                stored = block * BLOCK_STRIDE + (cell % BLOCK_SIZE).to(tl.int32) * HEAD_DIM
                 wanted = present[:, None] & (dims < HEAD_DIM)
                 k = tl.load(key_head + stored[:, None] + dims, wanted, other=0)
                 v = tl.load(value_head + stored[:, None] + dims, wanted, other=0)
@@ -244,9 +254,9 @@ class TileChoice(NamedTuple):
     many_rows: Tile = Tile(16, 32, 1, 2)
     block_tasks: Tile = Tile(64, 64, 4, 2)
 
-    def planner(self, group_size: int, num_kv_heads: int, block_size: int) -> TaskPlanner:
+    def planner(self, group_size: int, num_kv_heads: int) -> TaskPlanner:
         rows = self.block_tasks.queries_for(group_size) // group_size
-        return TaskPlanner(num_kv_heads=num_kv_heads, rows_per_block=rows, block_size=block_size)
+        return TaskPlanner(num_kv_heads=num_kv_heads, rows_per_block=rows)
 
 
 class PagedAttention:
@@ -262,7 +272,7 @@ class PagedAttention:
         if layout.tasks:
             self._table, self._counts = layout.tasks
         else:
-            table, self._counts = tiles.planner(group_size, num_kv_heads, layout.block_size).plan(
+            table, self._counts = tiles.planner(group_size, num_kv_heads).plan(
                 layout.host_positions, layout.chunk_lengths, layout.shared_prefixes
             )
             self._table = upload(table, device)
@@ -299,6 +309,7 @@ class PagedAttention:
                 layout.positions if layout.last_visible is None else layout.last_visible,
                 layout.block_table,
                 layout.block_table.stride(0),
+                *layout.beams,
                 spec.scale,
                 KIND=kind,
                 SOFTCAP=spec.softcap,
@@ -307,7 +318,7 @@ class PagedAttention:
                 GROUP=self._group_size,
                 HEAD_DIM=head_dim,
                 PADDED_DIM=max(triton.next_power_of_2(head_dim), _MIN_DOT_SIZE),
-                BLOCK_SIZE=layout.block_size,
+                BLOCK_BITS=layout.block_size.bit_length() - 1,
                 BLOCK_STRIDE=cache.keys.stride(0),
                 QUERIES=tile.queries_for(self._group_size),
                 KEYS=tile.keys,

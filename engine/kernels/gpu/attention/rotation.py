@@ -61,6 +61,8 @@ def _rotate_and_store(
     rope_positions: tl.tensor,
     block_table: tl.tensor,
     table_stride: tl.int64,
+    beam_rows: tl.tensor,
+    beam_cells: tl.tensor,
     eps: float,
     BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -82,7 +84,11 @@ def _rotate_and_store(
         angles = rope_table + tl.load(rope_positions + token) * 2 * HALF + pairs
         cos, sin = tl.load(angles, pairs < HALF), tl.load(angles + HALF, pairs < HALF)
     blocks = block_table + tl.load(slots + token) * table_stride
-    block = tl.load(blocks + position // BLOCK_SIZE).to(tl.int64)
+    if position < tl.load(beam_rows + 2 * token):
+        cell = tl.load(blocks + position // BLOCK_SIZE) * BLOCK_SIZE + position % BLOCK_SIZE
+    else:
+        cell = tl.load(beam_cells + tl.load(beam_rows + 2 * token + 1) + position).to(tl.int64)
+    block = cell // BLOCK_SIZE
     row = heads + token * (HEADS + 2 * KV_HEADS) * 2 * HALF
 
     head = tl.arange(0, PADDED_HEADS)[:, None]
@@ -96,7 +102,7 @@ def _rotate_and_store(
     kv_inside = (kv_head < KV_HEADS) & (pairs < HALF)
     kv_cells = kv_head * 2 * HALF + pairs
     keys = row + HEADS * 2 * HALF + kv_cells
-    place = block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * 2 * HALF + pairs
+    place = block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + cell % BLOCK_SIZE) * 2 * HALF + pairs
     KV_NORMED: tl.constexpr = KV_HEADS if ACROSS_HEADS else 1
     _rotate(keys, key_cache + place, kv_inside, kv_cells, cos, sin, key_norm, eps, HALF, KV_NORMED)
 
@@ -130,6 +136,7 @@ def rotate_and_store(
         layout.positions if layout.rope_positions is None else layout.rope_positions,
         layout.block_table,
         layout.block_table.stride(0),
+        *layout.beams,
         eps,
         BLOCK_STRIDE=cache.keys.stride(0),
         HEADS=query_heads,

@@ -58,7 +58,6 @@ class _Readers(NamedTuple):
 class TaskPlanner:
     num_kv_heads: int
     rows_per_block: int
-    block_size: int
 
     @property
     def _tasks_wanted(self) -> int:
@@ -74,9 +73,8 @@ class TaskPlanner:
         decodes = _Readers(rows, np.ones_like(rows), np.zeros_like(rows), positions[rows] + 1)
         spans = []
         for first_row, num_rows, tokens in shared_prefixes:
-            if num_rows > 1 and (shared_keys := tokens - tokens % self.block_size):
-                decodes.first_key[first_row : first_row + num_rows] = shared_keys
-                spans.append((first_row, num_rows))
+            decodes.first_key[first_row : first_row + num_rows] = tokens
+            spans.append((first_row, num_rows))
         row_tasks = self._split(decodes, _SHORTEST_ROW_PART)
         block_tasks = row_tasks[:0]
         if spans or len(chunk_lengths):

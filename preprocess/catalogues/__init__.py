@@ -1,0 +1,1 @@
+"""Catalogues: lists of items to choose from. Nothing here loads transformers or torch."""

@@ -1,0 +1,218 @@
+"""Reads a catalogue's rows from a file, a batch at a time. The file's suffix gives its format."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+import orjson
+
+from preprocess.catalogues.rows import Batch, CatalogueError, as_numbers
+from preprocess.config import CatalogueFile
+
+_ROWS_AT_ONCE = 2**16
+# The names that a table's columns have by default. The first that it has counts.
+_ID_COLUMNS = "id", "item_id"
+_ITEM_COLUMNS = "tokens", "token_ids", "semantic_id", "sid", "code", "codes", "text", "item"
+_SUBSET_COLUMNS = "subsets", "subset", "categories", "category"
+# A list in a cell, as JSON, Python, NumPy or SQL print one.
+_NUMBERS = re.compile(r"[\s\[({]*[0-9][0-9\s,]*[\s\])}]*")
+_SEPARATORS = str.maketrans("[](){},", " " * 7)
+_TEXTS = re.compile(r"""\s*\[\s*(?:("[^"\\]*"|'[^'\\]*')[\s,]*)*\]\s*""")
+_QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
+
+
+class _Columns(NamedTuple):
+    """Which of a table's columns have the parts of an item, its id, and its subsets."""
+
+    item: list[str]
+    id: str | None
+    subsets: str | None
+
+    @classmethod
+    def among(cls, names: Collection[str], file: CatalogueFile) -> "_Columns":
+        """`item` is empty if the table has no column of items."""
+        by_plain_name = {name.strip().lower(): name for name in names}
+
+        def find(given: str | None, usual: Sequence[str] = ()) -> str | None:
+            wanted = [given.strip().lower()] if given else usual
+            found = next((by_plain_name[one] for one in wanted if one in by_plain_name), None)
+            if given and found is None:
+                raise CatalogueError(f"has no column {given!r}, but {list(names)!r:.200}")
+            return found
+
+        item = [find(name) for name in file.item_columns] or [find(None, _ITEM_COLUMNS)]
+        return cls(
+            [name for name in item if name is not None],
+            find(file.id_column, _ID_COLUMNS),
+            find(file.subset_column, _SUBSET_COLUMNS),
+        )
+
+    def batch(
+        self,
+        cells_of: Callable[[str], Sequence[Any]],
+        unit: str,
+        numbers: Sequence[int],
+        has_types: bool = True,
+    ) -> Batch:
+        if not self.item:
+            names = ", ".join(_ITEM_COLUMNS)
+            raise CatalogueError(f"has none of the columns {names}; name one in item_columns")
+        first, *others = (_parsed(cells_of(name), name) for name in self.item)
+        ids = None if self.id is None else cells_of(self.id)
+        subsets = None if self.subsets is None else cells_of(self.subsets)
+        return Batch(
+            _side_by_side([first, *others]) if others else first,
+            ids if has_types or ids is None else as_numbers(ids),
+            subsets if has_types or subsets is None else _with_lists(subsets),
+            unit,
+            numbers,
+        )
+
+
+def read_batches(file: CatalogueFile) -> Iterator[Batch]:
+    path, suffix = Path(file.path), Path(file.path).suffix.lower()
+    try:
+        if suffix in (".parquet", ".pq"):
+            yield from _read_parquet(path, file)
+            return
+        with path.open(encoding="utf-8-sig") as text:
+            if "\0" in text.read(1024):
+                raise CatalogueError("must be UTF-8, but has zero bytes as UTF-16 does")
+            text.seek(0)
+            yield from _READERS.get(suffix, _read_lines)(text, file)
+    except UnicodeDecodeError as error:
+        raise CatalogueError(f"must be UTF-8: {error}") from None
+    except CatalogueError:
+        raise
+    except (OSError, ValueError, csv.Error) as error:
+        raise CatalogueError(f"cannot be read: {error}") from None
+
+
+def batch_of(batch: Batch, file: CatalogueFile) -> Batch:
+    """From JSON's values, which are all items, or all objects with a field for each column."""
+    if not ((values := batch.items) and isinstance(values[0], dict)):
+        return batch
+    if set(map(type, values)) != {dict}:
+        raise batch.refuse_first(values, lambda one: type(one) is dict, "what is not an object")
+    columns = _Columns.among(dict.fromkeys(chain.from_iterable(values)), file)
+    return columns.batch(lambda name: [one.get(name) for one in values], batch.unit, batch.numbers)
+
+
+def _read_json(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
+    if isinstance(values := json.load(text), dict):
+        yield Batch(list(values.values()), as_numbers(list(values)))
+    elif isinstance(values, list):
+        yield batch_of(Batch(values), file)
+
+
+def _read_json_lines(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
+    """One whose first line is not JSON is a plain list."""
+    first = next((line for line in text if line.strip()), "")
+    text.seek(0)
+    if not first.lstrip().startswith(("{", "[", '"')):
+        yield from _read_lines(text, file)
+        return
+    for batch in _read_lines(text, file):
+        values: list[Any] = []
+        try:
+            values.extend(map(orjson.loads, batch.items))
+        except orjson.JSONDecodeError:
+            raise batch.refuse(len(values), "what is not JSON", batch.items[len(values)]) from None
+        yield batch_of(batch._replace(items=values), file)
+
+
+def _read_csv(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
+    """One whose first line names no column of ids or items is a plain list."""
+    delimiter = max(",;\t", key=text.readline().count)
+    text.seek(0)
+    reader = csv.reader(text, delimiter=delimiter)
+    header = next(reader, [])
+    if not any((columns := _Columns.among(header, file))[:2]):
+        text.seek(0)
+        yield from _read_lines(text, file)
+        return
+    for numbers, rows in _in_batches((reader.line_num, row) for row in reader if any(row)):
+        places = Batch((), unit="line", numbers=numbers)
+        if set(map(len, rows)) != {len(header)}:
+            problem = f"a row that does not have {len(header)} cells"
+            raise places.refuse_first(rows, lambda row: len(row) == len(header), problem)
+        cells = dict(zip(header, zip(*rows, strict=True), strict=True))
+        yield columns.batch(cells.__getitem__, "line", numbers, has_types=False)
+
+
+def _read_lines(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
+    for numbers, lines in _in_batches(filter(_has_text, enumerate(map(str.rstrip, text), 1))):
+        yield Batch(lines, unit="line", numbers=numbers)
+
+
+def _read_parquet(path: Path, file: CatalogueFile) -> Iterator[Batch]:
+    """Spark and others write a folder of parts, with notes whose names start with _ or a dot."""
+    from pyarrow import parquet  # Only this format needs it.
+
+    for part in sorted(path.glob("[!_.]*")) if path.is_dir() else [path]:
+        table, count = parquet.ParquetFile(part), 0
+        columns = _Columns.among(table.schema_arrow.names, file)
+        wanted = [name for name in (*columns.item, columns.id, columns.subsets) if name]
+        for some in table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False):
+            cells = {name: some[name].to_pylist() for name in wanted}
+            unit = "row" if part == path else f"{part.name}, row"
+            numbers = range(count + 1, (count := count + len(some)) + 1)
+            yield columns.batch(cells.__getitem__, unit, numbers)
+
+
+_READERS = {
+    ".json": _read_json,
+    **dict.fromkeys((".jsonl", ".ndjson"), _read_json_lines),
+    **dict.fromkeys((".csv", ".tsv"), _read_csv),
+}
+
+
+def _has_text(numbered: tuple[int, str]) -> str:
+    return numbered[1]
+
+
+def _in_batches(pairs: Iterable[tuple[int, Any]]) -> Iterator[tuple[Sequence[int], Sequence[Any]]]:
+    while some := list(islice(pairs, _ROWS_AT_ONCE)):
+        numbers, values = zip(*some, strict=True)
+        yield numbers, values
+
+
+def _parsed(cells: Sequence[Any], column: str) -> Sequence[Any]:
+    """A text that spells a list becomes that, unless its column says that it is text."""
+    if column.strip().lower() == "text" or set(map(type, cells)) == {list}:
+        return cells
+    with suppress(TypeError):
+        if all(map(_NUMBERS.fullmatch, cells)):
+            lines = "|".join(cells).translate(_SEPARATORS).split("|")
+            return [list(map(int, line.split())) for line in lines]
+    return list(map(_parsed_cell, cells))
+
+
+def _parsed_cell(cell: Any) -> Any:
+    if type(cell) is not str:
+        return [cell] if type(cell) is int else cell
+    if _NUMBERS.fullmatch(cell):
+        return list(map(int, cell.translate(_SEPARATORS).split()))
+    return _as_list(cell)
+
+
+def _as_list(cell: str) -> list[str] | str:
+    return list(map("".join, _QUOTED.findall(cell))) if _TEXTS.fullmatch(cell) else cell
+
+
+def _with_lists(cells: Sequence[str]) -> list[list[str] | str]:
+    parsed = {cell: _as_list(cell.strip()) for cell in set(cells)}
+    return list(map(parsed.__getitem__, cells))
+
+
+def _side_by_side(columns: list[Sequence[Any]]) -> list[list[Any]]:
+    """An empty cell adds nothing, so items may differ in length."""
+    return [
+        [part for cell in row if cell for part in (cell if type(cell) is list else (cell,))]
+        for row in zip(*columns, strict=True)
+    ]
