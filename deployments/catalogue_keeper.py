@@ -17,6 +17,7 @@ import ray
 from deployments.garbage import collection_paused
 from deployments.log import log
 from deployments.metrics.ledger import ABANDONED_S, Abandonment, find_on_head
+from engine.container import return_freed_memory
 from preprocess.card import NamedCatalogue
 from preprocess.catalogues.catalogue import Catalogue
 from preprocess.catalogues.changes import CatalogueChange, changed, load
@@ -26,6 +27,8 @@ from preprocess.catalogues.rows import CatalogueError, Speller
 _FOLLOW_S = 5.0
 # A change waits so long at most for a follower, which may have died.
 SWITCH_S = 30.0
+# After a keeper's death, its other followers get so long to find the new one.
+_RETURN_S = 2.0
 _NICENESS = 10
 
 
@@ -52,12 +55,17 @@ class _Kept:
         self.turn, self.has_changed = asyncio.Lock(), asyncio.Event()
         # For each ingress replica: when it last asked, and the number that it has.
         self.followers: dict[int, tuple[float, int]] = {}
+        self.needed_at = self.changeable_at = time.monotonic()
+
+    def hear(self, follower: int, number: int) -> None:
         self.needed_at = time.monotonic()
+        self.followers[follower] = self.needed_at, number
 
     async def publish(self, number: int, make: Callable[[], Catalogue]) -> None:
         def store() -> Edition:
             with collection_paused():
                 catalogue = make()
+            return_freed_memory()
             ids = "without" if catalogue.ids is None else "with"
             log.info(
                 "The catalogue %r has the version %s: %d items %s ids, in %d subsets.",
@@ -82,17 +90,24 @@ class CatalogueKeeper:
         self._abandonment.put_off()
 
     async def open(
-        self, source: NamedCatalogue, speller: Speller, number: int, own: Catalogue | None
+        self,
+        source: NamedCatalogue,
+        speller: Speller,
+        follower: int,
+        number: int,
+        own: Catalogue | None,
     ) -> Edition | str:
         """`own` is what the caller has from an earlier keeper, after so many changes."""
         kept = self._kept.setdefault(source.key, _Kept(source, speller))
         async with kept.turn:
-            kept.needed_at = time.monotonic()
+            if own and kept.edition is None:
+                kept.changeable_at = time.monotonic() + _RETURN_S
             try:
                 if kept.edition is None or kept.edition.number < number:
                     await kept.publish(number, lambda: own or load(source.file, speller))
             except CatalogueError as error:
                 return str(error)
+            kept.hear(follower, number)
         assert kept.edition is not None
         return kept.edition
 
@@ -100,7 +115,7 @@ class CatalogueKeeper:
         """Waits a while for a later edition than the follower has, and gives the present one."""
         self._abandonment.put_off()
         kept, now = self._kept[key], time.monotonic()
-        kept.needed_at, kept.followers[follower] = now, (now, number)
+        kept.hear(follower, number)
         # A redeploy has left these behind.
         self._kept = {
             key: one for key, one in self._kept.items() if now - one.needed_at < ABANDONED_S
@@ -113,6 +128,7 @@ class CatalogueKeeper:
     async def change(self, key: str, change: CatalogueChange) -> Edition | str:
         """Returns once every ingress replica gives the new version to its requests."""
         kept = self._kept[key]
+        await asyncio.sleep(kept.changeable_at - time.monotonic())
         async with kept.turn:
             assert kept.edition is not None
             number, present = kept.edition.number + 1, await kept.edition.stored

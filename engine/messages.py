@@ -87,6 +87,7 @@ class Constraint:
 
     # In llguidance's own format.
     grammar: str | None = None
+    # A catalogue excludes all the other rules.
     items: AllowedItems | None = None
     # The stop token that may follow a whole text of the grammar.
     ending: int = 0
@@ -261,9 +262,7 @@ class Generate:
     @property
     def is_masked(self) -> bool:
         """Whether the host must say which tokens may come. A search walks a catalogue itself."""
-        if (constraint := self.sampling.constraint) is None:
-            return False
-        return not (self.search and constraint.items) or constraint.thinking_budget is not None
+        return self.sampling.constraint is not None and not (self.search and self.items)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -79,7 +79,7 @@ class FollowedCatalogue:
 
     async def _connect(self) -> None:
         keeper = await asyncio.to_thread(find_keeper, self._app_name)
-        own = self._edition.number, self._catalogue
+        own = self._address, self._edition.number, self._catalogue
         if isinstance(outcome := await keeper.open.remote(self.source, self._speller, *own), str):
             name, path = self.source.name, self.source.file.path
             raise StartupError(f"catalogues: {name!r}, in {path}: {outcome}")

@@ -26,9 +26,10 @@ class ServedModel:
         self.dispatcher = dispatcher
         self.adapters = Adapters(setup.config, setup.card)
         self.images = ImageLoader(setup.config, setup.family) if setup.family else None
-        speller = setup.encoder.speller(setup.card.eos_token_ids)
         self.catalogues = {
-            name: FollowedCatalogue(source, speller, dispatcher)
+            name: FollowedCatalogue(
+                source, setup.encoder.speller(self.card.eos_token_ids), dispatcher
+            )
             for name, source in setup.card.catalogues.items()
         }
         self.version = setup.version

@@ -35,6 +35,7 @@ from engine.constraints.lanes import ENGINE_STACK_BYTES, stacks_of
 from engine.messages import (
     Abort,
     Batches,
+    Constraint,
     Embed,
     Generate,
     Survivors,
@@ -188,11 +189,10 @@ class EngineActor(Endpoint[tuple[float, _Batch]]):
         return await super().stats() | self._engine.snapshot.stats() | batches
 
     async def _with_trie(self, request: Generate) -> Generate:
-        constraint, items = request.sampling.constraint, request.items
-        if not (constraint and items and isinstance(edition := items.trie, Edition)):
+        if not ((items := request.items) and isinstance(edition := items.trie, Edition)):
             return request
         await self.hold_catalogue(edition)
-        constraint = replace(constraint, items=replace(items, trie=self._tries[edition.version][0]))
+        constraint = Constraint(items=replace(items, trie=self._tries[edition.version][0]))
         return replace(request, sampling=replace(request.sampling, constraint=constraint))
 
     def _count_busy(self, seconds: float, of_prompts_s: float) -> None:

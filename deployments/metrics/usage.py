@@ -37,7 +37,7 @@ class Spending(NamedTuple):
 
 class OwnUsage(NamedTuple):
     spent: dict[MeterName, Spending]
-    # Of each key that has a limit on them.
+    # Of each key that has a name.
     open_requests: dict[str, int]
 
 

@@ -80,7 +80,7 @@ class Queue:
 
     def heads(self) -> Iterator[Sequence]:
         """Of each owner, the first sequence that needs nothing but its turn."""
-        # A long line of searches that all wait for beam slots is not walked in every step.
+        # A long line of searches that all wait for room for beams is not walked in every step.
         any_is_ready = self._length > len(self._with_needs)
         return filter(None, map(_first_ready, self.by_owner() if any_is_ready else ()))
 

@@ -203,8 +203,8 @@ class Search:
 
 
 def _only_tokens(request: Generate) -> dict[int, int]:
-    """By level, the token of each at which its catalogue has no other. A mask needs a step."""
-    if request.is_masked or not (items := request.items):
+    """By level, the token of each at which its catalogue has no other."""
+    if not (items := request.items):
         return {}
     counts = np.diff(items.trie.level_starts[: request.sampling.max_tokens + 1])
     return {level: int(items.tokens_of(level)[0]) for level in np.flatnonzero(counts == 1).tolist()}

@@ -100,7 +100,7 @@ ITEMS = ["in", "in the", "in the end", "inside", "out", "out of", "the", "日本
 
 def exhaustive(reference, text, items, eos=None):
     """Every item's own tokens with their mean log-probability, best first."""
-    prompt, ranking = reference.tokenizer.encode(text), []
+    prompt, ranking = reference.tokenizer.encode(text) if isinstance(text, str) else text, []
     for item in items:
         tokens = reference.tokenizer.encode(item) if isinstance(item, str) else list(item)
         tokens += [] if eos is None else [eos]

@@ -41,11 +41,11 @@ def changed(
     if change.replaces:
         return Catalogue.compile([speller.rows(batch)], speller.eos, file.add_eos)
     removed, added, ids = catalogue.find(remove, speller), [], catalogue.ids
-    if not (len(removed) or batch.items):
+    if not (len(removed) or len(batch.items)):
         return catalogue
-    if batch.items and (ids is None or batch.ids is None):
+    if len(batch.items) and (ids is None or batch.ids is None):
         added = [speller.rows(batch)]
-    elif batch.items and ids is not None and batch.ids is not None:
+    elif ids is not None and batch.ids is not None:
         are_numbers = ids.dtype.kind != "S"
         rows = speller.rows(batch._replace(ids=as_numbers(batch.ids)) if are_numbers else batch)
         assert rows.ids is not None

@@ -4,14 +4,15 @@ import csv
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+import numpy as np
 import orjson
 
-from preprocess.catalogues.rows import Batch, CatalogueError, as_numbers
+from preprocess.catalogues.rows import Batch, CatalogueError, Items, as_numbers
 from preprocess.config import CatalogueFile
 
 _ROWS_AT_ONCE = 2**16
@@ -21,6 +22,7 @@ _ITEM_COLUMNS = "tokens", "token_ids", "semantic_id", "sid", "code", "codes", "t
 _SUBSET_COLUMNS = "subsets", "subset", "categories", "category"
 # A list in a cell, as JSON, Python, NumPy or SQL print one.
 _NUMBERS = re.compile(r"[\s\[({]*[0-9][0-9\s,]*[\s\])}]*")
+_NUMBER_SIGNS = re.compile(r"[0-9 ,\[\](){}]*")
 _SEPARATORS = str.maketrans("[](){},", " " * 7)
 _TEXTS = re.compile(r"""\s*\[\s*(?:("[^"\\]*"|'[^'\\]*')[\s,]*)*\]\s*""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
@@ -51,6 +53,10 @@ class _Columns(NamedTuple):
             find(file.id_column, _ID_COLUMNS),
             find(file.subset_column, _SUBSET_COLUMNS),
         )
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (*self.item, self.id, self.subsets) if name is not None]
 
     def batch(
         self,
@@ -95,7 +101,7 @@ def read_batches(file: CatalogueFile) -> Iterator[Batch]:
 
 def batch_of(batch: Batch, file: CatalogueFile) -> Batch:
     """From JSON's values, which are all items, or all objects with a field for each column."""
-    if not ((values := batch.items) and isinstance(values[0], dict)):
+    if not (len(values := batch.items) and isinstance(values[0], dict)):
         return batch
     if set(map(type, values)) != {dict}:
         raise batch.refuse_first(values, lambda one: type(one) is dict, "what is not an object")
@@ -141,28 +147,28 @@ def _read_csv(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
         if set(map(len, rows)) != {len(header)}:
             problem = f"a row that does not have {len(header)} cells"
             raise places.refuse_first(rows, lambda row: len(row) == len(header), problem)
-        cells = dict(zip(header, zip(*rows, strict=True), strict=True))
+        cells = {name: list(map(itemgetter(header.index(name)), rows)) for name in columns.names}
         yield columns.batch(cells.__getitem__, "line", numbers, has_types=False)
 
 
 def _read_lines(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
-    for numbers, lines in _in_batches(filter(_has_text, enumerate(map(str.rstrip, text), 1))):
+    for numbers, lines in _in_batches(filter(itemgetter(1), enumerate(map(str.rstrip, text), 1))):
         yield Batch(lines, unit="line", numbers=numbers)
 
 
 def _read_parquet(path: Path, file: CatalogueFile) -> Iterator[Batch]:
     """Spark and others write a folder of parts, with notes whose names start with _ or a dot."""
-    from pyarrow import parquet  # Only this format needs it.
+    from pyarrow import default_memory_pool, parquet  # Only this format needs it.
 
     for part in sorted(path.glob("[!_.]*")) if path.is_dir() else [path]:
-        table, count = parquet.ParquetFile(part), 0
+        table, count = parquet.ParquetFile(part, pre_buffer=False), 0
         columns = _Columns.among(table.schema_arrow.names, file)
-        wanted = [name for name in (*columns.item, columns.id, columns.subsets) if name]
-        for some in table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False):
-            cells = {name: some[name].to_pylist() for name in wanted}
+        for some in table.iter_batches(_ROWS_AT_ONCE, columns=columns.names, use_threads=False):
+            cells = {name: _values_of(some[name], name in columns.item) for name in columns.names}
             unit = "row" if part == path else f"{part.name}, row"
             numbers = range(count + 1, (count := count + len(some)) + 1)
             yield columns.batch(cells.__getitem__, unit, numbers)
+    default_memory_pool().release_unused()
 
 
 _READERS = {
@@ -172,24 +178,36 @@ _READERS = {
 }
 
 
-def _has_text(numbered: tuple[int, str]) -> str:
-    return numbered[1]
+def _values_of(column: Any, may_be_codes: bool) -> Any:
+    """Codes of one length become a matrix, which spares making a list for each."""
+    if may_be_codes and hasattr(column, "value_lengths") and not column.null_count:
+        tokens, lengths = column.flatten().to_numpy(False), column.value_lengths().to_numpy()
+        if tokens.dtype.kind in "iu" and lengths.min() == lengths.max():
+            return tokens.reshape(len(column), lengths[0])
+    return column.to_pylist()
 
 
 def _in_batches(pairs: Iterable[tuple[int, Any]]) -> Iterator[tuple[Sequence[int], Sequence[Any]]]:
     while some := list(islice(pairs, _ROWS_AT_ONCE)):
-        numbers, values = zip(*some, strict=True)
-        yield numbers, values
+        yield list(map(itemgetter(0), some)), list(map(itemgetter(1), some))
 
 
-def _parsed(cells: Sequence[Any], column: str) -> Sequence[Any]:
+def _parsed(cells: Items, column: str) -> Items:
     """A text that spells a list becomes that, unless its column says that it is text."""
-    if column.strip().lower() == "text" or set(map(type, cells)) == {list}:
+    if isinstance(cells, np.ndarray) or column.strip().lower() == "text":
         return cells
-    with suppress(TypeError):
-        if all(map(_NUMBERS.fullmatch, cells)):
-            lines = "|".join(cells).translate(_SEPARATORS).split("|")
-            return [list(map(int, line.split())) for line in lines]
+    if (kinds := set(map(type, cells))) == {list}:
+        return cells
+    if kinds == {int}:
+        return [[cell] for cell in cells]
+    # Most catalogues have only codes of one length, which NumPy reads much faster.
+    if kinds == {str} and _NUMBER_SIGNS.fullmatch("".join(cells)):
+        numbers = np.fromstring(" -1 ".join([*cells, ""]).translate(_SEPARATORS), np.int64, sep=" ")
+        table = (
+            numbers.reshape(len(cells), -1) if len(numbers) % len(cells) == 0 else numbers[:, None]
+        )
+        if table.shape[1] > 1 and (table[:, -1] == -1).all():
+            return table[:, :-1]
     return list(map(_parsed_cell, cells))
 
 
@@ -210,9 +228,12 @@ def _with_lists(cells: Sequence[str]) -> list[list[str] | str]:
     return list(map(parsed.__getitem__, cells))
 
 
-def _side_by_side(columns: list[Sequence[Any]]) -> list[list[Any]]:
+def _side_by_side(columns: list[Items]) -> Items:
     """An empty cell adds nothing, so items may differ in length."""
+    if all(isinstance(column, np.ndarray) for column in columns):
+        return np.hstack(columns)
+    cells = (one.tolist() if isinstance(one, np.ndarray) else one for one in columns)
     return [
         [part for cell in row if cell for part in (cell if type(cell) is list else (cell,))]
-        for row in zip(*columns, strict=True)
+        for row in zip(*cells, strict=True)
     ]

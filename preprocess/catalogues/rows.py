@@ -19,6 +19,8 @@ from engine.messages import TokenIds
 
 # Numbers, or else UTF-8 texts that are padded to one width.
 Ids = NDArray[Any]
+# Each is a text, or a list of token ids and texts. Codes of one length may be a matrix.
+Items = Sequence[Any] | NDArray[Any]
 
 _MAX_ITEM_TOKENS, _MAX_ID_BYTES = 2**15 - 2, 128
 _TEXTS_AT_ONCE = 1024
@@ -32,8 +34,7 @@ class CatalogueError(ValueError):
 class Batch(NamedTuple):
     """Some rows as they were read."""
 
-    # Each is a text, or a list of token ids and texts.
-    items: Sequence[Any]
+    items: Items
     ids: Sequence[Any] | None = None
     # Each is a name, a list of names, or nothing.
     subsets: Sequence[Any] | None = None
@@ -101,23 +102,30 @@ class Speller(NamedTuple):
     eos: Sequence[int]
 
     def rows(self, batch: Batch) -> Rows:
-        items, kinds = batch.items, set(map(type, batch.items))
-        has_parts = kinds <= {list} and set(map(type, chain.from_iterable(items))) - {int}
-        if (has_parts or kinds - {list}) and not all(map(_is_item, items)):
-            raise batch.refuse_first(items, _is_item, "an item that is neither text nor token ids")
-        codes = self.codes(items) if has_parts or str in kinds else items
-        lengths = np.fromiter(map(len, codes), np.int64, len(codes))
-        tokens = np.full(lengths.sum(), -1, np.int32)
-        with suppress(OverflowError):
-            tokens = np.fromiter(chain.from_iterable(codes), np.int32, len(tokens))
+        items = batch.items
+        codes: Items
+        if isinstance(items, np.ndarray):
+            kinds, codes = set[type](), items
+            tokens, lengths = items.ravel(), np.full(len(items), items.shape[1])
+        else:
+            kinds = set(map(type, items))
+            are_codes = kinds <= {list} and set(map(type, chain.from_iterable(items))) <= {int}
+            if not (are_codes or all(map(_is_item, items))):
+                raise batch.refuse_first(
+                    items, _is_item, "an item that is neither text nor token ids"
+                )
+            codes = items if are_codes else self.codes(items)
+            tokens = np.array(list(chain.from_iterable(codes)))
+            lengths = np.fromiter(map(len, codes), np.int64, len(codes))
         is_usual = (tokens >= 0) & (tokens < self.vocab_size) & ~np.isin(tokens, self.eos)
         if not (is_usual.all() and ((lengths > 0) & (lengths <= _MAX_ITEM_TOKENS)).all()):
-            for row, code in enumerate(codes):
+            for row, code in enumerate(codes.tolist() if isinstance(codes, np.ndarray) else codes):
                 if not self._can_write(code):
-                    raise batch.refuse(row, "an item that the model cannot write", items[row])
+                    shown = code if codes is items else items[row]
+                    raise batch.refuse(row, "an item that the model cannot write", shown)
         loses_space = kinds == {str} and all(item[0] == " " for item in items)
         return Rows(
-            tokens,
+            tokens.astype(np.int32),
             lengths.astype(np.int16),
             None if batch.ids is None else _ids_of(batch, batch.ids),
             *_memberships(batch, batch.subsets or ()),

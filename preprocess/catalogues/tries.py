@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from engine.messages import TokenIds, Trie
 
 Numbers = NDArray[np.int32]
-NO_NODE = -1
+_NO_NODE = -1
+_SORTED_AT_ONCE = 2**18
 
 
 class StartsAnother(Exception):
@@ -28,7 +29,8 @@ class Codes(NamedTuple):
 
     def column(self, starts: Numbers, rows: NDArray[Any], level: int) -> TokenIds:
         """The token of each of these codes at a level, or END for one that has just ended."""
-        tokens = self.tokens.take(starts[rows] + level, mode="clip")
+        places = starts[rows] + level
+        tokens = self.tokens[places.clip(max=len(self.tokens) - 1, out=places)]
         tokens[self.lengths[rows] == level] = Trie.END
         return tokens
 
@@ -52,13 +54,18 @@ def sort_codes(codes: Codes, with_endings: bool) -> tuple[Trie, Numbers]:
     for level in count():
         if not len(places):
             break
-        rows = order[places]
-        tokens = codes.column(starts, rows, level)
-        by_token = np.lexsort((tokens, nodes))
-        order[places], tokens = (rows := rows[by_token]), tokens[by_token]
-        del by_token
+        tokens, goes_on = np.empty_like(places), np.empty(len(places), bool)
+        # Some whole nodes at a time, which takes less memory.
+        sampled = nodes[::_SORTED_AT_ONCE]
+        cuts = np.union1d(
+            nodes.searchsorted(sampled), nodes.searchsorted(sampled, "right")
+        ).tolist()
+        for part in map(slice, cuts, [*cuts[1:], len(nodes)]):
+            rows = order[places[part]]
+            rows = rows[_sorting(nodes[part], codes.column(starts, rows, level))]
+            order[places[part]], tokens[part] = rows, codes.column(starts, rows, level)
+            goes_on[part] = codes.lengths[rows] + with_endings > level + 1
         is_first = np.append(True, (tokens[1:] != tokens[:-1]) | (nodes[1:] != nodes[:-1]))
-        goes_on = codes.lengths[rows] + with_endings > level + 1
         if ((goes_on[1:] != goes_on[:-1]) & ~is_first[1:]).any():
             raise StartsAnother
         spans = np.column_stack([places[is_first], places[np.roll(is_first, -1)] + 1])
@@ -81,6 +88,17 @@ def sort_codes(codes: Codes, with_endings: bool) -> tuple[Trie, Numbers]:
         fanouts=[int(one.num_children.max()) for one in levels[1:]],
     )
     return trie, order
+
+
+def _sorting(nodes: Numbers, tokens: TokenIds) -> NDArray[Any]:
+    """By node and then by token, and stable. One node may be a whole catalogue."""
+    if not len(nodes) or nodes[0] != nodes[-1]:
+        return np.lexsort((tokens, nodes))
+    keys = np.left_shift(tokens, 32, dtype=np.int64)
+    del tokens
+    keys |= np.arange(len(keys), dtype=np.int32)
+    keys.sort()
+    return keys.astype(np.int32)
 
 
 def levels_of(trie: Trie) -> Iterator[slice]:
@@ -117,9 +135,9 @@ def codes_of(trie: Trie) -> Codes:
 def spans_of(trie: Trie, codes: Codes, with_endings: bool) -> Numbers:
     """The items that have each code. The span is empty if none does."""
     lengths, starts = codes.lengths + with_endings, codes.starts()
-    nodes = np.where((codes.lengths > 0) & (lengths <= len(trie.fanouts)), 0, NO_NODE)
+    nodes = np.where((codes.lengths > 0) & (lengths <= len(trie.fanouts)), 0, _NO_NODE)
     for level, fanout in enumerate(trie.fanouts):
-        if not len(rows := np.flatnonzero((nodes != NO_NODE) & (lengths > level))):
+        if not len(rows := np.flatnonzero((nodes != _NO_NODE) & (lengths > level))):
             break
         wanted, end = codes.column(starts, rows, level), trie.first_child[nodes[rows] + 1]
         # A binary search among each node's children, for the last whose token is not too high.
@@ -129,8 +147,8 @@ def spans_of(trie: Trie, codes: Codes, with_endings: bool) -> Numbers:
             is_low = (further < end) & (trie.tokens.take(further, mode="clip") <= wanted)
             found = np.where(is_low, further, found)
         is_there = (found < end) & (trie.tokens.take(found, mode="clip") == wanted)
-        nodes[rows] = np.where(is_there, found, NO_NODE)
-    is_leaf = (nodes != NO_NODE) & (trie.first_child[nodes] == trie.first_child[nodes + 1])
+        nodes[rows] = np.where(is_there, found, _NO_NODE)
+    is_leaf = (nodes != _NO_NODE) & (trie.first_child[nodes] == trie.first_child[nodes + 1])
     return trie.spans[nodes] * is_leaf[:, None]
 
 

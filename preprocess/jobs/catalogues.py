@@ -44,8 +44,9 @@ def with_catalogue(
             allowed = allowed_in(max_tokens)
         except CatalogueError as error:
             raise invalid(wanted.field, f"the catalogue {error}") from None
-        constraint = replace(prompt.sampling.constraint or Constraint(), items=allowed)
-        sampling = replace(prompt.sampling, max_tokens=max_tokens, constraint=constraint)
+        sampling = replace(
+            prompt.sampling, max_tokens=max_tokens, constraint=Constraint(items=allowed)
+        )
         # An item is a text of its own, so nothing is ahead of it unless its space needs that.
         tail = catalogue.trie.tokens[1:2].tolist() if catalogue.loses_space else []
         prompts.append(_by_level(replace(prompt, sampling=sampling, tail=tail), catalogue.trie))

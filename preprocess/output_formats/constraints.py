@@ -74,7 +74,7 @@ class ConstraintBuilder:
         )
 
     def of(self, request: GenerationRequest, markup: Markup, prompt: TokenIds) -> Constraint | None:
-        """A catalogue's items are added to it later."""
+        """A request with a catalogue gets its constraint from `with_catalogue`."""
         field, wanted = request.output_format
         items = wanted is not None and wanted.is_catalogue
         try:
@@ -91,7 +91,7 @@ class ConstraintBuilder:
             if getattr(request.sampling, name):
                 raise invalid(name, "excludes structured output and enforced tool calls")
         if items:
-            return Constraint(thinking_budget=budget)
+            return None
         ending = self._ending(request, prompt)
         return Constraint(
             grammar=grammar, ending=ending, bad_words=bad_words, thinking_budget=budget

@@ -20,7 +20,12 @@ NAMES = ["team/big/model", "short"]
 def routes_of(kv_blocks=1000, **settings):
     config = Config(model="m", served_model_name=NAMES, **settings)
     card = SimpleNamespace(
-        name=NAMES[0], model_id="m", max_model_len=4096, adapter_shapes={}, adapters={}
+        name=NAMES[0],
+        model_id="m",
+        max_model_len=4096,
+        adapter_shapes={},
+        adapters={},
+        catalogues={},
     )
     capacity = EngineCapacity(16 * kv_blocks, 1024, kv_blocks) if kv_blocks else None
     setup = ModelSetup(config=config, card=card, encoder=None)

@@ -281,7 +281,9 @@ class Ingress:
         self.reporter.state_source = lambda: IngressState("", 1, 0, {}, [])
         self.models = []
         for config in versions({}, {"traffic_share": share}):
-            card = SimpleNamespace(name="chat", model_id="m", adapter_shapes={}, adapters={})
+            card = SimpleNamespace(
+                name="chat", model_id="m", adapter_shapes={}, adapters={}, catalogues={}
+            )
             setup = ModelSetup(config=config, card=card, encoder=None)
             self.models.append(ServedModel(setup, SimpleNamespace(config=config)))
             self.models[-1].versions = self.models

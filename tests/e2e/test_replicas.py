@@ -1,9 +1,11 @@
 """Several replicas of each deployment, coming and going under load."""
 
 import contextlib
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import repeat
 
 import pytest
@@ -18,6 +20,7 @@ from tests.e2e.recovering import busiest, in_mid_stream, undisturbed_answers
 PROMPTS = random_prompts([3, 9, 20, 40, 5, 17], vocabulary=SERVABLE_VOCABULARY)
 ENDLESS = 16000
 DRAIN_S = 8
+ITEMS = {f"item-{a}-{b}": [a, b] for a in (5, 6) for b in (7, 8, 9)}
 
 
 TEAMS = {
@@ -32,10 +35,12 @@ TEAMS = {
 def shared_server(small_model):
     with Server() as server:
         server.run_in_every_process(paced)
+        (items := server.home / "items.json").write_text(json.dumps(ITEMS))
         server.serve_run(
             model=small_model.name,
             dtype="float32",
             keys_file=str(write_keys(server.home / "keys", **TEAMS)),
+            catalogues={"items": {"path": str(items), "updatable": True}},
             ingress_replicas=2,
             engine_replicas=2,
             engine_cpus=0.25,
@@ -180,6 +185,30 @@ def test_a_limit_and_a_revocation_hold_on_every_ingress_replica(server):
     _, headers, body = server.send("/v1/completions", {"n": 0}, {"x-request-id": "mine"})
     assert (headers["x-request-id"], b'"request_id":"mine"' in body) == ("mine", True)
     assert "-secret" not in f"{server.log} {server.samples()}"
+
+
+def test_a_change_to_a_catalogue_holds_everywhere_at_once_and_outlives_its_keeper(server):
+    def search(_):
+        body = {"prompt": [5], "n": 6, "use_beam_search": True}
+        status, _, reply = server.send("/v1/completions", body | {"structured_outputs": wanted})
+        assert status == 200, reply
+        reply = json.loads(reply)
+        return reply["catalogue_version"], {one["item_ids"][0] for one in reply["choices"]}
+
+    def update(**change):
+        status, _, reply = server.send("/v1/update_catalogue", {"name": "items"} | change)
+        assert status in (200, 503), reply
+        return status == 200 and json.loads(reply)["data"][0]["version"]
+
+    wanted, left = {"catalogue": "items"}, set(ITEMS)
+    with ThreadPoolExecutor(8) as users:
+        for number in range(3):
+            version = wait_until(partial(update, remove=[left.pop()]))
+            if number == 1:
+                [keeper] = server.descendants("ray::CatalogueKeeper")
+                keeper.kill()
+            assert list(users.map(search, range(16))) == [(version, left)] * 16
+    assert update(reload=True)
 
 
 def test_a_client_that_stops_reading_is_cut_off_while_others_go_on(server, small_model):

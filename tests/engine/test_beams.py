@@ -90,6 +90,13 @@ def test_a_search_wider_than_one_call_and_a_sliding_window(tmp_path, monkeypatch
         assert_same_beams(scored(beams), wanted)
 
 
+def test_beams_whose_own_tokens_are_too_many_for_a_graph_or_for_one_run(tiny_llama, monkeypatch):
+    monkeypatch.setattr("engine.execution.row_inputs._MOST_CELLS_IN_A_GRAPH", 64)
+    job = {"prompt": PROMPT, "width": 3, "max_tokens": 140}
+    [beams] = search(start(tiny_llama.name), [job])
+    assert_same_beams(scored(beams), tiny_llama.beams(**job))
+
+
 def test_min_tokens_bias_and_repetition_equal_transformers(engine_of, tiny_llama):
     job = {"prompt": PROMPT, "width": 6, "max_tokens": 12, "eos": tuple(range(40))}
     ours = {"min_tokens": 5, "repetition_penalty": 1.4, "logit_bias": {PROMPT[0]: 6.0, 7: 2.0}}

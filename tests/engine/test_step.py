@@ -44,11 +44,11 @@ class Pickling:
 
     def _assert_plain(self, value, name):
         if dataclasses.is_dataclass(value):
-            assert type(value).__module__.startswith("engine.step.")
+            assert type(value).__module__.startswith(("engine.step.", "engine.messages"))
             for field in dataclasses.fields(value):
                 inner = f"{type(value).__name__}.{field.name}"
                 self._assert_plain(getattr(value, field.name), inner)
-        elif isinstance(value, list | dict):
+        elif isinstance(value, list | tuple | dict):
             for item in value.values() if isinstance(value, dict) else value:
                 self._assert_plain(item, name)
         elif isinstance(value, np.ndarray):
@@ -56,7 +56,7 @@ class Pickling:
             if value.size:
                 self.used.add(name)
         else:
-            assert value is None or isinstance(value, int | float), name
+            assert value is None or isinstance(value, int | float | str), name
 
 
 def test_answers_are_the_same_when_every_plan_and_result_is_pickled(small_model):
@@ -70,6 +70,7 @@ def test_answers_are_the_same_when_every_plan_and_result_is_pickled(small_model)
         beams | penalties,
         beams | letters,
         beams | {"stop": ["e"]},
+        beams | {"structured_outputs": {"choice": ["a b", "a c", "d"], "normalize": True}},
     ]
     common = {"prompt": "Say a word:", "max_tokens": 10, "seed": 1}
     plain, pickled = (Pipeline(small_model.name, max_num_beams=12) for _ in range(2))
@@ -79,12 +80,13 @@ def test_answers_are_the_same_when_every_plan_and_result_is_pickled(small_model)
         assert pickled.ask(**common | kind)["choices"] == plain.ask(**common | kind)["choices"]
     assert executor.used >= {
         "BlockCopies.targets",
-        "BlockTableChanges.target_rows",
+        "BeamRows.chosen",
+        "BlockTableChanges.cells",
         "Logprobs.values",
         "MaskPlan.beam_masks",
         "MaskPlan.masks",
         "ScorePlan.prompt_rows",
-        "SearchPlan.output_tokens",
+        "SearchPlan.among",
         "SearchResult.alternatives",
         "TokenBias.allowed_tokens",
     }

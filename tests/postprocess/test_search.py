@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from engine.messages import ALTERNATIVE, CANDIDATE, BeamStep, BeamSteps, Finish, TokenBatch
-from harness.models.decoding import encode, vocabulary_of
+from harness.models.decoding import KINDS, encode, vocabulary_of
 from postprocess.messages import Open, RankingParams, TextParams
+from postprocess.search import FinishedBeams, TextSearch
 from postprocess.table import StreamTable
 
 ENGINE, INGRESS = 7, 8
@@ -91,3 +93,28 @@ def test_a_search_that_the_engine_drops_is_an_error():
     table.process(TokenBatch.concatenate([FIRST, TokenBatch.aborted([0])]), ENGINE, 0)
     [delta] = table.take_outgoing().deltas_by_ingress[INGRESS]
     assert (delta.finish_reason, table.streams) == ("error", {})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_beams_that_are_described_together_have_the_text_of_each_alone(kind):
+    rng, vocabulary = np.random.default_rng(0), vocabulary_of(kind)
+    size = min(vocabulary.tokenizer.get_vocab_size(), 600)
+    whole = [token for token in range(size) if vocabulary[token].whole]
+    special = [token for token in whole if vocabulary[token].special]
+    for case in range(40):
+        flags = {"skip_special_tokens": case % 2, "include_stop_str_in_output": case % 3 == 0}
+        request = replace(
+            opening(**flags, eos_token_ids=tuple(special)), prompt_tail=whole[: case % 5]
+        )
+        search, paths = (
+            TextSearch(vocabulary, request, request.ranking),
+            np.zeros((9, 4), CANDIDATE),
+        )
+        paths["token"] = rng.choice(special * 40 + whole, paths.shape)
+        lengths = rng.integers(1, 5, len(paths))
+        paths["finish"][range(9), lengths - 1] = rng.integers(1, 4, len(paths))
+        search._finished = FinishedBeams(list(range(9)), lengths, paths, np.zeros((9, 4, 0)))
+        together = search._describe_together(search._finished)
+        assert bool(together) != vocabulary.looks_back
+        for rank, beam in enumerate(together):
+            assert beam._replace(token_ids=beam.token_ids.tolist()) == search._describe(rank)

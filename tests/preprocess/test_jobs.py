@@ -196,9 +196,9 @@ def test_a_search_takes_no_sampling_default_and_its_default_length_shrinks_to_fi
     job = job_for(defaults, messages=HELLO, n=1000, temperature=0, **BEAMS)
     [prompt] = job.prompts
     assert (prompt.sampling.adjusted, job.text.skip_special_tokens) == (False, False)
-    # One block each, beside the prompt's full blocks. The last token takes no room.
+    # Each beam gets a thousandth of what the prompt leaves. Its last token takes no room.
     assert prompt.sampling.max_tokens == prompt.ranking.max_tokens
-    assert len(prompt.token_ids) % 16 + prompt.sampling.max_tokens == 16 + 1
+    assert prompt.sampling.max_tokens == (2000 * 16 - len(prompt.token_ids)) // 1000 + 1
 
 
 def test_chat_limits(job_for):

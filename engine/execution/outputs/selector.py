@@ -67,6 +67,10 @@ class _Piece(NamedTuple):
     rows: Indices
 
 
+# One level of each of some searches, in batches that have one shape.
+Round = list[tuple[list[_Level], list[_Piece]]]
+
+
 class Shortlist(NamedTuple):
     """What the host gets of some searches of one shape."""
 
@@ -85,16 +89,20 @@ class Selector:
         self.catalogues = Catalogues(vocabulary.ranks, device)
 
     def select(
-        self, plan: StepPlan, masks: MaskPlan | None, hidden: Tensor, logits_of: LogitsOf
+        self,
+        plan: StepPlan,
+        rounds: list[Round],
+        hidden: Tensor,
+        logits: Iterator[Tensor],
+        logits_of: LogitsOf,
     ) -> list[Shortlist]:
-        """The results are on their way to the host."""
+        """`logits` has those of the first round's rows. The results are on their way."""
         shortlists = []
-        for number, levels in enumerate(_rounds(plan, masks)):
-            for search in (level.search for level in levels if number):
-                self._reorder_rows(search, hidden)
-            batches = _batches(levels)
-            of_all_tokens = (pieces for some, pieces in batches if some[0].search.among is None)
-            logits = logits_of([piece.rows for pieces in of_all_tokens for piece in pieces])
+        for number, batches in enumerate(rounds):
+            if number:
+                for level in (level for some, _ in batches for level in some):
+                    self._reorder_rows(level.search, hidden)
+                logits = logits_of(rows_for_the_head(batches))
             for some, pieces in batches:
                 logprobs = (
                     self._logprobs(plan, some[0], one.rows, hidden, logits) for one in pieces
@@ -202,7 +210,12 @@ class Selector:
         return scores.gather(2, torch.searchsorted(among, tokens)).flatten(1)
 
 
-def _rounds(plan: StepPlan, masks: MaskPlan | None) -> list[list[_Level]]:
+def rows_for_the_head(batches: Round) -> list[Indices]:
+    """The groups of rows that need the logits of all tokens."""
+    return [one.rows for some, pieces in batches if some[0].search.among is None for one in pieces]
+
+
+def rounds_of(plan: StepPlan, masks: MaskPlan | None) -> list[Round]:
     """The first level of each search, then the second of those that have one, and so on."""
     rounds, seen = defaultdict(list), Counter[int]()
     for number, search in enumerate(plan.searches):
@@ -211,10 +224,10 @@ def _rounds(plan: StepPlan, masks: MaskPlan | None) -> list[list[_Level]]:
             padded = own + own[:1] * (search.num_beams - len(own))
             rounds[seen[search.slot]].append(_Level(number, search, padded))
             seen[search.slot] += 1
-    return list(rounds.values())
+    return list(map(_batches, rounds.values()))
 
 
-def _batches(levels: list[_Level]) -> list[tuple[list[_Level], list[_Piece]]]:
+def _batches(levels: list[_Level]) -> Round:
     """Several narrow searches are one piece, and a wide one is several."""
     by_shape, batches = defaultdict(list), []
     for level in levels:

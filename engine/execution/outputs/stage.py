@@ -15,7 +15,7 @@ from torch import Tensor
 from engine.execution.outputs.beams import BeamTable
 from engine.execution.outputs.pending import Download, PendingResult
 from engine.execution.outputs.sampler import Sampler, ShardedSampler
-from engine.execution.outputs.selector import Selector
+from engine.execution.outputs.selector import Selector, rounds_of, rows_for_the_head
 from engine.execution.outputs.vocabulary import Scored, ShardedVocabulary, in_pieces, score
 from engine.kernels.interface import upload, upload_together
 from engine.kernels.sampling import SamplingKernels
@@ -129,7 +129,9 @@ class OutputStage:
         sampled_rows = [np.unique(plan.sample_rows)] if must_sample else []
         prompt_rows = in_pieces(plan.scores.prompt_rows) if plan.scores else []
         logits_of = partial(self._logits_by_group, hidden, plan.adapter_slots)
-        logits = logits_of([*sampled_rows, *prompt_rows])
+        rounds = rounds_of(plan, masks) if plan.searches else []
+        beam_rows = rows_for_the_head(rounds[0]) if rounds else []
+        logits = logits_of([*sampled_rows, *prompt_rows, *beam_rows])
 
         scored = []
         if must_sample:
@@ -139,8 +141,7 @@ class OutputStage:
             del drawn  # Frees its logits before the next ones are computed.
         if plan.scores:
             scored += self._score_prompts(plan.scores, logits)
-        del logits
-        shortlists = self.selector.select(plan, masks, hidden, logits_of) if plan.searches else []
+        shortlists = self.selector.select(plan, rounds, hidden, logits, logits_of)
         return PendingResult(Download(tokens), scored, shortlists, len(plan.searches))
 
     def _is_greedy(self, plan: StepPlan) -> bool:

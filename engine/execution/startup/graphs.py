@@ -120,12 +120,12 @@ def _beam_trials(runner: Runner) -> Iterator[_Trial]:
     assert runner.graphs is not None
     limits, steps = runner.limits, _random_steps(runner, runner.limits.max_sequences)
     most = min(limits.max_sequences, limits.max_beams, steps.max_rows)
-    for size in [size for size in runner.graphs.mixed.sizes if size <= most][:1]:
-        with _launched(runner, steps, steps.beam_plan(size)) as forward:
-            replayed = forward.hidden[:size].clone()
-        with runner.graphs_off(), _launched(runner, steps, steps.beam_plan(size)) as forward:
-            error = _distance(replayed, forward.hidden[:size])
-        yield _Trial(f"a step of {size} beams", error, _TOLERANCE)
+    if rows := min(most, runner.graphs.mixed.sizes[0]):
+        with _launched(runner, steps, steps.beam_plan(rows)) as forward:
+            replayed = forward.hidden[:rows].clone()
+        with runner.graphs_off(), _launched(runner, steps, steps.beam_plan(rows)) as forward:
+            error = _distance(replayed, forward.hidden[:rows])
+        yield _Trial(f"a step of {rows} beams", error, _TOLERANCE)
 
 
 def _sampling_trials(runner: Runner) -> Iterator[_Trial]:

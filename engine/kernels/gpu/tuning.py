@@ -55,6 +55,8 @@ def judged(candidate: Candidate, trial: Trial) -> Launch | None:
         return None
     except Exception as error:  # Triton, its compilers and CUDA each raise types of their own
         verdict = Verdict(False, f"fails with {type(error).__name__}: {str(error)[-200:]!r}")
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # It raises if CUDA is unusable now, which ends the tuning.
     if not verdict.passed:
         _log.warning("Passing over %s, which %s.", candidate, verdict.finding)
     return launch if verdict.passed else None

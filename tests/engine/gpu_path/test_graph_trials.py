@@ -118,6 +118,7 @@ FAULTS = {
     "cache": (lambda runner: stale(runner, "kv_cache"), "decode step of size 1 "),
     "last tokens": (lambda runner: stale(runner, "_outputs.last_tokens"), "decode step of size 1 "),
     "runs": (lambda runner: stale(runner, "_row_inputs._runs"), "decode step of size 1 "),
+    "beams": (lambda runner: stale(runner, "_row_inputs._beam_cells"), "a step of 6 beams"),
     "settings": (lambda runner: stale(runner, "_outputs._sampler._tables"), "a draw of size"),
     "noise": (lambda runner: frozen(runner._outputs, "sample", 2), "a draw of size"),
     "positions": (lambda runner: frozen(runner, "_layout", 1, [24]), "decode step of size 24 "),
@@ -209,5 +210,5 @@ def test_the_comparison_does_nothing_that_a_gpu_forbids(tmp_path, few_graphs):
     comparing = lambda runner: verdicts.append(verify_graphs(runner)) or verdicts[0]  # noqa: E731
     with meta_card() as card, patch("engine.execution.startup.graphs.verify_graphs", comparing):
         card.start(save_config("tiny", tmp_path), tensor_parallel_size=2)
-    # Three sizes of decode steps, of mixed steps, and of each of three ways to draw.
-    assert (card.faults, verdicts[0].finding[:26]) == (set(), "differ from 15 eager steps")
+    # Three sizes of decode steps, of mixed steps, and of each of three ways to draw. And beams.
+    assert (card.faults, verdicts[0].finding[:26]) == (set(), "differ from 16 eager steps")

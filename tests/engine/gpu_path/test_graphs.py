@@ -5,8 +5,11 @@ import pytest
 import torch
 
 from engine.execution import graphs
+from engine.execution.outputs.pending import PendingResult
 from engine.kernels.gpu.attention.tasks import TaskPlanner
-from harness.engine.beams import assert_same_beams, scored, search
+from engine.messages import Constraint
+from harness.engine.beams import assert_same_beams, exhaustive, scored, search
+from harness.engine.catalogues import allowed_items
 from harness.engine.driving import (
     FLAT_COSTS,
     capture_stand_in_graphs,
@@ -105,6 +108,20 @@ def test_beams_equal_transformers(tiny_llama, replays, monkeypatch):
     [beams] = search(engine, [job])
     assert_same_beams(scored(beams), tiny_llama.beams(**job))
     assert replays == [(0, [21]), (3, []), (3, []), (3, [])]
+
+
+def test_a_search_over_a_catalogue_runs_ahead_and_equals_scoring_each_item(
+    tiny_llama, replays, monkeypatch
+):
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", 4)
+    monkeypatch.setattr(PendingResult, "ready", lambda _: False)
+    engine = start(tiny_llama.name, max_num_seqs=1, max_num_beams=4, max_num_batched_tokens=12)
+    capture_stand_in_graphs(engine)
+    codes, prompt = [(5, 6, 7, 8), (5, 6, 7, 9), (5, 10, 7, 8)], [3, 4]
+    job = {"prompt": prompt, "width": 3, "max_tokens": 4}
+    [beams] = search(engine, [job | {"constraint": Constraint(items=allowed_items(codes))}])
+    assert_same_beams(scored(beams), exhaustive(tiny_llama, prompt, codes))
+    assert replays == [(0, [3]), (4, [])]
 
 
 def test_an_image_is_seen_both_ways(tiny_vision_models, replays):

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from engine.execution.outputs.stage import OutputStage
+from engine.messages import Constraint
 from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.catalogues import allowed_items
 from harness.engine.driving import generate, random_prompts, start
 from harness.models.adapters import save_adapter
 from harness.models.text import save_tiny
@@ -160,6 +162,17 @@ def test_beams_equal_transformers(tiny_llama, eager):
     found = search(start(tiny_llama.name, device="cuda", **settings), jobs)
     for job, beams in zip(jobs, found, strict=True):
         assert_same_beams(scored(beams), tiny_llama.beams(**job), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("is_normalized", [False, True])
+def test_a_search_over_a_catalogue_equals_the_cpus(tiny_llama, eager, is_normalized):
+    codes = [[5, a, 6, b, 7] for a in range(10, 50) for b in range(60, 90)]
+    items = allowed_items(codes, range(900), [3, 4], is_normalized)
+    job = {"width": 50, "max_tokens": 5, "constraint": Constraint(items=items)}
+    jobs = [job | {"prompt": prompt} for prompt in PROMPTS]
+    found = search(start(tiny_llama.name, device="cuda", enforce_eager=eager), jobs)
+    for beams, expected in zip(found, search(start(tiny_llama.name), jobs), strict=True):
+        assert_same_beams(scored(beams), scored(expected), tolerance=1e-3)
 
 
 def test_a_cache_sized_from_free_memory_leaves_room_for_full_steps(tiny_llama, eager):

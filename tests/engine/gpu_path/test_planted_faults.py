@@ -68,7 +68,7 @@ FAULTS = {
     ),
     "an atomic that orders nothing": (TILED, 'sem="acq_rel"', 'sem="relaxed"', PRODUCTS, RACE),
     "a 32-bit offset": (
-        *(FLASH, "present, other=0).to(tl.int64)", "present, other=0)"),
+        *(FLASH, "// BLOCK_SIZE).to(tl.int64)", "// BLOCK_SIZE).to(tl.int32)"),
         *(LARGE_OFFSETS, OUTSIDE),
     ),
     "attention that sums in bfloat16": (

@@ -17,13 +17,13 @@ from deployments import cli  # noqa: E402
 from engine.check.floor import Floor, StepShape  # noqa: E402
 from engine.config import EngineConfig, StartupError  # noqa: E402
 from engine.execution.cpu_graph import CpuGraph  # noqa: E402
+from engine.execution.outputs.beams import BeamTable  # noqa: E402
 from engine.execution.startup.observing import observe  # noqa: E402
 from engine.kernels.cpu.attention.paged import PagedAttention  # noqa: E402
 from engine.kernels.cpu.backend import CpuKernels  # noqa: E402
 from engine.kernels.reference.backend import TorchKernels  # noqa: E402
 from engine.kernels.reference.verification import kernels_used, verify_kernel  # noqa: E402
 from engine.models.loading import WeightBytes  # noqa: E402
-from engine.scheduling.kv.manager import KVManager  # noqa: E402
 from engine.scheduling.speculation.speculator import Speculator  # noqa: E402
 from harness.engine.driving import generate, random_prompts, start  # noqa: E402
 from harness.models.adapters import save_adapter  # noqa: E402
@@ -204,7 +204,7 @@ def test_check_passes_on_this_cpu_and_writes_a_report(small_model, tmp_path, cap
 
 def test_check_finds_faults_that_only_some_sizes_and_formats_have(small_model, capsys, monkeypatch):
     replay, attend, pack = CpuGraph.replay, PagedAttention.attend, CpuKernels.pack
-    fork = KVManager.fork
+    fork = BeamTable.fork
 
     def wrong_for_32_sequences(graph, embeddings, layout):
         is_wrong = layout.num_decodes == 32 and not layout.shared_prefixes
@@ -219,13 +219,15 @@ def test_check_finds_faults_that_only_some_sizes_and_formats_have(small_model, c
         weight = replace(weight, zeros=None) if is_quantized else weight
         return pack(kernels, weight, *rest, **options)
 
-    def from_the_first_beam(manager, slots, parents, prompt_tokens):
-        return fork(manager, slots, 0 * parents, prompt_tokens)
+    def from_the_first_beam(table, plan):
+        for slot, beams in table._by_slot.items():
+            table._by_slot[slot] = beams._replace(origins=0 * beams.origins)
+        return fork(table, plan)
 
     monkeypatch.setattr(CpuGraph, "replay", wrong_for_32_sequences)
     monkeypatch.setattr(PagedAttention, "attend", wrong_in_a_large_cache)
     monkeypatch.setattr(CpuKernels, "pack", without_zeros)
-    monkeypatch.setattr(KVManager, "fork", from_the_first_beam)
+    monkeypatch.setattr(BeamTable, "fork", from_the_first_beam)
     monkeypatch.setattr("engine.check.kernels._TIMED_BYTES", {"cpu": 2**23})
     flags = "--dtype=float32", "--num-gpu-blocks-override=400", "--max-model-len=500"
     status, lines = run_check(capsys, small_model.name, *flags)

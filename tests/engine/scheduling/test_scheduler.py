@@ -115,7 +115,7 @@ def test_the_statuses_of_a_search():
     scheduler = scheduler_of(limits_of(32, 2, 4, 2, max_beams=3), 40, prefix_caching=False)
     scheduler.add(request([1] * 6, 4, search=SearchParams(3)))
     assert statuses_over_time(scheduler) == [
-        [Status.WAITING, Status.PREFILLING, Status.PREFILLED, Status.FINISHED]
+        [Status.WAITING, Status.PREFILLING, Status.SEARCHING, Status.FINISHED]
     ]
 
 

@@ -13,6 +13,7 @@ from engine.execution.startup import memory
 from engine.messages import Constraint, Finish
 from engine.sharding.ranks import GlooGroup
 from harness.engine.beams import assert_same_beams, scored, search
+from harness.engine.catalogues import allowed_items
 from harness.engine.driving import capture_on, generate, random_prompts, request, start
 from tests.engine.gpu_path.traffic import token_bytes
 from tests.engine.sharding.threads import sharded
@@ -105,6 +106,20 @@ def test_beams_are_the_same(engines, reference):
     for beams, wanted in zip(found, search(alone, jobs), strict=True):
         assert_same_beams(scored(beams), scored(wanted))
     assert_same_beams(scored(found[0]), reference.beams(prompts[0], 4, 5))
+
+
+def test_so_are_those_over_a_catalogue_which_only_the_first_rank_has(engines):
+    codes = [[5, a, 400, b, 999] for a in (1, 350, 700, 998) for b in (2, 340, 690)]
+    (alone, three), [prompt] = engines, random_prompts([9], VOCABULARY)
+    jobs = [
+        {"prompt": prompt, "width": 5, "max_tokens": 5, "logit_bias": bias}
+        | {"constraint": Constraint(items=allowed_items(codes, range(10), [1], is_normalized))}
+        for is_normalized in (False, True)
+        for bias in ({}, {700: 2.0})
+    ]
+    for beams, wanted in zip(search(three, jobs), search(alone, jobs), strict=True):
+        assert len(beams) == 5
+        assert_same_beams(scored(beams), scored(wanted))
 
 
 def test_a_logit_that_is_not_finite_on_one_rank_ends_only_its_request(reference):
