@@ -17,7 +17,7 @@ import ray
 from deployments.garbage import collection_paused
 from deployments.log import log
 from deployments.metrics.ledger import ABANDONED_S, Abandonment, find_on_head
-from engine.container import return_freed_memory
+from engine.container import return_arrays_when_freed
 from preprocess.card import NamedCatalogue
 from preprocess.catalogues.catalogue import Catalogue
 from preprocess.catalogues.changes import CatalogueChange, changed, load
@@ -44,7 +44,7 @@ class Edition(NamedTuple):
 
 def find_keeper(app_name: str) -> Any:
     # It outlives an upgrade, so a change to what it is sent needs a new namespace.
-    return find_on_head(CatalogueKeeper, app_name, "rayloom-catalogues-1", _NICENESS)
+    return find_on_head(CatalogueKeeper, app_name, "rayloom-catalogues-1", True)
 
 
 class _Kept:
@@ -65,7 +65,6 @@ class _Kept:
         def store() -> Edition:
             with collection_paused():
                 catalogue = make()
-            return_freed_memory()
             ids = "without" if catalogue.ids is None else "with"
             log.info(
                 "The catalogue %r has the version %s: %d items %s ids, in %d subsets.",
@@ -82,9 +81,11 @@ class _Kept:
 class CatalogueKeeper:
     """A call that finds a catalogue at fault gives the cause as a string."""
 
-    def __init__(self, niceness: int = 0) -> None:
-        # Sorting millions of items must not take an engine's cores.
-        os.nice(niceness)
+    def __init__(self, has_own_process: bool = False) -> None:
+        if has_own_process:
+            # Sorting millions of items must not take an engine's cores, nor keep memory.
+            os.nice(_NICENESS)
+            return_arrays_when_freed()
         self._kept: dict[str, _Kept] = {}
         self._abandonment = Abandonment()
         self._abandonment.put_off()

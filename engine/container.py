@@ -62,3 +62,10 @@ def return_freed_memory() -> None:
     """glibc keeps what was freed, which counts against the limit like memory in use."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def return_arrays_when_freed() -> None:
+    """glibc otherwise comes to keep all under 32 MiB in its heap, which seldom shrinks."""
+    mmap_threshold = -3
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**18)

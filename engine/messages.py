@@ -42,9 +42,6 @@ class Trie:
     # For each level, the most tokens that one prefix can go on with.
     fanouts: list[int]
 
-    def tokens_of(self, level: int) -> TokenIds:
-        return self.level_tokens[self.level_starts[level] : self.level_starts[level + 1]]
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AllowedItems:
@@ -60,9 +57,12 @@ class AllowedItems:
     # Whether a search's scores are normalized over each level's tokens, and not over all tokens.
     is_normalized: bool = False
 
+    def with_ending(self, tokens: TokenIds) -> TokenIds:
+        return np.where(tokens == Trie.END, self.ending, tokens)
+
     def tokens_of(self, level: int) -> TokenIds:
-        tokens = self.trie.tokens_of(level)
-        return np.sort(np.where(tokens == Trie.END, self.ending, tokens))
+        start, end = self.trie.level_starts[level : level + 2]
+        return np.sort(self.with_ending(self.trie.level_tokens[start:end]))
 
     def count(self, spans: NDArray[np.int32]) -> NDArray[np.int64]:
         """How many of the items in each span are allowed."""

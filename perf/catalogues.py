@@ -9,6 +9,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -16,8 +17,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute, csv, parquet
 
+from engine.messages import Constraint, SearchParams
+from harness.engine.catalogues import allowed_items
+from harness.engine.driving import request, start
 from harness.serving.server import BIN, Server
 from perf.shapes import save_shape
+from perf.steps import Profiler, show
 
 LEVELS, CODES, FIRST_TOKEN, PROMPT_TOKENS, USERS = 3, 256, 1000, 256, 8
 _rng = np.random.default_rng(0)
@@ -36,9 +41,18 @@ print(seconds, peak, sum(one.raw().nbytes for one in arrays))
 """
 
 
+def random_codes(count: int) -> np.ndarray:
+    return _rng.integers(CODES, size=(count, LEVELS)) + FIRST_TOKEN + CODES * np.arange(LEVELS)
+
+
+def random_prompt() -> list[int]:
+    """Each is new, so no prefix is cached."""
+    return (_rng.integers(LEVELS * CODES, size=PROMPT_TOKENS) + FIRST_TOKEN).tolist()
+
+
 def write_catalogue(file: Path, count: int) -> Path:
     """Random codes, each with a number as its id and with one of 100 categories."""
-    codes = _rng.integers(CODES, size=(count, LEVELS)) + FIRST_TOKEN + CODES * np.arange(LEVELS)
+    codes = random_codes(count)
     tokens = pa.ListArray.from_arrays(np.arange(count + 1) * LEVELS, codes.astype(np.int32).ravel())
     ids, categories = pa.array(np.arange(count)), pa.array(_rng.integers(100, size=count))
     if file.suffix == ".parquet":
@@ -55,8 +69,8 @@ def write_catalogue(file: Path, count: int) -> Path:
 
 
 def search(server: Server, width: int, **fields: object) -> float:
-    """Its seconds. Each prompt is new, so no prefix is cached."""
-    prompt = (_rng.integers(LEVELS * CODES, size=PROMPT_TOKENS) + FIRST_TOKEN).tolist()
+    """Its seconds."""
+    prompt = random_prompt()
     body = {"prompt": prompt, "n": width, "max_tokens": LEVELS, "use_beam_search": True} | fields
     began = time.monotonic()
     status, _, reply = server.send("/v1/completions", body, {"Content-Type": "application/json"})
@@ -89,14 +103,16 @@ def serving(program: str, shape: str, folder: Path, *flags: str):
         yield server
 
 
-def rayloom(shape: str, folder: Path, **files: Path):
+def rayloom(shape: str, folder: Path, flags: str, **files: Path):
     named = {name: {"path": str(file), "updatable": True} for name, file in files.items()}
     program = shlex.quote(str(BIN / "rayloom"))
-    return serving(program, shape, folder, "--catalogues", json.dumps(named))
+    return serving(program, shape, folder, "--catalogues", json.dumps(named), *shlex.split(flags))
 
 
 def speed(folder: Path, options: argparse.Namespace) -> None:
-    with rayloom("135m", folder, items=write_catalogue(folder / "a.parquet", 100_000)) as server:
+    with rayloom(
+        "135m", folder, options.flags, items=write_catalogue(folder / "a.parquet", 100_000)
+    ) as server:
         for width in options.widths:
             for normalize in (False, True):
                 wanted = {"catalogue": "items", "normalize": normalize}
@@ -113,10 +129,30 @@ def peer(folder: Path, options: argparse.Namespace) -> None:
             print(f"the peer, width {width}: {rate}", flush=True)
 
 
+def steps(folder: Path, options: argparse.Namespace) -> None:
+    """Those of one search in an engine alone. The first level is the prompt's."""
+    settings = {"block_size": 16, "dtype": "auto", "load_format": "dummy", "max_model_len": 2048}
+    profiler = Profiler(start(save_shape("135m", folder), **settings))
+    codes = np.unique(random_codes(100_000), axis=0).tolist()
+    for width, normalize in product(options.widths, (False, True)):
+        constraint, runs = Constraint(items=allowed_items(codes, is_normalized=normalize)), []
+        for _ in range(options.runs):
+            fields = {"search": SearchParams(width), "constraint": constraint}
+            profiler.engine.receive(request(random_prompt(), LEVELS, **fields))
+            runs.append([profiler.next_step() for _ in range(LEVELS)])
+        for level, rows in enumerate([PROMPT_TOKENS, width, width]):
+            floor_s = profiler.floor_s(rows, 0 if normalize else width if level else 1)
+            name = f"width {width}, normalize {normalize}, level {level}"
+            show(name, [run[level] for run in runs], floor_s)
+
+
 def size(folder: Path, options: argparse.Namespace) -> None:
     """With one layer, so that the model hides nothing of what a catalogue costs."""
     files = {str(n): write_catalogue(folder / f"{n}.parquet", n) for n in (10**5, 10**6, 10**7)}
-    with rayloom("one-layer", folder, **files) as server, ThreadPoolExecutor() as admin:
+    with (
+        rayloom("one-layer", folder, options.flags, **files) as server,
+        ThreadPoolExecutor() as admin,
+    ):
 
         def timed(name: str) -> float:
             return search(server, 256, structured_outputs={"catalogue": name, "normalize": True})
@@ -156,11 +192,14 @@ def loading(folder: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {one.__name__: one for one in (speed, peer, size, loading)}
+    parts = {one.__name__: one for one in (speed, peer, steps, size, loading)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=["speed", "size", "loading"])
+    parser.add_argument(
+        "--only", nargs="+", choices=parts, default=["speed", "steps", "size", "loading"]
+    )
     parser.add_argument("--peer", default="vllm", help="A program that takes vLLM's flags.")
-    parser.add_argument("--peer-flags", default="")
+    parser.add_argument("--flags", default="", help="More flags for Rayloom alone.")
+    parser.add_argument("--peer-flags", default="", help="More flags for the peer alone.")
     parser.add_argument("--widths", nargs="+", type=int, default=[50, 256])
     parser.add_argument("--formats", nargs="+", default=["parquet", "csv", "jsonl"])
     parser.add_argument("--items", type=int, default=10**7, help="For loading.")

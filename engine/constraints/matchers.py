@@ -12,7 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from engine.masks import Masks, count_mask_words, mask_of
-from engine.messages import AllowedItems, SamplingParams, ThinkingBudget, TokenIds, Trie
+from engine.messages import AllowedItems, SamplingParams, ThinkingBudget, TokenIds
 
 
 class Matcher(Protocol):
@@ -77,8 +77,7 @@ class TrieMatcher:
 
     def _children(self) -> tuple[slice, TokenIds]:
         children = slice(*self._trie.first_child[self._node : self._node + 2].tolist())
-        tokens = self._trie.tokens[children]
-        return children, np.where(tokens == Trie.END, self._items.ending, tokens)
+        return children, self._items.with_ending(self._trie.tokens[children])
 
 
 class BudgetMatcher:

@@ -206,8 +206,10 @@ def _only_tokens(request: Generate) -> dict[int, int]:
     """By level, the token of each at which its catalogue has no other."""
     if not (items := request.items):
         return {}
-    counts = np.diff(items.trie.level_starts[: request.sampling.max_tokens + 1])
-    return {level: int(items.tokens_of(level)[0]) for level in np.flatnonzero(counts == 1).tolist()}
+    starts = np.array(items.trie.level_starts[: request.sampling.max_tokens + 1])
+    levels = np.flatnonzero(np.diff(starts) == 1)
+    tokens = items.with_ending(items.trie.level_tokens[starts[levels]])
+    return dict(zip(levels.tolist(), tokens.tolist(), strict=True))
 
 
 def _levels_with_rows(request: Generate, only_tokens: dict[int, int]) -> int:

@@ -41,6 +41,48 @@ def _caller():
     return f"{frame.filename.rpartition('/engine/')[2]}:{frame.lineno}"
 
 
+def _tensors_in(values):
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors_in(value)
+    return found
+
+
+def _description(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.storage_offset(), value.dtype, value.is_meta
+    return (
+        tuple(map(_description, value)) if isinstance(value, list | tuple) else (type(value), value)
+    )
+
+
+# By a call's description: the layout of its result, or None if it has changed its first argument.
+_known_calls = {}
+
+
+def _quickly(operator, args, kwargs):
+    """torch checks a call without values in Python, which is slow. The same call passes again."""
+    if operator.is_view or torch.Tag.inplace_view in operator.tags or "out" in kwargs:
+        return operator(*args, **kwargs)
+    call = operator, _description(args), _description([*kwargs.items()])
+    if call in _known_calls:
+        layout = _known_calls[call]
+        return (
+            args[0]
+            if layout is None
+            else torch.empty_strided(*layout[:2], dtype=layout[2], device=META)
+        )
+    result = operator(*args, **kwargs)
+    if result is args[0]:
+        _known_calls[call] = None
+    elif isinstance(result, torch.Tensor) and result.is_meta and not result.storage_offset():
+        _known_calls[call] = result.shape, result.stride(), result.dtype
+    return result
+
+
 class LoneRank(NcclGroup):
     """One rank of several. It makes the real calls of NCCL, which the card stands in for."""
 
@@ -89,7 +131,7 @@ class MetaCard(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, kind = kwargs or {}, operator.overloadpacket
-        tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+        tensors = _tensors_in([*args, *kwargs.values()])
         on_card = [one.is_meta for one in tensors]
         if kind in (_aten._to_copy, _aten.to):
             given = (one for one in args if isinstance(one, torch.device))
@@ -117,7 +159,7 @@ class MetaCard(TorchDispatchMode):
             return tensors[0]
         if kind is _aten.index_put_ and tensors[1].dtype == torch.bool and on_card[1]:
             self._fault("host sync")
-        result = operator(*args, **kwargs)
+        result = _quickly(operator, args, kwargs) if any(on_card) else operator(*args, **kwargs)
         if any(on_card) and not operator.is_view and kind not in _NO_KERNEL:
             self.launches["torch"] += 1
         return result

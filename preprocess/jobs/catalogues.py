@@ -11,15 +11,16 @@ from preprocess.catalogues.rows import CatalogueError, Speller
 from preprocess.errors import invalid
 from preprocess.job import Job, Prompt, WantedItems
 
-# Looking up more excluded items than this takes over a millisecond.
-_FEW_EXCLUDED = 256
+# More than either of these takes over a millisecond.
+_FEW_EXCLUDED, _FEW_PROMPTS = 256, 32
 
 
 def is_quick(job: Job, catalogue: Catalogue) -> bool:
-    """Whether `with_catalogue` takes no time that grows with the catalogue."""
+    """Whether `with_catalogue` takes a millisecond or so, however large the catalogue is."""
     assert job.wanted_items is not None
     fits = all(prompt.sampling.max_tokens >= catalogue.longest for prompt in job.prompts)
-    return fits and not job.wanted_items.barred and len(job.wanted_items.exclude) <= _FEW_EXCLUDED
+    is_small = len(job.wanted_items.exclude) <= _FEW_EXCLUDED and len(job.prompts) <= _FEW_PROMPTS
+    return fits and is_small and not job.wanted_items.barred
 
 
 def with_catalogue(

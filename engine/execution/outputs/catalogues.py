@@ -59,15 +59,17 @@ class Catalogues:
 
     def _walk(self, searches: list[AllowedItems], nodes: Tensor, fanout: int) -> Tensor:
         trie = self.on_device(searches[0].trie)
-        children = trie.first_child[nodes][..., None] + torch.arange(fanout, device=self._device)
-        is_open = children < trie.first_child[nodes + 1][..., None]
+        # Once a search has no live beam, its spare rows may be at a leaf.
+        first, end = _children_of(trie, nodes.clamp(min=0))
+        children = first[..., None] + torch.arange(fanout, device=self._device)
+        is_open = children < end[..., None]
         children *= is_open
         for number, items in enumerate(searches):
             if items.subset or len(items.excluded):
-                is_open[number] &= self._count(items, trie, trie.spans[children[number]]) > 0
-        tokens = trie.tokens[children].long()
+                is_open[number] &= self._count(items, trie, _at(trie.spans, children[number])) > 0
+        tokens = _at(trie.tokens, children).long()
         tokens = tokens.where(tokens != Trie.END, searches[0].ending).where(is_open, NO_TOKEN)
-        goes_on = trie.first_child[children] < trie.first_child[children + 1]
+        goes_on = torch.lt(*_children_of(trie, children))
         return torch.stack([tokens, children.where(goes_on, LEAF)])
 
     def _count(self, items: AllowedItems, trie: DeviceTrie, spans: Tensor) -> Tensor:
@@ -76,3 +78,13 @@ class Catalogues:
         if len(items.excluded):
             places = places - torch.searchsorted(upload(items.excluded, self._device), spans)
         return places[..., 1] - places[..., 0]
+
+
+def _children_of(trie: DeviceTrie, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """The first of each, and the one past its last."""
+    return _at(trie.first_child, nodes), _at(trie.first_child[1:], nodes)
+
+
+def _at(table: Tensor, indices: Tensor) -> Tensor:
+    """As `table[indices]`, which takes a CPU several times as long."""
+    return table.index_select(0, indices.flatten()).unflatten(0, indices.shape)

@@ -205,9 +205,12 @@ class Selector:
             return self._vocabulary.take(
                 scores, (beams * self._vocabulary.size + tokens).flatten(1)
             )
-        assert level.search.among is not None
-        among = upload(level.search.among.astype(np.int64), self._device)
-        return scores.gather(2, torch.searchsorted(among, tokens)).flatten(1)
+        among = level.search.among
+        assert among is not None
+        # The column of each token from the first to the last. A search for each would take longer.
+        columns = upload(among.searchsorted(np.arange(among[0], among[-1] + 1)), self._device)
+        places = (tokens - int(among[0])).clamp_(0, len(columns) - 1).flatten()
+        return scores.gather(2, columns.index_select(0, places).view_as(tokens)).flatten(1)
 
 
 def rows_for_the_head(batches: Round) -> list[Indices]:
