@@ -3,8 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain, compress, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -15,7 +15,7 @@ import orjson
 from preprocess.catalogues.rows import Batch, CatalogueError, Items, as_numbers
 from preprocess.config import CatalogueFile
 
-_ROWS_AT_ONCE = 2**16
+_ROWS_AT_ONCE, _MOST_TITLE_LINES = 2**16, 10
 # The names that a table's columns have by default. The first that it has counts.
 _ID_COLUMNS = "id", "item_id"
 _ITEM_COLUMNS = "tokens", "token_ids", "semantic_id", "sid", "code", "codes", "text", "item"
@@ -38,10 +38,10 @@ class _Columns(NamedTuple):
     @classmethod
     def among(cls, names: Collection[str], file: CatalogueFile) -> "_Columns":
         """`item` is empty if the table has no column of items."""
-        by_plain_name = {name.strip().lower(): name for name in names}
+        by_plain_name = {_plain(name): name for name in names}
 
         def find(given: str | None, usual: Sequence[str] = ()) -> str | None:
-            wanted = [given.strip().lower()] if given else usual
+            wanted = map(_plain, [given] if given else usual)
             found = next((by_plain_name[one] for one in wanted if one in by_plain_name), None)
             if given and found is None:
                 raise CatalogueError(f"has no column {given!r}, but {list(names)!r:.200}")
@@ -117,10 +117,8 @@ def _read_json(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
 
 
 def _read_json_lines(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
-    """One whose first line is not JSON is a plain list."""
-    first = next((line for line in text if line.strip()), "")
-    text.seek(0)
-    if not first.lstrip().startswith(("{", "[", '"')):
+    """One whose first lines do not look like JSON is a plain list."""
+    if not any(line.lstrip().startswith(("{", "[", '"')) for line in _first_lines(text)):
         yield from _read_lines(text, file)
         return
     for batch in _read_lines(text, file):
@@ -133,26 +131,39 @@ def _read_json_lines(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
 
 
 def _read_csv(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
-    """One whose first line names no column of ids or items is a plain list."""
-    delimiter = max(",;\t", key=text.readline().count)
-    text.seek(0)
-    reader = csv.reader(text, delimiter=delimiter)
-    header = next(reader, [])
-    if not any((columns := _Columns.among(header, file))[:2]):
-        text.seek(0)
+    """One whose first lines name no column of ids or items is a plain list."""
+    named = {*map(_plain, (*_ID_COLUMNS, *_ITEM_COLUMNS, *file.item_columns))}
+    for skipped, line in enumerate(_first_lines(text)):
+        delimiter = max(",;\t", key=line.count)
+        header = next(csv.reader([line], delimiter=delimiter), [])
+        # A title may come first. But a lone word below it is an item.
+        if named.intersection(map(_plain, header)) and (len(header) > 1 or not skipped):
+            break
+    else:
+        if file.item_columns or file.id_column or file.subset_column:
+            raise CatalogueError("has no line with the names of its columns")
         yield from _read_lines(text, file)
         return
-    for numbers, rows in _in_batches((reader.line_num, row) for row in reader if any(row)):
-        places = Batch((), unit="line", numbers=numbers)
+    columns = _Columns.among(header, file)
+    reader = csv.reader(islice(text, skipped + 1, None), delimiter=delimiter)
+    # They are numbered as in a spreadsheet.
+    for numbers, rows in _in_batches(reader, lambda row: "".join(row).strip(), skipped + 2):
+        places = Batch((), numbers=numbers)
         if set(map(len, rows)) != {len(header)}:
             problem = f"a row that does not have {len(header)} cells"
             raise places.refuse_first(rows, lambda row: len(row) == len(header), problem)
         cells = {name: list(map(itemgetter(header.index(name)), rows)) for name in columns.names}
-        yield columns.batch(cells.__getitem__, "line", numbers, has_types=False)
+        yield columns.batch(cells.__getitem__, "row", numbers, has_types=False)
+
+
+def _first_lines(text: TextIO) -> list[str]:
+    lines = list(islice(text, _MOST_TITLE_LINES))
+    text.seek(0)
+    return lines
 
 
 def _read_lines(text: TextIO, file: CatalogueFile) -> Iterator[Batch]:
-    for numbers, lines in _in_batches(filter(itemgetter(1), enumerate(map(str.rstrip, text), 1))):
+    for numbers, lines in _in_batches(map(str.rstrip, text), bool, first_number=1):
         yield Batch(lines, unit="line", numbers=numbers)
 
 
@@ -178,6 +189,11 @@ _READERS = {
 }
 
 
+def _plain(column: str) -> str:
+    """`Item ID` and `itemId` are `item_id`."""
+    return re.sub(r"[\s_-]", "", column).lower()
+
+
 def _values_of(column: Any, may_be_codes: bool) -> Any:
     """Codes of one length become a matrix, which spares making a list for each."""
     if may_be_codes and hasattr(column, "value_lengths") and not column.null_count:
@@ -187,14 +203,24 @@ def _values_of(column: Any, may_be_codes: bool) -> Any:
     return column.to_pylist()
 
 
-def _in_batches(pairs: Iterable[tuple[int, Any]]) -> Iterator[tuple[Sequence[int], Sequence[Any]]]:
-    while some := list(islice(pairs, _ROWS_AT_ONCE)):
-        yield list(map(itemgetter(0), some)), list(map(itemgetter(1), some))
+def _in_batches(
+    rows: Iterator[Any], is_filled: Callable[[Any], object], first_number: int
+) -> Iterator[tuple[Sequence[int], list[Any]]]:
+    """The rows that are not blank, and their numbers."""
+    while some := list(islice(rows, _ROWS_AT_ONCE)):
+        numbers, filled = (
+            range(first_number, first_number := first_number + len(some)),
+            list(map(is_filled, some)),
+        )
+        if all(filled):
+            yield numbers, some
+        elif any(filled):
+            yield list(compress(numbers, filled)), list(compress(some, filled))
 
 
 def _parsed(cells: Items, column: str) -> Items:
     """A text that spells a list becomes that, unless its column says that it is text."""
-    if isinstance(cells, np.ndarray) or column.strip().lower() == "text":
+    if isinstance(cells, np.ndarray) or _plain(column) == "text":
         return cells
     if (kinds := set(map(type, cells))) == {list}:
         return cells

@@ -19,7 +19,7 @@ from engine.messages import TokenIds
 
 # Numbers, or else UTF-8 texts that are padded to one width.
 Ids = NDArray[Any]
-# Each is a text, or a list of token ids and texts. Codes of one length may be a matrix.
+# Each is a text, or a list of token ids and words. Codes of one length may be a matrix.
 Items = Sequence[Any] | NDArray[Any]
 
 _MAX_ITEM_TOKENS, _MAX_ID_BYTES = 2**15 - 2, 128
@@ -134,15 +134,14 @@ class Speller(NamedTuple):
         )
 
     def codes(self, items: Sequence[Any]) -> list[list[int]]:
-        """A text that the tokenizer has no tokens for gets the id -1."""
+        """A text that cannot be spelt gets the id -1, as does a word that is not one token."""
         parts = chain.from_iterable((item,) if type(item) is str else item for item in items)
         texts = list({part for part in parts if type(part) is str})
         batches = (texts[at : at + _TEXTS_AT_ONCE] for at in range(0, len(texts), _TEXTS_AT_ONCE))
         spelt = dict(zip(texts, chain.from_iterable(map(self._encode, batches)), strict=True))
+        words = {text: _token_of(text, code) for text, code in spelt.items()}
         return [
-            spelt[item]
-            if type(item) is str
-            else [token for part in item for token in spelt.get(part, (part,))]
+            spelt[item] if type(item) is str else [words.get(part, part) for part in item]
             for item in items
         ]
 
@@ -185,6 +184,12 @@ def ids_like(ids: Ids, wanted: Iterable[object]) -> Ids:
         return np.array([one for one in encoded if len(one) <= ids.itemsize], ids.dtype)
     numbers = (int(text) for text in texts if re.fullmatch(r"0|-?[1-9][0-9]{0,18}", text))
     return np.array([one for one in numbers if -(2**63) <= one < 2**63], np.int64)
+
+
+def _token_of(word: str, code: list[int]) -> int:
+    if _WHOLE_NUMBER.fullmatch(word):
+        return int(word)
+    return code[0] if len(code) == 1 else -1
 
 
 def _is_item(item: object) -> bool:

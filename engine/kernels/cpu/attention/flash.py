@@ -49,6 +49,8 @@ _RUN_KEYS = 128
 # Scores are computed for at most so many keys at a time, and so for fewer past the last key.
 # The softmax takes as many at once, which makes several vectors that do not wait for each other.
 _SCORED_KEYS = 32
+# A beam's own keys lie apart, so they are asked for so many ahead.
+_KEYS_AHEAD = 4
 # The narrowest instruction for pairs takes so many.
 _FEWEST_PAIRS = 4
 # Finite, so that a query that has seen no key yet subtracts no infinities.
@@ -90,8 +92,12 @@ class _OwnKeys:
         self._keys = Pointer.on_stack(_RUN_KEYS * cache.head_dim, cache.keys.dtype)
         self._values = Pointer.on_stack(_RUN_KEYS * cache.head_dim, cache.values.dtype)
         self.blocks = Pointer.on_stack(_RUN_KEYS // cache.block_size, torch.int32)
+        # The cell that each key has come from. Beams share their ancestors, which are copied once.
+        self._cells = Pointer.on_stack(_RUN_KEYS, torch.int32)
 
     def prepare(self, length: Value) -> None:
+        for key in loop(0, length):
+            self._cells[key] = Variable(-1)
         for page in loop(0, (length + self._cache.block_size - 1) // self._cache.block_size):
             self.blocks[page] = page
             # Keys past the last are multiplied too, and what the stack had may be slow numbers.
@@ -99,15 +105,24 @@ class _OwnKeys:
                 (self._keys + page * self._page_size)[span] = vector(0.0)
 
     def gather(self, cells: Pointer, length: Value) -> None:
-        cache, size, dims = self._cache, self._cache.block_size, self._cache.head_dim
         for key in loop(0, length):
-            page, token = cells[key] // size * cache.block_stride, cells[key] % size
-            source, copy = cache.keys + page + token, self._keys + key // size * self._page_size
-            for dim in loop(0, dims):
-                (copy + key % size).raw()[dim * size] = source.raw()[dim * size]
-            source, copy = cache.values + page + token * dims, self._values + key * dims
-            for span in spans(dims):
-                copy.raw()[span] = source.raw()[span]
+            with when(cells[key] != self._cells[key]):
+                self._cells[key] = cells[key]
+                self._copy(cells[key], key, cells[minimum(key + _KEYS_AHEAD, length - 1)])
+
+    def _copy(self, cell: Value, key: Value, later_cell: Value) -> None:
+        cache, size, dims = self._cache, self._cache.block_size, self._cache.head_dim
+        page, later_page = (one // size * cache.block_stride for one in (cell, later_cell))
+        source, copy = cache.keys + page + cell % size, self._keys + key // size * self._page_size
+        later = cache.keys + later_page + later_cell % size
+        for dim in loop(0, dims):
+            (copy + key % size).raw()[dim * size] = source.raw()[dim * size]
+            later.prefetch(dim * size)
+        source, copy = cache.values + page + cell % size * dims, self._values + key * dims
+        later = cache.values + later_page + later_cell % size * dims
+        for span in spans(dims):
+            copy.raw()[span] = source.raw()[span]
+            later.prefetch(span.start)
 
     def unless(self, is_shared: Value) -> _KVHead:
         """These pages, or the cache's for a run that is shared."""
