@@ -106,7 +106,7 @@ class Search:
         self.params, self.host_chooses = request.search, host_chooses
         self.phase = Phase.RUNNING
         self._adjustments = adjustments_of(request)
-        # These two are as the functions of their names give them.
+        # The host must choose each level's beams before the next level has rows.
         self.only_tokens = {} if host_chooses else _only_tokens(request)
         self._levels_with_rows = _levels_with_rows(request, self.only_tokens)
         # How many levels have been planned, and how many committed. The last left so many beams.

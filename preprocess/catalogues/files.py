@@ -24,7 +24,7 @@ _SUBSET_COLUMNS = "subsets", "subset", "categories", "category"
 _NUMBERS = re.compile(r"[\s\[({]*[0-9][0-9\s,]*[\s\])}]*")
 _NUMBER_SIGNS = re.compile(r"[0-9 ,\[\](){}]*")
 _SEPARATORS = str.maketrans("[](){},", " " * 7)
-_TEXTS = re.compile(r"""\s*\[\s*(?:("[^"\\]*"|'[^'\\]*')[\s,]*)*\]\s*""")
+_TEXTS = re.compile(r"""\s*\[\s*(?:(?:"[^"\\]*"|'[^'\\]*')[\s,]*)*\]\s*""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 
 

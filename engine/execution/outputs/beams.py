@@ -57,7 +57,8 @@ class BeamTable:
 
         Doing so twice for one level changes nothing.
         """
-        for slot in plan.ended_searches.tolist():
+        starting = [search.slot for search in plan.searches if not search.level]
+        for slot in plan.ended_searches.tolist() + starting:
             self._by_slot.pop(slot, None)
         if not plan.beam_rows:
             return []

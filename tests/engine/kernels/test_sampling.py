@@ -154,9 +154,8 @@ def test_adjusted_scores_equal_a_plain_loop(backend, position, outputs):
             row[[4, 8]] = -torch.inf
 
     adjustments = adjustments_of(request(PROMPT, 99, **settings))
-    tables, rows = beam_tables(
-        adjustments, np.array(outputs, np.int64), [], range(scores.shape[1]), scores
-    )
+    written = torch.tensor(outputs, dtype=torch.int64, device=scores.device)
+    tables, rows = beam_tables(adjustments, written, [], range(scores.shape[1]), scores)
     backend.kernels.adjust_scores(scores, tables, rows, torch.full_like(rows, position))
     torch.testing.assert_close(scores.cpu(), expected)
 
@@ -267,9 +266,8 @@ def test_a_mask_bars_exactly_the_tokens_that_it_lacks(backend, vocabulary):
     for row, tokens in enumerate(allowed):
         expected[row, tokens] = scores[row, tokens]
     masks = [mask_of(tokens, vocabulary) for tokens in allowed]
-    tables, rows = beam_tables(
-        None, np.empty((2, 0), np.int64), masks, range(scores.shape[1]), scores
-    )
+    written = torch.empty((2, 0), dtype=torch.int64, device=scores.device)
+    tables, rows = beam_tables(None, written, masks, range(scores.shape[1]), scores)
     backend.kernels.adjust_scores(scores, tables, rows, torch.zeros_like(rows))
     assert torch.equal(scores, expected)
 
