@@ -19,6 +19,7 @@ _WINDOWS = {"sliding_window": 19, "num_hidden_layers": 3}
 _WINDOWS["layer_types"] = [_SLIDING, _FULL, _SLIDING]
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3}
 _QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_GROUPED_EXPERTS = {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
 _GRANITE = {"embedding_multiplier": 2.0, "residual_multiplier": 0.4, "logits_scaling": 3.0}
 _GRANITE["attention_multiplier"] = 0.1
 # Tied to its scaled embeddings, a random head would only repeat the last token.
@@ -31,7 +32,8 @@ FAMILIES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "glm4": {"head_dim": 16},
-    "glm4_moe": {"head_dim": 16, "n_routed_experts": 5, "num_experts_per_tok": 3}
+    "glm4_moe": _GROUPED_EXPERTS
+    | {"head_dim": 16}
     | {"moe_intermediate_size": 64, "use_qk_norm": True, "attention_bias": True}
     | {"routed_scaling_factor": 1.5, "n_shared_experts": 2},
     "gpt_oss": _WINDOWS

@@ -22,6 +22,10 @@ class RouterSpec:
     # Whether the scores of the chosen are made to sum to 1. They are then multiplied by `scale`.
     renormalize: bool = True
     scale: float = 1.0
+    # The experts may form equal groups, of which a row uses only the best few. A group's score is
+    # the sum of its two highest.
+    num_groups: int = 1
+    top_groups: int = 1
 
 
 class Routing(NamedTuple):
@@ -46,8 +50,10 @@ class ExpertKernels(Protocol):
     def pack_experts(self, weight: Weight, bias: Tensor | None, is_gated: bool = False) -> Experts:
         """[experts, outputs, inputs] and [experts, outputs]. Otherwise it is as `pack`."""
 
-    def route(self, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> Routing:
-        """The float32 bias counts in the choice of experts, and not in their weights."""
+    def route(
+        self, logits: Tensor, bias: Tensor | None, spec: RouterSpec, scales: Tensor | None = None
+    ) -> Routing:
+        """An expert's float32 bias counts only in the choice, and its scale only in its weight."""
 
     def spread_to_experts(self, x: Tensor, routing: Routing) -> Tensor:
         """A copy of its row for each pair."""

@@ -85,13 +85,16 @@ class MixtureOfExperts:
     down: ExpertsLinear
     # Added to the scores when experts are chosen, and not when they are weighed.
     choice_bias: Tensor | None = None
+    # What each expert's weight is multiplied by.
+    expert_scales: Tensor | None = None
     # An MLP that every row goes through, and what gives the logit of its weight.
     shared: Callable[[Tensor, ForwardContext], Tensor] | None = None
     shared_gate: Linear | None = None
 
-    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        kernels = self.kernels
-        routing = kernels.route(self.router(x, context), self.choice_bias, self.spec)
+    def __call__(self, x: Tensor, context: ForwardContext, routed: Tensor | None = None) -> Tensor:
+        """`routed` is the router's input, if that is not `x`."""
+        kernels, logits = self.kernels, self.router(x if routed is None else routed, context)
+        routing = kernels.route(logits, self.choice_bias, self.spec, self.expert_scales)
         pairs = self.gate_up.gated(x, routing, self.activation, context)
         pairs = self.down(pairs, routing, context)
         extras = self.shared, self.shared_gate

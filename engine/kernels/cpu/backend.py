@@ -101,8 +101,10 @@ class CpuKernels:
         self.launcher.launch(layers.GATED_RMS_NORM, grid, *arguments, width=len(weight))
         return output
 
-    def route(self, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> Routing:
-        return route(self.launcher, logits, bias, spec)
+    def route(
+        self, logits: Tensor, bias: Tensor | None, spec: RouterSpec, scales: Tensor | None = None
+    ) -> Routing:
+        return route(self.launcher, logits, bias, spec, scales)
 
     def spread_to_experts(self, x: Tensor, routing: Routing) -> Tensor:
         output, grid = self._operand(*routing.sources.shape, width := x.shape[1])

@@ -28,6 +28,7 @@ def _choose(
     task: CpuTask,
     logits: Pointer,
     bias: Pointer | None,
+    scales: Pointer | None,
     choices: Pointer,
     weights: Pointer,
     *,
@@ -39,6 +40,8 @@ def _choose(
         _score(logits + row * count, scores, spec)
         for span in spans(count):
             ranks[span] = scores[span] + bias[span] if bias else scores[span]
+        if spec.top_groups < spec.num_groups:
+            _drop_worst_groups(ranks, spec)
         total = Variable(1e-20)
         for at in loop(row * top_k, (row + 1) * top_k):
             # With NaN for scores it stays at 0, which is at least an expert that exists.
@@ -50,7 +53,24 @@ def _choose(
             total += scores[best]
         scale = spec.scale / total if spec.renormalize else spec.scale
         for at in loop(row * top_k, (row + 1) * top_k):
-            weights[at] = scores[choices[at]] * scale
+            weights[at] = scores[choices[at]] * scale * (scales[choices[at]] if scales else 1.0)
+
+
+def _drop_worst_groups(ranks: Pointer, spec: RouterSpec) -> None:
+    size, sums = spec.num_experts // spec.num_groups, Pointer.on_stack(spec.num_groups)
+    for group in loop(0, spec.num_groups):
+        first, second = Variable(-math.inf), Variable(-math.inf)
+        for expert in loop(group * size, (group + 1) * size):
+            second.set(maximum(second, minimum(first, ranks[expert])))
+            first.set(maximum(first, ranks[expert]))
+        sums[group] = first + second
+    for _ in loop(spec.top_groups, spec.num_groups):
+        worst = Variable(0)
+        for group in loop(1, spec.num_groups):
+            worst.set(where(sums[group] <= sums[worst], group, worst))
+        sums[worst] = math.inf
+        for span in spans(size):
+            (ranks + worst * size)[span] = vector(-math.inf)
 
 
 def _score(logits: Pointer, scores: Pointer, spec: RouterSpec) -> None:
@@ -146,13 +166,15 @@ def _mix(
 _CHOOSE, _SORT, SPREAD, MIX = Kernel(_choose), Kernel(_sort), Kernel(_spread), Kernel(_mix)
 
 
-def route(launcher: Launcher, logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> Routing:
+def route(
+    launcher: Launcher, logits: Tensor, bias: Tensor | None, spec: RouterSpec, scales: Tensor | None
+) -> Routing:
     """The routing's `extents` are [any, top_k], as `products/matrices.py` reads them."""
     rows, top_k = len(logits), spec.top_k
     weights = launcher.empty(rows, top_k, torch.float32)
     choices, *indices = (launcher.empty(rows, top_k, torch.int32) for _ in range(4))
     grid = Grid.by_rows(rows, 4 * spec.num_experts * top_k)
-    launcher.launch(_CHOOSE, grid, logits, bias, choices, weights, spec=spec)
+    launcher.launch(_CHOOSE, grid, logits, bias, scales, choices, weights, spec=spec)
     most = min(rows * top_k, spec.num_experts + rows * top_k // TASK_ROWS)
     # The launcher would reuse this memory, which a displaced thread may read at any later time.
     extents = torch.empty(-(-most // top_k), top_k, dtype=torch.int64)

@@ -15,6 +15,7 @@ _MIX_BLOCK, _SORT_BLOCK = 1024, 2048
 def _choose_experts(
     logits: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     choices: tl.tensor,
     weights: tl.tensor,
     scale: float,
@@ -24,6 +25,9 @@ def _choose_experts(
     PADDED_TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
 ) -> None:
     row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_EXPERTS)
     inside = experts < EXPERTS
@@ -38,6 +42,18 @@ def _choose_experts(
         ranks += tl.load(bias + experts, inside, other=0.0)
     # With NaN for scores, the choice falls on expert 0, which at least exists.
     ranks = tl.where(inside & (ranks == ranks), ranks, float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        groups = tl.arange(0, PADDED_GROUPS)
+        is_member = experts[None, :] // (EXPERTS // GROUPS) == groups[:, None]
+        members = tl.where(is_member, ranks[None, :], float("-inf"))
+        is_best = experts[None, :] == tl.argmax(members, axis=1)[:, None]
+        sums = tl.max(members, axis=1) + tl.max(tl.where(is_best, float("-inf"), members), axis=1)
+        is_kept = experts < 0
+        for _ in range(TOP_GROUPS):
+            group = tl.argmax(sums, axis=0)
+            is_kept |= experts // (EXPERTS // GROUPS) == group
+            sums = tl.where(groups == group, float("-inf"), sums)
+        ranks = tl.where(is_kept, ranks, float("-inf"))
 
     places = tl.arange(0, PADDED_TOP_K)
     chosen, chosen_scores = tl.zeros([PADDED_TOP_K], tl.int32), tl.zeros([PADDED_TOP_K], tl.float32)
@@ -49,6 +65,8 @@ def _choose_experts(
         ranks = tl.where(experts == best, float("-inf"), ranks)
     if RENORMALIZE:
         chosen_scores /= tl.sum(chosen_scores) + 1e-20
+    if scales is not None:
+        chosen_scores *= tl.load(scales + chosen)
     tl.store(choices + row * TOP_K + places, chosen, places < TOP_K)
     tl.store(weights + row * TOP_K + places, chosen_scores * scale, places < TOP_K)
 
@@ -81,16 +99,21 @@ def _sort_pairs(
     tl.store(ends + expert, end)
 
 
-def route(logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> Routing:
+def route(
+    logits: Tensor, bias: Tensor | None, spec: RouterSpec, scales: Tensor | None = None
+) -> Routing:
     choices = logits.new_empty(len(logits), spec.top_k, dtype=torch.int32)
     weights = torch.empty_like(choices, dtype=torch.float32)
     sizes = spec.num_experts, spec.top_k
     _choose_experts[(len(logits),)](
-        *(logits, bias, choices, weights, float(spec.scale)),
+        *(logits, bias, scales, choices, weights, float(spec.scale)),
         *sizes,
         *map(triton.next_power_of_2, sizes),
         SIGMOID=spec.sigmoid,
         RENORMALIZE=spec.renormalize,
+        GROUPS=spec.num_groups,
+        TOP_GROUPS=spec.top_groups,
+        PADDED_GROUPS=triton.next_power_of_2(spec.num_groups),
         num_warps=1,
         **FUSED_ARITHMETIC,
     )

@@ -44,12 +44,21 @@ def gated_rms_norm(heads: Tensor, gates: Tensor, weight: Tensor, eps: float) -> 
     return gated.to(gates.dtype)
 
 
-def route(logits: Tensor, bias: Tensor | None, spec: RouterSpec) -> Routing:
+def route(
+    logits: Tensor, bias: Tensor | None, spec: RouterSpec, scales: Tensor | None = None
+) -> Routing:
     scores = logits.float().sigmoid() if spec.sigmoid else logits.float().softmax(dim=1)
-    choices = (scores if bias is None else scores + bias).topk(spec.top_k).indices
+    ranks = scores if bias is None else scores + bias
+    if left_out := spec.num_groups - spec.top_groups:
+        groups = ranks.unflatten(1, (spec.num_groups, -1))
+        worst = groups.topk(2).values.sum(2).topk(left_out, largest=False).indices
+        ranks = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf)
+    choices = ranks.flatten(1).topk(spec.top_k).indices
     weights = scores.gather(1, choices)
     if spec.renormalize:
         weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    if scales is not None:
+        weights = weights * scales[choices]
     return sort_pairs(choices.int(), weights * spec.scale, spec)
 
 

@@ -130,19 +130,21 @@ def _sigmoid_multiply(kernels: Kernels, workload: KernelWorkload) -> list[Tensor
     return [kernels.sigmoid_multiply(*workload.random(2, _ROWS, width))]
 
 
-def _routing(kernels: Kernels, workload: KernelWorkload) -> Routing:
+def _routing(kernels: Kernels, workload: KernelWorkload, scales: Tensor | None = None) -> Routing:
     assert workload.router is not None
     # All differ, even in bfloat16, since a tie may fall either way.
     count = workload.router.num_experts
     ranks = np.random.default_rng(0).random((_ROWS, count)).argsort()
     logits = upload(-np.exp2(ranks / 16 - 2).astype(np.float32), workload.device)
     bias = workload.random(count).float() / 16 if workload.router.sigmoid else None
-    return kernels.route(logits.to(workload.dtype), bias, workload.router)
+    return kernels.route(logits.to(workload.dtype), bias, workload.router, scales)
 
 
 def _route(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
-    routing = _routing(kernels, workload)
-    return [routing.weights, routing.places, routing.experts, routing.sources]
+    assert workload.router is not None
+    scales = None, workload.random(workload.router.num_experts, seed=1).float()
+    # Only the extents have a form that each back end chooses.
+    return [part for one in scales for part in _routing(kernels, workload, one)[:-1]]
 
 
 def _mix_experts(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:

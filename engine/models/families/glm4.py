@@ -7,7 +7,6 @@ from engine.layers.attention import Projections
 from engine.layers.context import Scope
 from engine.models.families.family import MLP, ModelFamily, NormNames
 from engine.models.families.moe import MoeFamily
-from engine.models.refusals import refuse_unless
 
 
 class Glm4(ModelFamily):
@@ -34,9 +33,9 @@ class Glm4Moe(MoeFamily):
 
     def router_spec(self) -> RouterSpec:
         config = self.config
-        refuse_unless("n_group", config.n_group, (config.topk_group,))
         rule = {"renormalize": config.norm_topk_prob, "scale": config.routed_scaling_factor}
-        return replace(super().router_spec(), sigmoid=True, **rule)
+        groups = {"num_groups": config.n_group, "top_groups": config.topk_group}
+        return replace(super().router_spec(), sigmoid=True, **rule, **groups)
 
     def expert_width(self) -> int:
         return self.config.moe_intermediate_size

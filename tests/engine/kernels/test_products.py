@@ -6,7 +6,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import DeepseekV3Config
 from transformers.integrations.mxfp4 import FP4_VALUES
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.products.integers import rounding_for
@@ -217,9 +219,33 @@ def test_random_rows_go_through_their_experts(backend, kind, rows, sizes, sigmoi
 
 
 @SOME_BACKENDS
+@pytest.mark.parametrize(("experts", "groups", "top_groups"), [(256, 8, 4), (15, 5, 2), (6, 1, 1)])
+def test_the_grouped_router_equals_deepseeks(backend, experts, groups, top_groups):
+    rule = {"n_group": groups, "topk_group": top_groups, "num_experts_per_tok": 4}
+    router = DeepseekV3TopkRouter(
+        DeepseekV3Config(hidden_size=experts, n_routed_experts=experts, **rule)
+    )
+    router.weight.data = torch.eye(experts)
+    bias = router.e_score_correction_bias.normal_(-0.5, 0.2)
+    logits, scales = backend.random(7, experts), torch.rand(experts)
+    _, weights, choices = router(logits.cpu())
+    grouping = {"num_groups": groups, "top_groups": top_groups}
+    spec = RouterSpec(num_experts=experts, top_k=4, sigmoid=True, scale=2.5, **grouping)
+    routing = backend.kernels.route(
+        logits, bias.to(backend.device), spec, scales.to(backend.device)
+    )
+    ours = routing.experts.flatten()[routing.places].long().cpu()
+    torch.testing.assert_close(
+        torch.zeros(7, experts).scatter(1, ours, routing.weights.cpu()),
+        torch.zeros(7, experts).scatter(1, choices, weights) * scales,
+    )
+
+
+@SOME_BACKENDS
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_row_of_nan_is_routed_to_experts_that_exist(backend):
-    spec = RouterSpec(num_experts=9, top_k=3, renormalize=False, scale=2)
+@pytest.mark.parametrize("groups", [1, 3])
+def test_a_row_of_nan_is_routed_to_experts_that_exist(backend, groups):
+    spec = RouterSpec(num_experts=9, top_k=3, renormalize=False, scale=2, num_groups=groups)
     experts = backend.kernels.route(backend.random(4, 9) * torch.nan, None, spec).experts
     assert 0 <= experts.min() <= experts.max() < 9
 
