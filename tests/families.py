@@ -4,12 +4,13 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
+from transformers.models.qwen3_next import modeling_qwen3_next
 
 from harness.models.text import TINY, Reference, save_shaken, save_tiny
 
 # transformers has the delta rule twice. In float32, its chunked form is up to 4e-4 away from its
 # plain loop in these models' logits, so the loop is the reference.
-for module in (modeling_qwen3_5, modeling_qwen3_5_moe):
+for module in (modeling_qwen3_5, modeling_qwen3_5_moe, modeling_qwen3_next):
     module.torch_chunk_gated_delta_rule = module.torch_recurrent_gated_delta_rule
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
@@ -58,6 +59,9 @@ FAMILIES = {
     "qwen3_5_moe_text": _HYBRID | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
     "qwen3_5_text": _HYBRID,
     "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 32, "mlp_only_layers": [0]},
+    "qwen3_next": _HYBRID
+    | _QWEN_EXPERTS
+    | {"shared_expert_intermediate_size": 64, "mlp_only_layers": [0], "norm_topk_prob": False},
     "smollm3": {"no_rope_layers": [1, 0]},
 }
 _TOKENS = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}

@@ -15,6 +15,7 @@ from engine.models.families.qwen2 import Qwen2
 from engine.models.families.qwen3 import Qwen3
 from engine.models.families.qwen3_5 import Qwen3_5, Qwen3_5Moe
 from engine.models.families.qwen3_moe import Qwen3Moe, Qwen3VLMoe
+from engine.models.families.qwen3_next import Qwen3Next
 from engine.models.families.smollm3 import SmolLM3
 
 # The keys are the `model_type` of config.json, or of its `text_config`.
@@ -38,6 +39,7 @@ FAMILIES: dict[str, type[ModelFamily]] = {
     "qwen3_5_moe_text": Qwen3_5Moe,
     "qwen3_5_text": Qwen3_5,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
     "qwen3_vl_moe_text": Qwen3VLMoe,
     "qwen3_vl_text": Qwen3,
     "smollm3": SmolLM3,

@@ -20,6 +20,7 @@ class Qwen3_5(ModelFamily):
     layer_types = "full_attention", "linear_attention"
     norm_offset = 1.0
     partial_rope = True
+    fused_linear_attention = False
 
     def measure(self) -> ModelShape:
         config, shape = self.config, super().measure()
@@ -56,6 +57,7 @@ class Qwen3_5(ModelFamily):
             spec=spec,
             hidden_size=self.shape.hidden_size,
             norm_eps=self.config.rms_norm_eps,
+            fused=self.fused_linear_attention,
         )
 
 
