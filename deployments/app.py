@@ -143,12 +143,13 @@ def _read_all(configs: Sequence[Config], is_local: bool) -> list[tuple[Config, M
 
 def _read_pinned(config: Config) -> tuple[Config, ModelCard, Any]:
     config = config.with_key_from_environment().with_gpu_memory_shared()
-    card, tokenizer = read_model(config := pinned(config))
+    # The device decides how large an image may be by default.
+    card, tokenizer = read_model(config := with_device_chosen(pinned(config)))
     found: dict[str, Any] = {"runner": "pooling" if card.embedding else "generate"}
     if config.room_timeout_s is None:
         can_grow = _is_on_a_cluster()
         found["room_timeout_s"] = _ROOM_TIMEOUT_ON_A_CLUSTER_S if can_grow else _ROOM_TIMEOUT_S
-    return with_device_chosen(config).model_copy(update=found), card, tokenizer
+    return config.model_copy(update=found), card, tokenizer
 
 
 def engine_deployment(config: Config, name: str = "Engine") -> serve.Deployment:

@@ -13,7 +13,7 @@ from deployments.config import Config
 from deployments.folder_digests import folder_digests
 from deployments.garbage import collection_paused
 from deployments.log import log
-from deployments.preprocessing import load_preprocessing, load_tokenizer
+from deployments.preprocessing import load_preprocessing, load_tokenizer, why_text_only
 from engine.config import LoraModule, StartupError
 from engine.messages import Adapter
 from engine.models.checkpoints.files import MissingFile, model_file, one_line, read_json
@@ -103,17 +103,22 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     eos = sorted({token for token in candidates if token in range(info.vocab_size)})
     encoder, family = load_preprocessing(config, tokenizer)
     _check_chat_settings(config, encoder.response_template)
-    is_wrapper = hasattr(info.source, "vision_config")
+    if text_only := why_text_only(config, info):
+        log.info("The model takes no images here: %s.", text_only)
+    # An engine has no room for a larger image than its own settings allow.
+    largest_image = [family.spec.max_patches] if family and family.options else []
+    if family and family.options:
+        log.info("An image has at most %d tokens, by mm_processor_kwargs.", *largest_image)
     shapes, template = _adapter_shapes(config, info), _read_chat_template(config)
     card = ModelCard(
         name=config.model_names[0],
-        **_identity(config, info.max_model_len),
+        **_identity(config, info.max_model_len, *largest_image),
         vocab_size=info.vocab_size,
         max_model_len=info.max_model_len,
         eos_token_ids=tuple(eos),
         defaults=_read_defaults(config, info.vocab_size),
         vision=family.spec if family else None,
-        missing_tower=None if family or not is_wrapper else info.source.model_type,
+        why_text_only=text_only,
         adapter_shapes=shapes,
         adapters={one.name: _read_adapter(config, one, shapes) for one in config.lora_modules},
         chat_template=template,

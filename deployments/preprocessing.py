@@ -10,7 +10,7 @@ from deployments.garbage import collection_paused
 from engine.config import StartupError
 from engine.models.checkpoints.files import one_line, read_json
 from preprocess.families import family_of
-from preprocess.families.family import VisionFamily
+from preprocess.families.family import OptionError, VisionFamily
 from preprocess.prompts import PromptEncoder
 
 with collection_paused():
@@ -19,7 +19,9 @@ with collection_paused():
 
     from bench.tokenizer import read_tokenizer
     from engine.embedding.recipe import read_recipe
-    from engine.models.info import read_info
+    from engine.models.info import ModelInfo, read_info
+
+_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 
 
 def load_tokenizer(config: Config) -> TokenizersBackend:
@@ -64,8 +66,9 @@ def load_preprocessing(
         return _embedding_encoder(config, tokenizer), None
     info = read_info(config)
     encoder = PromptEncoder(tokenizer, info.vocab_size, info.max_model_len)
-    kind = family_of(info.source.model_type)
-    if kind is None and not hasattr(info.source, "vision_config"):
+    if getattr(info.source, "vision_config", None) is None:
+        if config.mm_processor_kwargs:
+            raise StartupError("mm_processor_kwargs is for a model that takes images")
         return encoder, None
     # They are imported late, as they bring in seconds of code that a text model does not need.
     from transformers import ProcessorMixin
@@ -75,17 +78,44 @@ def load_preprocessing(
         # A vision model's template is its processor's.
         settings, _ = ProcessorMixin.get_processor_dict(config.model, **config.hub_location)
         tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
-        if kind is None:
+        if (kind := family_of(info.source.model_type)) is None or why_text_only(config, info):
             return encoder, None
         processor = AutoImageProcessor.from_pretrained(
             config.model, backend="pil", **config.hub_options
         )
-        family = kind(info.source, processor, encoder)
-        family.tiles(Image.new("RGB", (30, 20)))
-        encoder.from_ids(family.content((30, 20)).tolist())
+        is_on_gpu = config.device == "cuda"
+        family = kind(info.source, processor, encoder, config.mm_processor_kwargs, is_on_gpu)
+        _try_an_image(family)
+    except OptionError as error:
+        raise StartupError(f"mm_processor_kwargs {error}") from None
     except Exception as error:
-        raise StartupError(f"cannot prepare this model's images: {one_line(error)}") from error
+        raise StartupError(
+            f"cannot prepare this model's images: {one_line(error)}; "
+            "set language_model_only to serve its text alone"
+        ) from error
     return encoder, family
+
+
+def why_text_only(config: Config, info: ModelInfo) -> str | None:
+    """Why a vision model is to take no images, if there is a reason."""
+    if getattr(info.source, "vision_config", None) is None:
+        return None
+    if config.language_model_only:
+        return "language_model_only is set"
+    if (kind := family_of(info.source.model_type)) is None:
+        return f"Rayloom lacks the vision tower of {info.source.model_type}"
+    if kind.needs_native_text and not info.native:
+        return "its images need the native family, and it runs as its transformers class"
+    if not any(read_json(config, file, required=False) for file in _PROCESSOR_FILES):
+        return f"the checkpoint has no {_PROCESSOR_FILES[0]}"
+    return None
+
+
+def _try_an_image(family: VisionFamily) -> None:
+    image = Image.new("RGB", (30, 20))
+    [positions] = family.expand(family.marker, [(image.size, family.options)], False).positions
+    family.tiles(image, positions)
+    family.encoder.from_ids(family.content(image.size, family.options).tolist())
 
 
 def _embedding_encoder(config: Config, tokenizer: TokenizersBackend) -> PromptEncoder:

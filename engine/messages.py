@@ -149,27 +149,51 @@ class SearchParams:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class VisionSpec:
-    """How a model sees: in square image tiles, each standing for a run of prompt tokens."""
+    """How a model sees.
 
-    tile_size: int
-    tile_tokens: int
+    An image is one or more tiles, each of which the tower encodes by itself. A tile is a grid of
+    square patches. A model that takes any resolution has one tile of many patches, each a token.
+    A model with tiles of one size has one patch in each, which stands for all the tile's tokens.
+    """
+
+    patch_size: int
+    patch_tokens: int
+    # Of one tile.
+    max_patches: int
     # A pixel becomes (value * scale - mean) / std.
     scale: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
     # Whether a tile's tokens attend to its later ones too.
-    two_way: bool
-    # Whether the tower takes a prompt's tiles as one item of its batch.
-    nested: bool
+    two_way: bool = False
+    # If positions have three axes, which one each of RoPE's frequencies follows: 0 for time, 1 for
+    # rows and 2 for columns. Those past the end follow time. Text is at one place on all three.
+    rope_axes: tuple[int, ...] = ()
+
+    def pixels_shape(self, positions: NDArray[np.int32]) -> tuple[int, int, int, int]:
+        """Of the `tiles` of an `Image` that has these positions."""
+        tiles, rows, columns, _ = positions.shape
+        return tiles, 3, rows * self.patch_size, columns * self.patch_size
 
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    # [tiles, 3, size, size]. On the way to an engine, a reference to them in the object store.
+    # [tiles, 3, height, width]. On the way to an engine, a reference to them in the object store.
     tiles: NDArray[np.uint8]
-    # For each tile: a hash of its pixels, and where its tokens start in the prompt.
+    # A hash of each tile.
     hashes: Sequence[bytes]
-    starts: Sequence[int]
+    # [tiles, rows, columns, a patch's tokens]: each embedding's place in the prompt. They ascend.
+    positions: NDArray[np.int32]
+
+    @property
+    def starts(self) -> list[int]:
+        """The first position of each tile."""
+        return self.positions[:, 0, 0, 0].tolist()
+
+    @property
+    def saved_positions(self) -> int:
+        """On three axes, text goes on past an image's longer side. That is so much earlier."""
+        return self.positions.size - max(self.positions.shape)
 
 
 @dataclass(frozen=True, slots=True)

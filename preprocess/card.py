@@ -50,8 +50,8 @@ class ModelCard:
     # How it is to call tools, in words for the log.
     tool_format: str = ""
     vision: VisionSpec | None = None
-    # The `model_type` of a vision model that is served for its text alone.
-    missing_tower: str | None = None
+    # Set for a vision model that is served for its text alone.
+    why_text_only: str | None = None
     # The matrices that an adapter may change, in the engine's own terms.
     adapter_shapes: dict[str, Any] = field(default_factory=dict)
     # These are the adapters of `lora_modules`, by name.

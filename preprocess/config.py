@@ -44,6 +44,12 @@ class PreprocessConfig(RequestLimits):
     default_chat_template_kwargs: dict[str, Any] = Field(
         {}, description="Variables for the chat template, which a request's own override."
     )
+    mm_processor_kwargs: dict[str, Any] = Field(
+        {}, description="How large an image may get, as with min_pixels and max_pixels."
+    )
+    language_model_only: bool = Field(
+        False, description="Serve a vision model for its text alone, and load no vision tower."
+    )
     tool_call_parser: str = Field(
         "auto", description="How the model writes tool calls. auto tries its chat template."
     )

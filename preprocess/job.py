@@ -36,8 +36,8 @@ class Prompt:
     search: SearchParams | None = None
     ranking: RankingParams | None = None
     images: tuple[Image, ...] = ()
-    # For each image, where its tiles start. These are known before its pixels are.
-    image_starts: Sequence[list[int]] = ()
+    # The `positions` of each image, which are known before its pixels are.
+    image_positions: Sequence[NDArray[np.int32]] = ()
     # What each of its choices starts with.
     echo: str = ""
 

@@ -125,7 +125,7 @@ def open_pictures(
     downloads: dict[int, bytes],
     optional: Container[int],
     limits: RequestLimits,
-    working_pixels: Callable[[tuple[int, int]], int],
+    is_too_thin: Callable[[tuple[int, int], int], bool],
 ) -> list[Picture | None]:
     """Reads only their headers, which give their sizes. An optional one may give None."""
     pictures: list[Picture | None] = [None] * len(urls)
@@ -137,7 +137,7 @@ def open_pictures(
         with unless_optional(index in optional), blaming_image(index):
             file = downloads.pop(index) if index in downloads else _read_inline(urls[index])
             width, height = size = (picture := Picture(file, limits.max_image_pixels)).size
-            if working_pixels(size) > _WORKING_ROOM * limits.max_image_pixels:
+            if is_too_thin(size, _WORKING_ROOM * limits.max_image_pixels):
                 raise PictureError(f"is {width}x{height}, which is too thin to resize")
             if pixels + width * height > (limit := limits.max_request_pixels):
                 raise PictureError(f"takes the request over the limit of {limit} pixels")

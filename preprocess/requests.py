@@ -60,6 +60,7 @@ class Chat:
     refuses_new_media: bool = True
     reasoning_effort: str | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
     # None until `Chats.read` has taken them out of the messages, and put those in one shape.
     images: list[ChatImage] | None = None
 

@@ -62,7 +62,13 @@ def tiny_vision_models(tmp_path_factory):
     return cache(lambda family: vision.save_tiny_vision(tmp_path_factory.mktemp(family), family))
 
 
-@pytest.fixture(params=["idefics3", "llava", "gemma3"])
+# CI has one of each kind. What the others add is in their text models, which have their own tests.
+@pytest.fixture(
+    params=[
+        *("idefics3", "llava", "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5"),
+        *(pytest.param(one, marks=pytest.mark.long) for one in ("qwen3_vl_moe", "qwen3_5_moe")),
+    ]
+)
 def tiny_vision(request, tiny_vision_models):
     return tiny_vision_models(request.param)
 

@@ -21,9 +21,9 @@ def loader_of(config):
     return ImageLoader(config, _read(config.model).family)
 
 
-async def load(loader, config, messages):
-    reading, body = Reading(replace(_read(config.model), config=config)), {"messages": messages}
-    if not isinstance(outcome := reading.read(body), PausedRequest):
+async def load(loader, config, messages, **fields):
+    reading = Reading(replace(_read(config.model), config=config))
+    if not isinstance(outcome := reading.read({"messages": messages} | fields), PausedRequest):
         return outcome.job.prompts[0]
     pictures = await loader.open(outcome.urls)
     job = reading.resume(outcome, [picture.size for picture in pictures]).job
@@ -31,8 +31,9 @@ async def load(loader, config, messages):
         return (await loader.add_pixels(job, pictures, until_the_end)).prompts[0]
 
 
-def prepare(model, messages, **settings):
+def prepare(model, messages, mm_processor_kwargs=None, **settings):
     """The prompt, with pixels in place of references, and the model's `VisionSpec`."""
     config = Config(model=model, **settings)
     with patch("ray.put", lambda tiles: tiles):
-        return asyncio.run(load(loader_of(config), config, messages)), _read(model).card.vision
+        loading = load(loader_of(config), config, messages, mm_processor_kwargs=mm_processor_kwargs)
+        return asyncio.run(loading), _read(model).card.vision

@@ -5,10 +5,13 @@ from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import aiohttp
+import numpy as np
 import ray
+from numpy.typing import NDArray
 from yarl import URL
 
 from deployments.config import Config
@@ -40,7 +43,7 @@ class ImageLoader:
     async def open(self, urls: list[str], optional: Container[int] = ()) -> list[Picture | None]:
         remote = {index: url for index, url in enumerate(urls) if not is_inline(url)}
         files = await Downloads(self.config).fetch(remote, optional)
-        arguments = urls, files, optional, self.config, self._family.working_pixels
+        arguments = urls, files, optional, self.config, self._family.is_too_thin
         return await asyncio.wrap_future(self._headers.submit(open_pictures, *arguments))
 
     async def add_pixels(
@@ -55,7 +58,7 @@ class ImageLoader:
         An optional picture that fails becomes None in `pictures`, and the job must be made again.
         """
         [prompt] = job.prompts
-        size = sum(map(len, prompt.image_starts)) * 3 * self._family.spec.tile_size**2
+        size = sum(prod(self._family.spec.pixels_shape(one)) for one in prompt.image_positions)
         if size > (limit := self.config.max_pixel_bytes_in_flight):
             raise invalid("messages", f"the resized images are over the limit of {limit} bytes")
         if self.bytes_in_flight + size > limit:
@@ -65,10 +68,12 @@ class ImageLoader:
         counted.callback(self._count_in_flight, -size)
         images, opened = [], [(index, one) for index, one in enumerate(pictures) if one]
         # They go one at a time, so that requests take turns and a disconnect ends the work.
-        for (index, picture), starts in zip(opened, prompt.image_starts, strict=True):
+        for (index, picture), positions in zip(opened, prompt.image_positions, strict=True):
             pictures[index] = None
             with unless_optional(index in optional):
-                task = self._decoders.submit(_store, self._family, index, picture, starts, job.salt)
+                task = self._decoders.submit(
+                    _store, self._family, index, picture, positions, job.salt
+                )
                 images.append(await asyncio.wrap_future(task))
                 pictures[index] = picture
         if len(images) < len(opened):
@@ -81,12 +86,12 @@ class ImageLoader:
 
 
 def _store(
-    family: VisionFamily, index: int, picture: Picture, starts: list[int], salt: bytes
+    family: VisionFamily, index: int, picture: Picture, positions: NDArray[np.int32], salt: bytes
 ) -> Image:
     with blaming_image(index):
-        tiles, hashes = family.tiles(picture.decode(), is_low=len(starts) == 1)
+        tiles, hashes = family.tiles(picture.decode(), positions)
     reference: Any = ray.put(tiles)
-    return Image(reference, [one + salt for one in hashes], starts)
+    return Image(reference, [one + salt for one in hashes], positions)
 
 
 class Downloads:

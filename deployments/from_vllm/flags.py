@@ -267,13 +267,11 @@ _LACKS: dict[str, dict[str, Any]] = {
     },
     "Rayloom reads no images from local files": {"allowed_local_media_path": None},
     "Rayloom takes no video": {"video_pruning_rate": 0, "video_pruning_method": "evs"},
-    "Rayloom cannot leave a vision tower out, but max_images 0 refuses images": {
-        "language_model_only": False,
+    "Rayloom lets a request's mm_processor_kwargs make images smaller, and never larger": {
+        "trust_request_mm_kwargs": _EITHER,
     },
-    "Rayloom has no settings for how images are prepared or encoded": {
+    "Rayloom has no such setting for how images are prepared or encoded": {
         "media_io_kwargs": None,
-        "mm_processor_kwargs": None,
-        "trust_request_mm_kwargs": False,
         "mm_processor_cache_gb": (4, 0),
         "mm_processor_cache_type": "lru",
         "disable_mm_preprocessor_cache": _EITHER,

@@ -23,9 +23,8 @@ class RowInputs:
     def __init__(self, limits: Limits, has_states: bool, kernels: Kernels) -> None:
         device = kernels.device
         rows = limits.max_step_tokens + limits.shortest_chunk + limits.max_beams
-        self._short_context = limits.short_context
         self._rope_positions = self._runs = None
-        if limits.short_context:
+        if limits.has_rope_offsets:
             self._rope_positions = torch.zeros(rows, dtype=torch.int64, device=device)
         if has_states:
             self._runs = torch.zeros(rows, recurrence.NUM_COLUMNS, dtype=torch.int64, device=device)
@@ -63,8 +62,8 @@ class RowInputs:
         if plan.adapter_slots is not None or self._num_groups_written:
             self._write_groups(no_indices() if plan.adapter_slots is None else plan.adapter_slots)
         if self._rope_positions is not None:
-            offsets = 0 if plan.long_rows is None else plan.long_rows * (self._short_context or 0)
-            upload_into(self._rope_positions[:rows], plan.positions + offsets)
+            places = plan.positions if plan.rope_positions is None else plan.rope_positions
+            upload_into(self._rope_positions[:rows], places)
         if self._runs is None:
             return
         # It also clears the last step's rows, since a row of padding must start no run.

@@ -15,6 +15,7 @@ from torch import Tensor
 from engine.execution.adapters import AdapterLoader
 from engine.execution.cpu_graph import CpuGraph
 from engine.execution.graphs import GivenEmbeddings, StepGraphs
+from engine.execution.images import ImageInputs
 from engine.execution.outputs.pending import Download, Milestone, PendingResult
 from engine.execution.outputs.stage import GraphSample, OutputStage
 from engine.execution.page_moves import HostPages
@@ -24,7 +25,7 @@ from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.gpu.attention.tasks import TaskPlanner
 from engine.kernels.interface import BatchLayout, Kernels, SharedPrefix, TaskCounts, upload_together
 from engine.kv_cache import BlockFormat, CacheLayout, KVCache, KVCacheSpec
-from engine.layers.context import ForwardContext
+from engine.layers.context import Deepstack, ForwardContext
 from engine.layers.decoder import Model
 from engine.layers.shape import ModelShape
 from engine.layers.table_adapters import EMBEDDING, HEAD, AdapterSlots
@@ -36,7 +37,6 @@ from engine.step.plan import (
     BlockCopies,
     BlockTableChanges,
     DraftPlan,
-    ImageTilePlan,
     Indices,
     MaskPlan,
     StepPlan,
@@ -72,6 +72,7 @@ class Runner:
         self.device = device = kernels.device
         self.model = model
         self.tower = tower
+        self._images = ImageInputs(tower, model, limits) if tower else None
         self.cache_layout = cache_layout(model.shape, kernels, limits.block_size)
         self.kernels = kernels
         self.ranks = ranks
@@ -254,29 +255,17 @@ class Runner:
     def _forward_unpadded(self, plan: StepPlan, shared: list[SharedPrefix]) -> Tensor:
         slots, positions, tokens = self._upload(plan.slots, plan.positions, plan.token_ids)
         embeddings = self._embed(tokens, plan.adapter_slots)
-        last_visible = positions
-        if plan.image_tiles:
-            last_visible = positions.clone()
-            self._place_images(plan.image_tiles, embeddings, last_visible)
         layout = self._layout(
             slots,
             positions,
             host_positions=plan.positions,
             chunk_lengths=plan.chunk_lengths,
             shared_prefixes=shared,
-            last_visible=last_visible,
         )
-        return self._forward(embeddings, layout)
-
-    def _place_images(self, plan: ImageTilePlan, embeddings: Tensor, last_visible: Tensor) -> None:
-        assert self.tower is not None
-        cache_entries, rows, cached, visible = self._upload(
-            plan.cache_entries, plan.rows, plan.embeddings, plan.last_visible
-        )
-        if plan.pixels:
-            self.tower.store(plan.pixels, cache_entries)
-        embeddings[rows] = self.tower.cache.flatten(0, 1)[cached].to(embeddings.dtype)
-        last_visible[rows] = visible
+        deepstack = None
+        if self._images and plan.image_tiles:
+            layout, deepstack = self._images.place(plan.image_tiles, embeddings, layout)
+        return self._forward(embeddings, layout, deepstack)
 
     def _forward_padded(
         self, slots: Tensor, positions: Tensor, tokens: Tensor, tasks: tuple[Tensor, TaskCounts]
@@ -287,7 +276,13 @@ class Runner:
         embeddings, given = self._embed(tokens), self._given_embeddings
         return self._forward(given.or_else(embeddings) if given else embeddings, layout)
 
-    def _forward(self, embeddings: Tensor, layout: BatchLayout) -> Tensor:
+    def _forward(
+        self, embeddings: Tensor, layout: BatchLayout, deepstack: Deepstack | None = None
+    ) -> Tensor:
+        if deepstack:
+            return self.model.forward(
+                embeddings, replace(self._context(layout), deepstack=deepstack)
+            )
         if self._cpu_graph and self._cpu_graph.holds(layout) and self._row_inputs.suit_graphs:
             return self._cpu_graph.replay(embeddings, layout)
         return self.model.forward(embeddings, self._context(layout))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -87,6 +87,14 @@ class Scope:
         return take_part(quantize(floats.to(self.kernels.device), self.encoding), rest_of_cut)
 
 
+class Deepstack(NamedTuple):
+    """Features from inside a vision tower, which are added to the rows of image tokens."""
+
+    rows: Tensor
+    # [rows, hidden size], to add after each of the first layers.
+    features: Sequence[Tensor]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ForwardContext:
     """All that a forward pass knows of its step, beside the embeddings."""
@@ -101,6 +109,8 @@ class ForwardContext:
     runs: Runs | None = None
     # Which rows use which adapter, as `group_rows` gives it. None if the model takes none.
     adapter_groups: Tensor | None = None
+    # No graph holds a step that has these.
+    deepstack: Deepstack | None = None
 
     def paged(self, layer: int) -> tuple[Attention, LayerCache]:
         """For a layer that keeps keys and values."""

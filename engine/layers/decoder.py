@@ -75,6 +75,8 @@ class Decoder:
     head: LMHead | Embedding
     scales: Scales
     adapters: AdapterStore | None
+    # Those that its layers read.
+    rope_tables: list[Tensor]
 
     def embed(self, token_ids: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:
         rows = self.embedding.look_up(token_ids, self._changes(EMBEDDING, adapter_slots))
@@ -82,8 +84,10 @@ class Decoder:
 
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
         residual, update = embeddings, None
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             update = layer(residual, update, context)
+            if (deepstack := context.deepstack) and index < len(deepstack.features):
+                residual.index_add_(0, deepstack.rows, deepstack.features[index])
         return self.final_norm(residual, update)
 
     def logits(self, hidden: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:

@@ -25,6 +25,30 @@ class Rope(NamedTuple):
     query_scales: Tensor | None = None
 
 
+class RopeAxes:
+    """Positions on several axes, where each frequency follows one of the axes.
+
+    The kernels know only a row's place in a table. So the tables get spare rows, and each step puts
+    the angles of its image tokens together there. Text is at one place on all axes, and needs none.
+    """
+
+    def __init__(self, tables: list[Tensor], axes: tuple[int, ...], max_rows: int) -> None:
+        """`axes` is as in a `VisionSpec`. It must be made before a graph has a table's address."""
+        self._tables = tables
+        self._first_spare, width = tables[0].shape
+        of_pairs = (axes + (0,) * width)[: width // 2]
+        self._axis_of_column = torch.tensor(of_pairs * 2, device=tables[0].device)
+        for table in tables:
+            table.resize_(self._first_spare + max_rows, width)
+
+    def place(self, coordinates: Tensor) -> Tensor:
+        """Takes [tokens, axes], and gives each token's place in the tables until the next call."""
+        first, end = self._first_spare, self._first_spare + len(coordinates)
+        for table in self._tables:
+            table[first:end] = table.gather(0, coordinates[:, self._axis_of_column])
+        return torch.arange(first, end, device=coordinates.device)
+
+
 def short_context(parameters: dict[str, Any], max_model_len: int) -> int | None:
     """As `ModelShape.short_context`. None if no sequence can pass it."""
     original = parameters.get("original_max_position_embeddings", max_model_len)

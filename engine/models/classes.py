@@ -17,7 +17,8 @@ from engine.models.refusals import refuse_unless, refuse_unused
 
 _USES_SAFETENSORS = {"safetensors": True, "pt": False}
 # The ends of names that only a quantized layer has.
-_SCALES = "weight_scale", "weight_scale_inv", "scales"
+_SCALES = "weight_scale", "weight_scale_inv", "scales", "input_scale"
+_VISION_PARTS = "vision", "visual", "multi_modal_projector", "connector"
 
 
 class ModelClass:
@@ -63,8 +64,11 @@ class ModelClass:
         with _only_errors():  # transformers would list every tensor of the text as unexpected
             model, unread = self._load(source, dtype)
         for name in unread:
-            if name.endswith(_SCALES) and "vision" in name:
-                raise StartupError(f"a quantized vision tower is not supported: it has {name}")
+            if name.endswith(_SCALES) and any(part in name for part in _VISION_PARTS):
+                raise StartupError(
+                    f"a quantized vision tower is not supported: it has {name}. "
+                    "Set language_model_only to serve the text alone"
+                )
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             table.weight.data = table.weight.new_empty(0)
         return model

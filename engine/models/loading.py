@@ -86,7 +86,8 @@ class Loader:
             from engine.models.wrapped import WrappedDecoder
 
             decoder = WrappedDecoder(model := self._class.load(dtype).to(kernels.device))
-        return decoder, VisionTower(model, vision, self._config, dtype) if vision else None
+        context = self._info.max_model_len
+        return decoder, VisionTower(model, vision, self._config, dtype, context) if vision else None
 
     def check_checkpoint(self) -> None:
         """Download it, and refuse what its headers show to be wrong. This takes no memory."""

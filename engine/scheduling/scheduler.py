@@ -49,7 +49,8 @@ class Scheduler:
         self.searches = life.searches
         self._shares = Shares(life)
         self._admission = Admission(life, self._shares)
-        self._image_tiles = ImageTileCache(capacity.image_tiles) if capacity.image_tiles else None
+        tiles = capacity.image_tiles
+        self._image_tiles = ImageTileCache(tiles, life.running, life.prefilling) if tiles else None
         self._oldest_prefill_goes_first = False
 
     def add(self, request: Generate) -> Batches:
@@ -176,9 +177,9 @@ class Scheduler:
         if not self.kv.capacity and end < length:
             # Without a cache a prompt cannot be cut, so one that is too long has a step to itself.
             end = start if builder.num_rows else length
-        if self._image_tiles and (images := sequence.request.images):
+        if self._image_tiles and sequence.request.images:
             end = self._image_tiles.fit_chunk(
-                images, start, end, builder.num_rows, builder.image_tiles
+                sequence, start, end, builder.num_rows, builder.image_tiles
             )
         if end > start:
             builder.add_chunk(sequence.slot, start, end)

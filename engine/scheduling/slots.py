@@ -23,7 +23,7 @@ NOT_SCORED = -1
 class SlotTable:
     def __init__(self, limits: Limits) -> None:
         size = limits.max_sequences
-        self.short_context = limits.short_context
+        self.short_context, self._has_rope_axes = limits.short_context, limits.has_rope_axes
         self._vacant = list(reversed(range(size)))
         self._admission_ids = count()
         self.sequences: dict[int, Sequence] = {}
@@ -59,7 +59,8 @@ class SlotTable:
         self.max_length = np.zeros(size, np.int64)
         # No more tokens than this are computed in the slot.
         self.max_computed = np.zeros(size, np.int64)
-        self.is_long = np.zeros(size, bool)
+        # From the position of a token that follows all images to its place in the RoPE table.
+        self.rope_offset = np.zeros(size, np.int64)
         # Padded with -1 to the longest list so far.
         self._stop_tokens = np.full((size, 1), -1, np.int32)
         # How many alternatives to give with each scored token of the output, and of the prompt.
@@ -99,7 +100,9 @@ class SlotTable:
         self.max_length[slot] = len(request.prompt) + request.sampling.max_tokens
         # The last token of an output is never fed to the model.
         self.max_computed[slot] = len(request.prompt) + max(request.sampling.max_tokens - 1, 0)
-        self.is_long[slot] = sequence.is_long
+        self.rope_offset[slot] = sequence.is_long * (self.short_context or 0)
+        if self._has_rope_axes:
+            self.rope_offset[slot] -= sum(image.saved_positions for image in request.images)
         if self.short_context and not sequence.is_long:
             self.max_computed[slot] = min(self.max_computed[slot], self.short_context)
         self._set_stop_tokens(slot, request.sampling.stop_token_ids)

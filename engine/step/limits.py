@@ -33,6 +33,8 @@ class Limits:
     shortest_chunk: int = 1
     # With longrope: a sequence of more tokens than this is computed with other frequencies.
     short_context: int | None = None
+    # Whether an image's tokens have positions on several axes.
+    has_rope_axes: bool = False
     # The most draft tokens that a step verifies, over all its sequences.
     max_draft_tokens: int = 0
     # How many LoRA adapters the device holds.
@@ -41,6 +43,11 @@ class Limits:
     @property
     def max_samples(self) -> int:
         return self.max_sequences + self.max_draft_tokens
+
+    @property
+    def has_rope_offsets(self) -> bool:
+        """Whether a token's place in the RoPE table may be another than its position."""
+        return self.has_rope_axes or self.short_context is not None
 
     @property
     def draft_slots(self) -> range:
@@ -100,8 +107,8 @@ class Limits:
 @dataclass(frozen=True, kw_only=True)
 class ImageTileLimits:
     spec: VisionSpec
-    # How many encoded image tiles the device keeps, and how many it encodes in one step.
-    cache_size: int
+    # How many tokens' embeddings the device keeps, and how many tiles it encodes in one step.
+    cache_tokens: int
     per_step: int
 
 

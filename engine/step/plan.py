@@ -199,16 +199,18 @@ class SearchPlan:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImageTilePlan:
-    """An image tile is a square of pixels that stands for a run of prompt tokens."""
+    """An image tile is a rectangle of pixels that stands for some of a prompt's tokens."""
 
-    # The image tiles to encode, and the entry of the encoder cache in which to keep each.
+    # The image tiles to encode, and the place in the encoder cache for each of their tokens.
     pixels: list[NDArray[np.uint8]]
-    cache_entries: Indices
+    cache_places: Indices
     # The rows that take an image embedding. For each: which of the cache's embeddings it takes,
     # and the last position that it attends to.
     rows: Indices
     embeddings: Indices
     last_visible: Indices
+    # [rows, 3]: its position on each axis, for a model that has several.
+    coordinates: Indices | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -249,8 +251,8 @@ class StepPlan:
     page_moves: list[PageMoves] | None = None
     image_tiles: ImageTilePlan | None = None
     states: StatePlan | None = None
-    # With longrope: for each row, whether its sequence is past `Limits.short_context`.
-    long_rows: NDArray[np.bool] | None = None
+    # For each row: its place in the RoPE table. None if that is its position.
+    rope_positions: Indices | None = None
     # For each row: its adapter's slot on the device, or NO_ADAPTER. None if no row has one.
     adapter_slots: Indices | None = None
 

@@ -105,7 +105,7 @@ class JobBuilder:
             elif (chat := self._chats.read(source)).images and not image_sizes:
                 return AwaitingImages.of(request, chat)
             elif (rendered := self._render(chat, request.has_format, skips, image_sizes)).images:
-                tokens = self._expand_images(rendered, image_sizes)[0].tolist()
+                tokens = self._expand_images(chat, rendered, image_sizes)[0].tolist()
             else:
                 tokens = self._encoder.tokenize(rendered.text, rendered.add_special_tokens)
         spellings = self._encoder.spell(tokens) if request.with_spellings else None
@@ -133,18 +133,18 @@ class JobBuilder:
             return AwaitingImages.of(request, chat)
         has_format = request.output_format.wanted is not None
         skips = request.sampling.skip_special_tokens
-        rendered, starts = self._render(chat, has_format, skips, sizes), None
+        rendered, positions = self._render(chat, has_format, skips, sizes), None
         if rendered.images:
-            prompt, starts = self._expand_images(rendered, sizes)
+            prompt, positions = self._expand_images(chat, rendered, sizes)
         else:
             text, is_framed = rendered.text, rendered.add_special_tokens
             prompt, _ = self._encode(request, text, is_framed, limits.max_model_len)
         default = self._card.defaults.max_new_tokens or self._card.max_model_len
         markup = self._chats.markup(chat, request.output_format, rendered)
         job = self._job(request, [(prompt, rendered.begun)], limits, default, markup)
-        if starts is None:
+        if positions is None:
             return job
-        return replace(job, prompts=[replace(job.prompts[0], image_starts=starts)])
+        return replace(job, prompts=[replace(job.prompts[0], image_positions=positions)])
 
     def _render(self, chat: Chat, has_format: bool, skips: bool, sizes: ImageSizes) -> Rendered:
         rendered = self._chats.render(chat, has_format, skips, sizes)
@@ -152,11 +152,13 @@ class JobBuilder:
             self._before_slow_work("messages")
         return rendered
 
-    def _expand_images(self, rendered: Rendered, sizes: ImageSizes) -> Expanded:
+    def _expand_images(self, chat: Chat, rendered: Rendered, sizes: ImageSizes) -> Expanded:
         assert self._family is not None, "no other model's chat has images"
         self._before_slow_work("messages")
+        usual = self._chats.image_options(chat)
+        low = self._family.in_low_detail(usual)
         shown = zip(rendered.images, filter(None, sizes), strict=True)
-        wanted = [None if image.source.is_low_detail else size for image, size in shown]
+        wanted = [(size, low if image.source.is_low_detail else usual) for image, size in shown]
         return self._family.expand(rendered.text, wanted, rendered.add_special_tokens)
 
     def _encode(

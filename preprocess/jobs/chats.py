@@ -25,7 +25,7 @@ from preprocess.chat.parts import Unreadable
 from preprocess.chat.probing import Prober, TemplateTraits, turn
 from preprocess.config import PreprocessConfig
 from preprocess.errors import invalid
-from preprocess.families.family import Size, VisionFamily
+from preprocess.families.family import OptionError, Options, Size, VisionFamily
 from preprocess.fields import Function, RequestedFormat
 from preprocess.output_formats.calls import string_kinds
 from preprocess.prompts import (
@@ -82,6 +82,8 @@ class Chats:
             return chat
         if reserved := RESERVED_TEMPLATE_VARIABLES & chat.template_variables.keys():
             raise invalid("chat_template_kwargs", f"may not set {min(reserved)}")
+        if chat.mm_processor_kwargs:
+            self.image_options(chat)  # A mistake in them is refused before any image is fetched.
         # A message takes a token at least, and a template is slow over a great many.
         if len(chat.messages) > self._card.max_model_len:
             raise PromptTooLong(len(chat.messages))
@@ -89,6 +91,14 @@ class Chats:
         if images:
             messages, images = _showing_only(self._images_to_show(images), messages, images)
         return replace(chat, messages=messages, images=images)
+
+    def image_options(self, chat: Chat) -> Options:
+        if not self._family:
+            raise invalid("mm_processor_kwargs", "is not supported, as this model takes no images")
+        try:
+            return self._family.request_options(chat.mm_processor_kwargs)
+        except OptionError as error:
+            raise invalid("mm_processor_kwargs", str(error)) from None
 
     def render(
         self, chat: Chat, has_format: bool, skips_special_tokens: bool, sizes: Sequence[Size | None]
@@ -156,8 +166,7 @@ class Chats:
         """Gives their numbers. A note stands for each of the others."""
         if not self._family:
             if any(image.is_new for image in images):
-                tower = self._card.missing_tower
-                cause = f" here: Rayloom lacks the vision tower of {tower}" if tower else ""
+                cause = f" here: {why}" if (why := self._card.why_text_only) else ""
                 raise PromptError(f"this model takes no images{cause}")
             return []
         from_tools = [at for at, image in enumerate(images) if image.is_from_tool]

@@ -61,7 +61,7 @@ def test_beams_equal_transformers(served):
 def test_text_is_served_and_images_are_refused_by_name(served):
     create = served[0].client.chat.completions.create
     assert create(model="hybrid", messages=chat(["Hello"]), max_tokens=3).usage.completion_tokens
-    with pytest.raises(openai.BadRequestError, match="lacks the vision tower of qwen3_5_moe"):
+    with pytest.raises(openai.BadRequestError, match="has no preprocessor_config"):
         create(model="hybrid", messages=chat(["Hello", noise(20, 20)]), max_tokens=3)
 
 

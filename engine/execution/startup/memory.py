@@ -207,5 +207,5 @@ def _activation_bytes(runner: Runner) -> int:
     limits = runner.limits
     runner.rehearse(0, limits.max_step_tokens, limits.max_samples, limits.max_beams)
     if runner.tower:
-        runner.tower.rehearse(runner.tower.tiles_per_step)
+        runner.tower.rehearse()
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

@@ -131,7 +131,7 @@ def _make_ready(
         runner.adapter_loader = AdapterLoader(config, store, runner.device, free)
     _warm_up(runner)
     if tower := loaded.tower:
-        sizes = {"cache_size": len(tower.cache), "per_step": tower.tiles_per_step}
+        sizes = {"cache_tokens": len(tower.cache), "per_step": tower.tiles_per_step}
         capacity = replace(capacity, image_tiles=ImageTileLimits(spec=tower.spec, **sizes))
     verdicts, fallbacks = loaded.chooser.verdicts, loaded.chooser.fallbacks
     if any(capacity.host_pages) and runner.device.type != "cpu":
@@ -201,7 +201,8 @@ def _limits(
         block_size=config.block_size,
         max_beams=config.max_num_beams,
         windows=tuple(one.window for one in cache_layout(shape, kernels, config.block_size).groups),
-        shortest_chunk=vision.tile_tokens if vision and vision.two_way else 1,
+        shortest_chunk=vision.max_patches * vision.patch_tokens if vision and vision.two_way else 1,
+        has_rope_axes=bool(vision and vision.rope_axes),
         short_context=shape.short_context,
         max_draft_tokens=_max_draft_tokens(config, shape, sequences),
         max_adapters=config.max_loras if config.takes_adapters else 0,

@@ -159,6 +159,7 @@ class ModelFamily:
             head=head,
             scales=self.scales(),
             adapters=model.adapters,
+            rope_tables=[rope.table for rope in ropes.values()],
         )
 
     def rope(self, scope: Scope, kind: str) -> Rope:

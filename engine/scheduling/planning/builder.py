@@ -181,7 +181,7 @@ class StepBuilder:
             page_moves=kv.moves.take_runs(),
             image_tiles=self.image_tiles.finish(),
             states=kv.states.plan(slots, positions, num_decodes, of_beams) if kv.states else None,
-            long_rows=running.is_long[slots] if running.short_context else None,
+            rope_positions=self._rope_positions(slots, positions),
             adapter_slots=self._adapter_slots(slots) if self._limits.max_adapters else None,
             sample_rows=sample_rows,
             sample_slots=sample_slots,
@@ -242,6 +242,11 @@ class StepBuilder:
         self._running.num_beam_cells[rows.slot] = search.pages.num_cells
         self.add_level(search, self.num_rows)
         self.num_rows += rows.num_beams
+
+    def _rope_positions(self, slots: Indices, positions: Indices) -> Indices | None:
+        if not self._limits.has_rope_offsets:
+            return None
+        return self.image_tiles.correct(positions + self._running.rope_offset[slots])
 
     def _adapter_slots(self, slots: Indices) -> Indices | None:
         of_rows = self._running.adapter_slot[slots]

@@ -252,13 +252,12 @@ def test_a_short_prompt_passes_one_that_waits_for_blocks():
 
 
 def test_a_text_prompt_passes_a_large_image():
-    spec = VisionSpec(
-        tile_size=1, tile_tokens=2, scale=1, mean=(), std=(), two_way=False, nested=False
-    )
-    tiles = ImageTileLimits(spec=spec, cache_size=32, per_step=1)
+    spec = VisionSpec(patch_size=1, patch_tokens=2, max_patches=1, scale=1, mean=(), std=())
+    tiles = ImageTileLimits(spec=spec, cache_tokens=64, per_step=1)
     capacity = Capacity(limits=limits_of(64, 4, 64, 4), num_blocks=99, image_tiles=tiles)
     run = Run(Scheduler(capacity, prefix_caching=True))
-    image = Image(np.zeros((12, 3, 1, 1)), [bytes([at]) for at in range(12)], range(0, 24, 2))
+    positions = np.arange(24).reshape(12, 1, 1, 2)
+    image = Image(np.zeros((12, 3, 1, 1)), [bytes([at]) for at in range(12)], positions)
     seeing = run.add([1] * 25, 1, images=(image,))
     run.step()
     text = run.add([2] * 30, 1)

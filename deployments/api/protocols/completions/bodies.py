@@ -1,11 +1,11 @@
 """The bodies of /v1/completions and /v1/chat/completions."""
 
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import orjson
 from pydantic import BeforeValidator, Field, ValidationError, WithJsonSchema
 
-from deployments.api.protocols.body import Body, Hint
+from deployments.api.protocols.body import UNSUPPORTED, Body, Hint, Unsupported
 from deployments.api.protocols.completions.nested import (
     AllowedTools,
     CustomTool,
@@ -194,6 +194,10 @@ _Document = Annotated[dict[str, Any], BeforeValidator(_as_document)]
 class ChatFields(Body):
     """What decides a chat's prompt."""
 
+    unsupported: ClassVar[Unsupported] = {
+        name: values for name, values in UNSUPPORTED.items() if name != "mm_processor_kwargs"
+    }
+
     # They are left as sent, because the chat template decides which keys a message may have.
     messages: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]], FAIL_FAST] = (
         Field(min_length=1)
@@ -204,6 +208,7 @@ class ChatFields(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict, max_length=16)
     reasoning_effort: Hint = None
     web_search_options: dict[str, Any] | None = None
 
@@ -232,6 +237,7 @@ class ChatFields(Body):
             continue_final_message=self.continue_final_message,
             reasoning_effort=self.reasoning_effort,
             template_variables=self.chat_template_kwargs,
+            mm_processor_kwargs=self.mm_processor_kwargs,
         )
 
 
