@@ -71,7 +71,7 @@ _QWEN_TOWER |= {"out_hidden_size": 96, "patch_size": 2, "num_position_embeddings
 _PIXTRAL = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
 _PIXTRAL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 2}
 _MROPE = {"head_dim": 32, "rope_parameters": {"rope_theta": 1e4, "mrope_section": [6, 5, 5]}}
-# The text and the tower of vision models that are served for their text.
+# The text and the tower of vision models, with no processor. `harness/models/vision.py` has more.
 WRAPPERS = {
     "mistral3": ({"model_type": "mistral", "sliding_window": None}, _PIXTRAL),
     "qwen3_5": (_HYBRID, _QWEN_TOWER),
