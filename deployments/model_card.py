@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -26,7 +27,7 @@ from preprocess.chat.dialect import ChatTemplate, Dialect, find_dialect, uses_re
 from preprocess.config import CatalogueFile
 from preprocess.families.family import VisionFamily
 from preprocess.fields import ModelDefaults
-from preprocess.prompts import RESERVED_TEMPLATE_VARIABLES, PromptEncoder
+from preprocess.prompts import RESERVED_TEMPLATE_VARIABLES, PromptEncoder, PromptError
 
 with collection_paused():
     from jinja2 import TemplateSyntaxError
@@ -176,20 +177,48 @@ def _read_embedding_model(config: Config) -> tuple[ModelCard, TokenizersBackend]
         )
     recipe, tokenizer = read_recipe(config), load_tokenizer(config)
     vocab_size = recipe.source.get_text_config().vocab_size
+    encoder = PromptEncoder(tokenizer, vocab_size, recipe.max_model_len)
+    particulars = [recipe.max_model_len, recipe.modes, recipe.normalizes]
     card = ModelCard(
         name=config.model_names[0],
-        **_identity(config, recipe.max_model_len, recipe.modes, recipe.normalizes),
+        **_identity(config, *particulars, *filter(None, [recipe.classifier])),
         vocab_size=vocab_size,
         max_model_len=recipe.max_model_len,
-        dialect=read_dialect(config, PromptEncoder(tokenizer, vocab_size, recipe.max_model_len)),
+        dialect=read_dialect(config, encoder),
         embedding=EmbeddingCard(
             dimensions=recipe.dimensions,
             shorter_dimensions=recipe.shorter_dimensions,
             normalizes=recipe.normalizes,
             prefix=recipe.prefix,
+            classifier=recipe.classifier,
         ),
     )
-    return card, tokenizer
+    if "score" not in card.tasks:
+        return card, tokenizer
+    template = _pair_template(config, encoder, tokenizer.chat_template)
+    if template is None and recipe.modes == ("lasttoken",):
+        log.warning(
+            "No chat template takes a query and a document, so the two are only joined. If the "
+            "model was trained with a prompt around them, set chat_template."
+        )
+    return replace(card, chat_template=template), tokenizer
+
+
+def _pair_template(config: Config, encoder: PromptEncoder, own: Any) -> str | None:
+    """A chat template that shows the messages of a query and of a document, if there is one."""
+    given, said = _read_chat_template(config), {"query": "1357", "document": "2468"}
+    messages = [{"role": role, "content": text} for role, text in said.items()]
+    if isinstance(template := given or own, str):
+        options = config.default_chat_template_kwargs | {"chat_template": template}
+        with contextlib.suppress(PromptError):
+            prompt = encoder.render_chat(messages, options)
+            # A template for chats may write any role that it is given, so it must name these.
+            names_roles = given or re.search(r"""["']query["']""", template)
+            if names_roles and all(text in prompt for text in said.values()):
+                return template
+    if given:
+        raise StartupError("chat_template must show the messages of the roles query and document")
+    return None
 
 
 def _identity(config: Config, *particulars: object) -> dict[str, Any]:

@@ -107,10 +107,10 @@ class EngineConfig(BaseModel):
         "auto", description="Whose decoder runs. auto is the native one if it has all it takes."
     )
     runner: Literal["auto", "generate", "pooling"] = Field(
-        "auto", description="pooling serves embeddings. auto goes by the checkpoint's files."
+        "auto", description="pooling serves embeddings or scores. auto goes by the files."
     )
-    convert: Literal["auto", "none"] = Field(
-        "auto", description="none never takes embeddings from a model of a class that generates."
+    convert: Literal["auto", "none", "embed", "classify"] = Field(
+        "auto", description="What to take from a model of another class: vectors, or scores."
     )
     pooler_config: dict[str, Any] = Field(
         {}, description="pooling_type and normalize, in place of what the checkpoint says."

@@ -246,6 +246,8 @@ class Generate:
     waited_s: float = 0.0
     # Whether it is one input of an `Embed`, which ends with its prefill.
     is_embedding: bool = False
+    # How many of such an input's first tokens all the others have too, if it is worth knowing.
+    shared_prefix: int = 0
     # The addresses of an engine that has more of its KV, and of one that is to compute the rest.
     kv_source: int | None = None
     prefill_engine: int | None = None
@@ -289,6 +291,21 @@ class Generate:
         return self.sampling.constraint is not None and not (self.search and self.items)
 
 
+# In an `Embed`, this bit of a token's id says that its type is 1, as in the second text of a pair.
+SECOND_TEXT = 2**30
+# A shorter prefix saves less than a pass of its own costs.
+_SHORTEST_SHARED_PREFIX = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Classifier:
+    """Describes a model whose vector has a logit for each label."""
+
+    labels: tuple[str, ...]
+    # What makes scores of the logits: identity, sigmoid or softmax.
+    activation: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Embed:
     """Asks for a vector of each input. An input is the sequence numbered `id` plus its index."""
@@ -309,6 +326,10 @@ class Embed:
         """Longest first, so that a step has inputs of similar lengths."""
         prompts = np.split(self.token_ids, self.lengths.cumsum()[:-1])
         no_output = SamplingParams(max_tokens=0)
+        shortest = self.lengths.min()
+        openings = np.stack([prompt[:shortest] for prompt in prompts])
+        shared = int((openings == openings[0]).all(axis=0).cumprod().sum())
+        is_worth_it = len(prompts) > 1 and shared >= _SHORTEST_SHARED_PREFIX
         for number in np.argsort(-self.lengths, kind="stable").tolist():
             yield Generate(
                 first_id=self.id + int(self.indices[number]),
@@ -321,6 +342,7 @@ class Embed:
                 team=self.team,
                 waited_s=self.waited_s,
                 is_embedding=True,
+                shared_prefix=shared if is_worth_it else 0,
             )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from engine.messages import Adapter, VisionSpec
+from engine.messages import Adapter, Classifier, VisionSpec
 from preprocess.chat.dialect import Dialect
 from preprocess.config import CatalogueFile
 from preprocess.fields import ModelDefaults
@@ -19,6 +19,8 @@ class EmbeddingCard:
     normalizes: bool
     # What goes ahead of every text.
     prefix: str
+    # Set if its vectors are logits.
+    classifier: Classifier | None = None
 
 
 class NamedCatalogue(NamedTuple):
@@ -40,7 +42,7 @@ class ModelCard:
     dialect: Dialect
     # A model in a folder has a digest of each file, by its path.
     digests: dict[str, str] = field(default_factory=dict)
-    # Set for a model that gives embeddings. The rest is for one that generates.
+    # Set for a model that gives embeddings or scores. The rest is for one that generates.
     embedding: EmbeddingCard | None = None
     # Its place among the models whose vocabularies the pool has.
     vocabulary: int = 0
@@ -56,9 +58,19 @@ class ModelCard:
     adapter_shapes: dict[str, Any] = field(default_factory=dict)
     # These are the adapters of `lora_modules`, by name.
     adapters: dict[str, Adapter] = field(default_factory=dict)
-    # What the config's file holds, since a replica's node may not have that.
+    # What the config's file holds, since a replica's node may not have that. A classifier has
+    # the template that joins a query and a document, from wherever that comes.
     chat_template: str | None = None
     catalogues: dict[str, NamedCatalogue] = field(default_factory=dict)
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What a request may ask of it, in vLLM's words."""
+        if self.embedding is None:
+            return ("generate",)
+        if (classifier := self.embedding.classifier) is None:
+            return ("embed",)
+        return ("score", "classify") if len(classifier.labels) == 1 else ("classify",)
 
 
 class EngineLimits(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.messages import Adapter, Image, SamplingParams, SearchParams, TokenIds
+from engine.messages import Adapter, Classifier, Image, SamplingParams, SearchParams, TokenIds
 from postprocess.messages import EventTemplate, RankingParams, TextParams
 from preprocess.catalogues.catalogue import ItemName
 
@@ -84,6 +84,10 @@ class EmbeddingJob:
     dimensions: int
     normalizes: bool
     priority: int = 0
+    # Set if the vectors are logits.
+    classifier: Classifier | None = None
+    # How many pairs were cut to fit.
+    num_cut: int = 0
 
     @property
     def prompt_tokens(self) -> int:

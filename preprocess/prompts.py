@@ -4,8 +4,8 @@ import inspect
 from array import array
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
-from functools import lru_cache
-from itertools import islice
+from functools import cached_property, lru_cache
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -118,6 +118,19 @@ class PromptEncoder:
                 encoding.truncate(room, direction="right" if from_start else "left")
             token_ids.append(self._backend.post_process(encoding, None, add_special_tokens).ids)
         return token_ids
+
+    @cached_property
+    def pair_frame(self) -> list[tuple[int, int]]:
+        """A pair's parts and their token types. A part is a special token, or the text ~0 or ~1."""
+        [pair] = self._backend.encode_batch([("a", "a")])
+        has_types = "token_type_ids" in self._tokenizer.model_input_names
+        parts = zip(pair.ids, pair.sequence_ids, pair.type_ids, strict=True)
+        # Special tokens that are the same stay apart, as they have their places in the key.
+        keys = (
+            (token if text is None else ~text, min(kind, has_types), place if text is None else 0)
+            for place, (token, text, kind) in enumerate(parts)
+        )
+        return [key[:2] for key, _ in groupby(keys)]
 
     def bare(self, texts: list[str]) -> list[list[int]]:
         return [one.ids for one in self._encode(texts)]

@@ -156,11 +156,29 @@ class GenerationRequest:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EmbeddingRequest:
+    """For a vector of each input. That of a classifier has a logit for each label."""
+
+    task: Literal["embed", "classify"] = "embed"
     source: Prompts
-    dimensions: int | None
+    dimensions: int | None = None
     # A longer input is cut to so many tokens, on this side. -1 is the context.
     truncate_to: int | None
     truncation_side: Literal["left", "right"]
+    priority: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScoreRequest:
+    task: Literal["score"] = "score"
+    # There is one for all the documents, or one for each.
+    queries: list[str]
+    documents: list[str]
+    instruction: str | None
+    # Each text is cut to so many tokens, unless that is 0. Then the pair is cut as an input is.
+    max_query_tokens: int
+    max_document_tokens: int
+    truncate_to: int | None
+    keeps_start: bool
     priority: int
 
 
@@ -178,7 +196,7 @@ class DetokenizeRequest:
     token_ids: list[int]
 
 
-Request = GenerationRequest | EmbeddingRequest | TokenizeRequest | DetokenizeRequest
+Request = GenerationRequest | EmbeddingRequest | ScoreRequest | TokenizeRequest | DetokenizeRequest
 
 
 class Tokens(NamedTuple):

@@ -17,6 +17,15 @@ from deployments.api.protocols.messages.bodies import CountTokensBody, MessageBo
 from deployments.api.protocols.messages.replies import Message, TokenCount
 from deployments.api.protocols.responses.bodies import InputTokensBody, ResponseBody
 from deployments.api.protocols.responses.replies import InputTokens, Response
+from deployments.api.protocols.scoring import (
+    Classifications,
+    ClassifyBody,
+    Ranking,
+    RerankBody,
+    RerankV2Body,
+    ScoreBody,
+    Scores,
+)
 from deployments.api.protocols.shares import SharesBody, SharesState
 from deployments.api.protocols.tokens import (
     DetokenizeBody,
@@ -146,6 +155,30 @@ _TABLE = [
         Embeddings,
         body=EmbeddingBody,
         id_prefix="embd-",
+    ),
+    *(
+        Route(
+            path,
+            summary,
+            answer,
+            body=body,
+            id_prefix="score-",
+            field_names={"input": "documents"},
+        )
+        for path, summary, answer, body in (
+            ("/v1/rerank", "Sort documents by their relevance to a query", Ranking, RerankBody),
+            ("/v2/rerank", "The same, for Cohere's second API", Ranking, RerankV2Body),
+            ("/rerank", "The same as /v1/rerank", Ranking, RerankBody),
+            ("/score", "A score for each pair of texts", Scores, ScoreBody),
+            ("/v1/score", "The same as /score", Scores, ScoreBody),
+        )
+    ),
+    Route(
+        "/classify",
+        "A label for each input",
+        Classifications,
+        body=ClassifyBody,
+        id_prefix="classify-",
     ),
     Route(
         "/tokenize",

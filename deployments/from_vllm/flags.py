@@ -20,7 +20,7 @@ _EITHER = (False, True)
 # value never ask for anything.
 _LACKS: dict[str, dict[str, Any]] = {
     # The model
-    "Rayloom generates text and gives embeddings, with no classifying, scoring or diffusion": {
+    "Rayloom generates, embeds, classifies and scores, and has no other task": {
         "task": "auto",
         "diffusion_config": None,
         "enable_flash_late_interaction": _EITHER,
@@ -403,8 +403,9 @@ LACKING = {
 # A flag's value that stands for a value of another key.
 IMPLYING = {
     ("task", "generate"): ("runner", "generate"),
-    ("task", "embed"): ("runner", "pooling"),
-    ("convert", "embed"): ("runner", "pooling"),
+    ("task", "embed"): ("convert", "embed"),
+    ("task", "classify"): ("convert", "classify"),
+    ("task", "score"): ("convert", "classify"),
     ("enable_reasoning", "false"): ("reasoning_parser", "none"),
 }
 

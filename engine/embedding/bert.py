@@ -61,16 +61,22 @@ class _Layer:
         self._down = Linear.read(scope / "output.dense", size, width, bias=True)
         self._mlp_norm = _LayerNorm(scope / "output.LayerNorm", source, dtype)
 
-    def __call__(self, x: Tensor, inputs: PackedInputs) -> Tensor:
+    def __call__(self, x: Tensor, inputs: PackedInputs, starts_only: bool = False) -> Tensor:
+        """With `starts_only`, it gives only the first row of each input."""
         queries, keys, values = self._qkv(x).unflatten(1, (3, -1, self._head_dim)).unbind(1)
-        attended = inputs.attend(queries, keys, values, self._head_dim**-0.5, is_causal=False)
+        scale = self._head_dim**-0.5
+        if starts_only:
+            x, attended = x[inputs.starts], inputs.attend_from_starts(queries, keys, values, scale)
+        else:
+            attended = inputs.attend(queries, keys, values, scale, is_causal=False)
         x = self._attention_norm(self._attention_output(attended.flatten(1)).add_(x))
         activated = torch.ops.aten.gelu_(self._up(x), approximate=self._gelu)
         return self._mlp_norm(self._down(activated).add_(x))
 
 
 class Bert:
-    def __init__(self, root: Scope, source: Any) -> None:
+    def __init__(self, root: Scope, source: Any, modes: tuple[str, ...]) -> None:
+        self._modes = modes
         # A checkpoint with a head has the encoder one level down.
         model = next((root / name for name in ("bert", "roberta") if (root / name).exists), root)
         # A CPU's products give float32, whatever the dtype of their weights.
@@ -82,7 +88,7 @@ class Bert:
 
         self._words = table("word", source.vocab_size)
         self._positions = table("position", source.max_position_embeddings)
-        self._positions += table("token_type", source.type_vocab_size)[0]
+        self._types = table("token_type", source.type_vocab_size)
         self._padding = (
             source.pad_token_id if source.model_type in POSITIONS_AFTER_PADDING else None
         )
@@ -93,10 +99,15 @@ class Bert:
         ]
 
     def __call__(self, inputs: PackedInputs) -> Tensor:
-        x = self._norm(self._words[inputs.token_ids] + self._positions[self._places(inputs)])
-        for layer in self._layers:
+        has_types = inputs.token_types is not None and len(self._types) > 1
+        x = self._words[inputs.token_ids].add_(self._types[inputs.token_types if has_types else 0])
+        x = self._norm(x.add_(self._positions[self._places(inputs)]))
+        *layers, last = self._layers
+        for layer in layers:
             x = layer(x, inputs)
-        return x
+        if self._modes == ("cls",):
+            return last(x, inputs, starts_only=True).float()
+        return inputs.pool(self._modes, last(x, inputs))
 
     def _places(self, inputs: PackedInputs) -> Tensor:
         if self._padding is None:

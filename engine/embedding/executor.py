@@ -1,4 +1,4 @@
-"""The executor of a model that gives embeddings. With no cache, each chunk is a whole input."""
+"""The executor of embeddings and scores. With no cache, each chunk is a whole input."""
 
 import logging
 from concurrent.futures import Future
@@ -6,17 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import linear, normalize
+from torch.nn.functional import normalize
 
 from engine.config import EngineConfig, StartupError
 from engine.embedding.encoders import load_encoder
-from engine.embedding.packing import PackedInputs
-from engine.embedding.recipe import Dense, Recipe, read_recipe
+from engine.embedding.packing import PackedInputs, SharedPrefix
+from engine.embedding.recipe import read_recipe
 from engine.execution.outputs.pending import Download
 from engine.execution.startup.device import choose_device, describe_device, name_of
 from engine.messages import Adapter, Trie
-from engine.models.checkpoints.weights import open_weights
 from engine.snapshot import EngineSummary
 from engine.step.executor import PendingForward, PendingStep
 from engine.step.limits import Capacity, Limits
@@ -44,6 +42,7 @@ class _PendingVectors(NamedTuple):
 class EmbeddingExecutor:
     def __init__(self, config: EngineConfig) -> None:
         recipe, self._device = read_recipe(config), choose_device(config)
+        self._recipe, self._shares_prefixes = recipe, config.enable_prefix_caching
         inputs, tokens = _DEFAULT_STEP["cpu" if self._device.type == "cpu" else "cuda"]
         limits = Limits(
             max_model_len=recipe.max_model_len,
@@ -57,7 +56,7 @@ class EmbeddingExecutor:
         try:
             loaded = load_encoder(config, recipe, self._device)
             self._encoder, self.fallbacks = loaded.encoder, loaded.fallbacks
-            self._pooler = Pooler(config, recipe, self._device)
+            self._head = [layer.load(config, self._device) for layer in recipe.head]
             self._warm_up(limits)
         except torch.OutOfMemoryError as error:
             raise StartupError(
@@ -74,7 +73,8 @@ class EmbeddingExecutor:
         return self._summary
 
     def submit(self, plan: StepPlan) -> PendingStep:
-        return self._embed(np.split(plan.chunk_token_ids, plan.chunk_lengths.cumsum()[:-1]))
+        inputs = np.split(plan.chunk_token_ids, plan.chunk_lengths.cumsum()[:-1])
+        return self._embed(inputs, plan.input_prefixes if self._shares_prefixes else [])
 
     def submit_forward(self, plan: StepPlan) -> PendingForward:
         raise TypeError("an embedding has no constraint")
@@ -86,10 +86,19 @@ class EmbeddingExecutor:
         raise TypeError("an embedding has no constraint")
 
     @torch.inference_mode()
-    def _embed(self, inputs: list[Indices]) -> PendingStep:
+    def _embed(self, inputs: list[Indices], prefixes: list[tuple[int, int]]) -> PendingStep:
+        """`prefixes` is as in a `StepPlan`."""
+        recipe = self._recipe
+        if recipe.final_padding is not None:
+            inputs = [_without_final(recipe.final_padding, one) for one in inputs]
         order = np.argsort([-len(one) for one in inputs], kind="stable")
-        packed = PackedInputs([inputs[one] for one in order], self._device)
-        return _PendingVectors(Download(self._pooler(self._encoder(packed), packed)), order)
+        shared = [_prefix_of(inputs[one], *prefixes[one]) for one in order] if prefixes else []
+        vectors = self._encoder(PackedInputs([inputs[one] for one in order], self._device, shared))
+        for layer in self._head:
+            vectors = layer(vectors)
+        if recipe.normalizes:
+            vectors = normalize(vectors, dim=1)
+        return _PendingVectors(Download(vectors[:, : recipe.most_dimensions]), order)
 
     def _warm_up(self, limits: Limits) -> None:
         """A GPU runs the largest step, so that too little memory shows now."""
@@ -97,53 +106,14 @@ class EmbeddingExecutor:
         if self._device.type != "cpu":
             longest = limits.max_model_len
             count = min(max(limits.max_step_tokens // longest, 1), limits.max_sequences)
-        self._embed([np.zeros(longest, np.int64)] * count).result()
+        self._embed([np.zeros(longest, np.int64)] * count, []).result()
 
 
-class Pooler:
-    """From the hidden states of each input to its one vector. All of it is in float32."""
-
-    def __init__(self, config: EngineConfig, recipe: Recipe, device: torch.device) -> None:
-        self._recipe = recipe
-        self._dense_layers = [_DenseLayer(config, dense, device) for dense in recipe.dense_layers]
-
-    def __call__(self, hidden: Tensor, inputs: PackedInputs) -> Tensor:
-        vectors = torch.cat([_pool(mode, hidden, inputs) for mode in self._recipe.modes], dim=1)
-        for layer in self._dense_layers:
-            vectors = layer(vectors)
-        if self._recipe.normalizes:
-            vectors = normalize(vectors, dim=1)
-        return vectors[:, : self._recipe.most_dimensions]
+def _without_final(padding: int, tokens: Indices) -> Indices:
+    return tokens[: np.flatnonzero(tokens != padding).max(initial=0) + 1]
 
 
-class _DenseLayer:
-    def __init__(self, config: EngineConfig, dense: Dense, device: torch.device) -> None:
-        weights = open_weights(config, device, dense.folder)
-
-        def read(name: str, *shape: int) -> Tensor:
-            return weights.read(f"linear.{name}", shape).to(device, torch.float32, copy=True)
-
-        self._weight = read("weight", dense.outputs, dense.inputs)
-        self._bias = read("bias", dense.outputs) if dense.bias else None
-        self._activation = getattr(torch.nn, dense.activation)()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._activation(linear(x, self._weight, self._bias))
-
-
-def _pool(mode: str, hidden: Tensor, inputs: PackedInputs) -> Tensor:
-    def reduced(rows: Tensor, how: str) -> Tensor:
-        # `unsafe` skips a check of the lengths, for which the host would wait for a GPU.
-        return torch.segment_reduce(rows.float(), how, lengths=inputs.lengths, unsafe=True)
-
-    match mode:
-        case "cls":
-            return hidden[inputs.starts].float()
-        case "lasttoken":
-            return hidden[inputs.starts + inputs.lengths - 1].float()
-        case "mean_sqrt_len_tokens":
-            return reduced(hidden, "sum") / inputs.lengths[:, None].sqrt()
-        case "weightedmean":
-            weights = inputs.positions[:, None].float() + 1
-            return reduced(hidden * weights, "sum") / reduced(weights, "sum")
-    return reduced(hidden, mode)
+def _prefix_of(tokens: Indices, request: int, length: int) -> SharedPrefix | None:
+    """It leaves out the last token, whose hidden state is wanted."""
+    shared = tokens[: min(length, len(tokens) - 1)].tolist()
+    return SharedPrefix(request, tuple(shared)) if shared else None

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from engine.kernels.interface import upload
+from engine.messages import SECOND_TEXT
 from engine.step.plan import Indices
 
 # Attention takes inputs side by side, padded to the longest, and none is shorter than this share of
@@ -39,14 +40,30 @@ class PaddedInputs(NamedTuple):
         return flat if self.cells is None else flat.index_select(0, self.cells)
 
 
+class SharedPrefix(NamedTuple):
+    """What all inputs of one request open with. No other may use it, or its time would tell."""
+
+    request: int
+    tokens: tuple[int, ...]
+
+
 class PackedInputs:
-    def __init__(self, inputs: Sequence[Indices], device: torch.device) -> None:
-        """`inputs` has the longest first."""
-        self._device = device
-        self._lengths = lengths = np.array(list(map(len, inputs)))
+    def __init__(
+        self,
+        inputs: Sequence[Indices],
+        device: torch.device,
+        prefixes: Sequence[SharedPrefix | None] = (),
+    ) -> None:
+        """`inputs` has the longest first. Each is longer than its prefix."""
+        self._device, self.prefixes = device, prefixes
+        self.host_lengths = lengths = np.array(list(map(len, inputs)))
         self._starts = starts = lengths.cumsum() - lengths
-        self.token_ids = upload(np.concatenate(inputs, dtype=np.int64), device)
-        self.positions = upload(np.arange(lengths.sum()) - starts.repeat(lengths), device)
+        types, token_ids = np.divmod(np.concatenate(inputs, dtype=np.int64), SECOND_TEXT)
+        self.token_ids = upload(token_ids, device)
+        # None if all are 0.
+        self.token_types = upload(types, device) if types.any() else None
+        self.host_positions = np.arange(lengths.sum()) - starts.repeat(lengths)
+        self.positions = upload(self.host_positions, device)
         self.lengths, self.starts = upload(lengths, device), upload(starts, device)
 
     @cached_property
@@ -83,9 +100,45 @@ class PackedInputs:
             output[group.rows] = group.unpadded(attended.transpose(1, 2))
         return output
 
+    def attend_from_starts(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+    ) -> Tensor:
+        """As `attend` does both ways, for the first query of each input alone."""
+        parts = []
+        for group in self._attention_groups:
+            mask = None if group.is_real is None else group.is_real[:, None, None]
+            query, key, value = (
+                group.padded(one).transpose(1, 2) for one in (queries, keys, values)
+            )
+            parts.append(
+                scaled_dot_product_attention(query[:, :, :1], key, value, mask, scale=scale)
+            )
+        return torch.cat(parts).squeeze(2)
+
+    def pool(self, modes: Sequence[str], hidden: Tensor) -> Tensor:
+        """One vector of each input's hidden states, in float32. It has a part for each mode."""
+        return torch.cat([self._pool(mode, hidden) for mode in modes], dim=1)
+
+    def _pool(self, mode: str, hidden: Tensor) -> Tensor:
+        def reduced(rows: Tensor, how: str) -> Tensor:
+            # `unsafe` skips a check of the lengths, for which the host would wait for a GPU.
+            return torch.segment_reduce(rows.float(), how, lengths=self.lengths, unsafe=True)
+
+        match mode:
+            case "cls":
+                return hidden[self.starts].float()
+            case "lasttoken":
+                return hidden[self.starts + self.lengths - 1].float()
+            case "mean_sqrt_len_tokens":
+                return reduced(hidden, "sum") / self.lengths[:, None].sqrt()
+            case "weightedmean":
+                weights = self.positions[:, None].float() + 1
+                return reduced(hidden * weights, "sum") / reduced(weights, "sum")
+        return reduced(hidden, mode)
+
     def groups(self, shortest_share: float) -> Iterator[PaddedInputs]:
         """In each, no input is shorter than this share of the longest."""
-        lengths, starts = self._lengths, self._starts
+        lengths, starts = self.host_lengths, self._starts
         while len(lengths):
             longest = int(lengths[0])
             count = int(np.count_nonzero(lengths >= shortest_share * longest))

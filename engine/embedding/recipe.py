@@ -1,12 +1,20 @@
-"""How a checkpoint turns a text into a vector, as its sentence-transformers files say."""
+"""How a checkpoint turns a text into a vector or into logits, as its files say."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
 
 from engine.config import EngineConfig, StartupError
+from engine.embedding.heads import (
+    AnswerTokens,
+    Dense,
+    answer_tokens,
+    classifier_head,
+    named_answer_tokens,
+)
+from engine.messages import Classifier
 from engine.models.checkpoints.config import read_config_fields
 from engine.models.checkpoints.files import read_json
 from engine.models.info import attends_both_ways, longest_contexts, read_config
@@ -31,15 +39,7 @@ _LOADING_OPTIONS += ["model_kwargs", "processor_kwargs", "config_kwargs"]
 _HARMLESS_OPTIONS = "trust_remote_code", "add_pooling_layer", "attn_implementation", "dtype"
 # These count a text's positions from just after the id of their padding token.
 POSITIONS_AFTER_PADDING = "roberta", "xlm-roberta", "camembert", "mpnet"
-
-
-class Dense(NamedTuple):
-    folder: str
-    inputs: int
-    outputs: int
-    bias: bool
-    # The name of a class in `torch.nn`.
-    activation: str
+_CLASSIFIER = "ForSequenceClassification"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,28 +50,36 @@ class Recipe:
     # What goes ahead of every text, and whether the text is put in lower case.
     prefix: str
     lowercases: bool
-    # Each mode makes one vector of an input's hidden states. They are joined, go through the dense
-    # layers, and may then be scaled to length 1.
+    # Each mode makes one vector of an input's hidden states. They are joined, go through the head,
+    # and may then be scaled to length 1. With no mode, transformers' class gives the logits.
     modes: tuple[str, ...]
-    dense_layers: tuple[Dense, ...]
+    head: tuple[Dense | AnswerTokens, ...]
     normalizes: bool
     # If set, only so many of a finished vector's numbers are kept.
     most_dimensions: int | None
     # The lengths that its vectors were trained to be cut to. None is any length.
     shorter_dimensions: tuple[int, ...] | None
+    classifier: Classifier | None = None
+    # As in transformers, a decoder that classifies passes over this token at an input's end.
+    final_padding: int | None = None
 
     @property
     def dimensions(self) -> int:
         pooled = len(self.modes) * self.source.get_text_config().hidden_size
-        whole = self.dense_layers[-1].outputs if self.dense_layers else pooled
+        whole = self.head[-1].outputs if self.head else pooled or self.source.num_labels
         return min(whole, self.most_dimensions or whole)
 
 
 def gives_embeddings(config: EngineConfig) -> bool:
+    """Or scores, which are vectors too."""
+    if config.convert in ("embed", "classify"):
+        if config.runner == "generate":
+            raise StartupError(f"convert is {config.convert}, but runner is generate")
+        return True
     if config.runner == "generate" or (config.runner, config.convert) == ("pooling", "auto"):
         return config.runner == "pooling"
     name = _architecture(read_config_fields(config).get("architectures"))
-    if name.endswith(("Model", "ForMaskedLM")) and "Head" not in name:
+    if name.endswith(("Model", "ForMaskedLM", _CLASSIFIER)) and "Head" not in name:
         return True
     if config.convert == "none":
         if config.runner == "pooling":
@@ -100,8 +108,12 @@ def read_recipe(config: EngineConfig) -> Recipe:
 
 
 def own_class(source: Any) -> str:
-    """The class in the checkpoint's own code that gives its hidden states, if it has one."""
-    return (getattr(source, "auto_map", None) or {}).get("AutoModel", "")
+    """The class in the checkpoint's own code that gives its states or logits, if it has one."""
+    classes = getattr(source, "auto_map", None) or {}
+    is_classifier = _architecture(source.architectures).endswith(_CLASSIFIER)
+    return (is_classifier and classes.get(f"AutoModel{_CLASSIFIER}")) or classes.get(
+        "AutoModel", ""
+    )
 
 
 def _is_decoder(source: Any) -> bool:
@@ -129,42 +141,115 @@ def _read_files(config: EngineConfig, source: Any) -> Recipe:
     modules = read_json(config, "modules.json", required=False, kind=list)
     kinds = [module["type"].rpartition(".")[2] for module in modules]
     dense_folders = [one["path"] for one in modules if one["type"].endswith(".Dense")]
-    usual = ["Transformer", "Pooling", *["Dense"] * len(dense_folders)]
-    refuse_unless("list of modules in modules.json", kinds, ([], usual, [*usual, "Normalize"]))
-
     is_causal = _is_decoder(source) and not attends_both_ways(source)
     pooling: dict[str, Any] = {"pooling_mode": "lasttoken" if is_causal else "mean"}
     text: dict[str, Any] = {}
     whole: dict[str, Any] = {}
     if modules:
         refuse_unless("path of the first module", modules[0]["path"], ("",))
-        pooling = read_json(config, f"{modules[1]['path']}/config.json")
         text = read_json(config, "sentence_bert_config.json", required=False)
         whole = read_json(config, "config_sentence_transformers.json", required=False)
-    refuse_unless("transformer_task", text.get("transformer_task"), (None, "feature-extraction"))
-    refuse_unless("processing_kwargs", text.get("processing_kwargs"), (None, {}))
-    for group in _LOADING_OPTIONS:
-        for option in text.get(group) or ():
-            refuse_unless(f"option in {group}", option, _HARMLESS_OPTIONS)
-    # With "message" among them, each text would go through the chat template.
-    refuse_unless("modality_config", list(text.get("modality_config") or ["text"]), (["text"],))
+    classifies = _classifies(config, source, kinds, whole)
+    usual = ["Transformer", "Pooling", *["Dense"] * len(dense_folders)]
+    others = [usual[:1], [usual[0], "LogitScore"]] if classifies else [[*usual, "Normalize"]]
+    refuse_unless("list of modules in modules.json", kinds, ([], usual, *others))
+    if "Pooling" in kinds:
+        pooling = read_json(config, f"{modules[1]['path']}/config.json")
+    _refuse_unknown_options(text, classifies)
     prefix = whole["prompts"][name] if (name := whole.get("default_prompt_name")) else ""
     if prefix:
         refuse_unless("include_prompt", pooling.get("include_prompt"), (None, True))
 
     options = _read_pooler_config(config)
     chosen = _POOLING_TYPES.get(options.get("pooling_type", ""))
-    return Recipe(
+    recipe = Recipe(
         source=source,
         max_model_len=_max_model_len(config, source, text.get("max_seq_length")),
         prefix=prefix,
         lowercases=bool(text.get("do_lower_case")),
         modes=(chosen,) if chosen else _modes_of(pooling),
-        dense_layers=tuple(_read_dense(config, folder) for folder in dense_folders),
+        head=tuple(_read_dense(config, folder) for folder in dense_folders),
         normalizes=options.get("normalize", not modules or "Normalize" in kinds),
         most_dimensions=whole.get("truncate_dim"),
         shorter_dimensions=_shorter_dimensions(source),
     )
+    if not classifies:
+        return recipe
+    if not recipe.head:
+        recipe = _with_head(config, recipe, modules, is_causal)
+    refuse_unless("pooling_type", chosen, (None, *recipe.modes))
+    classifier = _read_classifier(config, recipe, whole, activates=options.get("normalize", True))
+    return replace(recipe, normalizes=False, classifier=classifier)
+
+
+def _classifies(config: EngineConfig, source: Any, kinds: list[str], whole: dict[str, Any]) -> bool:
+    if config.convert in ("embed", "classify"):
+        return config.convert == "classify"
+    has_head = _architecture(source.architectures).endswith(_CLASSIFIER)
+    return whole.get("model_type") == "CrossEncoder" or (has_head and "Pooling" not in kinds)
+
+
+def _refuse_unknown_options(text: dict[str, Any], classifies: bool) -> None:
+    """`text` is sentence_bert_config.json."""
+    tasks = ("sequence-classification", "text-generation") if classifies else ()
+    refuse_unless(
+        "transformer_task", text.get("transformer_task"), (None, "feature-extraction", *tasks)
+    )
+    refuse_unless("processing_kwargs", text.get("processing_kwargs"), (None, {}))
+    for group in _LOADING_OPTIONS:
+        for option in text.get(group) or ():
+            refuse_unless(f"option in {group}", option, _HARMLESS_OPTIONS)
+    # With "message", texts go through the chat template, as only the pairs of a classifier do here.
+    for modality in text.get("modality_config") or ():
+        refuse_unless("modality_config", modality, ("text", "message") if classifies else ("text",))
+
+
+def _with_head(config: EngineConfig, recipe: Recipe, modules: list[Any], is_causal: bool) -> Recipe:
+    """For a classifier whose head is among the model's own tensors."""
+    source, name = recipe.source, _architecture(recipe.source.architectures)
+    answers = None
+    if modules and modules[-1]["type"].endswith(".LogitScore"):
+        fields = read_json(config, f"{modules[-1]['path']}/config.json")
+        tokens = [fields.get("false_token_id"), fields["true_token_id"]]
+        answers = answer_tokens(
+            source, [one for one in tokens if one is not None], None not in tokens
+        )
+    elif is_causal and (hasattr(source, "classifier_from_token") or not name.endswith(_CLASSIFIER)):
+        answers = named_answer_tokens(config, source)
+    if answers:
+        return replace(recipe, modes=("lasttoken",), head=(answers,))
+    if not name.endswith(_CLASSIFIER):
+        raise StartupError(f"{name or 'the model'} has no head that classifies")
+    if own_class(source) or not (head := classifier_head(source, is_causal)):
+        return replace(recipe, modes=())
+    if not is_causal:
+        return replace(recipe, modes=("cls",), head=head)
+    padding = source.get_text_config().pad_token_id
+    return replace(recipe, modes=("lasttoken",), head=head, final_padding=padding)
+
+
+def _read_classifier(
+    config: EngineConfig, recipe: Recipe, whole: dict[str, Any], activates: bool
+) -> Classifier:
+    source, count = recipe.source, recipe.dimensions
+    names = source.id2label if source.num_labels == count else {}
+    labels = tuple(str(names.get(number, f"LABEL_{number}")) for number in range(count))
+    # sentence-transformers has kept the class of its activation in three places. An override wins.
+    named = (
+        config.hf_overrides.get("sentence_transformers", {}).get("activation_fn")
+        or whole.get("activation_fn")
+        or (getattr(source, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(source, "sbert_ce_default_activation_function", None)
+        or ""
+    ).rpartition(".")[2]
+    refuse_unless("activation_fn", named, ("", "Identity", "Sigmoid", "Softmax"))
+    if not activates or (count == 1 and named == "Identity"):
+        return Classifier(labels, "identity")
+    if named == "Sigmoid" or source.problem_type == "multi_label_classification":
+        return Classifier(labels, "sigmoid")
+    if source.problem_type == "regression":
+        return Classifier(labels, "identity")
+    return Classifier(labels, "softmax" if count > 1 else "sigmoid")
 
 
 def _shorter_dimensions(source: Any) -> tuple[int, ...] | None:
@@ -203,7 +288,7 @@ def _read_dense(config: EngineConfig, folder: str) -> Dense:
     refuse_unless("activation_function", activation, _ACTIVATIONS)
     refuse_unless("use_residual", fields.get("use_residual"), (None, False))
     sizes = fields["in_features"], fields["out_features"]
-    return Dense(folder, *sizes, fields.get("bias", True), activation)
+    return Dense("linear", *sizes, fields.get("bias", True), activation, folder)
 
 
 def _max_model_len(config: EngineConfig, source: Any, trained: int | None) -> int:

@@ -22,9 +22,11 @@ _VISION_PARTS = "vision", "visual", "multi_modal_projector", "connector"
 
 
 class ModelClass:
-    def __init__(self, config: EngineConfig, source: Any, takes_images: bool) -> None:
+    def __init__(
+        self, config: EngineConfig, source: Any, takes_images: bool, classifies: bool = False
+    ) -> None:
         """`source` is transformers' config of the model."""
-        self._config, self._source = config, source
+        self._config, self._source, self._classifies = config, source, classifies
         self._is_wrapper = takes_images or source.model_type in WRAPPERS
 
     def count_parameters(self) -> int:
@@ -75,6 +77,8 @@ class ModelClass:
 
     @property
     def _auto(self) -> Any:
+        if self._classifies:
+            return transformers.AutoModelForSequenceClassification
         if self._config.runner == "pooling":
             return transformers.AutoModel
         if self._is_wrapper:

@@ -117,7 +117,8 @@ def _native_family(source: Any, max_model_len: int, needs_head: bool) -> ModelFa
     if text is not source:
         refuse_unless("model_type", source.model_type, tuple(WRAPPERS))
     architecture = family.architecture if text is source else WRAPPERS[source.model_type]
-    headless = [] if needs_head else [[architecture.replace("ForCausalLM", "Model")]]
+    other_heads = () if needs_head else ("Model", "ForSequenceClassification")
+    headless = [[architecture.replace("ForCausalLM", head)] for head in other_heads]
     refuse_unless("architectures", source.architectures, (None, [architecture], *headless))
     return family(text, max_model_len)
 

@@ -255,6 +255,8 @@ class StepPlan:
     rope_positions: Indices | None = None
     # For each row: its adapter's slot on the device, or NO_ADAPTER. None if no row has one.
     adapter_slots: Indices | None = None
+    # For each input to embed: its request, and how many tokens all of that one's inputs open with.
+    input_prefixes: list[tuple[int, int]] = field(default_factory=list)
 
     # For each token to sample: the row whose logits it is drawn from, and the slot that gets it.
     # The rows ascend, and the `n` samples of one prompt repeat a row.

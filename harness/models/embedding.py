@@ -1,14 +1,15 @@
-"""Tiny embedding models with sentence-transformers' files, and that library's vectors."""
+"""Tiny embedding models and classifiers, and sentence-transformers' answers for them."""
 
 import json
 import random
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from harness.models.text import TINY, save_shaken
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _WORDS = "The loom weaves a Cloth of many threads, Zürich 织布机 🦙 and [SEP] 1066!".split()  # noqa: SIM905
 
 
@@ -43,6 +44,22 @@ def save_embedder(
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": 48} | pooling)
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 100})
     return str(folder)
+
+
+def save_classifier(folder, family, tokenizer, kind=AutoModelForSequenceClassification, **changes):
+    """`tokenizer` is a loaded one. Returns the model, which has one label unless told otherwise."""
+    torch.manual_seed(0)
+    sizes = TINY | {"vocab_size": len(tokenizer), "hidden_size": 48, "pad_token_id": 0}
+    config = AutoConfig.for_model(family, **sizes | {"num_labels": 1} | changes)
+    save_shaken(model := kind.from_config(config).eval(), folder)
+    tokenizer.save_pretrained(folder)
+    return model
+
+
+def cross_encoder(name):
+    from sentence_transformers import CrossEncoder
+
+    return CrossEncoder(str(name), device="cpu", model_kwargs={"dtype": torch.float32})
 
 
 def sentence_transformer(name):

@@ -15,6 +15,7 @@ from preprocess.job import EmbeddingJob, Job, Prompt
 from preprocess.jobs.catalogues import with_catalogue
 from preprocess.jobs.chats import Chats, Rendered
 from preprocess.jobs.embeddings import embedding_job
+from preprocess.jobs.pairs import PairJobs
 from preprocess.jobs.sampling import as_search, check_ids, sampling_of
 from preprocess.output_formats.constraints import ConstraintBuilder
 from preprocess.prompts import PromptEncoder, PromptError, PromptTooLong
@@ -24,6 +25,7 @@ from preprocess.requests import (
     EmbeddingRequest,
     GenerationRequest,
     Prompts,
+    ScoreRequest,
     TokenizeRequest,
     Tokens,
 )
@@ -92,7 +94,10 @@ class JobBuilder:
         with _blaming("messages", limits.max_model_len, request.least_output):
             return self._chat(request, self._chats.read(source), limits, image_sizes)
 
-    def embedding(self, request: EmbeddingRequest) -> EmbeddingJob:
+    def embedding(self, request: EmbeddingRequest | ScoreRequest) -> EmbeddingJob:
+        if isinstance(request, ScoreRequest):
+            pairs = PairJobs(self._config, self._card, self._encoder, self._before_slow_work)
+            return pairs.job(request)
         return embedding_job(request, self._config, self._card, self._encoder)
 
     def tokenize(

@@ -1,4 +1,4 @@
-"""From an embedding request to its job."""
+"""From a request to embed or to classify inputs to its job."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from preprocess.prompts import ForeignIds, PromptEncoder, PromptError
 from preprocess.requests import EmbeddingRequest
 
 # Texts are tokenized so many at a time, which bounds the tokenizer's own records of them.
-_TEXTS_AT_ONCE = 64
+TEXTS_AT_ONCE = 64
 _ADVICE_ON_IDS = (
     ". If a client has tokenized it with tiktoken, have it send text: in LangChain, set "
     "check_embedding_ctx_length=False. To have the ids taken as they are, send "
@@ -30,28 +30,42 @@ def embedding_job(
     if len(sent) > config.max_embedding_inputs:
         raise invalid("input", f"is over the limit of {config.max_embedding_inputs} inputs")
     _check_dimensions(dimensions := request.dimensions or embedding.dimensions, embedding)
-    keep = request.truncate_to or (-1 if config.auto_truncate else None)
-    keep = card.max_model_len if keep == -1 else keep
-    if keep and keep > card.max_model_len:
-        raise invalid("truncate_prompt_tokens", f"is over {card.max_model_len}, the context")
+    keep = tokens_to_keep(request.truncate_to, config, card)
 
     inputs: list[TokenIds] = []
     try:
-        for start in range(0, len(sent), _TEXTS_AT_ONCE):
-            for ids in _encode(sent[start : start + _TEXTS_AT_ONCE], request, keep, card, encoder):
+        for start in range(0, len(sent), TEXTS_AT_ONCE):
+            for ids in _encode(sent[start : start + TEXTS_AT_ONCE], request, keep, card, encoder):
                 if len(ids) > card.max_model_len:
-                    raise _too_long(card, len(inputs), len(ids))
+                    raise too_long(card, len(inputs), len(ids))
                 inputs.append(encoder.from_ids(ids))
     except PromptError as error:
         advice = _ADVICE_ON_IDS * isinstance(error, ForeignIds)
         problem = f"at index {len(inputs)}, {error}{advice}"
         raise invalid("input", problem) from None
+    return job_of(inputs, card, request.priority, dimensions)
+
+
+def tokens_to_keep(asked: int | None, config: PreprocessConfig, card: ModelCard) -> int | None:
+    """None if an input that is too long is to be refused."""
+    keep = asked or (-1 if config.auto_truncate else None)
+    if keep and keep > card.max_model_len:
+        raise invalid("truncate_prompt_tokens", f"is over {card.max_model_len}, the context")
+    return card.max_model_len if keep == -1 else keep
+
+
+def job_of(
+    inputs: list[TokenIds], card: ModelCard, priority: int, dimensions: int = 1, num_cut: int = 0
+) -> EmbeddingJob:
+    assert card.embedding is not None
     return EmbeddingJob(
         token_ids=np.concatenate(inputs),
         lengths=np.array(list(map(len, inputs))),
         dimensions=dimensions,
-        normalizes=embedding.normalizes,
-        priority=request.priority,
+        normalizes=card.embedding.normalizes,
+        priority=priority,
+        classifier=card.embedding.classifier,
+        num_cut=num_cut,
     )
 
 
@@ -116,12 +130,12 @@ def _check_own_ids(
             raise ForeignIds("the model's tokenizer gives these ids for no plain text")
 
 
-def _too_long(card: ModelCard, index: int, size: int) -> RequestError:
+def too_long(card: ModelCard, index: int, size: int, field: str = "input") -> RequestError:
     error = RequestError(
         f"This model's maximum context length is {card.max_model_len} tokens. The input at index "
         f"{index} has at least {size} tokens. Shorten it, set truncate_prompt_tokens to -1, or "
         "start the server with --auto-truncate.",
-        "input",
+        field,
     )
     error.overflow = f"at least {size}", card.max_model_len
     return error

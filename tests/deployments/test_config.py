@@ -106,7 +106,7 @@ def test_generation_config_gives_defaults_and_eos_ids(tiny_llama, tmp_path):
 
 
 def test_the_manual_has_every_route_and_request_field():
-    pages = "api.md", "responses-and-messages.md", "embeddings.md"
+    pages = "api.md", "responses-and-messages.md", "embeddings.md", "reranking.md"
     manual = " ".join((ROOT / "docs" / page).read_text() for page in pages)
     words = set(re.findall(r"`(\w+)[`.:]", manual))
     for path, route in ROUTES.items():

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from harness.serving.server import BIN
 
+# The routes that a model which generates cannot answer.
+POOLING_PATHS = "embeddings|rerank|score|classify"
+
 
 def fuzz(server, folder, *flags):
     checks = "not_a_server_error,response_schema_conformance,content_type_conformance,ignored_auth"

@@ -1,18 +1,20 @@
-"""One `serve run` with a tiny model that chats and all-MiniLM-L6-v2."""
+"""One `serve run` with a tiny model that chats, all-MiniLM-L6-v2 and ms-marco-MiniLM-L6-v2."""
 
+import json
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import cohere
 import numpy as np
 import psutil
 import pytest
 
 from harness.inputs.batches import assert_whole, command, mixed_batch, run_until
-from harness.models.embedding import MINILM, sentence_transformer, texts_of
+from harness.models.embedding import MINILM, MS_MARCO, cross_encoder, sentence_transformer, texts_of
 from harness.serving import paced
 from harness.serving.server import Server, wait_until
-from tests.e2e.fuzzing import fuzz
+from tests.e2e.fuzzing import POOLING_PATHS, fuzz
 from tests.e2e.stopping import assert_a_signal_drains
 
 KEY, TEXTS = "secret", texts_of(8, 40)
@@ -33,16 +35,20 @@ def server(small_model):
                 "max_queue_length": 8,
                 "max_num_seqs": 16,
             },
+            {"model": MS_MARCO, "served_model_name": "ranker"},
         ]
         server.serve_run(
             model=None,
             models=models,
             dtype="float32",
             api_key=KEY,
-            engine_cpus=0.5,
+            engine_cpus=0.3,
             shutdown_timeout_s=5,
         )
-        wait_until(lambda: server.is_healthy("chat") and server.is_healthy("embedder"), 300)
+        wait_until(lambda: all(map(server.is_healthy, ("chat", "embedder", "ranker"))), 300)
+        # The two engines without a KV cache are told apart by which of them this reaches.
+        assert server.send("/classify", {"input": "a"})[0] == 200
+        [server.ranker_pid] = [one["pid"] for one in server.engines() if one["embedded_inputs"]]
         yield server
 
 
@@ -56,7 +62,9 @@ def embed(server, texts):
 
 
 def embedder(server):
-    [stats] = [one for one in server.engines() if one.get("kv_blocks") == 0]
+    [stats] = [
+        one for one in server.engines() if not one["kv_blocks"] and one["pid"] != server.ranker_pid
+    ]
     return stats
 
 
@@ -65,7 +73,7 @@ def test_both_answer_at_once_and_each_has_its_own_metrics(server, small_model):
         names = "vllm:prompt_tokens_total", "vllm:generation_tokens_total"
         return np.ravel([server.metrics(*names, model_name=one) for one in ("chat", "embedder")])
 
-    assert [model.id for model in server.client.models.list()] == ["chat", "embedder"]
+    assert [model.id for model in server.client.models.list()] == ["chat", "embedder", "ranker"]
     before, library = counts(), sentence_transformer(MINILM)
     with ThreadPoolExecutor(8) as users:
         vectors = [users.submit(embed, server, some) for some in (TEXTS[:3], TEXTS[3:])]
@@ -75,6 +83,38 @@ def test_both_answer_at_once_and_each_has_its_own_metrics(server, small_model):
     np.testing.assert_allclose(found, library.encode(TEXTS), atol=1e-4)
     embedded = sum(map(len, library.tokenizer(TEXTS).input_ids))
     assert (counts() - before).tolist() == [2, 20, embedded, 0]
+
+
+def test_coheres_clients_get_the_scores_of_sentence_transformers(server):
+    query, library = "What does a loom weave?", cross_encoder(MS_MARCO)
+    documents = [*TEXTS, "A loom weaves cloth.", "Many threads. " * 300]
+    expected = library.predict([(query, text) for text in documents])
+    before = server.metric("vllm:prompt_tokens_total", model_name="ranker")
+    for client in (cohere.Client, cohere.ClientV2):
+        reply = client(KEY, base_url=server.url).rerank(
+            model="ranker", query=query, documents=documents
+        )
+        order = [one.index for one in reply.results]
+        assert order == np.argsort(-expected).tolist()
+        found = [one.relevance_score for one in reply.results]
+        np.testing.assert_allclose(found, expected[order], atol=1e-4)
+    counted = server.metric("vllm:prompt_tokens_total", model_name="ranker") - before
+    assert counted == 2 * reply.meta.tokens.input_tokens
+    with pytest.raises(cohere.UnauthorizedError):
+        cohere.ClientV2("wrong", base_url=server.url).rerank(model="", query="a", documents=["b"])
+
+
+def test_a_batch_reranks_and_scores(server, tmp_path):
+    body = {"query": "loom", "queries": "loom", "documents": ["A spindle", "A loom"]}
+    paths = "/v1/rerank", "/score"
+    lines = (json.dumps({"custom_id": path, "url": path, "body": body}) for path in paths)
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    output = tmp_path / "out.jsonl"
+    subprocess.run(command(source, output, "--url", server.url, "--api-key", KEY), check=True)
+    results = map(json.loads, output.read_text().splitlines())
+    ranking, scores = map({one["custom_id"]: one["response"]["body"] for one in results}.get, paths)
+    assert [one["index"] for one in ranking["results"]] == [1, 0]
+    assert ranking["results"][0]["relevance_score"] == pytest.approx(scores["data"][1]["score"])
 
 
 def test_an_overloaded_model_refuses_alone_and_disconnects_free_it(server):
@@ -128,6 +168,11 @@ def test_a_fuzzer_finds_no_fault_in_embeddings(server, tmp_path):
     before = embedder(server)["embedded_inputs"]
     fuzz(server, tmp_path, "--max-examples=100", "--include-path=/v1/embeddings")
     assert embedder(server)["embedded_inputs"] > before
+
+
+@pytest.mark.long
+def test_a_fuzzer_finds_no_fault_in_scores(server, tmp_path):
+    fuzz(server, tmp_path, "--max-examples=100", f"--include-path-regex={POOLING_PATHS}")
 
 
 def test_a_batch_that_is_killed_twice_has_each_id_once(server, small_model, tmp_path):

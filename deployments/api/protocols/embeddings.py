@@ -3,6 +3,7 @@
 import base64
 import time
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -23,43 +24,66 @@ _FLOAT_BYTES, _BASE64_BYTES = 13, 6
 _NUMBERS_PER_RUN = 2**15
 
 
-class EmbeddingReply(Reply):
-    def __init__(self, context: ReplyContext, job: EmbeddingJob, in_base64: bool) -> None:
-        self._context, self._in_base64 = context, in_base64
+class VectorReply(Reply):
+    """A reply that is made of one vector for each input."""
+
+    def __init__(self, context: ReplyContext, job: EmbeddingJob, size: int) -> None:
+        self._context = context
         self._shape, self._num_tokens = (len(job.lengths), job.dimensions), len(job.token_ids)
-        size = len(job.lengths) * job.dimensions * (_BASE64_BYTES if in_base64 else _FLOAT_BYTES)
         self.size = ReplySize(size, 0, context.max_bytes, "input", "Send fewer inputs.")
-        self._vectors: NDArray[np.float32] | None = None
+
+    @cached_property
+    def _vectors(self) -> NDArray[np.float32]:
+        """They take no memory until the first arrive, as the reply may be pickled before."""
+        return np.empty(self._shape, "<f4")
 
     def gather(self, updates: list[VectorBatch]) -> None:
-        if self._vectors is None:
-            self._vectors = np.empty(self._shape, "<f4")
         for batch in updates:
             self._vectors[batch.indices] = batch.vectors
+
+    def _envelope(self) -> dict[str, Any]:
+        return {
+            "id": self._context.request_id,
+            "object": "list",
+            "created": int(time.time()),
+            "model": self._context.model,
+            "usage": {"prompt_tokens": self._num_tokens, "total_tokens": self._num_tokens},
+        }
+
+
+class EmbeddingReply(VectorReply):
+    def __init__(self, context: ReplyContext, job: EmbeddingJob, in_base64: bool) -> None:
+        size = len(job.lengths) * job.dimensions * (_BASE64_BYTES if in_base64 else _FLOAT_BYTES)
+        super().__init__(context, job, size)
+        self._in_base64 = in_base64
 
     def whole(self) -> Iterator[bytes]:
         count, dimensions = self._shape
         step = max(_NUMBERS_PER_RUN // dimensions, 1)
         runs = (range(start, min(start + step, count)) for start in range(0, count, step))
-        return json_pieces(
-            {
-                "id": self._context.request_id,
-                "object": "list",
-                "created": int(time.time()),
-                "model": self._context.model,
-                "data": LongList(list(map(self._entry, run)) for run in runs),
-                "usage": {"prompt_tokens": self._num_tokens, "total_tokens": self._num_tokens},
-            }
-        )
+        data = LongList(list(map(self._entry, run)) for run in runs)
+        return json_pieces(self._envelope() | {"data": data})
 
     def _entry(self, index: int) -> dict[str, Any]:
-        assert self._vectors is not None
         vector = self._vectors[index]
         written = base64.b64encode(vector.tobytes()).decode() if self._in_base64 else vector
         return {"object": "embedding", "index": index, "embedding": written}
 
 
-class EmbeddingBody(Body):
+class PoolingBody(Body):
+    """The fields of every route whose inputs end with their prefill."""
+
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "right"
+    priority: Priority = 0
+
+    def truncate_to(self) -> int | None:
+        if self.truncate_prompt_tokens == 0:
+            raise invalid("truncate_prompt_tokens", "must be -1, or at least 1")
+        return self.truncate_prompt_tokens
+
+
+class EmbeddingBody(PoolingBody):
     # vLLM has these.
     unsupported = {  # noqa: RUF012 - `Body` declares it a class variable
         "embed_dtype": ("float32",),
@@ -73,17 +97,12 @@ class EmbeddingBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
     add_special_tokens: bool = True
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)
-    truncation_side: Literal["left", "right"] = "right"
-    priority: Priority = 0
 
     def request(self) -> EmbeddingRequest:
-        if self.truncate_prompt_tokens == 0:
-            raise invalid("truncate_prompt_tokens", "must be -1, or at least 1")
         return EmbeddingRequest(
             source=Prompts.read("input", self.input, self.add_special_tokens),
             dimensions=self.dimensions,
-            truncate_to=self.truncate_prompt_tokens,
+            truncate_to=self.truncate_to(),
             truncation_side=self.truncation_side,
             priority=self.priority,
         )

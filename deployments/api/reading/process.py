@@ -70,10 +70,11 @@ class _Reader:
         self._runner = ReadTaskRunner(models, lambda field: self._send(WorkingOn(field)))
         self._compilers: dict[int, Compiler] = {}
         for number, model in enumerate(models):
+            has_chats = not model.card.embedding or model.card.chat_template
+            if has_chats and not model.config.special_tokens_in_messages:
+                model.encoder.special_text.warm_up()
             if model.card.embedding:
                 continue
-            if not model.config.special_tokens_in_messages:
-                model.encoder.special_text.warm_up()
             self._compilers[number] = Compiler(pickle.loads(zlib.decompress(model.packed_tokens)))
 
     def serve(self, connection: socket.socket) -> None:

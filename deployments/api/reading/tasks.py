@@ -34,10 +34,23 @@ from preprocess.requests import (
     EmbeddingRequest,
     GenerationRequest,
     Request,
+    ScoreRequest,
     TokenizeRequest,
 )
 
 _Request = Request | Change
+_DOES = {
+    "generate": "generates text",
+    "embed": "gives embeddings",
+    "score": "gives scores",
+    "classify": "classifies into several labels",
+}
+_DOES_NOT = {
+    "generate": "generates no text",
+    "embed": "gives no embeddings",
+    "score": "gives no score for a pair",
+    "classify": "classifies nothing",
+}
 
 
 def fingerprint(*identity: object) -> str:
@@ -186,17 +199,13 @@ class ReadTaskRunner:
             raise unknown_model(name) if name else invalid("model", "must be given with this key")
         if isinstance(request, AdapterChange):
             return self._choose_to_change(candidates, request)
-        if not isinstance(request, GenerationRequest | EmbeddingRequest):
+        if not isinstance(request, GenerationRequest | EmbeddingRequest | ScoreRequest):
             return candidates
-        wants_vectors = isinstance(request, EmbeddingRequest)
-        if able := [
-            one for one in candidates if wants_vectors == bool(self._models[one].card.embedding)
-        ]:
+        task = "generate" if isinstance(request, GenerationRequest) else request.task
+        if able := [one for one in candidates if task in self._models[one].card.tasks]:
             return able
-        served = self._models[candidates[0]].card.name
-        if wants_vectors:
-            raise invalid("model", f"`{served}` generates text, and gives no embeddings")
-        raise invalid("model", f"`{served}` gives embeddings, and generates no text")
+        card = self._models[candidates[0]].card
+        raise invalid("model", f"`{card.name}` {_DOES[card.tasks[0]]}, and {_DOES_NOT[task]}")
 
     def _choose_to_change(self, candidates: Sequence[int], change: AdapterChange) -> list[int]:
         able = [one for one in candidates if self._models[one].config.allow_runtime_lora_updating]
@@ -257,7 +266,7 @@ class ReadTaskRunner:
         elif status.is_full:
             # Nothing is tokenized, so that an overloaded model takes little from the others.
             raise QueueFull
-        elif isinstance(request, EmbeddingRequest) and not is_undecided:
+        elif isinstance(request, EmbeddingRequest | ScoreRequest) and not is_undecided:
             made = builder.embedding(request)
         elif status.capacity is None or is_undecided:
             is_streamed = bool(getattr(body, "stream", False))

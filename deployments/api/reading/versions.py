@@ -6,7 +6,7 @@ from hashlib import blake2b
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from preprocess.requests import Chat, Prompts
+from preprocess.requests import Chat, Prompts, ScoreRequest
 
 VERSION_HEADER = "x-rayloom-version"
 
@@ -29,6 +29,8 @@ def conversation_of(fields: Mapping[str, Any], request: object) -> bytes:
         mark = [_said_in(message.get("content")) for message in opening]
     elif not mark and isinstance(source, Prompts):
         mark = source.each[0]
+    elif not mark and isinstance(request, ScoreRequest):
+        mark = request.queries[0]
     return blake2b(ascii(mark).encode(), digest_size=16).digest()
 
 

@@ -24,6 +24,8 @@ _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 # whole checkpoint, and the second its text model.
 _OF_THE_WHOLE = {"model_type", "auto_map", "quantization_config", "tie_word_embeddings"}
 _OF_THE_WHOLE |= {"eos_token_id", "is_matryoshka", "matryoshka_dimensions"}
+_OF_THE_WHOLE |= {"classifier_from_token", "method", "is_original_qwen3_reranker"}
+_OF_THE_WHOLE |= {"sentence_transformers"}
 _OF_THE_TEXT = {"head_dim", "is_causal", "use_bidirectional_attention"}
 _OF_THE_TEXT |= {"dual_chunk_attention_config", "swiglu_alpha", "swiglu_limit"}
 

@@ -183,6 +183,7 @@ class StepBuilder:
             states=kv.states.plan(slots, positions, num_decodes, of_beams) if kv.states else None,
             rope_positions=self._rope_positions(slots, positions),
             adapter_slots=self._adapter_slots(slots) if self._limits.max_adapters else None,
+            input_prefixes=[(one.owner, one.request.shared_prefix) for one in self._embedded],
             sample_rows=sample_rows,
             sample_slots=sample_slots,
             sampler_setups=sampler_setups(self._starting),

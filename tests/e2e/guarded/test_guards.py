@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from harness.inputs.limits import cap_memory, over_the_limits
-from tests.e2e.fuzzing import fuzz
+from tests.e2e.fuzzing import POOLING_PATHS, fuzz
 from tests.e2e.guarded.conftest import KEY, ORIGIN
 from tests.schemas import SCHEMAS
 
@@ -87,7 +87,7 @@ def test_two_hundred_samples_of_varied_schemas_validate(server):
 @pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.long)])
 def test_a_fuzzer_finds_no_5xx_and_no_answer_outside_the_description(server, tmp_path, examples):
     before = server.total("generated_tokens")
-    fuzz(server, tmp_path, f"--max-examples={examples}", "--exclude-path=/v1/embeddings")
+    fuzz(server, tmp_path, f"--max-examples={examples}", f"--exclude-path-regex={POOLING_PATHS}")
     assert server.total("generated_tokens") > before
 
 

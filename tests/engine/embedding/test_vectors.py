@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from engine.config import EngineConfig, StartupError
 from engine.core import Engine
 from engine.embedding import encoders, packing
-from engine.embedding.executor import Pooler
 from engine.embedding.packing import PackedInputs
 from engine.embedding.recipe import gives_embeddings, read_recipe
 from engine.messages import Abort, Embed
@@ -215,7 +214,7 @@ def test_a_gpus_step_mixes_no_devices_and_waits_for_nothing(tmp_path, monkeypatc
     recipe, device = read_recipe(config), torch.device("meta")
     encoder = encoders.load_encoder(config, recipe, device).encoder
     inputs = PackedInputs([np.zeros(length, np.int32) for length in (9, 8, 3)], device)
-    vectors = Pooler(config, recipe, device)(encoder(inputs), inputs)
+    vectors = encoder(inputs)
     assert (vectors.shape, vectors.dtype, vectors.device) == ((3, 48), torch.float32, device)
 
 
