@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -101,7 +101,10 @@ class KVCacheSpec(CacheSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class StateSpec(CacheSpec):
-    """The state of linear attention."""
+    """The state of linear attention.
+
+    That of Mamba-2 is the same: its C and B are queries and keys, and its groups are key heads.
+    """
 
     per_sequence = True
     num_key_heads: int
@@ -110,11 +113,17 @@ class StateSpec(CacheSpec):
     value_dim: int
     # How many tokens the convolution sees.
     taps: int
+    # The kernel that updates it.
+    rule: Literal["delta_rule", "selective_scan"] = "delta_rule"
+
+    @property
+    def values(self) -> int:
+        return self.num_value_heads * self.value_dim
 
     @property
     def channels(self) -> int:
         """Of queries, keys and values together."""
-        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+        return 2 * self.num_key_heads * self.key_dim + self.values
 
     def shapes(self, format: BlockFormat) -> tuple[Shape, ...]:
         # The convolution's last inputs. That of position p is at p % taps.

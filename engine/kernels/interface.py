@@ -47,9 +47,20 @@ class Activation:
     offset: float = 0.0
     # If set, the gate is first clipped to below this, and `up` to within this of 0.
     limit: float = 0.0
+    # For an MLP without gates it is relu(up) ** 2 instead.
+    has_gates: bool = True
+
+    @property
+    def coefficients(self) -> tuple[float, float, float, float]:
+        return self.slope, self.cubic, self.offset, self.limit
+
+    @property
+    def inputs(self) -> int:
+        """How many it takes for each output."""
+        return 2 if self.has_gates else 1
 
 
-SILU = Activation()
+SILU, SQUARED_RELU = Activation(), Activation(has_gates=False)
 GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
 
@@ -204,7 +215,7 @@ class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, AdapterKernels,
         """
 
     def gated_activation(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
-        """The last axis has the gates and then the ups."""
+        """The last axis has the gates, if the activation takes any, and then the ups."""
 
     def sigmoid_multiply(self, x: Tensor, gates: Tensor) -> Tensor: ...
 

@@ -6,6 +6,7 @@ Position 0 starts from nothing. The last row that a state took in may be fed aga
 same output and changes nothing. That happens to a sequence whose mask was late.
 """
 
+import math
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -53,14 +54,18 @@ class Runs(NamedTuple):
 
 
 class Decays(NamedTuple):
-    """With an input of a, a head keeps exp(-rate * softplus(a + bias)) of its state."""
+    """With an input of a, a head's step is softplus(a + bias), and it keeps exp(-rate * step)."""
 
     rates: Tensor
     biases: Tensor
+    # The selective scan clips each step to these.
+    step_limits: tuple[float, float] = (0.0, math.inf)
 
 
 class RecurrenceKernels(Protocol):
-    def convolve(self, x: Tensor, weight: Tensor, rings: Tensor, runs: Runs) -> Tensor:
+    def convolve(
+        self, x: Tensor, weight: Tensor, rings: Tensor, runs: Runs, bias: Tensor | None = None
+    ) -> Tensor:
         """SiLU of a causal convolution of each channel. `weight` is float32 [taps, channels]."""
 
     def delta_rule(
@@ -72,5 +77,27 @@ class RecurrenceKernels(Protocol):
         each value head's logit for the strength of its write, and then its input for `decays`.
         """
 
-    def gated_rms_norm(self, heads: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Each head's norm times the SiLU of its gates, which are laid out like the heads."""
+    def selective_scan(
+        self,
+        heads: Tensor,
+        gates: Tensor,
+        decays: Decays,
+        matrices: Tensor,
+        runs: Runs,
+        skips: Tensor,
+    ) -> Tensor:
+        """Mamba-2's rule. Each back end has one function for this and for `delta_rule`.
+
+        Queries and keys are not scaled, and a row writes its whole value, times its step, whatever
+        the state has for its key. The answer gains the value times its head's skip, and is then
+        multiplied by the SiLU of a gate. A row of `gates` has those, one for each element of the
+        values, and then each head's input for `decays`.
+        """
+
+    def gated_rms_norm(
+        self, heads: Tensor, gates: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        """Each head's norm times the SiLU of any gates, which are laid out like the heads.
+
+        The weight is [width], or [heads, width] if each head has its own.
+        """

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("rayloom")
 
 # No CUDA graph can hold their references.
-_NEEDED_FOR_GRAPHS = "paged_attention", "convolve", "delta_rule"
+_NEEDED_FOR_GRAPHS = "paged_attention", "convolve", "delta_rule", "selective_scan"
 
 
 def first_kernels(device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype) -> Kernels:

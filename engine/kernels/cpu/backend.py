@@ -15,7 +15,7 @@ from engine.kernels.cpu.attention.paged import PagedAttention
 from engine.kernels.cpu.compiler.target import Target, host_target
 from engine.kernels.cpu.launcher import Grid, Launcher
 from engine.kernels.cpu.products.matrices import PackedMatrix, SideBySide
-from engine.kernels.cpu.recurrence import CONVOLVE, DELTA_RULE
+from engine.kernels.cpu.recurrence import CONVOLVE, SCAN
 from engine.kernels.cpu.routing import MIX, SPREAD, route
 from engine.kernels.cpu.sampling import ADJUST_SCORES, LOG_SOFTMAX, SAMPLE, top_k
 from engine.kernels.experts import RouterSpec, Routing
@@ -84,7 +84,7 @@ class CpuKernels:
         return output
 
     def gated_activation(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
-        width, parts = gate_up.shape[-1] // 2, gate_up.shape[1:-1].numel()
+        width, parts = gate_up.shape[-1] // activation.inputs, gate_up.shape[1:-1].numel()
         output, grid = self._operand(*gate_up.shape[:-1], width)
         kernel, arguments = layers.GATED_ACTIVATION, (gate_up, output, parts)
         self.launcher.launch(kernel, grid, *arguments, width=width, rule=activation)
@@ -95,10 +95,13 @@ class CpuKernels:
         self.launcher.launch(layers.SIGMOID_MULTIPLY, grid, x, gates, output, width=x.shape[1])
         return output
 
-    def gated_rms_norm(self, heads: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def gated_rms_norm(
+        self, heads: Tensor, gates: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
         output, grid = self._operand(*heads.shape)
-        arguments = heads, gates, weight, output, float(eps), heads.shape[1]
-        self.launcher.launch(layers.GATED_RMS_NORM, grid, *arguments, width=len(weight))
+        _, num_heads, width = heads.shape
+        arguments = heads, gates, weight, output, float(eps), num_heads, weight.numel() // width
+        self.launcher.launch(layers.GATED_RMS_NORM, grid, *arguments, width=width)
         return output
 
     def route(
@@ -140,28 +143,38 @@ class CpuKernels:
             max_rank=max_rank,
         )
 
-    def convolve(self, x: Tensor, weight: Tensor, rings: Tensor, runs: Runs) -> Tensor:
+    def convolve(
+        self, x: Tensor, weight: Tensor, rings: Tensor, runs: Runs, bias: Tensor | None = None
+    ) -> Tensor:
         taps, channels = weight.shape
         output = self.launcher.empty(len(x), channels, torch.float32)
-        arguments = x, weight, rings, runs.table, output, rings.stride(0)
+        arguments = x, weight, bias, rings, runs.table, output, rings.stride(0)
         self.launcher.launch(CONVOLVE, Grid(len(x)), *arguments, taps=taps, channels=channels)
         return output
 
     def delta_rule(
-        self, heads: Tensor, gates: Tensor, decays: Decays, matrices: Tensor, runs: Runs
+        self,
+        heads: Tensor,
+        gates: Tensor,
+        decays: Decays,
+        matrices: Tensor,
+        runs: Runs,
+        skips: Tensor | None = None,
     ) -> Tensor:
         num_heads, key_dim, value_dim = matrices.shape[1], matrices.shape[2] - 1, matrices.shape[3]
         num_key_heads = (heads.shape[1] - num_heads * value_dim) // (2 * key_dim)
         output = self.launcher.empty(len(heads), num_heads * value_dim, torch.float32)
         self.launcher.launch(
-            DELTA_RULE,
+            SCAN,
             Grid(len(heads), columns=num_heads),
-            *(heads, gates, *decays, matrices, runs.table, output),
-            *(matrices.stride(0), num_key_heads, num_heads),
+            *(heads, gates, *decays[:2], skips, matrices, runs.table, output),
+            *(matrices.stride(0), num_key_heads, num_heads, *map(float, decays.step_limits)),
             key_dim=key_dim,
             value_dim=value_dim,
         )
         return output.view(-1, num_heads, value_dim)
+
+    selective_scan = delta_rule
 
     def change_rows(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
         self.launcher.call(change, x)

@@ -63,9 +63,11 @@ def _gated_activation(
     task: CpuTask, gate_up: Pointer, output: Pointer, parts: Value, *, width: int, rule: Activation
 ) -> None:
     for part in loop(task.first_row * parts, task.end_row * parts):
-        gates = gate_up + part * 2 * width
+        gates = gate_up + part * rule.inputs * width
         for span in spans(width):
-            (output + part * width)[span] = activate(gates[span], (gates + width)[span], rule)
+            up = (gates + (rule.inputs - 1) * width)[span]
+            result = activate(gates[span], up, rule) if rule.has_gates else maximum(up, 0.0) * up
+            (output + part * width)[span] = result
 
 
 def _sigmoid_multiply(
@@ -79,20 +81,23 @@ def _sigmoid_multiply(
 def _gated_rms_norm(
     task: CpuTask,
     heads: Pointer,
-    gates: Pointer,
+    gates: Pointer | None,
     weight: Pointer,
     output: Pointer,
     eps: Value,
     num_heads: Value,
+    num_weights: Value,
     *,
     width: int,
 ) -> None:
     normed = Pointer.on_stack(width)
     for head in loop(task.first_row * num_heads, task.end_row * num_heads):
-        rms_norm(heads + head * width, weight, normed, eps, width)
-        for span in spans(width):
-            gate = (gates + head * width)[span]
-            (output + head * width)[span] = normed[span] * gate * sigmoid(gate)
+        own_weight, result = weight + head % num_weights * width, output + head * width
+        rms_norm(heads + head * width, own_weight, normed if gates else result, eps, width)
+        if gates:
+            for span in spans(width):
+                gate = (gates + head * width)[span]
+                result[span] = normed[span] * gate * sigmoid(gate)
 
 
 def _copy_pages(

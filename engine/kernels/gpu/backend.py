@@ -28,7 +28,7 @@ class TritonKernels(TorchKernels):
         self.mix_experts = routing.mix_experts
         self.add_adapters = adapters.add_adapters
         self.convolve = recurrence.convolve
-        self.delta_rule = recurrence.delta_rule
+        self.delta_rule = self.selective_scan = recurrence.scan
         self.rotate_and_store = rotation.rotate_and_store
         self.paged_attention = self._tiled_attention
         self.copy_blocks = copying.copy_blocks

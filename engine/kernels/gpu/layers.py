@@ -80,23 +80,26 @@ def _gated_activation(
     CUBIC: tl.constexpr,
     OFFSET: tl.constexpr,
     LIMIT: tl.constexpr,
+    INPUTS: tl.constexpr,
 ) -> None:
     blocks_per_row: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks_per_row).to(tl.int64)
     columns = tl.program_id(0) % blocks_per_row * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gates = gate_up + token * 2 * WIDTH + columns
-    gate = tl.load(gates, inside).to(tl.float32)
-    up = tl.load(gates + WIDTH, inside).to(tl.float32)
-    activated = activate(gate, up, SLOPE, CUBIC, OFFSET, LIMIT)
+    gates = gate_up + token * INPUTS * WIDTH + columns
+    up = tl.load(gates + (INPUTS - 1) * WIDTH, inside).to(tl.float32)
+    if INPUTS == 2:
+        activated = activate(tl.load(gates, inside).to(tl.float32), up, SLOPE, CUBIC, OFFSET, LIMIT)
+    else:
+        activated = tl.maximum(up, 0.0) * up
     tl.store(output + token * WIDTH + columns, activated, inside)
 
 
 def gated_activation(gate_up: Tensor, activation: Activation = SILU) -> Tensor:
-    tokens, width = gate_up.shape[:-1].numel(), gate_up.shape[-1] // 2
+    tokens, width = gate_up.shape[:-1].numel(), gate_up.shape[-1] // activation.inputs
     output = gate_up.new_empty(*gate_up.shape[:-1], width)
     grid = (tokens * triton.cdiv(width, _ACTIVATION_BLOCK),)
-    rule = activation.slope, activation.cubic, activation.offset, activation.limit
+    rule = *activation.coefficients, activation.inputs
     _gated_activation[grid](gate_up, output, width, _ACTIVATION_BLOCK, *rule, **FUSED_ARITHMETIC)
     return output
 
@@ -125,21 +128,26 @@ def _gated_rms_norm(
     weight: tl.tensor,
     output: tl.tensor,
     eps: float,
+    WEIGHTS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, PADDED_WIDTH)
+    weight += tl.program_id(0) % WEIGHTS * WIDTH
     cells, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     x = tl.load(heads + cells, inside, other=0.0).to(tl.float32)
-    gate = tl.load(gates + cells, inside, other=0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, inside)
-    tl.store(output + cells, x * gate * tl.sigmoid(gate), inside)
+    if gates is not None:
+        gate = tl.load(gates + cells, inside, other=0.0).to(tl.float32)
+        x *= gate * tl.sigmoid(gate)
+    tl.store(output + cells, x, inside)
 
 
-def gated_rms_norm(heads: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
-    output, width = torch.empty_like(heads), len(weight)
-    sizes = width, triton.next_power_of_2(width)
+def gated_rms_norm(heads: Tensor, gates: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    output, width = torch.empty_like(heads), weight.shape[-1]
+    sizes = weight.numel() // width, width, triton.next_power_of_2(width)
+    warps = min(triton.cdiv(sizes[2], 256), 8)
     _gated_rms_norm[(heads.numel() // width,)](
-        heads, gates, weight, output, eps, *sizes, num_warps=1, **FUSED_ARITHMETIC
+        heads, gates, weight, output, eps, *sizes, num_warps=warps, **FUSED_ARITHMETIC
     )
     return output

@@ -1,15 +1,19 @@
 """The kernels of linear attention.
 
 A program holds its part of one run's state in registers while it goes through the run, and then
-takes another run from the list. It takes a short run a row at a time. For a long one, the delta
-rule has a second form, which takes a tile of rows in five matrix products.
+takes another run from the list. It takes a short run a row at a time. For a long one, the scan has
+a second form, which takes a tile of rows in a few matrix products.
 
 That form comes from "Gated Delta Networks" (Yang, Kautz and Hatamizadeh, 2024). Row i adds to the
 state its key times a change. The change is the row's value, less what the state recalls for its
 key. Part of that was there before the tile, and the rest is from the changes of the tile's earlier
 rows. So the changes solve a triangular system, whose matrix does not depend on the state.
-`_prepare_tiles` inverts all those matrices at once, and `_delta_rule_by_tiles` then carries the
-state from tile to tile.
+`_prepare_tiles` inverts all those matrices at once, and `_scan_tiles` then carries the state from
+tile to tile.
+
+With `skips`, the same kernels are Mamba-2's selective scan. Its changes do not depend on the state,
+so there is no system to solve, and the tiles are the chunks of "Transformers are SSMs" (Dao and Gu,
+2024).
 
 Tiles cut the step's rows evenly, so one may have rows of several runs. They are kept apart by masks
 and never by a factor of 0, which would let a NaN through.
@@ -76,6 +80,7 @@ def _listed_run(runs: tl.tensor, index: tl.tensor, rows: tl.tensor) -> tuple[tl.
 def _convolve_rows(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     output: tl.tensor,
     rows: tl.tensor,
     TAPS: tl.constexpr,
@@ -88,6 +93,8 @@ def _convolve_rows(
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside, cells = (own < rows) & (channels < CHANNELS), own * CHANNELS + channels
     total = tl.zeros((ROWS, BLOCK), tl.float32)
+    if bias is not None:
+        total += tl.load(bias + channels, channels < CHANNELS, other=0.0)
     for back in tl.static_range(TAPS):
         inputs = tl.load(x + cells - back * CHANNELS, inside & (own >= back), other=0.0)
         tap = weight + (TAPS - 1 - back) * CHANNELS
@@ -99,6 +106,7 @@ def _convolve_rows(
 def _convolve(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     rings: tl.tensor,
     runs: tl.tensor,
     output: tl.tensor,
@@ -132,6 +140,8 @@ def _convolve(
                 taps = (places + TAPS - 1 - newest) % TAPS
                 weights = tl.load(weight + taps * CHANNELS + channels, inside, other=0.0)
                 total = tl.sum(ring * weights, axis=0, keep_dims=True)
+                if bias is not None:
+                    total += tl.load(bias + channels, channels < CHANNELS, other=0.0)
                 result = total * tl.sigmoid(total)
                 tl.store(output + row * CHANNELS + channels, result, channels < CHANNELS)
                 offset += 1
@@ -148,17 +158,20 @@ def _runs_at_once(runs: Runs) -> int:
     return len(runs.table) if runs.only_decodes else min(len(runs.table), _RUNS_AT_ONCE)
 
 
-def convolve(x: Tensor, weight: Tensor, rings: Tensor, runs: Runs) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, rings: Tensor, runs: Runs, bias: Tensor | None = None
+) -> Tensor:
     (taps, channels), output = weight.shape, torch.empty_like(x)
     blocks = triton.cdiv(channels, _CHANNELS_PER_PROGRAM)
     if not runs.only_decodes:
         _convolve_rows[blocks, triton.cdiv(len(x), _CONVOLVED_ROWS)](
-            *(x, weight, output, len(x), taps, channels, _CONVOLVED_ROWS, _CHANNELS_PER_PROGRAM),
+            *(x, weight, bias, output, len(x)),
+            *(taps, channels, _CONVOLVED_ROWS, _CHANNELS_PER_PROGRAM),
             num_warps=2,
             **FUSED_ARITHMETIC,
         )
     _convolve[_runs_at_once(runs), blocks](
-        *(x, weight, rings, runs.table, output, len(x), int(not runs.only_decodes)),
+        *(x, weight, bias, rings, runs.table, output, len(x), int(not runs.only_decodes)),
         *(rings.stride(0), taps, channels, triton.next_power_of_2(taps), _CHANNELS_PER_PROGRAM),
         num_warps=2,
         **FUSED_ARITHMETIC,
@@ -191,19 +204,41 @@ def _inverse_length(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _strength_and_log_kept(
-    gates: tl.tensor, rate: tl.tensor, bias: tl.tensor, HEADS: tl.constexpr
+    gates: tl.tensor,
+    rate: tl.tensor,
+    bias: tl.tensor,
+    skips: tl.tensor,
+    limits: tuple[float, float],
+    GATES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    step = tl.load(gates + HEADS).to(tl.float32) + bias
-    softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
-    return tl.sigmoid(tl.load(gates).to(tl.float32)), -rate * softplus
+    x = tl.load(gates + GATES).to(tl.float32) + bias
+    # Mamba's steps are often near a thousandth, of which a sum with 1 would keep few digits.
+    y = tl.exp(-tl.abs(x))
+    step = tl.maximum(x, 0.0) + tl.where(y < 0.03, y * (1 - y * (0.5 - y / 3)), tl.log(1 + y))
+    if skips is None:
+        strength = tl.sigmoid(tl.load(gates).to(tl.float32))
+    else:
+        step = tl.where(step < limits[0], limits[0], tl.where(step > limits[1], limits[1], step))
+        strength = step
+    return strength, -rate * step
+
+
+@triton.jit
+def _skip_and_gate(
+    answers: tl.tensor, values: tl.tensor, skip: tl.tensor, gates: tl.tensor
+) -> tl.tensor:
+    gates = gates.to(tl.float32)
+    return (answers + values * skip) * gates * tl.sigmoid(gates)
 
 
 @triton.jit(do_not_specialize=["rows", "longest"])
-def _delta_rule(
+def _scan_rows(
     heads: tl.tensor,
     gates: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
+    limits: tuple[float, float],
+    skips: tl.tensor,
     matrices: tl.tensor,
     runs: tl.tensor,
     output: tl.tensor,
@@ -215,6 +250,7 @@ def _delta_rule(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_KEY_DIM: tl.constexpr,
+    GATES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Takes the runs of up to `longest` rows."""
@@ -241,17 +277,25 @@ def _delta_rule(
                 query = tl.load(at[0] + dims, dims < KEY_DIM, other=0.0)
                 key = tl.load(at[1] + dims, dims < KEY_DIM, other=0.0)
                 value = tl.load(at[2] + columns, present, other=0.0).to(tl.float32)
-                query = (query * _inverse_length(query))[:, None]
-                key = (key * _inverse_length(key))[:, None]
-                own_gates = gates + row * 2 * HEADS + head
-                strength, log_kept = _strength_and_log_kept(own_gates, rate, bias, HEADS)
+                own_gates = gates + row * (GATES + HEADS)
+                strength, log_kept = _strength_and_log_kept(
+                    own_gates + head, rate, bias, skips, limits, GATES
+                )
 
                 is_new = last_position != position
                 matrix *= tl.where(is_new, tl.exp(log_kept), 1.0)[None, :]
-                change = tl.where(is_new, (value - tl.sum(matrix * key, axis=0)) * strength, 0.0)
-                matrix += key * change[None, :]
+                error = value
+                if skips is None:
+                    query, key = query * _inverse_length(query), key * _inverse_length(key)
+                    error -= tl.sum(matrix * key[:, None], axis=0)
+                matrix += key[:, None] * tl.where(is_new, error * strength, 0.0)[None, :]
                 last_position = tl.zeros_like(last_position) + position
-                answer = tl.sum(matrix * query, axis=0) * KEY_DIM**-0.5
+                answer = tl.sum(matrix * query[:, None], axis=0)
+                if skips is None:
+                    answer *= KEY_DIM**-0.5
+                else:
+                    gate = tl.load(own_gates + head * VALUE_DIM + columns, present, other=0.0)
+                    answer = _skip_and_gate(answer, value, tl.load(skips + head), gate)
                 tl.store(output + (row * HEADS + head) * VALUE_DIM + columns, answer, present)
                 checkpoint = tl.load(runs + row * _NUM_COLUMNS + _CHECKPOINT)
                 if checkpoint > 0:
@@ -295,6 +339,8 @@ def _prepare_tiles(
     gates: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
+    limits: tuple[float, float],
+    skips: tl.tensor,
     matrices: tl.tensor,
     runs: tl.tensor,
     squares: tl.tensor,
@@ -306,6 +352,7 @@ def _prepare_tiles(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_KEY_DIM: tl.constexpr,
+    GATES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Writes all that a tile needs of a head and that does not depend on the state.
@@ -323,9 +370,9 @@ def _prepare_tiles(
     part = tl.cumsum(is_last, axis=0) - is_last
     together = part[:, None] == part[None, :]
 
-    strength, log_kept = _strength_and_log_kept(
-        gates + own * 2 * HEADS + head, tl.load(rates + head), tl.load(biases + head), HEADS
-    )
+    own_gates = gates + own * (GATES + HEADS) + head
+    rate, bias = tl.load(rates + head), tl.load(biases + head)
+    strength, log_kept = _strength_and_log_kept(own_gates, rate, bias, skips, limits, GATES)
     position = tl.load(table + _POSITION)
     goes_on = (tl.load(table + _RUN_LENGTH) > 0) & (position > 0)
     state = matrices + tl.load(table + _STATE) * STRIDE + head * (KEY_DIM + 1) * VALUE_DIM
@@ -349,7 +396,10 @@ def _prepare_tiles(
     at = _inputs(heads, own[:, None], head, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
     queries = tl.load(at[0] + dims, dims < KEY_DIM, other=0.0)
     keys = tl.load(at[1] + dims, dims < KEY_DIM, other=0.0)
-    query_scale, key_scale = _inverse_length(queries) * KEY_DIM**-0.5, _inverse_length(keys)
+    if skips is None:
+        query_scale, key_scale = _inverse_length(queries) * KEY_DIM**-0.5, _inverse_length(keys)
+    else:
+        query_scale, key_scale = tl.full((TILE,), 1, tl.float32), tl.full((TILE,), 1, tl.float32)
     between *= key_scale[None, :]
 
     factors += (tile * HEADS + head) * 5 * TILE + places
@@ -362,18 +412,21 @@ def _prepare_tiles(
     squares += (tile * HEADS + head) * 2 * TILE * TILE + i * TILE + j
     scores = _dot(queries, tl.trans(keys)) * between * query_scale[:, None]
     tl.store(squares + TILE * TILE, tl.where(together & (j <= i), scores, 0.0))
-    overlaps = _dot(keys, tl.trans(keys)) * between * (strength * key_scale)[:, None]
-    # A NaN would spread to other parts. It still reaches its own, through the keys or the factors.
-    overlaps = tl.where(together & (j < i) & (overlaps == overlaps), overlaps, 0.0)
-    if keys.dtype != tl.float32:
-        # No entry of it or of its inverse is above 1, and float16 has more digits than bfloat16.
-        overlaps = overlaps.to(tl.float16)
-    tl.store(squares, _invert(overlaps, TILE).to(tl.float32))
+    if skips is None:
+        overlaps = _dot(keys, tl.trans(keys)) * between * (strength * key_scale)[:, None]
+        # A NaN would spread to other parts. It still reaches its own, through keys or factors.
+        overlaps = tl.where(together & (j < i) & (overlaps == overlaps), overlaps, 0.0)
+        if keys.dtype != tl.float32:
+            # No entry of it or of its inverse is above 1, and float16 has more digits.
+            overlaps = overlaps.to(tl.float16)
+        tl.store(squares, _invert(overlaps, TILE).to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["rows", "longest_skipped"])
-def _delta_rule_by_tiles(
+def _scan_tiles(
     heads: tl.tensor,
+    gates: tl.tensor,
+    skips: tl.tensor,
     squares: tl.tensor,
     factors: tl.tensor,
     matrices: tl.tensor,
@@ -387,6 +440,7 @@ def _delta_rule_by_tiles(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_KEY_DIM: tl.constexpr,
+    GATES: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -400,6 +454,7 @@ def _delta_rule_by_tiles(
     squares += head * 2 * TILE * TILE + places[:, None] * TILE + places[None, :]
     factors += head * 5 * TILE
     lines = places[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
+    gates += places[:, None] * (GATES + HEADS) + head * VALUE_DIM + columns
     output += (places[:, None] * HEADS + head) * VALUE_DIM + columns
 
     first_row, length = _listed_run(runs, index, rows)
@@ -418,20 +473,23 @@ def _delta_rule_by_tiles(
                 keys = tl.load(at[1] + lines + dims, mine & (dims < KEY_DIM), other=0.0)
                 values = tl.load(at[2] + lines + columns, mine & present, other=0.0)
                 prepared = top * HEADS
-                inverse = tl.load(squares + prepared * 2 * TILE)
                 scores = tl.load(squares + (prepared * 2 + TILE) * TILE)
                 own_factors = factors + prepared * 5
                 of_rows = own_factors + places[:, None]
                 strength = tl.load(of_rows, mine, other=0.0)
-                recall_scale = tl.load(of_rows + TILE, mine, other=0.0)
                 answer_scale = tl.load(of_rows + 2 * TILE, mine, other=0.0)
                 write_scale = tl.load(of_rows + 3 * TILE, mine, other=0.0)
                 kept = tl.load(own_factors + 4 * TILE + tl.minimum(stop - tile * TILE, TILE) - 1)
 
                 before = matrix.to(dtype)
-                errors = values * strength - _dot(keys, before) * recall_scale
-                changes = _dot(inverse, errors.to(dtype))
+                changes = values * strength
+                if skips is None:
+                    errors = changes - _dot(keys, before) * tl.load(of_rows + TILE, mine, other=0.0)
+                    changes = _dot(tl.load(squares + prepared * 2 * TILE), errors.to(dtype))
                 answers = _dot(scores, changes.to(dtype), _dot(queries, before) * answer_scale)
+                if skips is not None:
+                    own_gates = tl.load(gates + top * (GATES + HEADS), mine & present, other=0.0)
+                    answers = _skip_and_gate(answers, values, tl.load(skips + head), own_gates)
                 tl.store(output + top * HEADS * VALUE_DIM, answers, mine & present)
                 if dtype == tl.float16:
                     # The scale of a very short key could take a change out of float16's range.
@@ -455,18 +513,27 @@ def _delta_rule_by_tiles(
         first_row, length = _listed_run(runs, index, rows)
 
 
-def delta_rule(
-    heads: Tensor, gates: Tensor, decays: Decays, matrices: Tensor, runs: Runs
+def scan(
+    heads: Tensor,
+    gates: Tensor,
+    decays: Decays,
+    matrices: Tensor,
+    runs: Runs,
+    skips: Tensor | None = None,
 ) -> Tensor:
+    """The selective scan if there are `skips`, or else the delta rule."""
     num_heads, key_dim, value_dim = matrices.shape[1], matrices.shape[2] - 1, matrices.shape[3]
     num_key_heads = (heads.shape[1] - num_heads * value_dim) // (2 * key_dim)
     rows, padded_key_dim = len(heads), max(triton.next_power_of_2(key_dim), 16)
-    shape = matrices.stride(0), num_key_heads, num_heads, key_dim, value_dim, padded_key_dim
+    sizes = matrices.stride(0), num_key_heads, num_heads, key_dim, value_dim, padded_key_dim
+    # The last of these is how many gates a row has before its inputs for the decays.
+    shape = *sizes, gates.shape[1] - num_heads
+    inputs = heads, gates, *decays, skips, matrices, runs.table
     tiling = None if runs.only_decodes else _tiling(heads.dtype, key_dim)
     output = heads.new_empty(rows, num_heads, value_dim)
-    _delta_rule[_runs_at_once(runs), num_heads, triton.cdiv(value_dim, _VALUES_PER_PROGRAM)](
-        *(heads, gates, *decays, matrices, runs.table, output),
-        *(rows, _SHORT_RUN if tiling else rows, *shape, _VALUES_PER_PROGRAM),
+    _scan_rows[_runs_at_once(runs), num_heads, triton.cdiv(value_dim, _VALUES_PER_PROGRAM)](
+        *(*inputs, output, rows, _SHORT_RUN if tiling else rows),
+        *(*shape, _VALUES_PER_PROGRAM),
         num_warps=2,
         **FUSED_ARITHMETIC,
     )
@@ -478,12 +545,12 @@ def delta_rule(
     squares = heads.new_empty(tiles, num_heads, 2, tile, tile)
     factors = matrices.new_empty(tiles, num_heads, 5, tile)
     _prepare_tiles[num_heads, tiles](
-        *(heads, gates, *decays, matrices, runs.table, squares, factors, rows, *shape, tile),
+        *(*inputs, squares, factors, rows, *shape, tile),
         num_warps=4,
         **FUSED_ARITHMETIC,
     )
-    _delta_rule_by_tiles[triton.cdiv(value_dim, tiling.values), num_heads, _LONG_RUNS_AT_ONCE](
-        *(heads, squares, factors, matrices, runs.table, output, rows, _SHORT_RUN),
+    _scan_tiles[triton.cdiv(value_dim, tiling.values), num_heads, _LONG_RUNS_AT_ONCE](
+        *(heads, gates, skips, squares, factors, matrices, runs.table, output, rows, _SHORT_RUN),
         *(*shape, tile, tiling.values),
         num_warps=tiling.warps,
         **FUSED_ARITHMETIC,

@@ -50,7 +50,7 @@ class TorchKernels:
         self.mix_experts = layers.mix_experts
         self.add_adapters = layers.add_adapters
         self.convolve = recurrence.convolve
-        self.delta_rule = recurrence.delta_rule
+        self.delta_rule = self.selective_scan = recurrence.scan
         self.rotate_and_store = attention.rotate_and_store
         self.paged_attention: Callable[[BatchLayout, int, int], Attend] = attention.PagedAttention
         self.copy_blocks = attention.copy_blocks

@@ -28,6 +28,8 @@ def add_rms_norm(
 
 
 def gated_activation(gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+    if not activation.has_gates:
+        return gate_up.relu().square()
     gate, up = gate_up.float().chunk(2, dim=-1)
     if limit := activation.limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
@@ -39,9 +41,11 @@ def sigmoid_multiply(x: Tensor, gates: Tensor) -> Tensor:
     return (x * gates.float().sigmoid()).to(x.dtype)
 
 
-def gated_rms_norm(heads: Tensor, gates: Tensor, weight: Tensor, eps: float) -> Tensor:
-    gated = rms_norm(heads, weight, eps) * functional.silu(gates.float()).view(heads.shape)
-    return gated.to(gates.dtype)
+def gated_rms_norm(heads: Tensor, gates: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    normed = functional.rms_norm(heads.float(), heads.shape[-1:], eps=eps) * weight
+    if gates is not None:
+        normed *= functional.silu(gates.float()).view(heads.shape)
+    return normed.to(heads.dtype)
 
 
 def route(

@@ -23,36 +23,53 @@ def _rounds(runs: Runs, states: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor
         states[torch.where(table[:, CHECKPOINT] > 0, table[:, CHECKPOINT], table[:, STATE])] = own
 
 
-def convolve(x: Tensor, weight: Tensor, rings: Tensor, runs: Runs) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, rings: Tensor, runs: Runs, bias: Tensor | None = None
+) -> Tensor:
     output, taps = torch.zeros_like(x), torch.arange(len(weight), device=x.device)
     for rows, positions, ring in _rounds(runs, rings):
         # The newest input meets the last tap.
         tap_of_place = (taps - positions[:, None] - 1) % len(taps)
         is_newest = (tap_of_place == len(taps) - 1)[:, :, None]
         ring.copy_(torch.where(is_newest, x[rows, None].float(), ring))
-        output[rows] = functional.silu((ring * weight[tap_of_place]).sum(dim=1)).to(x.dtype)
+        total = (ring * weight[tap_of_place]).sum(dim=1)
+        output[rows] = functional.silu(total if bias is None else total + bias).to(x.dtype)
     return output
 
 
-def delta_rule(
-    heads: Tensor, gates: Tensor, decays: Decays, matrices: Tensor, runs: Runs
+def scan(
+    heads: Tensor,
+    gates: Tensor,
+    decays: Decays,
+    matrices: Tensor,
+    runs: Runs,
+    skips: Tensor | None = None,
 ) -> Tensor:
+    """The selective scan if there are `skips`, or else the delta rule."""
     num_heads, key_dim, value_dim = matrices.shape[1], matrices.shape[2] - 1, matrices.shape[3]
     values = heads[:, -num_heads * value_dim :].unflatten(1, (-1, value_dim)).float()
-    unit = heads[:, : -num_heads * value_dim].unflatten(1, (-1, key_dim)).float()
-    unit = unit * (unit.square().sum(dim=2, keepdim=True) + 1e-6).rsqrt()
-    queries, keys = unit.repeat_interleave(2 * num_heads // unit.shape[1], dim=1).chunk(2, dim=1)
-    strengths, steps = gates.float().chunk(2, dim=1)
-    kept = (-decays.rates * functional.softplus(steps + decays.biases)).exp()
+    both = heads[:, : -num_heads * value_dim].unflatten(1, (-1, key_dim)).float()
+    gates, steps = gates.float().tensor_split([-num_heads], dim=1)
+    steps = functional.softplus(steps + decays.biases)
+    if skips is None:
+        both = both * (both.square().sum(dim=2, keepdim=True) + 1e-6).rsqrt()
+        strengths = gates.sigmoid()
+    else:
+        strengths = steps = steps.clamp(*decays.step_limits)
+    queries, keys = both.repeat_interleave(2 * num_heads // both.shape[1], dim=1).chunk(2, dim=1)
+    kept = (-decays.rates * steps).exp()
 
     output = torch.zeros_like(values)
     for rows, positions, state in _rounds(runs, matrices):
         matrix, last_position = state[:, :, :-1], state[:, :, -1]
         is_new = (last_position[:, :, 0] != positions[:, None]) | (positions[:, None] == 0)
         matrix *= torch.where(is_new, kept[rows], 1)[:, :, None, None]
-        error = values[rows] - (matrix * keys[rows][..., None]).sum(dim=2)
-        change = error * (strengths[rows].sigmoid() * is_new)[..., None]
+        recalled = (matrix * keys[rows][..., None]).sum(dim=2) if skips is None else 0
+        change = (values[rows] - recalled) * (strengths[rows] * is_new)[..., None]
         matrix += keys[rows][..., None] * change[:, :, None]
         last_position.copy_(positions[:, None, None])
-        output[rows] = (matrix * queries[rows][..., None]).sum(dim=2) * key_dim**-0.5
-    return output.to(heads.dtype)
+        output[rows] = (matrix * queries[rows][..., None]).sum(dim=2)
+    if skips is None:
+        return (output * key_dim**-0.5).to(heads.dtype)
+    output += values * skips[:, None]
+    return (output * functional.silu(gates).view_as(output)).to(heads.dtype)

@@ -54,8 +54,13 @@ def kernels_used(workload: KernelWorkload) -> list[str]:
         unused += "route", "mix_experts"
     if not workload.adapters:
         unused.append("add_adapters")
-    if not workload.states:
-        unused += "convolve", "delta_rule", "gated_rms_norm", "sigmoid_multiply"
+    rule = workload.states and workload.states.rule
+    if not rule:
+        unused += "convolve", "gated_rms_norm"
+    if rule != "delta_rule":
+        unused += "delta_rule", "sigmoid_multiply"
+    if rule != "selective_scan":
+        unused.append("selective_scan")
     return [kernel for kernel in _TRIALS if kernel not in unused]
 
 
@@ -121,7 +126,7 @@ def _add_rms_norm(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
 
 def _gated_activation(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     assert workload.intermediate_size is not None
-    gate_up = 3 * workload.random(_ROWS, 2 * workload.intermediate_size)
+    gate_up = 3 * workload.random(_ROWS, workload.activation.inputs * workload.intermediate_size)
     return [kernels.gated_activation(gate_up, workload.activation)]
 
 
@@ -193,24 +198,34 @@ def _convolve(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     runs, (rings, _) = _runs(workload), workload.random_cache(6, False).layers[-1]
     x = workload.random(len(runs.table), spec.channels, seed=1)
     weight = workload.random(spec.taps, spec.channels, seed=2).float()
-    return [kernels.convolve(x, weight, rings, runs), rings]
+    bias = None if spec.rule == "delta_rule" else workload.random(spec.channels, seed=3).float()
+    return [kernels.convolve(x, weight, rings, runs, bias), rings]
 
 
-def _delta_rule(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
+def _scan(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     spec = workload.states
     assert spec is not None
     runs, (_, matrices) = _runs(workload), workload.random_cache(6, False).layers[-1]
     heads = workload.random(len(runs.table), spec.channels, seed=1)
-    gates = workload.random(len(runs.table), 2 * spec.num_value_heads, seed=2)
-    rates, biases = (workload.random(spec.num_value_heads, seed=seed).float() for seed in (3, 4))
+    count = spec.num_value_heads
+    rates, biases, skips = (workload.random(count, seed=seed).float() for seed in (3, 4, 5))
     # Most heads must forget slowly, or an error in what they carry along would not show.
-    output = kernels.delta_rule(heads, gates, Decays(rates**4 / 16, biases), matrices, runs)
-    return [output, matrices]
+    decays = Decays(rates**4 / 16, biases)
+    if spec.rule == "delta_rule":
+        gates = workload.random(len(heads), 2 * count, seed=2)
+        return [kernels.delta_rule(heads, gates, decays, matrices, runs), matrices]
+    gates = workload.random(len(heads), spec.values + count, seed=2)
+    # One head's answer may nearly cancel, so whole rows are compared.
+    output = kernels.selective_scan(heads, gates, decays, matrices, runs, skips)
+    return [output.flatten(1), matrices]
 
 
 def _gated_rms_norm(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     spec = workload.states
     assert spec is not None
+    if spec.rule == "selective_scan":
+        groups = workload.random(_ROWS + 1, spec.num_key_heads, spec.values // spec.num_key_heads)
+        return [kernels.gated_rms_norm(groups[:-1], None, groups[-1].float(), 1e-5)]
     shape, weight = (_ROWS, spec.num_value_heads, spec.value_dim), workload.random(spec.value_dim)
     heads, gates = (workload.random(*shape, seed=seed) for seed in (1, 2))
     return [kernels.gated_rms_norm(heads, gates, weight.float(), 1e-5)]
@@ -312,7 +327,8 @@ _TRIALS: dict[str, Callable[[Kernels, KernelWorkload], list[Tensor]]] = {
     "mix_experts": _mix_experts,
     "add_adapters": _add_adapters,
     "convolve": _convolve,
-    "delta_rule": _delta_rule,
+    "delta_rule": _scan,
+    "selective_scan": _scan,
     "rotate_and_store": _rotate_and_store,
     "paged_attention": _paged_attention,
     "copy_blocks": _copy_blocks,

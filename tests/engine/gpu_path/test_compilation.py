@@ -21,8 +21,8 @@ KERNELS = {
     "attend",
 }
 OF_EXPERTS = {"_choose_experts", "_sort_pairs", "_mix_experts"}
-OF_STATES = {"_convolve", "_convolve_rows", "_delta_rule", "_gated_rms_norm", "_sigmoid_multiply"}
-OF_STATE_TILES = {"_prepare_tiles", "_delta_rule_by_tiles"}
+OF_STATES = {"_convolve", "_convolve_rows", "_scan_rows", "_gated_rms_norm", "_sigmoid_multiply"}
+OF_STATE_TILES = {"_prepare_tiles", "_scan_tiles"}
 OF_ADAPTERS = {"_shrink", "_expand"}
 ALL_KERNELS = (
     KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize", "_quantize_rows"}

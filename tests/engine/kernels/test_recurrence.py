@@ -1,11 +1,13 @@
-"""The kernels of linear attention, against transformers' own loop and torch's convolution."""
+"""The kernels of linear attention, against transformers' own code and torch's convolution."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from engine.kernels import recurrence
@@ -57,15 +59,18 @@ def in_steps(device, steps, kernel, as_decodes=False):
 
 def check_convolution(backend, steps, taps, **options):
     x, weight = backend.random(LENGTH, CHANNELS), backend.random(taps, CHANNELS).float()
+    bias = backend.random(CHANNELS).float() if taps == 3 else None
     rings = torch.full((STATES, taps, CHANNELS), torch.nan, device=backend.device)
 
     def kernel(at, runs):
-        return backend.kernels.convolve(x[at], weight, rings, runs)
+        return backend.kernels.convolve(x[at], weight, rings, runs, bias)
 
     outputs, positions = in_steps(backend.device, steps, kernel, **options)
     padded = functional.pad(x.double().T, (taps - 1, 0))
     expected = functional.conv1d(padded, weight.double().T[:, None], groups=CHANNELS)
-    backend.assert_close(outputs, functional.silu(expected).T[positions])
+    backend.assert_close(
+        outputs, functional.silu(expected.T + (0 if bias is None else bias))[positions]
+    )
 
 
 class DeltaRule:
@@ -83,9 +88,12 @@ class DeltaRule:
         def kernel(at, runs):
             heads, gates = self.heads[at], self.gates[at]
             spoil(heads, gates, runs.table)
-            return self.backend.kernels.delta_rule(heads, gates, self.decays, matrices, runs)
+            return self.launch(heads, gates, self.decays, matrices, runs)
 
         return in_steps(device, steps, kernel, **options)
+
+    def launch(self, *arguments):
+        return self.backend.kernels.delta_rule(*arguments)
 
     def expected(self):
         query, key, value = self.heads.float()[None].split([KEY_DIM, KEY_DIM, HEADS * VALUE_DIM], 2)
@@ -105,6 +113,34 @@ class DeltaRule:
         self.backend.assert_close(outputs / unit, self.expected()[positions] / unit)
 
 
+class SelectiveScan(DeltaRule):
+    def __init__(self, backend, step_limits=(0.0, math.inf)):
+        super().__init__(backend)
+        self.heads /= 2
+        self.gates = backend.random(LENGTH, HEADS * (VALUE_DIM + 1))
+        self.skips = backend.random(HEADS).float()
+        # The head that remembers takes short steps, as in a trained model.
+        self.decays.biases[0] = -3
+        self.decays = self.decays._replace(step_limits=step_limits)
+
+    def launch(self, *arguments):
+        return self.backend.kernels.selective_scan(*arguments, self.skips)
+
+    def expected(self):
+        query, key, value = self.heads.float()[None].split([KEY_DIM, KEY_DIM, HEADS * VALUE_DIM], 2)
+        gates, steps = self.gates.float().split([HEADS * VALUE_DIM, HEADS], dim=1)
+        answers = mamba2_chunk_scan(
+            *(value.unflatten(2, (HEADS, -1)), steps[None], -self.decays.rates),
+            *(key[:, :, None], query[:, :, None]),
+            chunk_size=8,
+            D=self.skips,
+            dt_bias=self.decays.biases,
+            dt_softplus=True,
+            dt_limit=self.decays.step_limits,
+        )[0]
+        return answers * functional.silu(gates).view(answers.shape)
+
+
 @each_case
 @pytest.mark.parametrize("taps", [3, 4])
 def test_the_convolution_is_causal_across_steps(backend, steps, taps):
@@ -114,6 +150,28 @@ def test_the_convolution_is_causal_across_steps(backend, steps, taps):
 @each_case
 def test_the_delta_rule_equals_transformers_across_steps(backend, steps):
     DeltaRule(backend).check(steps)
+
+
+@each_case
+def test_the_selective_scan_equals_transformers_across_steps(backend, steps):
+    SelectiveScan(backend, step_limits=(0.04, 0.9)).check(steps)
+
+
+def test_the_selective_scan_keeps_the_digits_of_short_steps(backend):
+    rule = SelectiveScan(backend)
+    rule.decays.biases[:], rule.skips[:] = -9, 0
+    rule.heads[:, 2 * KEY_DIM :] *= 2048
+    rule.check([[Run(range(2), 1), Run(range(9), 2)]])
+
+
+@pytest.mark.parametrize("kind", [DeltaRule, SelectiveScan])
+def test_each_row_of_a_run_may_leave_a_checkpoint(backend, kind):
+    """Draft tokens are verified so. To a GPU, the first run is short and the second is long."""
+    short, long = Run(range(2), 1, {0: 2, 1: 3}), Run(range(5), 4, {1: 5, 2: 6, 3: 7})
+    resumed = [
+        Run(range(at, at + 1), state) for at, state in [(1, 2), (2, 3), (2, 5), (3, 6), (4, 7)]
+    ]
+    kind(backend).check([[short, long], resumed])
 
 
 def test_a_program_takes_one_run_after_another(triton_backend, monkeypatch):
@@ -155,19 +213,20 @@ def test_short_keys_may_have_large_values(backend):
     "column",
     [
         pytest.param(KEY_DIM, id="key"),
-        pytest.param(CHANNELS + HEADS, id="decay"),
+        pytest.param(-1, id="decay"),
         pytest.param(0, id="query", marks=pytest.mark.long),
         pytest.param(CHANNELS - 1, id="value", marks=pytest.mark.long),
-        pytest.param(CHANNELS, id="strength", marks=pytest.mark.long),
+        pytest.param(CHANNELS, id="gate", marks=pytest.mark.long),
     ],
 )
-def test_a_nan_stays_in_its_run(backend, column):
+@pytest.mark.parametrize("kind", [DeltaRule, SelectiveScan])
+def test_a_nan_stays_in_its_run(backend, kind, column):
     def spoil(heads, gates, table):
         """The second run, and the padding."""
-        inputs, at = (heads, column) if column < CHANNELS else (gates, column - CHANNELS)
+        inputs, at = (heads, column) if 0 <= column < CHANNELS else (gates, min(column, 0))
         inputs[table[:, recurrence.STATE] % 2 == 0, at] = torch.nan
 
-    rule = DeltaRule(backend)
+    rule = kind(backend)
     outputs, positions = rule.run([[Run(range(5), state) for state in (1, 2, 3)]], spoil)
     healthy = [*range(5), *range(10, 15)]
     backend.assert_close(outputs[healthy], rule.expected()[positions][healthy])

@@ -6,7 +6,6 @@ that may be narrow. Sizes are arguments and not constants, so a model's matrices
 """
 
 import math
-from dataclasses import astuple
 from typing import NamedTuple
 
 import torch
@@ -210,7 +209,7 @@ class Tiled(NamedTuple):
             *(weight.order if routing else None, weight.bias),
             *((routing.extents, routing.sources) if routing else (None, None)),
             *(partials, weight.arrivals, output, num_rows, len(x), outputs, inputs, experts),
-            *(splits, int(activation is not None), *map(float, astuple(activation or SILU))),
+            *(splits, int(activation is not None), *map(float, (activation or SILU).coefficients)),
             *(weight.kind, weight.group_size, math.gcd(weight.group_size, self.depth)),
             *(triton.next_power_of_2(experts), self.rows, self.columns, self.depth, self.stages),
             num_warps=self.warps,
