@@ -28,6 +28,14 @@ _GEMMA = _WINDOWS | {"head_dim": 32, "query_pre_attn_scalar": 20, "tie_word_embe
 _HYBRID = {"num_hidden_layers": 3, "head_dim": 32, "linear_num_key_heads": 2}
 _HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 24}
 _HYBRID["layer_types"] = ["linear_attention", _FULL, "linear_attention"]
+_GRANITE_4 = _GRANITE | _EXPERTS | {"shared_intermediate_size": 80, "num_hidden_layers": 3}
+_GRANITE_4 |= {"mamba_n_heads": 8, "mamba_d_state": 20, "mamba_chunk_size": 8}
+_GRANITE_4["layer_types"] = _HYBRID["layer_types"]
+_NEMOTRON = {"hybrid_override_pattern": "M-*EM", "head_dim": 32, "mlp_bias": True, "use_bias": True}
+_NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 20, "n_groups": 2}
+_NEMOTRON |= {"n_routed_experts": 6, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2}
+_NEMOTRON |= {"moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 80}
+_NEMOTRON |= {"moe_latent_size": 64, "routed_scaling_factor": 1.5, "chunk_size": 8}
 
 FAMILIES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
@@ -42,6 +50,7 @@ FAMILIES = {
     | {"head_dim": 16, "intermediate_size": 96, "rope_parameters": _YARN | {"truncate": False}},
     "granite": _GRANITE,
     "granitemoe": _GRANITE | _EXPERTS,
+    "granitemoehybrid": _GRANITE_4,
     "llama": {},
     "ministral3": {
         "head_dim": 16,
@@ -51,6 +60,7 @@ FAMILIES = {
     },
     "mistral": {"sliding_window": 19},
     "mixtral": _EXPERTS | {"sliding_window": 25},
+    "nemotron_h": _NEMOTRON,
     "olmo2": {},
     "olmo3": _WINDOWS | {"rope_scaling": _YARN},
     "phi3": {"sliding_window": 30, "partial_rotary_factor": 0.75},

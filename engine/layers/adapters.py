@@ -17,6 +17,8 @@ from engine.sharding.shard import Shard
 
 # A stack of experts has these two matrices, whatever its checkpoint calls them.
 EXPERTS_GATE_UP, EXPERTS_DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+# This stands for the first if the experts have no gates.
+EXPERTS_UP = "mlp.experts.up_proj"
 
 
 class MatrixShape(NamedTuple):
@@ -52,7 +54,9 @@ class AdapterWeights(NamedTuple):
 def matrix_name(module: str) -> str:
     """One name for a module, where checkpoints and the releases of transformers have several."""
     within_layers = re.sub(r"^.*?(?=layers\.\d+\.)", "", module.removesuffix("."))
-    return within_layers.replace("block_sparse_moe", "mlp").replace("router.layer", "router")
+    return re.sub(r"block_sparse_moe|mixer(?=\.experts)", "mlp", within_layers).replace(
+        "router.layer", "router"
+    )
 
 
 def rank_limit(name: str, max_rank: int) -> int:

@@ -35,8 +35,9 @@ class DecoderLayer:
     ranks: Ranks
     attention_norm: RMSNorm
     attention: Callable[[Tensor, ForwardContext], Tensor]
-    mlp_norm: RMSNorm
-    mlp: Callable[[Tensor, ForwardContext], Tensor]
+    # A layer that has only one part, of whichever kind, has it as its `attention`.
+    mlp_norm: RMSNorm | None = None
+    mlp: Callable[[Tensor, ForwardContext], Tensor] | None = None
     # Some models also normalise what each part adds to the residual.
     attention_output_norm: RMSNorm | None = None
     mlp_output_norm: RMSNorm | None = None
@@ -46,6 +47,8 @@ class DecoderLayer:
         update = self._summed(self.attention(self.attention_norm(residual, update), context))
         if self.attention_output_norm:
             update = self.attention_output_norm(update)
+        if self.mlp is None or self.mlp_norm is None:
+            return update
         update = self._summed(self.mlp(self.mlp_norm(residual, update), context))
         return self.mlp_output_norm(update) if self.mlp_output_norm else update
 

@@ -116,7 +116,7 @@ class Linear:
 
     def gated(self, x: Tensor, activation: Activation, context: ForwardContext) -> Tensor:
         """The `gated_activation` of its outputs. An adapter must add to them first."""
-        matrix = self._gating
+        matrix = self._gating if activation.has_gates else None
         if matrix and (output := matrix.multiply_gated(x, activation)) is not None:
             return output
         return self._kernels.gated_activation(self(x, context), activation)

@@ -15,9 +15,11 @@ from engine.kernels.quantized import stack
 from engine.layers.context import ForwardContext, Scope, Shape, Weights
 from engine.layers.linear import Linear, Projection, Summand
 
+MLP_NAMES = "gate_proj", "up_proj", "down_proj"
+
 
 class GatedMLP:
-    """down(activation(gate(x), up(x)))"""
+    """down(activation(gate(x), up(x))), or without the gate if the activation takes none."""
 
     def __init__(
         self,
@@ -27,25 +29,23 @@ class GatedMLP:
         *,
         activation: Activation = SILU,
         bias: bool = False,
-        # Whether the checkpoint has the gate and the up projection in one matrix.
-        fused: bool = False,
+        # The checkpoint's matrices. If it has only two, the first has any gates and then the ups.
+        names: tuple[str, ...] = MLP_NAMES,
     ) -> None:
         self._kernels, self._activation = scope.kernels, activation
-        columns = scope.own_columns(width)
-        down, own, _ = Summand.read(
-            scope / "down_proj", hidden_size, width, inputs=columns, bias=bias
-        )
+        columns, (*rising, falling) = scope.own_columns(width), names
+        down, own, _ = Summand.read(scope / falling, hidden_size, width, inputs=columns, bias=bias)
         self._down = Linear(scope, down)
         del down  # or its copy as stored would add to the peak of loading
 
         def read(name: str, outputs: int, kept: Tensor) -> Projection:
             return Projection.read(scope / name, outputs, hidden_size, bias=bias, outputs=kept)
 
-        if fused:
-            gate_up = [read("gate_up_proj", 2 * width, torch.cat([own, width + own]))]
+        if len(rising) < activation.inputs:
+            gate_up = [read(rising[0], 2 * width, torch.cat([own, width + own]))]
         else:
-            gate_up = [read(name, width, own) for name in ("gate_proj", "up_proj")]
-        self._gate_up = Linear(scope, *gate_up, is_gated=True)
+            gate_up = [read(name, width, own) for name in rising]
+        self._gate_up = Linear(scope, *gate_up, is_gated=activation.has_gates)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self._down(self._gate_up.gated(x, self._activation, context), context)
@@ -68,7 +68,8 @@ class ExpertsLinear(NamedTuple):
         self, x: Tensor, routing: Routing, activation: Activation, context: ForwardContext
     ) -> Tensor:
         """From rows to the `gated_activation` of their pairs. An adapter must add to them first."""
-        kernels, experts = self.kernels, None if self.adapters else as_gating(self.experts)
+        kernels, may_fuse = self.kernels, activation.has_gates and not self.adapters
+        experts = as_gating(self.experts) if may_fuse else None
         if experts and (output := experts.multiply_gated(x, activation, routing)) is not None:
             return output
         pairs = self(kernels.spread_to_experts(x, routing), routing, context)
@@ -90,16 +91,24 @@ class MixtureOfExperts:
     # An MLP that every row goes through, and what gives the logit of its weight.
     shared: Callable[[Tensor, ForwardContext], Tensor] | None = None
     shared_gate: Linear | None = None
+    # Experts may work on narrower rows. These lead there and back, and `shared` goes around them.
+    latent: tuple[Linear, Linear] | None = None
 
     def __call__(self, x: Tensor, context: ForwardContext, routed: Tensor | None = None) -> Tensor:
         """`routed` is the router's input, if that is not `x`."""
         kernels, logits = self.kernels, self.router(x if routed is None else routed, context)
         routing = kernels.route(logits, self.choice_bias, self.spec, self.expert_scales)
-        pairs = self.gate_up.gated(x, routing, self.activation, context)
+        rows = self.latent[0](x, context) if self.latent else x
+        pairs = self.gate_up.gated(rows, routing, self.activation, context)
         pairs = self.down(pairs, routing, context)
         extras = self.shared, self.shared_gate
         shared, gate = (part(x, context) if part else None for part in extras)
-        return kernels.mix_experts(pairs, routing, shared, gate)
+        if not self.latent:
+            return kernels.mix_experts(pairs, routing, shared, gate)
+        # Without a weight, the norm's kernel adds in place, and gives a copy that a product takes.
+        mixed = kernels.add_rms_norm(kernels.mix_experts(pairs, routing, None, None), None, None, 0)
+        kernels.add_rms_norm(output := self.latent[1](mixed, context), shared, None, 0)
+        return output
 
 
 def stack_experts(scope: Scope, experts: Sequence[Projection | None]) -> Projection:

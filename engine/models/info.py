@@ -87,7 +87,10 @@ def _choose_native(
         refuse_unless("model_impl", config.model_impl, ("auto", "native"))
         return _native_family(source, context, needs_head=config.runner != "pooling")
     except StartupError as error:
-        if config.model_impl == "native":
+        text = source.get_text_config()
+        # No transformers class can stand in for a family that has states.
+        has_states = "linear_attention" in (getattr(text, "layer_types", None) or ())
+        if config.model_impl == "native" or (has_states and text.model_type in FAMILIES):
             raise
         if format.encoding or config.quantization:
             raise StartupError(f"quantized weights need a native family, but {error}") from error

@@ -23,7 +23,13 @@ from engine.models.tower import VisionTower
 from engine.sharding.ranks import ALONE, Ranks
 
 # Where checkpoints keep the text model and its head.
-TEXT_MODELS = "model", "model.language_model", "language_model.model", "model.text_model"
+TEXT_MODELS = (
+    "model",
+    "model.language_model",
+    "language_model.model",
+    "model.text_model",
+    "backbone",
+)
 HEADS = "lm_head", "language_model.lm_head"
 
 
@@ -116,7 +122,7 @@ class Loader:
     def _load_native(self, family: ModelFamily, root: Scope) -> Model:
         model = _text_model(root)
         head = next((root / name for name in HEADS if (root / name).exists), root / "lm_head")
-        stored = [one for one in (model / "embed_tokens", head) if one.exists]
+        stored = [one for one in (model / family.embedding_name, head) if one.exists]
         # As in transformers, a tie yields to a head that differs. Merged fine-tunes have one.
         self._is_tied = self._is_tied and (len(stored) < 2 or _are_equal(*stored))
         return family.load(model, None, *stored[:1]) if self._is_tied else family.load(model, head)

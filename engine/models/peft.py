@@ -20,6 +20,7 @@ from engine.config import EngineConfig, StartupError
 from engine.layers.adapters import (
     EXPERTS_DOWN,
     EXPERTS_GATE_UP,
+    EXPERTS_UP,
     AdapterWeights,
     Factors,
     MatrixShape,
@@ -174,11 +175,14 @@ class PeftAdapter:
         (lines, inputs), (outputs, columns) = self._stored[a], self._stored[b]
         if (found := _OF_ONE_EXPERT.fullmatch(name)) and found[3] in _EXPERT_MODULES:
             matrix, half = _EXPERT_MODULES[found[3]]
+            if (matrix, half) == _UP and f"{found[1]}.{EXPERTS_UP}" in self._shapes:
+                matrix, half = EXPERTS_UP, 0
             name, expert = f"{found[1]}.{matrix}", int(found[2])
         elif (stack := name.replace(".base_layer", "")).endswith(".experts"):
             # PEFT wraps the module once for each of its parameters, and does not say for which.
             down = self._shapes.get(f"{stack}.down_proj")
-            parameter = "down_proj" if down and down[1:] == (outputs, inputs) else "gate_up_proj"
+            rising = "up_proj" if f"{stack}.up_proj" in self._shapes else "gate_up_proj"
+            parameter = "down_proj" if down and down[1:] == (outputs, inputs) else rising
             module = f"{module.replace('.base_layer', '')}.{parameter}"
             name = matrix_name(module)
         model, layers, _ = module.partition("layers.")

@@ -50,9 +50,13 @@ def answers(references, jobs):
 
 def every_matrix_of(family):
     """`all-linear` finds the experts of only some families."""
-    if family in ("gpt_oss", "granitemoe", "qwen3_5_moe_text"):
+    if family in ("gpt_oss", "granitemoe", "granitemoehybrid", "qwen3_5_moe_text", "qwen3_next"):
         router = "gate" if family.startswith("qwen") else "router"
         return {"target_parameters": [*STACKED, f"{router}.weight"]}
+    if family == "nemotron_h":  # PEFT refuses the `out_proj` of its Mamba layers.
+        stacked = ["experts.up_proj", "experts.down_proj"]
+        modules = r".*(mixer|shared_experts)\.(?!out_)\w+_proj"
+        return {"target_modules": modules, "target_parameters": stacked}
     if family in WRAPPERS:
         return {"target_modules": r".*language_model.*\.(q_proj|o_proj)"}
     return {}
@@ -82,6 +86,9 @@ def test_every_matrix_of_a_family_equals_peft(tiny_family, tmp_path, family):
         ("mixtral", "gptq-ordered", 2),
         ("qwen3_5_text", None, 4),
         ("gpt_oss", None, 2),
+        pytest.param("granitemoehybrid", None, 2, marks=pytest.mark.long),
+        pytest.param("nemotron_h", None, 4, marks=pytest.mark.long),
+        pytest.param("qwen3_next", "fp8-block", 2, marks=pytest.mark.long),
     ],
 )
 def test_quantized_and_sharded_bases_equal_peft(tmp_path, family, format, ranks):
@@ -116,6 +123,16 @@ def test_an_adapter_with_a_module_for_each_expert_equals_its_merged_weights(tmp_
         weight += b @ a * (6 / rank)
         module = f"model.layers.1.block_sparse_moe.experts.{expert}.{name}"
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    adapter = save_tensors(tmp_path / "adapter", tensors, lora_alpha=6)
+    job = {"prompt": PROMPTS[3], "max_tokens": 2, "adapter": adapter}
+    assert_every_row_equals(base, start(tmp_path, **SMALL), [job])
+
+
+def test_an_adapter_for_one_expert_without_gates_equals_its_merged_weights(tmp_path):
+    base, a, b = save_family(tmp_path, "nemotron_h"), torch.randn(2, 64) / 5, torch.randn(96, 2) / 5
+    base.model.model.layers[3].mixer.experts.up_proj.data[1] += b @ a * 3
+    module = "backbone.layers.3.mixer.experts.1.up_proj"
+    tensors = {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
     adapter = save_tensors(tmp_path / "adapter", tensors, lora_alpha=6)
     job = {"prompt": PROMPTS[3], "max_tokens": 2, "adapter": adapter}
     assert_every_row_equals(base, start(tmp_path, **SMALL), [job])

@@ -4,11 +4,12 @@ from engine.models.families.family import ModelFamily
 from engine.models.families.gemma import Gemma2, Gemma3
 from engine.models.families.glm4 import Glm4, Glm4Moe
 from engine.models.families.gpt_oss import GptOss
-from engine.models.families.granite import Granite, GraniteMoe
+from engine.models.families.granite import Granite, GraniteMoe, GraniteMoeHybrid
 from engine.models.families.llama import Llama
 from engine.models.families.ministral3 import Ministral3
 from engine.models.families.mistral import Mistral
 from engine.models.families.mixtral import Mixtral
+from engine.models.families.nemotron_h import NemotronH
 from engine.models.families.olmo import Olmo2, Olmo3
 from engine.models.families.phi3 import Phi3
 from engine.models.families.qwen2 import Qwen2
@@ -27,10 +28,12 @@ FAMILIES: dict[str, type[ModelFamily]] = {
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
+    "granitemoehybrid": GraniteMoeHybrid,
     "llama": Llama,
     "ministral3": Ministral3,
     "mistral": Mistral,
     "mixtral": Mixtral,
+    "nemotron_h": NemotronH,
     "olmo2": Olmo2,
     "olmo3": Olmo3,
     "phi3": Phi3,

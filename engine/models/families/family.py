@@ -5,12 +5,13 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from engine.config import StartupError
 from engine.kernels.interface import GELU_TANH, SILU, Activation, AttentionSpec
-from engine.kv_cache import CacheSpec, KVCacheSpec
+from engine.kv_cache import CacheSpec, KVCacheSpec, StateSpec
 from engine.layers.attention import Projections, SelfAttention
 from engine.layers.context import ForwardContext, Scope
 from engine.layers.decoder import Decoder, DecoderLayer, RMSNorm, Scales
-from engine.layers.mlp import GatedMLP
+from engine.layers.mlp import MLP_NAMES, GatedMLP
 from engine.layers.rope import ROPE_TYPES, Rope, make_rope, short_context
 from engine.layers.shape import ModelShape
 from engine.layers.table_adapters import EMBEDDING, HEAD
@@ -39,14 +40,17 @@ class ModelFamily:
     architecture: ClassVar[str]
     # The values of the config's `layer_types` that it honours.
     layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
+    # What the checkpoint calls these modules.
+    embedding_name: ClassVar[str] = "embed_tokens"
+    attention_name: ClassVar[str] = "self_attn"
+    final_norm_name: ClassVar[str] = "norm"
+    mlp_names: ClassVar[tuple[str, ...]] = MLP_NAMES
     norm_names: ClassVar[NormNames] = NormNames()
     # What is added to each weight of a norm.
     norm_offset: ClassVar[float] = 0.0
     # Whether RoPE may turn only some of a head's elements, and whether it pairs neighbours.
     partial_rope: ClassVar[bool] = False
     interleaved_rope: ClassVar[bool] = False
-    # Whether the checkpoint has an MLP's gate and up projection in one matrix.
-    fused_mlp: ClassVar[bool] = False
 
     def __init__(self, config: Any, max_model_len: int) -> None:
         """Takes transformers' config of the text model, and refuses what the layers cannot do."""
@@ -59,6 +63,8 @@ class ModelFamily:
             refuse_unless("rope_type", rope.get("rope_type"), ROPE_TYPES)
             if not self.partial_rope:
                 refuse_unless("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
+        if not set(self.kinds) & set(WINDOWED):
+            raise StartupError("layer_types has no layer of attention, and the KV cache needs one")
         heads = config.num_attention_heads
         self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         self.shape = self.measure()
@@ -69,16 +75,23 @@ class ModelFamily:
         config, heads = self.config, self.config.num_attention_heads
         attention = 2 * (heads + config.num_key_value_heads) * self.head_dim
         with_attention = sum(kind in WINDOWED for kind in self.kinds)
-        per_hidden = with_attention * attention + 3 * sum(map(self.mlp_width, self.layers))
+        caches, widths = (
+            tuple(map(self.cache_spec, self.layers)),
+            list(map(self.mlp_width, self.layers)),
+        )
+        linear = sum(one.channels + 2 * one.values for one in caches if isinstance(one, StateSpec))
+        per_hidden = (
+            with_attention * attention + linear + (self.activation().inputs + 1) * sum(widths)
+        )
         return ModelShape(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             num_heads=heads,
             num_kv_heads=config.num_key_value_heads,
             head_dim=self.head_dim,
-            caches=tuple(map(self.cache_spec, self.layers)),
+            caches=caches,
             layer_parameters=per_hidden * config.hidden_size,
-            intermediate_size=self.mlp_width(0),
+            intermediate_size=max(widths),
             activation=self.activation(),
             short_context=short_context(self.rope_parameters(self.kinds[0]), self.max_model_len),
         )
@@ -141,7 +154,7 @@ class ModelFamily:
         """
         sizes = self.shape.vocab_size, self.shape.hidden_size
         # The largest matrices load first, so that their temporary copies add to nothing else.
-        embedding = Embedding(table or model / "embed_tokens", *sizes)
+        embedding = Embedding(table or model / self.embedding_name, *sizes)
         head = LMHead(lm_head, *sizes) if lm_head else embedding
         if model.adapters:
             tables = {EMBEDDING: embedding.table, HEAD: head.table}
@@ -155,14 +168,14 @@ class ModelFamily:
             shape=self.shape.part(model.ranks.shard, model.group_size),
             embedding=embedding,
             layers=layers,
-            final_norm=self.norm(model, "norm"),
+            final_norm=self.norm(model, self.final_norm_name),
             head=head,
             scales=self.scales(),
             adapters=model.adapters,
             rope_tables=[rope.table for rope in ropes.values()],
         )
 
-    def rope(self, scope: Scope, kind: str) -> Rope:
+    def rope(self, scope: Scope, kind: str) -> Rope | None:
         return make_rope(
             self.rope_parameters(kind),
             head_dim=self.shape.head_dim,
@@ -193,7 +206,7 @@ class ModelFamily:
 
     def attention(self, layer: Scope, index: int, rope: Rope | None) -> Mixer:
         return SelfAttention(
-            layer / "self_attn",
+            layer / self.attention_name,
             layer=index,
             shape=self.shape,
             spec=self.attention_spec(self.shape.caches[index].window),
@@ -204,11 +217,13 @@ class ModelFamily:
         )
 
     def mlp(self, layer: Scope, index: int) -> MLP:
-        return self.gated_mlp(layer / "mlp", index, fused=self.fused_mlp)
+        return self.gated_mlp(layer / "mlp", index)
 
-    def gated_mlp(self, scope: Scope, index: int, **options: bool) -> GatedMLP:
+    def gated_mlp(self, scope: Scope, index: int, bias: bool = False) -> GatedMLP:
         sizes = self.shape.hidden_size, self.mlp_width(index)
-        return GatedMLP(scope, *sizes, activation=self.shape.activation, **options)
+        return GatedMLP(
+            scope, *sizes, activation=self.shape.activation, bias=bias, names=self.mlp_names
+        )
 
     def _output_norm(self, scope: Scope, name: str | None) -> RMSNorm | None:
         return self.norm(scope, name) if name else None

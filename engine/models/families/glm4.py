@@ -15,7 +15,7 @@ class Glm4(ModelFamily):
         after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"
     )
     partial_rope = interleaved_rope = True
-    fused_mlp = True
+    mlp_names = "gate_up_proj", "down_proj"
 
     def projections(self) -> Projections:
         return Projections(qkv_bias=self.config.attention_bias)

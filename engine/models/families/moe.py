@@ -8,10 +8,23 @@ import torch
 from torch import Tensor
 
 from engine.kernels.experts import Experts, RouterSpec
-from engine.layers.adapters import EXPERTS_DOWN, EXPERTS_GATE_UP, MatrixShape, Source, matrix_name
+from engine.layers.adapters import (
+    EXPERTS_DOWN,
+    EXPERTS_GATE_UP,
+    EXPERTS_UP,
+    MatrixShape,
+    Source,
+    matrix_name,
+)
 from engine.layers.context import Scope
 from engine.layers.linear import Linear, Projection, Summand, fuse, indices_of
-from engine.layers.mlp import ExpertsLinear, MixtureOfExperts, stack_experts, stacked_module
+from engine.layers.mlp import (
+    MLP_NAMES,
+    ExpertsLinear,
+    MixtureOfExperts,
+    stack_experts,
+    stacked_module,
+)
 from engine.layers.shape import ModelShape
 from engine.models.families.family import MLP, ModelFamily
 
@@ -25,7 +38,7 @@ class _Stacks(NamedTuple):
 
 class MoeFamily(ModelFamily):
     # These name an expert's gate, up and down projections, where each has a module of its own.
-    expert_names: ClassVar[tuple[str, ...]] = ("gate_proj", "up_proj", "down_proj")
+    expert_names: ClassVar[tuple[str, ...]] = MLP_NAMES
     expert_bias: ClassVar[bool] = False
 
     def router_spec(self) -> RouterSpec:
@@ -42,12 +55,14 @@ class MoeFamily(ModelFamily):
         return 0 if self.has_experts(layer) else self.config.intermediate_size
 
     def measure(self) -> ModelShape:
-        shape, spec, width = super().measure(), self.router_spec(), self.expert_width()
-        experts = sum(map(self.has_experts, self.layers)) * spec.num_experts
-        parameters = experts * 3 * width * shape.hidden_size
+        shape = super().measure()
+        if not (layers := sum(map(self.has_experts, self.layers))):
+            return shape
+        count, hidden, width = self.expert_sizes()
+        parameters = layers * count * (shape.activation.inputs + 1) * width * hidden
         return replace(
             shape,
-            router=spec,
+            router=self.router_spec(),
             intermediate_size=width,
             expert_parameters=parameters,
             layer_parameters=shape.layer_parameters + parameters,
@@ -83,14 +98,14 @@ class MoeFamily(ModelFamily):
 
     def gates_and_ups(self, columns: Tensor) -> Tensor:
         """The outputs of a stacked `gate_up_proj` that are these columns' gates, and their ups."""
-        return torch.cat([columns, self.expert_width() + columns])
+        return torch.cat([columns, self.expert_width() + columns][: self.shape.activation.inputs])
 
     def mlp_widths(self) -> set[int]:
-        return super().mlp_widths() | {self.expert_width()}
+        return super().mlp_widths() | ({self.expert_width()} if self.shape.router else set())
 
     def expert_sizes(self) -> tuple[int, int, int]:
         """The shape of the stacked down projections."""
-        return self.router_spec().num_experts, self.shape.hidden_size, self.expert_width()
+        return self.router_spec().num_experts, self.config.hidden_size, self.expert_width()
 
     def _with_adapters(self, scope: Scope, stacks: _Stacks) -> tuple[ExpertsLinear, ExpertsLinear]:
         count, hidden, width = self.expert_sizes()
@@ -101,20 +116,27 @@ class MoeFamily(ModelFamily):
             source, store = Source(f"{layer}.{name}", shape, *own), scope.adapters
             return ExpertsLinear(scope.kernels, experts, store.reserve([source]) if store else None)
 
-        rising, falling = MatrixShape(count, 2 * width, hidden), MatrixShape(count, hidden, width)
+        rising = MatrixShape(count, self.shape.activation.inputs * width, hidden)
+        falling = MatrixShape(count, hidden, width)
         return (
-            linear(stacks.gate_up, EXPERTS_GATE_UP, rising, gates_and_ups, whole),
+            linear(stacks.gate_up, self._rising_name(), rising, gates_and_ups, whole),
             linear(stacks.down, EXPERTS_DOWN, falling, whole, stacks.columns),
         )
 
+    def _rising_name(self) -> str:
+        return EXPERTS_GATE_UP if self.shape.activation.has_gates else EXPERTS_UP
+
     def _read_stacked(self, experts: Scope, columns: range) -> _Stacks:
         (count, hidden, width), bias = self.expert_sizes(), self.expert_bias
-        gate_up, down = (self.stacked_module(experts, f"{one}_proj") for one in ("gate_up", "down"))
+        names, rule = (self._rising_name(), EXPERTS_DOWN), self.shape.activation
+        gate_up, down = (self.stacked_module(experts, one.rpartition(".")[2]) for one in names)
         pack, outputs = partial(_pack, experts), self.gates_and_ups(indices_of(columns))
         return _Stacks(
             pack(
-                Projection.read(gate_up, count, 2 * width, hidden, bias=bias, outputs=outputs),
-                is_gated=True,
+                Projection.read(
+                    gate_up, count, rule.inputs * width, hidden, bias=bias, outputs=outputs
+                ),
+                is_gated=rule.has_gates,
             ),
             pack(Summand.read(down, count, hidden, width, inputs=columns, bias=bias).projection),
             indices_of(columns)[None],
@@ -135,7 +157,7 @@ class MoeFamily(ModelFamily):
         packed_downs = pack(stack_experts(experts, downs))
         del downs  # their stored copies would add to the peak of loading
         gate_ups = list(map(read_gate_up, modules, own_columns))
-        packed_gate_ups = pack(stack_experts(experts, gate_ups), is_gated=True)
+        packed_gate_ups = pack(stack_experts(experts, gate_ups), self.shape.activation.has_gates)
         return _Stacks(packed_gate_ups, packed_downs, torch.stack(own_columns).cpu())
 
 

@@ -7,7 +7,7 @@ from engine.models.families.mistral import Mistral
 class Phi3(Mistral):
     architecture = "Phi3ForCausalLM"
     partial_rope = True
-    fused_mlp = True
+    mlp_names = "gate_up_proj", "down_proj"
 
     def projections(self) -> Projections:
         return Projections(fused=True)

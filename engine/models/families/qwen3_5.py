@@ -26,12 +26,8 @@ class Qwen3_5(ModelFamily):
         config, shape = self.config, super().measure()
         refuse_unless("hidden_act", config.hidden_act, ("silu", "swish"))
         refuse_unless("layer_types", set(self.kinds), (set(self.layer_types),))
-        state = shape.linear_attention
-        assert state is not None
-        linear = state.channels + 2 * state.num_value_heads * state.value_dim
-        gates = shape.num_heads * shape.head_dim
-        added = sum(gates if kind == "full_attention" else linear for kind in self.kinds)
-        return replace(shape, layer_parameters=shape.layer_parameters + added * shape.hidden_size)
+        gates = self.kinds.count("full_attention") * shape.num_heads * shape.head_dim
+        return replace(shape, layer_parameters=shape.layer_parameters + gates * shape.hidden_size)
 
     def cache_spec(self, layer: int) -> CacheSpec:
         if self.kinds[layer] == "full_attention":

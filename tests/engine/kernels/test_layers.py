@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from engine.kernels.cpu.backend import CpuKernels
+from engine.kernels.interface import SQUARED_RELU
 
 
 def rms_norm(x, weight):
@@ -35,6 +36,17 @@ def test_add_rms_norm(backend, width, adding):
 @pytest.mark.parametrize("width", [136, 1024, 2500])
 def test_gated_activation(backend, width):
     check_silu(backend, 3, width)
+
+
+def test_the_squared_relu_takes_no_gates(backend):
+    x = backend.random(3, 2, 1100)
+    backend.assert_close(backend.kernels.gated_activation(x, SQUARED_RELU), x.double().relu() ** 2)
+
+
+def test_each_head_may_have_a_norm_of_its_own_and_no_gates(backend):
+    heads, weight = backend.random(3, 2, 520), backend.random(2, 520).float()
+    expected = functional.rms_norm(heads.double(), [520], eps=1e-5) * weight
+    backend.assert_close(backend.kernels.gated_rms_norm(heads, None, weight, 1e-5), expected)
 
 
 @settings(max_examples=20)

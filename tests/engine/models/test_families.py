@@ -51,7 +51,10 @@ def test_beams_equal_transformers(tiny_family, name):
     "name",
     [
         "olmo3",
-        *(pytest.param(one, marks=pytest.mark.long) for one in ("gpt_oss", "qwen3_5_moe_text")),
+        *(
+            pytest.param(one, marks=pytest.mark.long)
+            for one in ("gpt_oss", "granitemoehybrid", "nemotron_h", "qwen3_5_moe_text")
+        ),
     ],
 )
 def test_triton_at_a_graphs_shapes_equals_transformers(tiny_family, name, triton_unchecked):
@@ -64,14 +67,17 @@ def test_triton_at_a_graphs_shapes_equals_transformers(tiny_family, name, triton
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma2", "glm4_moe", "gpt_oss", "ministral3", "olmo3", "qwen3_5_moe_text"]
+    "name",
+    ["gemma2", "glm4_moe", "gpt_oss", "ministral3", "nemotron_h", "olmo3", "qwen3_5_moe_text"],
 )
 def test_the_reference_kernels_equal_transformers(tiny_family, name, like_a_gpu):
     engine = start(tiny_family(name).name, gpu_kernels="torch", max_num_batched_tokens=29)
     assert_every_row_equals(tiny_family(name), engine, [ALONE, *CROWD[2:4]])
 
 
-@pytest.mark.parametrize("name", ["mixtral", "granitemoe", "qwen3_moe", "mistral3", "qwen3_vl_moe"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "granitemoe", "nemotron_h", "qwen3_moe", "mistral3", "qwen3_vl_moe"]
+)
 def test_tensors_may_have_the_names_that_transformers_uses_in_memory(tiny_family, name, tmp_path):
     reference = tiny_family(name)
     reference.model.save_pretrained(tmp_path, save_original_format=False)

@@ -54,6 +54,12 @@ def test_a_family(tmp_path, name, size):
         ("qwen3_5_text", "gptq-ordered"),
         ("qwen3_5_moe_text", "awq"),
         ("granitemoe", "fp8-block"),
+        pytest.param("granitemoehybrid", "fp8-block", marks=pytest.mark.long),
+        *(
+            pytest.param(name, format, marks=pytest.mark.long)
+            for name in ("nemotron_h", "qwen3_next")
+            for format in ("awq", "fp8-block", "gptq-ordered")
+        ),
     ],
 )
 def test_a_format(tmp_path, family, format, size):
