@@ -17,6 +17,11 @@ _KEYS = (
 _WINDOWS = {"use_sliding_window": True, "max_window_layers": 0, "sliding_window": 4096}
 _FACTORS = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
 _LONGROPE = {"rope_parameters": _FACTORS, "partial_rotary_factor": 0.75}
+_GRANITE_4 = {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 72}
+_GRANITE_4 |= {"num_experts_per_tok": 10, "shared_intermediate_size": 1536, "mamba_d_state": 128}
+_NEMOTRON_3 = {"hybrid_override_pattern": "ME*", "mamba_num_heads": 64, "n_routed_experts": 128}
+_NEMOTRON_3 |= {"num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+_NEMOTRON_3["moe_shared_expert_intermediate_size"] = 3712
 SHAPES = {
     "tiny": ("llama", (2, 96, 136, 6, 2, 16, 211, False), {}),
     # Its steps take a CPU as long as a real model's take a GPU.
@@ -41,6 +46,8 @@ SHAPES = {
     "phi4-mini": ("phi3", (2, 3072, 8192, 24, 8, 128, 200064, True), _LONGROPE),
     "glm4.5-air": ("glm4_moe", (2, 4096, 10944, 96, 8, 128, 151552, False), {}),
     "qwen3.5-35b": ("qwen3_5_moe_text", (4, 2048, 512, 16, 2, 256, 248320, False), {}),
+    "granite4-h-small": ("granitemoehybrid", (2, 4096, 768, 32, 8, 128, 100352, True), _GRANITE_4),
+    "nemotron3-nano": ("nemotron_h", (3, 2688, 1856, 32, 2, 128, 131072, False), _NEMOTRON_3),
 }
 QUANTIZED = {
     "awq": {"quant_method": "awq", "group_size": 128},

@@ -208,7 +208,7 @@ def _strength_and_log_kept(
     rate: tl.tensor,
     bias: tl.tensor,
     skips: tl.tensor,
-    limits: tuple[float, float],
+    limits: tl.tuple,
     GATES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     x = tl.load(gates + GATES).to(tl.float32) + bias
@@ -237,7 +237,7 @@ def _scan_rows(
     gates: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
-    limits: tuple[float, float],
+    limits: tl.tuple,
     skips: tl.tensor,
     matrices: tl.tensor,
     runs: tl.tensor,
@@ -339,7 +339,7 @@ def _prepare_tiles(
     gates: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
-    limits: tuple[float, float],
+    limits: tl.tuple,
     skips: tl.tensor,
     matrices: tl.tensor,
     runs: tl.tensor,

@@ -29,11 +29,13 @@ ALL_KERNELS = (
 ) | OF_STATE_TILES
 EVERY_KERNEL = [
     "qwen3.5-35b:bfloat16:fp8",
+    "nemotron3-nano:bfloat16",
     "gpt-oss-20b:bfloat16:mxfp4:fp8::16",
     "8b:bfloat16:awq::4",
 ]
 OTHER_SHAPES = ["135m:bfloat16:gptq-8", "qwen3-windowed:bfloat16", "olmo3-7b:bfloat16:fp8-block"]
 OLDER = ["gemma3-4b:{}:awq:fp8:2", "qwen3.5-35b:{}", "gpt-oss-20b:{}:mxfp4:::256"]
+OLDER.append("granite4-h-small:{}")
 WITHOUT_OPERATORS = KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize"}
 # This loop has only four rounds. It spills only at high ranks, where a smaller tile would have to
 # read and write the output twice as often.

@@ -43,6 +43,7 @@ def test_no_step_does_what_a_gpu_forbids(tmp_path, shape, eager):
         ("phi4-mini", "fp8", {}, ["cublas", "scaled_mm", "tiled_fp8_product"]),
         ("glm4.5-air", "fp8", {}, ["cublas", "scaled_mm", "tiled_fp8_product"]),
         ("qwen3.5-35b", None, {}, ["grouped_mm"]),
+        ("nemotron3-nano", None, {}, ["grouped_mm"]),
     ],
     ids=str,
 )
@@ -124,8 +125,9 @@ def test_nor_does_one_on_the_reference_kernels_or_in_a_transformers_class(
         ("olmo3-7b", "awq", {"tensor_parallel_size": 4, "rank": 3, "enforce_eager": True}),
         ("qwen3.5-35b", "fp8-block", {"tensor_parallel_size": 4, "rank": 1}),
         ("phi4-mini", "fp8", {"tensor_parallel_size": 2}),
+        ("granite4-h-small", "fp8", {"tensor_parallel_size": 4, "rank": 2}),
     ],
-    ids=["70b", "olmo3-7b", "qwen3.5-35b", "phi4-mini"],
+    ids=["70b", "olmo3-7b", "qwen3.5-35b", "phi4-mini", "granite4-h-small"],
 )
 def test_nor_does_one_rank_of_several(tmp_path, shape, format, settings):
     with meta_card() as card:

@@ -117,6 +117,22 @@ def test_the_trial_of_the_delta_rule_reaches_its_tiles(tiny_family, like_a_gpu, 
     assert engine.executor.fallbacks == ("delta_rule",)
 
 
+@triton.jit
+def _skips_nothing(answers, values, skip, gates):
+    return answers * gates * tl.sigmoid(gates.to(tl.float32))
+
+
+def test_a_wrong_selective_scan_is_replaced(tmp_path, like_a_gpu, monkeypatch):
+    used = lambda workload: {"selective_scan"} & set(kernels_used(workload))  # noqa: E731
+    monkeypatch.setattr("engine.execution.startup.kernels.kernels_used", used)
+    monkeypatch.setattr("engine.kernels.gpu.recurrence._skip_and_gate", _skips_nothing)
+    reference = save_family(tmp_path, "nemotron_h", mamba_num_heads=2)
+    engine = start(reference.name, max_num_batched_tokens=4)
+    assert engine.executor.fallbacks == ("selective_scan",)
+    job = {"prompt": [5, 6, 7], "max_tokens": 2}
+    assert generate(engine, [job]) == [reference.greedy(**job)]
+
+
 def test_a_key_forces_either(tiny_llama, like_a_gpu, monkeypatch, caplog):
     monkeypatch.setattr("engine.kernels.gpu.layers._gated_activation", _forgets_the_gate)
     right = [tiny_llama.greedy(**JOB)]
