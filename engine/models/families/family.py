@@ -100,6 +100,9 @@ class ModelFamily:
         refuse_unless(field, getattr(self.config, field), tuple(_ACTIVATIONS))
         return _ACTIVATIONS[getattr(self.config, field)]
 
+    def has_rope(self) -> bool:
+        return True
+
     def rope_parameters(self, kind: str) -> dict[str, Any]:
         """A config has one set, or one for each kind of layer."""
         return self.config.rope_parameters.get(kind, self.config.rope_parameters)
@@ -159,7 +162,8 @@ class ModelFamily:
         if model.adapters:
             tables = {EMBEDDING: embedding.table, HEAD: head.table}
             model.adapters.add_tables(tables, model.ranks.shard, *sizes)
-        ropes = {kind: self.rope(model, kind) for kind in set(self.kinds) & set(WINDOWED)}
+        rotating = set(self.kinds) & set(WINDOWED) if self.has_rope() else ()
+        ropes = {kind: self.rope(model, kind) for kind in rotating}
         layers = [
             self.layer(model / f"layers.{index}", index, ropes.get(self.kinds[index]))
             for index in self.layers
@@ -175,7 +179,7 @@ class ModelFamily:
             rope_tables=[rope.table for rope in ropes.values()],
         )
 
-    def rope(self, scope: Scope, kind: str) -> Rope | None:
+    def rope(self, scope: Scope, kind: str) -> Rope:
         return make_rope(
             self.rope_parameters(kind),
             head_dim=self.shape.head_dim,

@@ -71,8 +71,8 @@ class GraniteMoeHybrid(GraniteMoe):
     def mlp_width(self, layer: int) -> int:
         return self.config.shared_intermediate_size
 
-    def rope(self, scope: Scope, kind: str) -> Rope | None:
-        return super().rope(scope, kind) if self.config.position_embedding_type == "rope" else None
+    def has_rope(self) -> bool:
+        return self.config.position_embedding_type == "rope"
 
     def attention(self, layer: Scope, index: int, rope: Rope | None) -> Mixer:
         if not isinstance(spec := self.shape.caches[index], StateSpec):

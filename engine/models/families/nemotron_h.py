@@ -48,8 +48,8 @@ class NemotronH(MoeFamily):
     def rope_parameters(self, kind: str) -> dict[str, Any]:
         return {"rope_type": "default"}
 
-    def rope(self, scope: Scope, kind: str) -> None:
-        return None
+    def has_rope(self) -> bool:
+        return False
 
     def cache_spec(self, layer: int) -> CacheSpec:
         if self.kinds[layer] != "linear_attention":

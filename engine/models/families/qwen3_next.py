@@ -17,7 +17,8 @@ class Qwen3Next(Qwen3_5Moe):
 
     def has_experts(self, layer: int) -> bool:
         config = self.config
-        return layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
+        is_due = config.num_experts > 0 and (layer + 1) % config.decoder_sparse_step == 0
+        return is_due and layer not in config.mlp_only_layers
 
     def mlp_width(self, layer: int) -> int:
         is_dense = not self.has_experts(layer)
