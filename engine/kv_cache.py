@@ -66,7 +66,8 @@ class CacheSpec:
 class LayerCache(NamedTuple):
     """Both are [blocks, KV heads, tokens, head_dim], or with the last two swapped for the keys.
 
-    Each block of each is contiguous, and `stride(0)` is the same for both.
+    Each block of the keys is contiguous, and `stride(0)` is the same for both. Latents are never
+    swapped, and their values are the start of each key.
     """
 
     keys: Tensor
@@ -83,9 +84,17 @@ class KVCacheSpec(CacheSpec):
     head_dim: int
 
     @property
-    def heads(self) -> tuple[int, int]:
-        """As `Kernels.attention` takes them."""
-        return self.num_heads // self.num_kv_heads, self.num_kv_heads
+    def value_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def group_size(self) -> int:
+        """How many query heads share a KV head."""
+        return self.num_heads // self.num_kv_heads
+
+    def heads_at_once(self, most: int) -> int:
+        """A kernel takes a large group in equal parts, which read the same keys."""
+        return max(size for size in range(1, most + 1) if self.group_size % size == 0)
 
     def shapes(self, format: BlockFormat) -> tuple[Shape, ...]:
         heads, tokens, dim = values = self.num_kv_heads, format.block_size, self.head_dim
@@ -97,6 +106,25 @@ class KVCacheSpec(CacheSpec):
     def part(self, shard: Shard) -> Self:
         heads, kv_heads = shard.heads(self.num_heads), shard.heads(self.num_kv_heads)
         return replace(self, num_heads=len(heads), num_kv_heads=len(kv_heads))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentCacheSpec(KVCacheSpec):
+    """One vector for a token, which all heads read: its latent, and then its rotary key."""
+
+    num_kv_heads: int = 1
+    rope_dim: int
+
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim - self.rope_dim
+
+    def shapes(self, format: BlockFormat) -> tuple[Shape, ...]:
+        return ((1, format.block_size, self.head_dim),)
+
+    def view(self, *tensors: Tensor) -> LayerCache:
+        [keys] = tensors
+        return LayerCache(keys, keys[..., : self.value_dim])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,14 +37,35 @@ _NEMOTRON |= {"n_routed_experts": 6, "num_experts_per_tok": 3, "n_group": 3, "to
 _NEMOTRON |= {"moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 80}
 _NEMOTRON |= {"moe_latent_size": 64, "routed_scaling_factor": 1.5, "chunk_size": 8}
 
+_LATENT = _GROUPED_EXPERTS | {"moe_intermediate_size": 64, "num_key_value_heads": 6}
+_LATENT |= {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
+_GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "tie_word_embeddings": False,
+    "sliding_window": 19,
+}
+_GEMMA4 |= {"num_hidden_layers": 2, "layer_types": [_SLIDING, _FULL]}
+_GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+
 FAMILIES = {
+    "deepseek_v3": _LATENT
+    | {"q_lora_rank": 40, "first_k_dense_replace": 1, "attention_bias": True}
+    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": [_SLIDING, _FULL] * 2, "num_kv_shared_layers": 2}
+    | {"vocab_size_per_layer_input": TINY["vocab_size"], "hidden_size_per_layer_input": 24}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3, "moe_intermediate_size": 64}
+    | {"use_double_wide_mlp": True, "final_logit_softcapping": 3.0},
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": False},
     "glm4": {"head_dim": 16},
     "glm4_moe": _GROUPED_EXPERTS
     | {"head_dim": 16}
     | {"moe_intermediate_size": 64, "use_qk_norm": True, "attention_bias": True}
     | {"routed_scaling_factor": 1.5, "n_shared_experts": 2},
+    "glm4_moe_lite": _LATENT | {"q_lora_rank": None, "rope_interleave": False},
     "gpt_oss": _WINDOWS
     | _EXPERTS
     | {"head_dim": 16, "intermediate_size": 96, "rope_parameters": _YARN | {"truncate": False}},

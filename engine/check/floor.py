@@ -75,5 +75,5 @@ class Floor:
             if isinstance(spec, KVCacheSpec):
                 # The first rows of a prompt see fewer tokens.
                 pairs = rows * seen - step.is_prefill * seen * (seen - 1) // 2
-                multiplications += 2 * pairs * spec.num_heads * spec.head_dim
+                multiplications += pairs * spec.num_heads * (spec.head_dim + spec.value_dim)
         return self.seconds(read, multiplications)

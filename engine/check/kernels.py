@@ -77,10 +77,13 @@ def check_kernels(runner: Runner, report: Report) -> None:
 def _attend(kernels: Kernels, workload: KernelWorkload, tokens: int) -> list[Tensor]:
     """A decode row and a chunk. In whole steps of a random model, far keys count for too little."""
     layout, num_blocks = workload.layout([tokens - 1], [range(tokens - 20, tokens)])
-    cache, spec = workload.random_cache(num_blocks, kernels.transposed_keys), workload.cache
-    queries = workload.random(len(layout.slots), spec.num_heads, spec.head_dim)
-    attend = partial(kernels.attention(layout, *spec.heads).attend, queries, cache.layers[0])
-    return [attend(one, workload.sinks).clone() for one in workload.attention_specs]
+    outputs = []
+    for layers in workload.attentions:
+        cache = workload.random_keys(layers.cache, num_blocks, kernels.transposed_keys)
+        queries = workload.random_queries(layers.cache, len(layout.slots))
+        attend = partial(kernels.attention(layout, layers.cache).attend, queries, cache)
+        outputs += [attend(one, layers.sinks).clone() for one in layers.specs]
+    return outputs
 
 
 def check_format(

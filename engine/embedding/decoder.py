@@ -67,8 +67,7 @@ class _Attention:
     def rotate_and_store(
         self, heads: Tensor, rope_table: Tensor | None, norms: HeadNorms | None, layer: int
     ) -> Tensor:
-        kv_heads = self._model.shape.num_kv_heads
-        parts = split_and_rotate(heads, kv_heads, rope_table, norms, self._positions)
+        parts = split_and_rotate(heads, self._model.shape.num_heads, rope_table, norms, self._positions)
         queries, self._keys, self._values = (part.to(heads.dtype) for part in parts)
         return queries
 

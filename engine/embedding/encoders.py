@@ -118,6 +118,7 @@ def _through_transformers(model: Any, modes: tuple[str, ...], inputs: PackedInpu
 def _refuse_unless_plain_attention(family: ModelFamily) -> None:
     features = {
         "linear attention": family.shape.has_states,
+        "latents, or layers that share a cache": not family.has_plain_caches,
         "longrope": family.shape.short_context,
         "attention sinks": family.projections().sinks,
         "attn_logit_softcapping": family.attention_spec(0).softcap,

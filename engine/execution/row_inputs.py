@@ -1,5 +1,5 @@
-"""What only some models need to know of each row: its state, its adapter, its place for RoPE.
-And what only some steps need to: the cells of its beam.
+"""What only some models need to know of each row: its state, its adapter, its place for RoPE,
+its token. And what only some steps need to: the cells of its beam.
 
 Each lies at a fixed address, where a graph of any size reads as many rows as it has.
 """
@@ -12,6 +12,7 @@ from engine.kernels import recurrence
 from engine.kernels.adapters import NOTHING, count_groups, group_rows
 from engine.kernels.interface import ALL_SHARED, BatchLayout, BeamCells, Kernels, upload_into
 from engine.kernels.recurrence import Runs
+from engine.layers.shape import ModelShape
 from engine.step.limits import Limits
 from engine.step.plan import BeamRows, Indices, StepPlan, no_indices
 
@@ -20,14 +21,17 @@ _MOST_CELLS_IN_A_GRAPH = 2**18
 
 
 class RowInputs:
-    def __init__(self, limits: Limits, has_states: bool, kernels: Kernels) -> None:
+    def __init__(self, limits: Limits, shape: ModelShape, kernels: Kernels) -> None:
         device = kernels.device
         rows = limits.max_step_tokens + limits.shortest_chunk + limits.max_beams
         self._rope_positions = self._runs = None
         if limits.has_rope_offsets:
             self._rope_positions = torch.zeros(rows, dtype=torch.int64, device=device)
-        if has_states:
+        if shape.has_states:
             self._runs = torch.zeros(rows, recurrence.NUM_COLUMNS, dtype=torch.int64, device=device)
+        self.token_ids = None
+        if shape.per_layer_parameters:
+            self.token_ids = torch.zeros(rows, dtype=torch.int64, device=device)
         self._run_lengths = np.zeros(0, np.int64)
         self._group_size, self._max_adapters = kernels.adapter_group_rows, limits.max_adapters
         shape = self._count_groups(rows), 1 + self._group_size

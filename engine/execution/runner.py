@@ -80,7 +80,7 @@ class Runner:
         # The spare slot's row stays as it is, pointing at the scratch block.
         columns = len(limits.windows) * limits.group_columns
         self._block_table = torch.zeros(limits.num_slots, columns, dtype=torch.int32, device=device)
-        self._row_inputs = RowInputs(limits, model.shape.has_states, kernels)
+        self._row_inputs = RowInputs(limits, model.shape, kernels)
         # Only rank 0 has the draft model, and has it whole.
         self.draft: Runner | None = None
         self.adapter_loader: AdapterLoader | None = None
@@ -250,7 +250,10 @@ class Runner:
 
     def _embed(self, tokens: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:
         """`tokens` is as a plan's `token_ids`."""
-        return self.model.embed(self._outputs.with_kept_tokens(tokens), adapter_slots)
+        tokens = self._outputs.with_kept_tokens(tokens)
+        if (token_ids := self._row_inputs.token_ids) is not None:
+            token_ids[: len(tokens)] = tokens
+        return self.model.embed(tokens, adapter_slots)
 
     def _forward_unpadded(self, plan: StepPlan, shared: list[SharedPrefix]) -> Tensor:
         slots, positions, tokens = self._upload(plan.slots, plan.positions, plan.token_ids)
@@ -298,12 +301,13 @@ class Runner:
             kv_cache=self.kv_cache,
             layouts=layouts,
             attentions={
-                group: self.kernels.attention(layouts[group], *spec.heads)
+                group: self.kernels.attention(layouts[group], spec)
                 for group, spec in enumerate(self.cache_layout.groups)
                 if isinstance(spec, KVCacheSpec)
             },
             runs=self._row_inputs.runs(layout),
             adapter_groups=self._row_inputs.adapter_groups(len(layout.slots)),
+            token_ids=self._row_inputs.token_ids,
         )
 
     def _layout(self, slots: Tensor, positions: Tensor, **kinds_of_row: Any) -> BatchLayout:

@@ -15,7 +15,7 @@ from engine.kernels.experts import ExpertKernels, Routing
 from engine.kernels.quantized import Weight
 from engine.kernels.recurrence import RecurrenceKernels
 from engine.kernels.sampling import SamplingKernels
-from engine.kv_cache import LayerCache
+from engine.kv_cache import KVCacheSpec, LayerCache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,17 @@ class HeadNorms(NamedTuple):
     eps: float
     # Whether a norm spans all the heads of a row, and has a weight for each, or else one head.
     across_heads: bool = False
+    # The weight of each value head's norm, if those have one.
+    value: Tensor | None = None
+
+
+class LatentRotation(NamedTuple):
+    """What turns a layer's projection into the vector that it caches."""
+
+    rope_table: Tensor
+    # The weight of the latent's RMS norm.
+    norm: Tensor
+    eps: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +69,9 @@ class Activation:
     def inputs(self) -> int:
         """How many it takes for each output."""
         return 2 if self.has_gates else 1
+
+    def ups_in(self, gate_up: Tensor) -> Tensor:
+        return gate_up.chunk(self.inputs, dim=-1)[-1]
 
 
 SILU, SQUARED_RELU = Activation(), Activation(has_gates=False)
@@ -94,6 +108,7 @@ class TaskCounts(NamedTuple):
     row_tasks: int
     block_tasks: int
     partials: int
+    rows_per_block: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -118,6 +133,10 @@ class BatchLayout:
     tasks: tuple[Tensor, TaskCounts] | None = None
 
     @property
+    def rope_places(self) -> Tensor:
+        return self.positions if self.rope_positions is None else self.rope_positions
+
+    @property
     def num_decodes(self) -> int:
         return len(self.host_positions) - int(self.chunk_lengths.sum())
 
@@ -131,13 +150,27 @@ class Attention(Protocol):
         """Normalises and rotates queries and keys, caches keys and values, and returns queries.
 
         `heads` is [rows, heads, head_dim], with the query, key and value heads side by side. A
-        row of `rope_table` has one position's cosines, and then its sines.
+        row of `rope_table` has one position's cosines, and then its sines. A layer that reads
+        the cache of another gives only queries, and stores nothing.
+        """
+
+    def store_latents(
+        self,
+        latents: Tensor,
+        heads: Tensor,
+        queries: Tensor,
+        rule: LatentRotation,
+        cache: LayerCache,
+    ) -> None:
+        """Caches each row of `latents`, with its start normalised and its end rotated.
+
+        It also rotates the end of each of `heads`, and writes that to the end of its query.
         """
 
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
-        """[rows, heads, head_dim] in and out.
+        """From [rows, heads, head_dim] to [rows, heads, value_dim].
 
         A head's sink is a float32 score that joins its softmax, and that has no value.
         """
@@ -198,6 +231,9 @@ class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, AdapterKernels,
 
     def pack_table(self, weight: Tensor) -> Table: ...
 
+    def pack_heads(self, weight: Tensor) -> Matrix:
+        """[heads, outputs, inputs]. Each multiplies the start of its head in [rows, heads, any]."""
+
     def side_by_side(self, matrices: Sequence[Matrix]) -> Matrix:
         """One matrix with the outputs of all these, which came from `pack`."""
 
@@ -214,8 +250,13 @@ class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, AdapterKernels,
         The weight is float32. Without one, it returns a copy of the sum as it is.
         """
 
-    def gated_activation(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
-        """The last axis has the gates, if the activation takes any, and then the ups."""
+    def gated_activation(
+        self, gate_up: Tensor, activation: Activation = SILU, ups: Tensor | None = None
+    ) -> Tensor:
+        """The last axis has the gates, if the activation takes any, and then the ups.
+
+        Or the ups are given apart, as some columns of a wider tensor.
+        """
 
     def sigmoid_multiply(self, x: Tensor, gates: Tensor) -> Tensor: ...
 
@@ -225,8 +266,7 @@ class Kernels(SamplingKernels, ExpertKernels, RecurrenceKernels, AdapterKernels,
         It is how a collective, or a scaling that few models need, gets into a recorded pass.
         """
 
-    def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> Attention:
-        """`group_size` is the number of query heads for each KV head."""
+    def attention(self, layout: BatchLayout, spec: KVCacheSpec) -> Attention: ...
 
     def copy_blocks(self, memory: Tensor, sources: Tensor, targets: Tensor) -> None:
         """`memory` is one of a `KVCache`'s pools. No page may be both a source and a target."""

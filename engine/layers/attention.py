@@ -68,6 +68,9 @@ class Projections:
     sinks: bool = False
     # Whether each query head is followed by as many gates for the head's output.
     output_gate: bool = False
+    # Whether values have a norm, which has no weight, and whether the keys' matrix makes them.
+    value_norm: bool = False
+    values_are_keys: bool = False
 
 
 class SelfAttention:
@@ -82,8 +85,12 @@ class SelfAttention:
         rope: Rope | None,
         norm_eps: float,
         norm_offset: float,
+        owner: Scope | None = None,
     ) -> None:
-        """`shape` is the whole model's. The offset is added to each weight of a norm."""
+        """`shape` is the whole model's. The offset is added to each weight of a norm.
+
+        With an `owner`, it makes only queries, and reads the cache that the owner has written.
+        """
         self._kernels, self._ranks = scope.kernels, scope.ranks
         self._layer, self._spec = layer, spec
         self._head_dim = head_dim = shape.head_dim
@@ -91,7 +98,7 @@ class SelfAttention:
         self._query_scales = rope.query_scales if rope else None
         order = rope.head_order if rope else torch.arange(head_dim)
 
-        qkv, gate = _read_qkv(scope, shape, projections, order)
+        qkv, gate = _read_qkv(scope, shape, projections, order, only_queries=bool(owner))
         self._qkv = Linear(scope, *qkv)
         self._gate = Linear(scope, gate) if gate else None
         own = scope.ranks.shard.heads(shape.num_heads)
@@ -107,7 +114,9 @@ class SelfAttention:
 
         # The kernels know of no scales. Keys and values are divided by theirs ahead of the cache,
         # and the queries and the output are multiplied by them, which undoes that.
-        scales = CacheScales.read(scope) if scope.kernels.cache_dtype == FP8 else CacheScales()
+        scales = (
+            CacheScales.read(owner or scope) if scope.kernels.cache_dtype == FP8 else CacheScales()
+        )
         self._value_scale, self._qkv_factors = scales.value, None
         factors = [scales.key, 1 / scales.key, 1 / scales.value]
 
@@ -120,10 +129,12 @@ class SelfAttention:
         if projections.norms:
             across = projections.norms == "across heads"
             heads = (shape.num_heads, shape.num_kv_heads) if across else (1, 1)
-            query, key = map(read_norm, ("q_norm", "k_norm"), heads, factors)
+            query, key = map(read_norm, ("q_norm", "q_norm" if owner else "k_norm"), heads, factors)
             # A norm would cancel a factor that came before it, so its weight has taken that in.
-            factors[:2] = 1.0, 1.0
-            self._norms = HeadNorms(query, key, norm_eps, across)
+            factors[:2], value = (1.0, 1.0), None
+            if projections.value_norm:
+                value, factors[2] = torch.full_like(key, factors[2]), 1.0
+            self._norms = HeadNorms(query, key, norm_eps, across, value)
             if across and scope.ranks.shard.size > 1:
                 self._norms, self._norms_across_ranks = None, self._norms
         if factors != [1, 1, 1]:
@@ -152,7 +163,7 @@ class SelfAttention:
 
     def _normalise_across_ranks(self, heads: Tensor) -> None:
         assert self._norms_across_ranks is not None
-        query, key, eps, _ = self._norms_across_ranks
+        query, key, eps, *_ = self._norms_across_ranks
         queries, keys, _ = heads.split([len(query), len(key), len(key)], dim=1)
         squares = torch.stack([one.float().square().mean(1) for one in (queries, keys)])
         self._ranks.all_reduce(squares)
@@ -171,7 +182,7 @@ def _scale_queries(scales: Tensor, positions: Tensor, queries: Tensor) -> None:
 
 
 def _read_qkv(
-    scope: Scope, shape: ModelShape, projections: Projections, order: Tensor
+    scope: Scope, shape: ModelShape, projections: Projections, order: Tensor, only_queries: bool
 ) -> tuple[list[Projection], Projection | None]:
     """Queries, keys and values, and the output gate. `order` rearranges the first two's heads."""
     head_dim, counts = shape.head_dim, (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads)
@@ -194,7 +205,10 @@ def _read_qkv(
         )
     else:
         query, gate = read("q_proj", counts[0], queries), None
-    return [query, read("k_proj", counts[1], keys), read("v_proj", counts[2], values)], gate
+    if only_queries:
+        return [query], gate
+    of_values = "k_proj" if projections.values_are_keys else "v_proj"
+    return [query, read("k_proj", counts[1], keys), read(of_values, counts[2], values)], gate
 
 
 def _elements(heads: range, order: Tensor) -> Tensor:

@@ -22,6 +22,9 @@ class Weights(Protocol):
     def shape_of(self, name: str) -> Shape | None:
         """None if there is no such tensor."""
 
+    def skip(self, module: str) -> None:
+        """Marks a module's tensors as having no use, if there are any."""
+
     def has_module(self, name: str) -> bool:
         """Whether any tensor's name starts with this one and a dot."""
 
@@ -49,6 +52,14 @@ class Scope:
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def beside(self, name: str) -> Self:
+        """Another child of the same parent."""
+        return replace(self, prefix=f"{self.prefix[: self.prefix.rfind('.', 0, -1) + 1]}{name}.")
+
+    def skip(self, *modules: str) -> None:
+        for module in modules:
+            self.weights.skip(self.prefix + module)
 
     @property
     def as_stored(self) -> Self:
@@ -111,6 +122,9 @@ class ForwardContext:
     adapter_groups: Tensor | None = None
     # No graph holds a step that has these.
     deepstack: Deepstack | None = None
+    # For per-layer embeddings: each row's token, or -1 in an image, and what the model makes of it.
+    token_ids: Tensor | None = None
+    per_layer_inputs: Tensor | None = None
 
     def paged(self, layer: int) -> tuple[Attention, LayerCache]:
         """For a layer that keeps keys and values."""

@@ -80,12 +80,15 @@ class Decoder:
     adapters: AdapterStore | None
     # Those that its layers read.
     rope_tables: list[Tensor]
+    per_layer_embeddings: Callable[[Tensor, ForwardContext], ForwardContext] | None = None
 
     def embed(self, token_ids: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:
         rows = self.embedding.look_up(token_ids, self._changes(EMBEDDING, adapter_slots))
         return rows if self.scales.embedding == 1 else rows.mul_(self.scales.embedding)
 
     def forward(self, embeddings: Tensor, context: ForwardContext) -> Tensor:
+        if self.per_layer_embeddings:
+            context = self.per_layer_embeddings(embeddings, context)
         residual, update = embeddings, None
         for index, layer in enumerate(self.layers):
             update = layer(residual, update, context)

@@ -144,6 +144,9 @@ class _BareParameter(NamedTuple):
         shape = self.weights.shape_of(_stored_name(name))
         return shape and self._turned(name, shape)
 
+    def skip(self, module: str) -> None:
+        self.weights.skip(module)
+
     def has_module(self, name: str) -> bool:
         return False
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 class Rope(NamedTuple):
@@ -64,7 +64,13 @@ def make_rope(
     interleaved: bool,
     device: torch.device,
 ) -> Rope:
-    width = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
+    # The proportional type has the frequencies of a whole head, and stills the slowest of them.
+    share = (
+        None
+        if parameters["rope_type"] == "proportional"
+        else parameters.get("partial_rotary_factor")
+    )
+    width = int(head_dim * (share or 1))
     if original := parameters.get("original_max_position_embeddings"):
         parameters = parameters | {"factor": parameters.get("factor") or trained_context / original}
     frequencies, magnitude = _frequencies(parameters, width)
@@ -95,6 +101,9 @@ def _frequencies(parameters: dict[str, Any], width: int) -> tuple[Tensor, float]
             slowed = _llama3_share(parameters, frequencies)
         case "yarn":
             slowed, magnitude = _yarn_share(parameters, width), _yarn_magnitude(parameters)
+        case "proportional":
+            frequencies[int(parameters.get("partial_rotary_factor", 1) * width // 2) :] = 0
+            return frequencies / parameters.get("factor", 1), magnitude
         case "longrope":
             factors = torch.tensor(parameters["short_factor"], dtype=torch.float32)
             return 1.0 / (factors * wavelengths), _longrope_magnitude(parameters)

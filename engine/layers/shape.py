@@ -18,12 +18,14 @@ class ModelShape:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    # What each layer keeps.
+    # What each layer keeps. Any last layers that read the caches of others are left out.
     caches: tuple[CacheSpec, ...]
     # Of all the layers together, without the embedding and the head.
     layer_parameters: int
     # How many of those are in experts.
     expert_parameters: int = 0
+    # Of a second embedding, with a part for each layer.
+    per_layer_parameters: int = 0
     # The width of a gated MLP. None for a transformers class, which has its own norms and MLPs.
     intermediate_size: int | None = None
     activation: Activation = SILU
@@ -42,6 +44,7 @@ class ModelShape:
             num_kv_heads=len(shard.heads(self.num_kv_heads)),
             layer_parameters=self.layer_parameters // shard.size,
             expert_parameters=self.expert_parameters // shard.size,
+            per_layer_parameters=self.per_layer_parameters // shard.size,
             intermediate_size=width and len(shard.columns(width, group_size)),
             caches=tuple(spec.part(shard) for spec in self.caches),
         )
@@ -50,11 +53,6 @@ class ModelShape:
     def tokens(self) -> range:
         """The token of each column of the logits. A column past the vocabulary is -inf."""
         return self.shard.tokens(self.vocab_size)
-
-    @property
-    def group_size(self) -> int:
-        """How many query heads share a KV head."""
-        return self.num_heads // self.num_kv_heads
 
     @property
     def has_states(self) -> bool:

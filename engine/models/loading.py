@@ -36,7 +36,7 @@ HEADS = "lm_head", "language_model.lm_head"
 class WeightBytes(NamedTuple):
     """The memory that the matrices take, which is all but a sliver of a model's."""
 
-    # 0 if the head serves as the embedding too.
+    # Without the table that serves as the head too.
     embedding: int = 0
     head: int = 0
     experts: int = 0
@@ -74,7 +74,7 @@ class Loader:
 
         head = size(len(shape.tokens) * shape.hidden_size, None)
         return WeightBytes(
-            embedding=0 if self._is_tied else head,
+            embedding=(0 if self._is_tied else head) + size(shape.per_layer_parameters, None),
             head=head,
             experts=size(shape.expert_parameters, self._expert_encoding),
             other_layers=size(shape.layer_parameters - shape.expert_parameters, self._encoding),

@@ -11,7 +11,8 @@ from engine.config import EngineConfig
 from engine.core import Engine
 from engine.execution import graphs
 from engine.kernels.cpu.backend import CpuKernels
-from engine.kernels.gpu.attention.tasks import TaskPlanner
+from engine.kernels.gpu.attention.tiles import TileChoice
+from engine.kv_cache import KVCacheSpec
 from engine.messages import Generate, SamplingParams
 from engine.step.limits import StepCosts
 from harness.engine import recorded_graph
@@ -49,10 +50,9 @@ def capture_on(runner, replayed=lambda work: work):
             return SimpleNamespace(replay=replayed(work), pool=int)
         return recorded_graph.capture(work, memory)
 
-    shape = runner.model.shape
-    # As the Triton kernels' untuned tiles have it. The CPU's take every row for a decode.
-    rows = 64 // shape.group_size
-    planner = TaskPlanner(num_kv_heads=shape.num_kv_heads, rows_per_block=rows)
+    # The CPU's kernels take every row for a decode, whatever is planned.
+    caches = [one for one in runner.cache_layout.groups if isinstance(one, KVCacheSpec)]
+    planner = TileChoice().planner(caches)
     with patch.object(graphs, "capture", capture), torch.inference_mode():
         runner.capture_graphs(planner)
 

@@ -102,8 +102,9 @@ class Reference:
 def save_shaken(model, folder):
     """In several shards. Norms, biases and what starts at zero become random, so they matter."""
     with torch.no_grad():
-        routing_biases = (one for name, one in model.named_buffers() if "correction" in name)
-        for parameter in (*model.parameters(), *routing_biases):
+        trained = "correction", "layer_scalar"
+        buffers = (one for name, one in model.named_buffers() if any(map(name.count, trained)))
+        for parameter in (*model.parameters(), *buffers):
             if parameter.ndim == 1 or not parameter.any():
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="200KB")

@@ -117,7 +117,7 @@ class KernelChooser:
         triton.tiles = ranks.all_gather_object(triton.tiles)[0]
         if replaced.intersection(_NEEDED_FOR_GRAPHS):
             return None
-        return triton.tiles.planner(*workload.cache.heads)
+        return triton.tiles.planner([one.cache for one in workload.attentions])
 
     def _try_product(
         self, triton: "TritonKernels", name: str, trial: Callable[[], Verdict]

@@ -1,5 +1,7 @@
 """Finds out how a model calls the kernels, by running one token through it."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -11,9 +13,10 @@ from engine.kernels.interface import (
     BeamCells,
     HeadNorms,
     Kernels,
+    LatentRotation,
     upload,
 )
-from engine.kernels.reference.workload import KernelWorkload, Rotation
+from engine.kernels.reference.workload import AttentionLayers, KernelWorkload, Rotation
 from engine.kv_cache import KVCache, KVCacheSpec, LayerCache
 from engine.layers.context import ForwardContext
 from engine.layers.decoder import Model
@@ -22,28 +25,47 @@ from engine.layers.decoder import Model
 class _Observer:
     """An `Attention` that computes nothing, and notes how the layers call it."""
 
-    def __init__(self, num_heads: int) -> None:
-        self._num_heads = num_heads
-        self.rotations: dict[tuple[bool, bool], Rotation] = {}
-        self.specs: dict[AttentionSpec, None] = {}
-        self.sinks: Tensor | None = None
+    def __init__(self, cache: KVCacheSpec) -> None:
+        self.layers = AttentionLayers(cache, rotations=(), specs=())
+        self._rotations: dict[tuple[bool, bool, int], Rotation] = {}
 
     def rotate_and_store(
         self, heads: Tensor, rope_table: Tensor | None, norms: HeadNorms | None, cache: LayerCache
     ) -> Tensor:
-        self.rotations[rope_table is None, norms is None] = Rotation(rope_table, norms)
-        return heads[:, : self._num_heads].contiguous()
+        count = heads.shape[1]
+        self._rotations[rope_table is None, norms is None, count] = Rotation(
+            rope_table, norms, count
+        )
+        self.layers = self.layers._replace(rotations=tuple(self._rotations.values()))
+        return heads[:, : self.layers.cache.num_heads].contiguous()
+
+    def store_latents(
+        self,
+        latents: Tensor,
+        heads: Tensor,
+        queries: Tensor,
+        rule: LatentRotation,
+        cache: LayerCache,
+    ) -> None:
+        self.layers = self.layers._replace(latents=(rule, heads.shape[2]))
 
     def attend(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
-        self.specs[spec], self.sinks = None, sinks
-        return queries
+        specs = tuple(dict.fromkeys([*self.layers.specs, spec]))
+        self.layers = self.layers._replace(specs=specs, sinks=sinks)
+        return queries[..., : self.layers.cache.value_dim].contiguous()
 
 
 def observe(model: Model, kernels: Kernels, block_size: int) -> KernelWorkload:
-    shape, observer, device = model.shape, _Observer(model.shape.num_heads), kernels.device
+    shape, device = model.shape, kernels.device
     layout = cache_layout(shape, kernels, block_size)
+    shapes: dict[int | None, KVCacheSpec] = {
+        group: replace(spec, window=0)
+        for group, spec in enumerate(layout.groups)
+        if isinstance(spec, KVCacheSpec)
+    }
+    observers = {spec: _Observer(spec) for spec in shapes.values()}
     zero = upload(np.zeros(1, np.int64), device)
     run = recurrence.table_of_runs(lengths=[1], positions=[0])
     rows = BatchLayout(
@@ -56,9 +78,10 @@ def observe(model: Model, kernels: Kernels, block_size: int) -> KernelWorkload:
     )
     context = ForwardContext(
         positions=zero,
+        token_ids=zero,
         kv_cache=KVCache(layout, 1, 1, device),
         layouts=[rows] * len(layout.groups),
-        attentions=dict.fromkeys(range(len(layout.groups)), observer),
+        attentions={group: observers[spec] for group, spec in shapes.items()},
         runs=recurrence.Runs(upload(run, device), run[:, recurrence.RUN_LENGTH]),
     )
     hidden = model.forward(embeddings := model.embed(zero), context)
@@ -67,15 +90,13 @@ def observe(model: Model, kernels: Kernels, block_size: int) -> KernelWorkload:
         adapters=tuple({(one.a.shape, one.b.shape): one for one, _ in products}.values()),
         device=hidden.device,
         dtype=embeddings.dtype,
-        cache=next(spec for spec in shape.caches if isinstance(spec, KVCacheSpec)),
+        attentions=tuple(one.layers for one in observers.values()),
         block_format=layout.format,
         vocabulary=len(shape.tokens),
         hidden_size=shape.hidden_size,
         intermediate_size=shape.intermediate_size,
-        rotations=tuple(observer.rotations.values()),
-        attention_specs=tuple(observer.specs),
-        sinks=observer.sinks,
         activation=shape.activation,
+        has_separate_ups=bool(shape.per_layer_parameters),
         router=shape.router,
         states=shape.linear_attention,
         is_sharded=shape.shard.size > 1,

@@ -14,6 +14,7 @@ from engine.kernels.cpu.adapters import ADD_ADAPTERS, GROUP_ROWS
 from engine.kernels.cpu.attention.paged import PagedAttention
 from engine.kernels.cpu.compiler.target import Target, host_target
 from engine.kernels.cpu.launcher import Grid, Launcher
+from engine.kernels.cpu.products.heads import HeadMatrices
 from engine.kernels.cpu.products.matrices import PackedMatrix, SideBySide
 from engine.kernels.cpu.recurrence import CONVOLVE, SCAN
 from engine.kernels.cpu.routing import MIX, SPREAD, route
@@ -23,6 +24,7 @@ from engine.kernels.interface import SILU, Activation, BatchLayout, Matrix
 from engine.kernels.quantized import Weight
 from engine.kernels.recurrence import Decays, Runs
 from engine.kernels.sampling import ADJUSTED, MASKED, SamplingTables
+from engine.kv_cache import KVCacheSpec
 
 
 class CpuKernels:
@@ -67,6 +69,10 @@ class CpuKernels:
     def pack_table(self, weight: Tensor) -> PackedMatrix:
         return self.pack(weight, None)
 
+    def pack_heads(self, weight: Tensor) -> HeadMatrices:
+        (_, outputs, inputs), packed = weight.shape, self.pack(weight, None).packed
+        return HeadMatrices(self.launcher, packed, outputs, inputs, self._operand_dtype)
+
     def side_by_side(self, matrices: Sequence[Matrix]) -> SideBySide:
         return SideBySide(self.launcher, cast(Sequence[PackedMatrix], matrices))
 
@@ -83,10 +89,13 @@ class CpuKernels:
         self.launcher.launch(layers.ADD_RMS_NORM, grid, *arguments, width=residual.shape[1])
         return output
 
-    def gated_activation(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
-        width, parts = gate_up.shape[-1] // activation.inputs, gate_up.shape[1:-1].numel()
-        output, grid = self._operand(*gate_up.shape[:-1], width)
-        kernel, arguments = layers.GATED_ACTIVATION, (gate_up, output, parts)
+    def gated_activation(
+        self, gate_up: Tensor, activation: Activation = SILU, ups: Tensor | None = None
+    ) -> Tensor:
+        ups = activation.ups_in(gate_up) if ups is None else ups
+        (output, grid), width = self._operand(*ups.shape), ups.shape[-1]
+        strides, parts = (gate_up.shape[-1], ups.stride(-2)), ups.shape[1:-1].numel()
+        kernel, arguments = layers.GATED_ACTIVATION, (gate_up, ups, *strides, output, parts)
         self.launcher.launch(kernel, grid, *arguments, width=width, rule=activation)
         return output
 
@@ -179,8 +188,8 @@ class CpuKernels:
     def change_rows(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
         self.launcher.call(change, x)
 
-    def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> PagedAttention:
-        return PagedAttention(self.launcher, layout, group_size, self._operand_dtype)
+    def attention(self, layout: BatchLayout, spec: KVCacheSpec) -> PagedAttention:
+        return PagedAttention(self.launcher, layout, spec, self._operand_dtype)
 
     def copy_blocks(self, memory: Tensor, sources: Tensor, targets: Tensor) -> None:
         arguments = memory, sources, targets, memory.stride(0), memory.shape[2]

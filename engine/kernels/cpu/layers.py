@@ -60,12 +60,21 @@ def activate(gate: Value, up: Value, rule: Activation) -> Value:
 
 
 def _gated_activation(
-    task: CpuTask, gate_up: Pointer, output: Pointer, parts: Value, *, width: int, rule: Activation
+    task: CpuTask,
+    gate_up: Pointer,
+    ups: Pointer,
+    gate_stride: Value,
+    up_stride: Value,
+    output: Pointer,
+    parts: Value,
+    *,
+    width: int,
+    rule: Activation,
 ) -> None:
     for part in loop(task.first_row * parts, task.end_row * parts):
-        gates = gate_up + part * rule.inputs * width
+        gates = gate_up + part * gate_stride
         for span in spans(width):
-            up = (gates + (rule.inputs - 1) * width)[span]
+            up = (ups + part * up_stride)[span]
             result = activate(gates[span], up, rule) if rule.has_gates else maximum(up, 0.0) * up
             (output + part * width)[span] = result
 

@@ -4,11 +4,13 @@ import torch
 
 from engine.kernels.gpu import adapters, layers, recurrence, routing, sampling
 from engine.kernels.gpu.attention import copying, rotation, tuning
-from engine.kernels.gpu.attention.flash import PagedAttention, TileChoice
+from engine.kernels.gpu.attention.flash import PagedAttention
+from engine.kernels.gpu.attention.tiles import TileChoice
 from engine.kernels.gpu.products.tuning import ProductChooser
 from engine.kernels.interface import BatchLayout
 from engine.kernels.reference.backend import Attend, TorchKernels
 from engine.kernels.reference.workload import KernelWorkload
+from engine.kv_cache import KVCacheSpec
 
 
 class TritonKernels(TorchKernels):
@@ -30,6 +32,7 @@ class TritonKernels(TorchKernels):
         self.convolve = recurrence.convolve
         self.delta_rule = self.selective_scan = recurrence.scan
         self.rotate_and_store = rotation.rotate_and_store
+        self.store_latents = rotation.store_latents
         self.paged_attention = self._tiled_attention
         self.copy_blocks = copying.copy_blocks
         self.adjust_scores = sampling.adjust_scores
@@ -41,5 +44,5 @@ class TritonKernels(TorchKernels):
         if self.device.type != "cpu":
             self.tiles = tuning.choose_tiles(workload)
 
-    def _tiled_attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> Attend:
-        return PagedAttention(layout, group_size, num_kv_heads, self.tiles)
+    def _tiled_attention(self, layout: BatchLayout, spec: KVCacheSpec) -> Attend:
+        return PagedAttention(layout, spec, self.tiles)

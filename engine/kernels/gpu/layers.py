@@ -73,7 +73,10 @@ def activate(
 @triton.jit
 def _gated_activation(
     gate_up: tl.tensor,
+    ups: tl.tensor,
     output: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    UP_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SLOPE: tl.constexpr,
@@ -86,8 +89,8 @@ def _gated_activation(
     token = (tl.program_id(0) // blocks_per_row).to(tl.int64)
     columns = tl.program_id(0) % blocks_per_row * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gates = gate_up + token * INPUTS * WIDTH + columns
-    up = tl.load(gates + (INPUTS - 1) * WIDTH, inside).to(tl.float32)
+    gates = gate_up + token * GATE_STRIDE + columns
+    up = tl.load(ups + token * UP_STRIDE + columns, inside).to(tl.float32)
     if INPUTS == 2:
         activated = activate(tl.load(gates, inside).to(tl.float32), up, SLOPE, CUBIC, OFFSET, LIMIT)
     else:
@@ -95,12 +98,25 @@ def _gated_activation(
     tl.store(output + token * WIDTH + columns, activated, inside)
 
 
-def gated_activation(gate_up: Tensor, activation: Activation = SILU) -> Tensor:
-    tokens, width = gate_up.shape[:-1].numel(), gate_up.shape[-1] // activation.inputs
+def gated_activation(
+    gate_up: Tensor, activation: Activation = SILU, ups: Tensor | None = None
+) -> Tensor:
+    ups = activation.ups_in(gate_up) if ups is None else ups
+    tokens, width = ups.shape[:-1].numel(), ups.shape[-1]
     output = gate_up.new_empty(*gate_up.shape[:-1], width)
     grid = (tokens * triton.cdiv(width, _ACTIVATION_BLOCK),)
     rule = *activation.coefficients, activation.inputs
-    _gated_activation[grid](gate_up, output, width, _ACTIVATION_BLOCK, *rule, **FUSED_ARITHMETIC)
+    _gated_activation[grid](
+        gate_up,
+        ups,
+        output,
+        gate_up.shape[-1],
+        ups.stride(-2),
+        width,
+        _ACTIVATION_BLOCK,
+        *rule,
+        **FUSED_ARITHMETIC,
+    )
     return output
 
 

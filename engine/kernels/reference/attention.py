@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, upload
+from engine.kernels.interface import AttentionSpec, BatchLayout, HeadNorms, LatentRotation, upload
 from engine.kernels.quantized import FP8, LARGEST_FP8
 from engine.kernels.reference.layers import rms_norm
-from engine.kv_cache import LayerCache
+from engine.kv_cache import KVCacheSpec, LayerCache
 
 # These bound the memory that one pass takes: the keys that it gathers, its scores for each head,
 # and the blocks that it copies.
@@ -25,17 +25,37 @@ def rotate_and_store(
     norms: HeadNorms | None,
     cache: LayerCache,
     layout: BatchLayout,
+    num_heads: int,
 ) -> Tensor:
-    positions = layout.positions
-    places = positions if layout.rope_positions is None else layout.rope_positions
-    queries, keys, values = split_and_rotate(heads, cache.keys.shape[1], rope_table, norms, places)
-    rows = torch.arange(len(positions), device=positions.device)
-    blocks, tokens = _cells_of(layout, rows, positions)
-    for part, fresh in zip(cache, (keys, values), strict=True):
-        if part.dtype == FP8:
-            fresh = fresh.clamp(-LARGEST_FP8, LARGEST_FP8)
-        part[blocks, :, tokens] = fresh.to(part.dtype)
+    queries, *fresh = split_and_rotate(heads, num_heads, rope_table, norms, layout.rope_places)
+    for part, new in zip(cache, fresh, strict=True):
+        if new.shape[1]:
+            _store(part, new, layout)
     return queries.to(heads.dtype).contiguous()
+
+
+def store_latents(
+    latents: Tensor,
+    heads: Tensor,
+    queries: Tensor,
+    rule: LatentRotation,
+    cache: LayerCache,
+    layout: BatchLayout,
+) -> None:
+    rank, rope_dim = len(rule.norm), rule.rope_table.shape[1]
+    cos, sin = rule.rope_table[layout.rope_places, None].chunk(2, dim=2)
+    queries[..., rank:] = _rotate(heads[..., -rope_dim:], cos, sin)
+    latent, key = latents[:, None].split([rank, rope_dim], dim=2)
+    parts = rms_norm(latent, rule.norm, rule.eps), _rotate(key, cos, sin)
+    _store(cache.keys, torch.cat(parts, dim=2), layout)
+
+
+def _store(part: Tensor, fresh: Tensor, layout: BatchLayout) -> None:
+    rows = torch.arange(len(fresh), device=fresh.device)
+    blocks, tokens = _cells_of(layout, rows, layout.positions)
+    if part.dtype == FP8:
+        fresh = fresh.clamp(-LARGEST_FP8, LARGEST_FP8)
+    part[blocks, :, tokens] = fresh.to(part.dtype)
 
 
 def _cells_of(layout: BatchLayout, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,12 +69,18 @@ def _cells_of(layout: BatchLayout, rows: Tensor, positions: Tensor) -> tuple[Ten
 
 
 def split_and_rotate(
-    heads: Tensor, kv_heads: int, rope_table: Tensor | None, norms: HeadNorms | None, places: Tensor
+    heads: Tensor,
+    num_heads: int,
+    rope_table: Tensor | None,
+    norms: HeadNorms | None,
+    places: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values. `places` has each row's place in the RoPE table."""
-    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    kv_heads = (heads.shape[1] - num_heads) // 2
+    queries, keys, values = heads.split([num_heads, kv_heads, kv_heads], dim=1)
     if norms:
         queries, keys = _normed(queries, norms.query, norms), _normed(keys, norms.key, norms)
+        values = values if norms.value is None else _normed(values, norms.value, norms)
     if rope_table is not None:
         cos, sin = rope_table[places, None].chunk(2, dim=2)
         queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
@@ -74,16 +100,16 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class PagedAttention:
     """Its shapes follow the lengths of the contexts, so no CUDA graph can hold it."""
 
-    def __init__(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> None:
+    def __init__(self, layout: BatchLayout, spec: KVCacheSpec) -> None:
         self._layout = layout
-        self._heads = num_kv_heads, group_size
+        self._heads = spec.num_kv_heads, spec.group_size
         passes = (*_decode_passes(layout), *_chunk_passes(layout))
         self._passes = [(upload(rows, layout.slots.device), keys) for rows, keys in passes]
 
     def __call__(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
-        output = torch.empty_like(queries)
+        output = queries.new_empty(*queries.shape[:2], cache.values.shape[3])
         for rows, num_keys in self._passes:
             attended = self._attend(queries, cache, spec, sinks, rows, num_keys)
             output[rows] = attended.to(output.dtype)

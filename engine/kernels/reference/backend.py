@@ -11,17 +11,24 @@ from engine.kernels.experts import Routing
 from engine.kernels.interface import AttentionSpec, BatchLayout, Matrix
 from engine.kernels.quantized import Weight
 from engine.kernels.reference import attention, layers, recurrence, sampling
-from engine.kernels.reference.products import DenseTable, PlainProduct, Product, SideBySide
+from engine.kernels.reference.products import (
+    DenseTable,
+    HeadMatrices,
+    PlainProduct,
+    Product,
+    SideBySide,
+)
 from engine.kernels.sampling import with_offsets
-from engine.kv_cache import LayerCache
+from engine.kv_cache import KVCacheSpec, LayerCache
 
 Attend = Callable[[Tensor, LayerCache, AttentionSpec, Tensor | None], Tensor]
 
 
 class StepAttention(NamedTuple):
-    """An `Attention` made of two kernels, either of which may be Triton's."""
+    """An `Attention` made of three kernels, any of which may be Triton's."""
 
     rotate_and_store: Callable[..., Tensor]
+    store_latents: Callable[..., None]
     attend: Callable[..., Tensor]
 
 
@@ -52,7 +59,10 @@ class TorchKernels:
         self.convolve = recurrence.convolve
         self.delta_rule = self.selective_scan = recurrence.scan
         self.rotate_and_store = attention.rotate_and_store
-        self.paged_attention: Callable[[BatchLayout, int, int], Attend] = attention.PagedAttention
+        self.store_latents = attention.store_latents
+        self.paged_attention: Callable[[BatchLayout, KVCacheSpec], Attend] = (
+            attention.PagedAttention
+        )
         self.copy_blocks = attention.copy_blocks
         self.adjust_scores = sampling.adjust_scores
         self.sample = sampling.sample
@@ -71,6 +81,9 @@ class TorchKernels:
     def pack_table(self, weight: Tensor) -> DenseTable:
         return DenseTable(self._floats(weight))
 
+    def pack_heads(self, weight: Tensor) -> HeadMatrices:
+        return HeadMatrices(self._floats(weight))
+
     def side_by_side(self, matrices: Sequence[Matrix]) -> Matrix:
         return SideBySide(matrices)
 
@@ -80,10 +93,11 @@ class TorchKernels:
     def change_rows(self, x: Tensor, change: Callable[[Tensor], None]) -> None:
         change(x)
 
-    def attention(self, layout: BatchLayout, group_size: int, num_kv_heads: int) -> StepAttention:
+    def attention(self, layout: BatchLayout, spec: KVCacheSpec) -> StepAttention:
         return StepAttention(
-            partial(self.rotate_and_store, layout=layout),
-            self.paged_attention(layout, group_size, num_kv_heads),
+            partial(self.rotate_and_store, layout=layout, num_heads=spec.num_heads),
+            partial(self.store_latents, layout=layout),
+            self.paged_attention(layout, spec),
         )
 
     def log_softmax(self, logits: Tensor) -> Tensor:

@@ -27,10 +27,12 @@ def add_rms_norm(
     return rms_norm(residual, weight, eps).to(residual.dtype)
 
 
-def gated_activation(gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+def gated_activation(
+    gate_up: Tensor, activation: Activation = SILU, ups: Tensor | None = None
+) -> Tensor:
     if not activation.has_gates:
         return gate_up.relu().square()
-    gate, up = gate_up.float().chunk(2, dim=-1)
+    gate, up = gate_up.float().chunk(2, dim=-1) if ups is None else (gate_up.float(), ups.float())
     if limit := activation.limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     steepness = activation.slope + activation.cubic * gate * gate

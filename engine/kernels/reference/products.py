@@ -28,6 +28,16 @@ class DenseTable(NamedTuple):
         return self.weight.index_select(0, indices)
 
 
+class HeadMatrices(NamedTuple):
+    weight: Tensor
+
+    def multiply(self, x: Tensor) -> Tensor:
+        heads, outputs, inputs = self.weight.shape
+        output = x.new_empty(len(x), heads, outputs)
+        torch.bmm(x[..., :inputs].transpose(0, 1), self.weight.mT, out=output.transpose(0, 1))
+        return output
+
+
 class SideBySide(NamedTuple):
     matrices: Sequence[Matrix]
 

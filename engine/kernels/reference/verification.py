@@ -11,7 +11,7 @@ from engine.kernels import recurrence
 from engine.kernels import sampling as column
 from engine.kernels.adapters import NOTHING, RANK_MULTIPLE, count_groups, group_rows
 from engine.kernels.experts import RouterSpec, Routing
-from engine.kernels.interface import SILU, Kernels, SharedPrefix, as_gating, upload
+from engine.kernels.interface import SILU, BatchLayout, Kernels, SharedPrefix, as_gating, upload
 from engine.kernels.quantized import FP8
 from engine.kernels.recurrence import Decays, Runs
 from engine.kernels.reference.backend import TorchKernels
@@ -52,6 +52,10 @@ def kernels_used(workload: KernelWorkload) -> list[str]:
         unused += "add_rms_norm", "gated_activation"
     if not workload.router:
         unused += "route", "mix_experts"
+    if not any(one.latents for one in workload.attentions):
+        unused.append("store_latents")
+    if not any(one.rotations for one in workload.attentions):
+        unused.append("rotate_and_store")
     if not workload.adapters:
         unused.append("add_adapters")
     rule = workload.states and workload.states.rule
@@ -73,7 +77,7 @@ def verify_kernel(kernel: str, backend: Kernels, workload: KernelWorkload) -> Ve
         # A token on the very edge of a filter may fall either way.
         wrong = int((tokens != expected).sum())
         return Verdict(wrong <= 1, f"differs from its reference in {wrong} of {len(tokens)} draws")
-    writes_fp8 = kernel == "rotate_and_store" and workload.block_format.dtype == FP8
+    writes_fp8 = "store" in kernel and workload.block_format.dtype == FP8
     return compare(pairs, FP8_TOLERANCE if writes_fp8 else TOLERANCES[backend.dtype])
 
 
@@ -127,11 +131,16 @@ def _add_rms_norm(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
 def _gated_activation(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     assert workload.intermediate_size is not None
     gate_up = 3 * workload.random(_ROWS, workload.activation.inputs * workload.intermediate_size)
-    return [kernels.gated_activation(gate_up, workload.activation)]
+    outputs = [kernels.gated_activation(gate_up, workload.activation)]
+    if workload.has_separate_ups:
+        ups = workload.random(_ROWS, 2, gate_up.shape[1], seed=1)[:, 1]
+        outputs.append(kernels.gated_activation(gate_up, workload.activation, ups))
+    return outputs
 
 
 def _sigmoid_multiply(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
-    width = workload.cache.num_heads * workload.cache.head_dim
+    spec = workload.attentions[0].cache
+    width = spec.num_heads * spec.head_dim
     return [kernels.sigmoid_multiply(*workload.random(2, _ROWS, width))]
 
 
@@ -231,40 +240,54 @@ def _gated_rms_norm(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     return [kernels.gated_rms_norm(heads, gates, weight.float(), 1e-5)]
 
 
+def _step_to_store(workload: KernelWorkload, rope_table: Tensor | None) -> tuple[BatchLayout, int]:
+    end = _LONG_CONTEXT if rope_table is None else min(len(rope_table), _LONG_CONTEXT)
+    beams = [SharedPrefix(first_row=2, rows=2, tokens=end // 2)]
+    return workload.layout([0, *[end - 1] * 3], [range(min(end, 20))], beams)
+
+
 def _rotate_and_store(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
-    outputs, spec = [], workload.cache
-    for rope_table, norms in workload.rotations:
-        end = _LONG_CONTEXT if rope_table is None else min(len(rope_table), _LONG_CONTEXT)
-        beams = [SharedPrefix(first_row=2, rows=2, tokens=end // 2)]
-        layout, num_blocks = workload.layout([0, *[end - 1] * 3], [range(min(end, 20))], beams)
-        cache = workload.random_cache(num_blocks, kernels.transposed_keys).layers[0]
-        all_heads = workload.cache.num_heads + 2 * spec.num_kv_heads
-        heads = workload.random(len(layout.slots), all_heads, spec.head_dim)
-        attention = kernels.attention(layout, *workload.cache.heads)
-        outputs.append(attention.rotate_and_store(heads, rope_table, norms, cache))
-        outputs += [cache.keys.mT if kernels.transposed_keys else cache.keys, cache.values]
+    outputs = []
+    for spec, rotations, *_ in workload.attentions:
+        for rope_table, norms, all_heads in rotations:
+            layout, num_blocks = _step_to_store(workload, rope_table)
+            cache = workload.random_keys(spec, num_blocks, kernels.transposed_keys)
+            heads = workload.random(len(layout.slots), all_heads, spec.head_dim)
+            attention = kernels.attention(layout, spec)
+            outputs.append(attention.rotate_and_store(heads, rope_table, norms, cache))
+            outputs += [cache.keys.mT if kernels.transposed_keys else cache.keys, cache.values]
     return outputs
+
+
+def _store_latents(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
+    spec, (rule, head_dim) = next(
+        (one.cache, one.latents) for one in workload.attentions if one.latents
+    )
+    layout, num_blocks = _step_to_store(workload, rule.rope_table)
+    rows, cache = len(layout.slots), workload.random_keys(spec, num_blocks)
+    queries, latents = workload.random_queries(spec, rows), workload.random(rows, spec.head_dim)
+    heads = workload.random(rows, spec.num_heads, head_dim, seed=1)
+    kernels.attention(layout, spec).store_latents(latents, heads, queries, rule, cache)
+    return [queries, cache.keys]
 
 
 def _paged_attention(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     """Short and split contexts, beams on a shared prompt, and first and later chunks."""
     outputs = []
-    for spec in workload.attention_specs:
+    for layers, spec in ((one, spec) for one in workload.attentions for spec in one.specs):
         long = min(_LONG_CONTEXT + spec.window, _LONGEST_CONTEXT)
         layout, num_blocks = workload.layout(
             decodes=[0, 70, long, 150, 150, 150],
             chunks=[range(50), range(long - 5, long)],
             shared=[SharedPrefix(first_row=3, rows=3, tokens=140)],
         )
-        cache = workload.random_cache(num_blocks, kernels.transposed_keys).layers[0]
-        queries = workload.random(
-            len(layout.slots), workload.cache.num_heads, workload.cache.head_dim
-        )
-        attention = kernels.attention(layout, *workload.cache.heads)
+        cache = workload.random_keys(layers.cache, num_blocks, kernels.transposed_keys)
+        # Large scores would magnify each rounding, as with a scale of 1 and no norms.
+        queries = workload.random_queries(layers.cache, len(layout.slots))
+        queries *= min(layers.cache.head_dim**-0.5 / spec.scale, 1)
+        attention = kernels.attention(layout, layers.cache)
         # It is called twice, as the layers of a step share what was prepared for it.
-        outputs += [
-            attention.attend(one, cache, spec, workload.sinks) for one in (queries, -queries)
-        ]
+        outputs += [attention.attend(one, cache, spec, layers.sinks) for one in (queries, -queries)]
     return outputs
 
 
@@ -330,6 +353,7 @@ _TRIALS: dict[str, Callable[[Kernels, KernelWorkload], list[Tensor]]] = {
     "delta_rule": _scan,
     "selective_scan": _scan,
     "rotate_and_store": _rotate_and_store,
+    "store_latents": _store_latents,
     "paged_attention": _paged_attention,
     "copy_blocks": _copy_blocks,
     "adjust_scores": _adjust_scores,

@@ -18,10 +18,19 @@ from engine.kernels.interface import (
     BatchLayout,
     BeamCells,
     HeadNorms,
+    LatentRotation,
     SharedPrefix,
     upload,
 )
-from engine.kv_cache import BlockFormat, CacheLayout, KVCache, KVCacheSpec, StateSpec
+from engine.kv_cache import (
+    BlockFormat,
+    CacheLayout,
+    KVCache,
+    KVCacheSpec,
+    LatentCacheSpec,
+    LayerCache,
+    StateSpec,
+)
 
 # A state is large, and no trial uses more.
 _MOST_STATES = 6
@@ -30,6 +39,19 @@ _MOST_STATES = 6
 class Rotation(NamedTuple):
     rope_table: Tensor | None
     norms: HeadNorms | None
+    # Of queries, keys and values together.
+    num_heads: int
+
+
+class AttentionLayers(NamedTuple):
+    """A model's layers that have one shape of cache, and each distinct way that they use it."""
+
+    cache: KVCacheSpec
+    rotations: tuple[Rotation, ...]
+    specs: tuple[AttentionSpec, ...]
+    sinks: Tensor | None = None
+    # With latents: how they are stored, and the size of the heads that their queries come from.
+    latents: tuple[LatentRotation, int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,17 +59,14 @@ class KernelWorkload:
     device: torch.device
     # The activations that go into a kernel have this dtype.
     dtype: torch.dtype
-    cache: KVCacheSpec
+    attentions: tuple[AttentionLayers, ...]
     block_format: BlockFormat
     vocabulary: int
     hidden_size: int
     # None for a model that has norms and MLPs of its own.
     intermediate_size: int | None
-    # Each distinct way in which its layers call attention.
-    rotations: tuple[Rotation, ...]
-    attention_specs: tuple[AttentionSpec, ...]
-    sinks: Tensor | None = None
     activation: Activation = SILU
+    has_separate_ups: bool = False
     # None for a model without experts, and for one without linear attention.
     router: RouterSpec | None = None
     states: StateSpec | None = None
@@ -97,9 +116,21 @@ class KernelWorkload:
         )
         return layout, int(counts.sum())
 
+    def random_queries(self, spec: KVCacheSpec, rows: int) -> Tensor:
+        return self.random(rows, spec.num_heads, spec.head_dim)
+
+    def random_keys(self, spec: KVCacheSpec, blocks: int, transposed: bool = False) -> LayerCache:
+        """One layer's keys and values, which are the same in either layout."""
+        layout = CacheLayout([spec], self.block_format._replace(transposed_keys=transposed))
+        [cache] = KVCache(layout, blocks, 0, self.device).layers
+        keys = cache.keys.mT if transposed and not isinstance(spec, LatentCacheSpec) else cache.keys
+        for seed, part in enumerate((keys, cache.values), 1):
+            part.copy_(self.random(*part.shape, seed=seed))
+        return cache
+
     def random_cache(self, num_pages: int, transposed_keys: bool, num_layers: int = 1) -> KVCache:
         """Layers of attention, and then any state. Its values are the same in any layout."""
-        specs = [self.cache] * num_layers + ([self.states] if self.states else [])
+        specs = [self.attentions[0].cache] * num_layers + ([self.states] if self.states else [])
         layout = CacheLayout(specs, self.block_format._replace(transposed_keys=transposed_keys))
         cache = KVCache(layout, num_pages, min(num_pages, _MOST_STATES), self.device)
         for layer, (first, second) in enumerate(cache.layers):

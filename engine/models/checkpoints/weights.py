@@ -40,6 +40,9 @@ class ShapesOnly:
     def shape_of(self, name: str) -> None:
         return None
 
+    def skip(self, module: str) -> None:
+        pass
+
     def has_module(self, name: str) -> bool:
         return False
 
@@ -95,6 +98,9 @@ class Checkpoint:
         self._progress.update(numbers := min(tensor.numel(), self._numbers_left))
         self._numbers_left -= numbers
         return tensor
+
+    def skip(self, module: str) -> None:
+        self._unread = {name for name in self._unread if not name.startswith(f"{module}.")}
 
     def refuse_unread_in(self, layers: tuple[str, ...]) -> None:
         """GPTQ's writers give each matrix a bias of zeros, which may stay unread."""

@@ -1,7 +1,9 @@
 """The models that run on Rayloom's own layers. Each file maps one family's config to them."""
 
+from engine.models.families.deepseek_v3 import DeepseekV3, Glm4MoeLite
 from engine.models.families.family import ModelFamily
 from engine.models.families.gemma import Gemma2, Gemma3
+from engine.models.families.gemma4 import Gemma4, Gemma4Unified
 from engine.models.families.glm4 import Glm4, Glm4Moe
 from engine.models.families.gpt_oss import GptOss
 from engine.models.families.granite import Granite, GraniteMoe, GraniteMoeHybrid
@@ -21,10 +23,14 @@ from engine.models.families.smollm3 import SmolLM3
 
 # The keys are the `model_type` of config.json, or of its `text_config`.
 FAMILIES: dict[str, type[ModelFamily]] = {
+    "deepseek_v3": DeepseekV3,
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
     "glm4": Glm4,
     "glm4_moe": Glm4Moe,
+    "glm4_moe_lite": Glm4MoeLite,
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
@@ -52,6 +58,8 @@ FAMILIES: dict[str, type[ModelFamily]] = {
 # Vision models whose text part, given text alone, computes just what its family does.
 WRAPPERS = {
     "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
     "idefics3": "Idefics3ForConditionalGeneration",
     "llava": "LlavaForConditionalGeneration",
     "mistral3": "Mistral3ForConditionalGeneration",

@@ -50,7 +50,9 @@ class ModelFamily:
     norm_offset: ClassVar[float] = 0.0
     # Whether RoPE may turn only some of a head's elements, and whether it pairs neighbours.
     partial_rope: ClassVar[bool] = False
-    interleaved_rope: ClassVar[bool] = False
+    interleaved_rope: bool = False
+    # Whether each layer of attention keeps its own keys and values, of one shape.
+    has_plain_caches: ClassVar[bool] = True
 
     def __init__(self, config: Any, max_model_len: int) -> None:
         """Takes transformers' config of the text model, and refuses what the layers cannot do."""
@@ -61,40 +63,47 @@ class ModelFamily:
             refuse_unless("layer_types", kind, self.layer_types)
             rope = self.rope_parameters(kind)
             refuse_unless("rope_type", rope.get("rope_type"), ROPE_TYPES)
-            if not self.partial_rope:
+            if not (self.partial_rope or rope["rope_type"] == "proportional"):
                 refuse_unless("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1))
         if not set(self.kinds) & set(WINDOWED):
             raise StartupError("layer_types has no layer of attention, and the KV cache needs one")
-        heads = config.num_attention_heads
-        self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         self.shape = self.measure()
 
     # The model's settings
 
     def measure(self) -> ModelShape:
-        config, heads = self.config, self.config.num_attention_heads
-        attention = 2 * (heads + config.num_key_value_heads) * self.head_dim
-        with_attention = sum(kind in WINDOWED for kind in self.kinds)
-        caches, widths = (
+        config, widths = self.config, list(map(self.mlp_width, self.layers))
+        caches, (kv_heads, head_dim) = (
             tuple(map(self.cache_spec, self.layers)),
-            list(map(self.mlp_width, self.layers)),
+            self.heads_of(self.kinds[0]),
         )
-        linear = sum(one.channels + 2 * one.values for one in caches if isinstance(one, StateSpec))
-        per_hidden = (
-            with_attention * attention + linear + (self.activation().inputs + 1) * sum(widths)
+        per_hidden = sum(
+            one.channels + 2 * one.values for one in caches if isinstance(one, StateSpec)
         )
+        per_hidden += (self.activation().inputs + 1) * sum(widths)
+        attention = sum(self.attention_parameters(kind) for kind in self.kinds if kind in WINDOWED)
         return ModelShape(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            num_heads=heads,
-            num_kv_heads=config.num_key_value_heads,
-            head_dim=self.head_dim,
+            num_heads=config.num_attention_heads,
+            num_kv_heads=kv_heads,
+            head_dim=head_dim,
             caches=caches,
-            layer_parameters=per_hidden * config.hidden_size,
+            layer_parameters=attention + per_hidden * config.hidden_size,
             intermediate_size=max(widths),
             activation=self.activation(),
             short_context=short_context(self.rope_parameters(self.kinds[0]), self.max_model_len),
         )
+
+    def heads_of(self, kind: str) -> tuple[int, int]:
+        """How many KV heads a kind of layer has, and the size of a head."""
+        config = self.config
+        usual = config.hidden_size // config.num_attention_heads
+        return config.num_key_value_heads, getattr(config, "head_dim", None) or usual
+
+    def attention_parameters(self, kind: str) -> int:
+        kv_heads, head_dim = self.heads_of(kind)
+        return 2 * (self.config.num_attention_heads + kv_heads) * head_dim * self.config.hidden_size
 
     def activation(self, field: str = "hidden_act") -> Activation:
         refuse_unless(field, getattr(self.config, field), tuple(_ACTIVATIONS))
@@ -112,10 +121,11 @@ class ModelFamily:
         return (self.config.sliding_window or 0) if self.kinds[layer] == WINDOWED[1] else 0
 
     def cache_spec(self, layer: int) -> CacheSpec:
+        kv_heads, head_dim = self.heads_of(self.kinds[layer])
         return KVCacheSpec(
             num_heads=self.config.num_attention_heads,
-            num_kv_heads=self.config.num_key_value_heads,
-            head_dim=self.head_dim,
+            num_kv_heads=kv_heads,
+            head_dim=head_dim,
             window=self.window(layer) if self.window(layer) < self.max_model_len else 0,
         )
 
@@ -138,8 +148,9 @@ class ModelFamily:
     def why_not_split(self, ranks: int) -> str | None:
         """What keeps the model from being split among so many ranks, if anything does."""
         shard, shape = Shard(0, ranks), self.shape
-        if not shard.can_split_heads(shape.num_heads, shape.num_kv_heads):
-            return f"{shape.num_heads} attention heads with {shape.num_kv_heads} KV heads"
+        for kv_heads, _ in map(self.heads_of, self.kinds):
+            if not shard.can_split_heads(shape.num_heads, kv_heads):
+                return f"{shape.num_heads} attention heads with {kv_heads} KV heads"
         if states := shape.linear_attention:
             values, keys = states.num_value_heads, states.num_key_heads
             if not shard.can_split_heads(values, keys):
@@ -182,7 +193,7 @@ class ModelFamily:
     def rope(self, scope: Scope, kind: str) -> Rope:
         return make_rope(
             self.rope_parameters(kind),
-            head_dim=self.shape.head_dim,
+            head_dim=self.heads_of(kind)[1],
             trained_context=self.config.max_position_embeddings,
             max_model_len=self.max_model_len,
             interleaved=self.interleaved_rope,

@@ -20,7 +20,8 @@ from engine.execution.startup.kernels import load_triton
 from engine.execution.startup.observing import observe
 from engine.kernels.gpu import tuning
 from engine.kernels.gpu.attention import tuning as attention_tuning
-from engine.kernels.gpu.attention.flash import PagedAttention, Tile, TileChoice
+from engine.kernels.gpu.attention.flash import PagedAttention
+from engine.kernels.gpu.attention.tiles import Tile, TileChoice
 from engine.kernels.reference.backend import TorchKernels
 from engine.models.checkpoints.weights import ShapesOnly
 from engine.sharding.ranks import NcclGroup
@@ -192,7 +193,7 @@ def test_the_fastest_tiles_that_are_right_are_chosen_once(tiny_llama, tmp_path, 
         if tile == failing:
             raise RuntimeError("PassManager::run failed")
         reference = TorchKernels(queries.device, queries.dtype)
-        attend = reference.paged_attention(self._layout, *workload.cache.heads)
+        attend = reference.paged_attention(self._layout, workload.attentions[0].cache)
         return attend(queries, *_) + (tile == wrong)
 
     def milliseconds(launch):

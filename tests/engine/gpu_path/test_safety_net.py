@@ -165,8 +165,8 @@ def _ignoring(name):
             )
         )
     elif name == "the head norms":
-        kernels.rotate_and_store = lambda heads, table, _, cache, layout: rotate(
-            heads, table, None, cache, layout
+        kernels.rotate_and_store = lambda heads, table, _, cache, **step: rotate(
+            heads, table, None, cache, **step
         )
     elif name == "the masks":
         kernels.sample = lambda logits, tables, *rows: sample(

@@ -13,10 +13,11 @@ from engine.kernels.interface import (
     BatchLayout,
     BeamCells,
     HeadNorms,
+    LatentRotation,
     SharedPrefix,
 )
 from engine.kernels.quantized import FP8
-from engine.kv_cache import BlockFormat, CacheLayout, KVCache, KVCacheSpec
+from engine.kv_cache import BlockFormat, CacheLayout, KVCache, KVCacheSpec, LatentCacheSpec
 from tests.engine.kernels.test_layers import rms_norm
 
 # Each sequence as (tokens already cached, tokens in this step). Decodes come first.
@@ -63,10 +64,27 @@ def make_layout(device, decodes, chunks, block_size=16, shared=(), two_way=None)
     )
 
 
-def check(backend, layout, heads, kv_heads, dim, with_sinks=False, **rule):
+def heads_of(heads, kv_heads, dim):
+    return KVCacheSpec(num_heads=heads, num_kv_heads=kv_heads, head_dim=dim)
+
+
+def random_latents(backend, layout, heads, dim, rope_dim):
+    shape = LatentCacheSpec(num_heads=heads, head_dim=dim, rope_dim=rope_dim)
+    format = BlockFormat(layout.block_size, backend.dtype, backend.kernels.transposed_keys)
+    format = format._replace(dtype=backend.kernels.cache_dtype)
+    pages = KVCache(CacheLayout([shape] * 2, format), layout.block_table.numel(), 0, backend.device)
+    pages.layers[1].keys.copy_(backend.random(*pages.layers[1].keys.shape))
+    return shape, pages.layers[1]
+
+
+def check(backend, layout, heads, kv_heads, dim, with_sinks=False, rope_dim=0, **rule):
     """Cells that no sequence has written hold NaN, as they may after another request."""
     spec, size = AttentionSpec(**{"scale": dim**-0.5} | rule), layout.block_size
     cache, parts = backend.random_cache(layout.block_table.numel(), kv_heads, size, dim)
+    shape = heads_of(heads, kv_heads, dim)
+    if rope_dim:
+        shape, cache = random_latents(backend, layout, heads, dim, rope_dim)
+        parts = cache.keys, cache.keys
     queries = backend.random(len(layout.slots), heads, dim)
     sinks = 3 + backend.random(heads).float() if with_sinks else None
     table, stored = layout.block_table.cpu(), torch.stack(parts).double().cpu()
@@ -86,11 +104,11 @@ def check(backend, layout, heads, kv_heads, dim, with_sinks=False, **rule):
         if with_sinks:
             scores = torch.cat([scores, sinks.cpu()[:, None]], dim=1)
         weights = scores.softmax(dim=1)[:, : len(cells)]
-        expected.append(torch.einsum("hk,khd->hd", weights, values))
+        expected.append(torch.einsum("hk,khd->hd", weights, values)[:, : dim - rope_dim])
     for part in parts:
         part.masked_fill_(~written[:, None, :, None].to(backend.device), torch.nan)
 
-    attention = backend.kernels.attention(layout, heads // kv_heads, kv_heads)
+    attention = backend.kernels.attention(layout, shape)
     backend.assert_close(attention.attend(queries, cache, spec, sinks), torch.stack(expected))
 
 
@@ -102,10 +120,52 @@ def test_batches_match_dense_attention(backend, batch, window):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "block_size"),
-    [(2, 2, 64, 8), (7, 1, 128, 32), (24, 1, 24, 128), (4, 1, 8, 16)],
+    [(2, 2, 64, 8), (7, 1, 128, 32), (24, 1, 24, 128), (4, 1, 8, 16), (34, 1, 16, 16)],
 )
 def test_head_shapes_match_dense_attention(backend, heads, kv_heads, dim, block_size):
     check(backend, make_layout(backend.device, *BATCHES["mixed"], block_size), heads, kv_heads, dim)
+
+
+@pytest.mark.parametrize(
+    ("heads", "rank", "rope_dim", "block_size"), [(6, 24, 4, 8), (40, 32, 16, 16), (2, 512, 64, 32)]
+)
+def test_latents_match_dense_attention(backend, heads, rank, rope_dim, block_size):
+    decodes, search = [0, 150, 135, 135, 135], SharedPrefix(2, 3, 100)
+    layout = make_layout(backend.device, decodes, [(120, 11)], block_size, shared=[search])
+    check(backend, layout, heads, 1, rank + rope_dim, rope_dim=rope_dim)
+
+
+def test_latents_are_normalised_rotated_and_stored(backend):
+    layout, rank = make_layout(backend.device, [39, 0], [(15, 3)]), 24
+    shape, cache = random_latents(backend, layout, 35, rank + 12, 12)
+    latents, heads, queries = (backend.random(5, *one) for one in ([36], [35, 20], [35, 36]))
+    angles, weight = 6 * torch.rand(40, 6, device=backend.device), backend.random(rank).float()
+    own, positions = angles[layout.positions].repeat(1, 2), layout.positions
+    q, k = apply_rotary_pos_emb(heads[..., 8:], latents[:, None, rank:], own.cos(), own.sin())
+    wanted, stored = torch.cat([queries[..., :rank], q], dim=2), cache.keys.double().clone()
+    fresh = torch.cat([rms_norm(latents[:, :rank].double(), weight), k[:, 0]], dim=1)
+    stored[layout.block_table[layout.slots, positions // 16], 0, positions % 16] = fresh
+
+    rule = LatentRotation(torch.cat([angles.cos(), angles.sin()], dim=1), weight, 1e-5)
+    backend.kernels.attention(layout, shape).store_latents(latents, heads, queries, rule, cache)
+    backend.assert_close(queries, wanted)
+    backend.assert_close(cache.keys.to(queries.dtype), stored)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 36, 8), (100, 70, 33)])
+def test_each_head_is_multiplied_by_its_own_matrix(backend, rows, outputs, inputs):
+    weight, x = backend.random(3, outputs, inputs) / 8, backend.random(rows, 3, inputs + 5)
+    expected = torch.einsum("rhi,hoi->rho", x[..., :inputs].double(), weight.double())
+    backend.assert_close(backend.kernels.pack_heads(weight).multiply(x), expected)
+
+
+def test_one_table_of_tasks_serves_heads_of_two_shapes(triton_backend):
+    layout, shapes = make_layout(triton_backend.device, [70], [(16, 40)]), [(8, 4, 16), (8, 1, 32)]
+    planner = triton_backend.kernels.tiles.planner([heads_of(*one) for one in shapes])
+    table, counts = planner.plan(layout.host_positions, layout.chunk_lengths, [])
+    tasks = torch.from_numpy(table).to(triton_backend.device), counts
+    for shape in shapes:
+        check(triton_backend, replace(layout, tasks=tasks), *shape)
 
 
 @pytest.mark.parametrize("programs", [1, 24, 512])
@@ -135,7 +195,7 @@ def test_an_fp8_cache_is_rounded_as_torch_does_and_read_exactly(backend):
     spec = KVCacheSpec(num_heads=1, num_kv_heads=1, head_dim=16)
     pages = CacheLayout([spec], BlockFormat(16, FP8, backend.kernels.transposed_keys))
     [cache] = KVCache(pages, len(values), 0, backend.device).layers
-    attention = backend.kernels.attention(layout, 1, 1)
+    attention = backend.kernels.attention(layout, spec)
     queries = attention.rotate_and_store(values.repeat(1, 3, 1), None, None, cache)
     # Each row sees one key, so its output is that key's value.
     output = attention.attend(queries, cache, AttentionSpec(scale=1e-6))
@@ -144,7 +204,7 @@ def test_an_fp8_cache_is_rounded_as_torch_does_and_read_exactly(backend):
 
 def test_a_graphs_few_programs_take_all_the_tasks(triton_backend):
     layout = make_layout(triton_backend.device, *BATCHES["mixed"])
-    planner = triton_backend.kernels.tiles.planner(3, 2)
+    planner = triton_backend.kernels.tiles.planner([heads_of(6, 2, 32)])
     table, counts = planner.plan(layout.host_positions, layout.chunk_lengths, [])
     assert counts.row_tasks > 1 < counts.block_tasks
     few = counts._replace(row_tasks=1, block_tasks=2)
@@ -195,7 +255,7 @@ def test_a_token_gets_the_same_bits_in_prefill_and_in_decode(cpu_backend):
     cache, _ = cpu_backend.random_cache(prefill.block_table.numel(), 2, 16, 32)
     queries = cpu_backend.random(200, 6, 32)
     outputs = (
-        cpu_backend.kernels.attention(layout, 3, 2).attend(queries, cache, spec)
+        cpu_backend.kernels.attention(layout, heads_of(6, 2, 32)).attend(queries, cache, spec)
         for layout in (prefill, decodes)
     )
     assert torch.equal(*outputs)
@@ -219,7 +279,7 @@ def check_rotation(backend, layout, heads, kv_heads, dim, normed, rotated):
     expected[:, blocks, :, positions % size] = torch.stack([k, v], dim=1)
 
     table = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
-    attention = backend.kernels.attention(layout, heads // kv_heads, kv_heads)
+    attention = backend.kernels.attention(layout, heads_of(heads, kv_heads, dim))
     norms = HeadNorms(*weights, 1e-5) if normed else None
     backend.assert_close(attention.rotate_and_store(packed, table, norms, cache), q)
     backend.assert_close(torch.stack(parts), expected)

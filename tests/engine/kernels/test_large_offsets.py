@@ -17,7 +17,7 @@ from engine.kernels.reference.layers import sort_pairs
 from engine.kernels.sampling import ADJUSTED, MASKED, NUM_SETTINGS, SamplingTables
 from engine.kv_cache import LayerCache
 from engine.masks import count_mask_words, mask_of
-from tests.engine.kernels.test_attention import make_layout
+from tests.engine.kernels.test_attention import heads_of, make_layout
 
 pytestmark = [
     pytest.mark.gpu,
@@ -41,7 +41,7 @@ def test_keys_and_values_at_the_end_of_a_layer(backend):
     heads, spec, results = backend.random(19, 10, 16), AttentionSpec(scale=0.25), []
     for kernels in (backend.kernels, TorchKernels(backend.device, backend.dtype)):
         cache = LayerCache(*huge(backend.device, backend.dtype, blocks, 2, 2, 16, 16).unbind(1))
-        attention = kernels.attention(layout, 3, 2)
+        attention = kernels.attention(layout, heads_of(6, 2, 16))
         output = attention.attend(attention.rotate_and_store(heads, None, None, cache), cache, spec)
         results.append([output, *(part[-4:].clone() for part in cache)])
     for actual, expected in zip(*results, strict=True):

@@ -4,7 +4,7 @@ import torch
 
 from engine.kernels.interface import AttentionSpec
 from engine.kernels.quantized import Encoding, quantize
-from tests.engine.kernels.test_attention import make_layout
+from tests.engine.kernels.test_attention import heads_of, make_layout
 
 TERMS = 256
 
@@ -22,7 +22,7 @@ def test_attention_loses_no_small_values(triton_backend, monkeypatch):
     blocks = layout.block_table[0, : TERMS // 16]
     values[blocks] = ones_between_opposites(triton_backend).view(-1, 1, 16, 1)
     queries = 0 * triton_backend.random(1, 1, 16)
-    output = triton_backend.kernels.attention(layout, 1, 1).attend(
+    output = triton_backend.kernels.attention(layout, heads_of(1, 1, 16)).attend(
         queries, cache, AttentionSpec(scale=1.0)
     )
     triton_backend.assert_close(output, torch.full((1, 1, 16), (TERMS - 2) / TERMS))

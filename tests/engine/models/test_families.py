@@ -37,7 +37,9 @@ def test_logits_equal_transformers_alone_and_in_a_crowd_that_is_preempted(tiny_f
     assert engine.snapshot.stats()["preemptions"]
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "mistral", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "name", ["deepseek_v3", "gemma3_text", "gemma4_text", "gpt_oss", "mistral", "qwen3_5_moe_text"]
+)
 def test_beams_equal_transformers(tiny_family, name):
     reference = tiny_family(name)
     jobs = [{"prompt": one, "width": 5, "max_tokens": 25} for one in random_prompts([45, 8])]
@@ -53,7 +55,14 @@ def test_beams_equal_transformers(tiny_family, name):
         "olmo3",
         *(
             pytest.param(one, marks=pytest.mark.long)
-            for one in ("gpt_oss", "granitemoehybrid", "nemotron_h", "qwen3_5_moe_text")
+            for one in (
+                "deepseek_v3",
+                "gemma4_text",
+                "gpt_oss",
+                "granitemoehybrid",
+                "nemotron_h",
+                "qwen3_5_moe_text",
+            )
         ),
     ],
 )
@@ -68,7 +77,17 @@ def test_triton_at_a_graphs_shapes_equals_transformers(tiny_family, name, triton
 
 @pytest.mark.parametrize(
     "name",
-    ["gemma2", "glm4_moe", "gpt_oss", "ministral3", "nemotron_h", "olmo3", "qwen3_5_moe_text"],
+    [
+        "deepseek_v3",
+        "gemma2",
+        "gemma4_text",
+        "glm4_moe",
+        "gpt_oss",
+        "ministral3",
+        "nemotron_h",
+        "olmo3",
+        "qwen3_5_moe_text",
+    ],
 )
 def test_the_reference_kernels_equal_transformers(tiny_family, name, like_a_gpu):
     engine = start(tiny_family(name).name, gpu_kernels="torch", max_num_batched_tokens=29)

@@ -9,11 +9,12 @@ bfloat16 too. Each step of a product then takes two dimensions, or two keys.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import torch
 
+from engine.kernels.cpu.attention.pages import RUN_KEYS, KVHead, Latents, OwnKeys
 from engine.kernels.cpu.attention.rows import Row, query_block_rows
 from engine.kernels.cpu.compiler.functions import (
     LOG2_E,
@@ -44,13 +45,9 @@ from engine.kernels.cpu.launcher import Kernel
 from engine.kernels.cpu.register_blocks import BLOCK_ROWS, accumulate, block_vectors, row_blocks
 from engine.kernels.cpu.threads import CpuTask
 
-# A multiple of every block size.
-_RUN_KEYS = 128
 # Scores are computed for at most so many keys at a time, and so for fewer past the last key.
 # The softmax takes as many at once, which makes several vectors that do not wait for each other.
 _SCORED_KEYS = 32
-# A beam's own keys lie apart, so they are asked for so many ahead.
-_KEYS_AHEAD = 4
 # The narrowest instruction for pairs takes so many.
 _FEWEST_PAIRS = 4
 # Finite, so that a query that has seen no key yet subtracts no infinities.
@@ -58,21 +55,10 @@ _LOWEST_PEAK = -1e30
 
 
 @dataclass(frozen=True, kw_only=True)
-class _KVHead:
-    """One KV head's pages. A page is the head's keys, or its values, in one block."""
-
-    keys: Pointer
-    values: Pointer
-    block_stride: Value
-    head_dim: int
-    block_size: int
-
-
-@dataclass(frozen=True, kw_only=True)
 class _Run:
-    """Up to `_RUN_KEYS` adjacent keys of one sequence, from the start of a block on."""
+    """Up to `RUN_KEYS` adjacent keys of one sequence, from the start of a block on."""
 
-    head: _KVHead
+    head: KVHead
     # Its own blocks, and the position of its first key.
     blocks: Pointer
     start: Value
@@ -84,62 +70,11 @@ class _Run:
     later_blocks: Pointer
 
 
-class _OwnKeys:
-    """A run of one beam's own keys and values, gathered from their cells into pages."""
-
-    def __init__(self, cache: _KVHead) -> None:
-        self._cache, self._page_size = cache, cache.block_size * cache.head_dim
-        self._keys = Pointer.on_stack(_RUN_KEYS * cache.head_dim, cache.keys.dtype)
-        self._values = Pointer.on_stack(_RUN_KEYS * cache.head_dim, cache.values.dtype)
-        self.blocks = Pointer.on_stack(_RUN_KEYS // cache.block_size, torch.int32)
-        # The cell that each key has come from. Beams share their ancestors, which are copied once.
-        self._cells = Pointer.on_stack(_RUN_KEYS, torch.int32)
-
-    def prepare(self, length: Value) -> None:
-        for key in loop(0, length):
-            self._cells[key] = Variable(-1)
-        for page in loop(0, (length + self._cache.block_size - 1) // self._cache.block_size):
-            self.blocks[page] = page
-            # Keys past the last are multiplied too, and what the stack had may be slow numbers.
-            for span in spans(self._page_size):
-                (self._keys + page * self._page_size)[span] = vector(0.0)
-
-    def gather(self, cells: Pointer, length: Value) -> None:
-        for key in loop(0, length):
-            with when(cells[key] != self._cells[key]):
-                self._cells[key] = cells[key]
-                self._copy(cells[key], key, cells[minimum(key + _KEYS_AHEAD, length - 1)])
-
-    def _copy(self, cell: Value, key: Value, later_cell: Value) -> None:
-        cache, size, dims = self._cache, self._cache.block_size, self._cache.head_dim
-        page, later_page = (one // size * cache.block_stride for one in (cell, later_cell))
-        source, copy = cache.keys + page + cell % size, self._keys + key // size * self._page_size
-        later = cache.keys + later_page + later_cell % size
-        for dim in loop(0, dims):
-            (copy + key % size).raw()[dim * size] = source.raw()[dim * size]
-            later.prefetch(dim * size)
-        source, copy = cache.values + page + cell % size * dims, self._values + key * dims
-        later = cache.values + later_page + later_cell % size * dims
-        for span in spans(dims):
-            copy.raw()[span] = source.raw()[span]
-            later.prefetch(span.start)
-
-    def unless(self, is_shared: Value) -> _KVHead:
-        """These pages, or the cache's for a run that is shared."""
-        cache = self._cache
-        return replace(
-            cache,
-            keys=cache.keys.or_else(is_shared, self._keys),
-            values=cache.values.or_else(is_shared, self._values),
-            block_stride=where(is_shared, cache.block_stride, self._page_size),
-        )
-
-
 class _Queries:
     """A task's queries, each being one head of one row, and their running softmax."""
 
     def __init__(
-        self, head: _KVHead, capacity: int, group_size: int, softcap: float, scale: Value
+        self, head: KVHead, capacity: int, group_size: int, softcap: float, scale: Value
     ) -> None:
         self._head, self._group_size, self._softcap = head, group_size, softcap
         self._in_pairs = (
@@ -152,22 +87,22 @@ class _Queries:
         operands = torch.bfloat16 if self._in_pairs else torch.float32
         self._queries = Pointer.on_stack(capacity * head.head_dim, operands)
         self._scale = scale * LOG2_E
-        self._weighted = Pointer.on_stack(capacity * head.head_dim)
+        self._weighted = Pointer.on_stack(capacity * head.value_dim)
         self._peaks = Pointer.on_stack(capacity)
         # Each query has partial sums, which are added up only at the end.
         self._totals = Pointer.on_stack(capacity * _SCORED_KEYS)
         self._first_visible = Pointer.on_stack(capacity, torch.int64)
         self._last_visible = Pointer.on_stack(capacity, torch.int64)
         # These belong to the current register block.
-        self._scores = Pointer.on_stack(BLOCK_ROWS * _RUN_KEYS)
-        self._weights = Pointer.on_stack(BLOCK_ROWS * _RUN_KEYS, operands)
+        self._scores = Pointer.on_stack(BLOCK_ROWS * RUN_KEYS)
+        self._weights = Pointer.on_stack(BLOCK_ROWS * RUN_KEYS, operands)
         self._decays = Pointer.on_stack(BLOCK_ROWS)
 
     def load(self, query: Value, source: Pointer, first: Value, last: Value) -> None:
-        at = query * self._head.head_dim
         for span in spans(self._head.head_dim):
-            (self._queries + at)[span] = source[span]
-            (self._weighted + at)[span] = vector(0.0)
+            (self._queries + query * self._head.head_dim)[span] = source[span]
+        for span in spans(self._head.value_dim):
+            (self._weighted + query * self._head.value_dim)[span] = vector(0.0)
         self._peaks[query] = _LOWEST_PEAK
         self._totals[query * _SCORED_KEYS] = vector(0.0, _SCORED_KEYS)
         self._first_visible[query], self._last_visible[query] = first, last
@@ -184,8 +119,8 @@ class _Queries:
 
     def store(self, query: Value, output: Pointer) -> None:
         share = 1 / sum_of(self._totals.vector(query * _SCORED_KEYS, _SCORED_KEYS))
-        for span in spans(self._head.head_dim):
-            output[span] = (self._weighted + query * self._head.head_dim)[span] * share
+        for span in spans(self._head.value_dim):
+            output[span] = (self._weighted + query * self._head.value_dim)[span] * share
 
     def _scalar(self, source: Pointer) -> Value:
         return source.view(torch.int32)[0] if self._in_pairs else source[0]
@@ -216,18 +151,18 @@ class _Queries:
                 accumulate(sums, scalars, columns, self._add_product)
             for offset, row in enumerate(sums):
                 for index, scores in enumerate(row):
-                    at = offset * _RUN_KEYS + first_key + index * lanes
+                    at = offset * RUN_KEYS + first_key + index * lanes
                     self._scores[at] = scores * self._scale
 
     def _soften(self, query: Value, offset: Value, run: _Run) -> None:
         """Turn one query's scores into weights, relative to the highest that it has seen."""
-        lanes, scores = _SCORED_KEYS, self._scores + offset * _RUN_KEYS
+        lanes, scores = _SCORED_KEYS, self._scores + offset * RUN_KEYS
         if cap := self._softcap * LOG2_E:
             for key in loop(0, run.length, lanes):
                 scores[key] = (2 * sigmoid(scores.vector(key, lanes) * (2 / cap)) - 1) * cap
         first = self._first_visible[query] - run.start
         last = minimum(self._last_visible[query] - run.start, run.length - 1)
-        with when((first > 0) | (last < _RUN_KEYS - 1)):
+        with when((first > 0) | (last < RUN_KEYS - 1)):
             for key in loop(0, run.length, lanes):
                 numbers = lane_numbers(lanes) + key
                 visible = (numbers >= first) & (numbers <= last)
@@ -244,19 +179,19 @@ class _Queries:
         totals = Variable(self._totals.vector(query * lanes, lanes) * decay)
         for key in loop(0, run.length, lanes):
             weights = exp2(scores.vector(key, lanes) - peak)
-            self._weights[offset * _RUN_KEYS + key] = weights
+            self._weights[offset * RUN_KEYS + key] = weights
             totals += weights
         self._totals[query * lanes] = totals
 
     def _add_values(self, query: Value, height: int, run: _Run) -> None:
         head, size = run.head, run.head.block_size
-        lanes = math.gcd(target().lanes, head.head_dim)
-        vectors = block_vectors(target(), height, head.head_dim // lanes)
+        lanes = math.gcd(target().lanes, head.value_dim)
+        vectors = block_vectors(target(), height, head.value_dim // lanes)
         offsets = range(0, vectors * lanes, lanes)
         line = CACHE_LINE_BYTES // head.keys.dtype.itemsize
-        for dim in loop(0, head.head_dim, vectors * lanes):
+        for dim in loop(0, head.value_dim, vectors * lanes):
             weighted = [
-                self._weighted + (query + row) * head.head_dim + dim for row in range(height)
+                self._weighted + (query + row) * head.value_dim + dim for row in range(height)
             ]
             sums = [
                 [Variable(earlier.vector(at, lanes) * self._decays[row]) for at in offsets]
@@ -266,14 +201,14 @@ class _Queries:
             for first_key in loop(run.freed, run.length, size):
                 page = head.values + run.blocks[first_key // size] * head.block_stride
                 later = run.later_keys + run.later_blocks[first_key // size] * head.block_stride
-                weights = [self._weights + row * _RUN_KEYS + first_key for row in range(height)]
+                weights = [self._weights + row * RUN_KEYS + first_key for row in range(height)]
                 count = minimum(run.length - first_key, size)
                 for key in loop(0, count, self._per_step):
-                    start = key * head.head_dim + dim
+                    start = key * head.value_dim + dim
                     for at in range(0, self._per_step * offsets.stop, line):
                         later.prefetch(dim * size + key * offsets.stop + at)
                     # A last key without a partner is paired with itself, at a weight of 0.
-                    partner = minimum(count - key - 1, 1) * head.head_dim
+                    partner = minimum(count - key - 1, 1) * head.value_dim
                     values = [self._vector(page + start + at, partner, lanes) for at in offsets]
                     scalars = (self._scalar(one + key) for one in weights)
                     accumulate(sums, scalars, values, self._add_product)
@@ -293,30 +228,41 @@ def _attend(
     row_table: Pointer,
     block_table: Pointer,
     beam_cells: Pointer,
-    num_kv_heads: Value,
+    num_columns: Value,
+    columns_per_head: Value,
     window: Value,
     scale: Value,
     *,
     group_size: int,
     head_dim: int,
+    value_dim: int,
     block_size: int,
     softcap: float,
 ) -> None:
-    page = task.column * block_size * head_dim
-    head = _KVHead(
+    """`group_size` counts the query heads of one column, which may be only some of a KV head's."""
+    page = task.column // columns_per_head * block_size * head_dim
+    head = KVHead(
         keys=keys + page,
         values=values + page,
         block_stride=block_stride,
         head_dim=head_dim,
+        value_dim=value_dim,
         block_size=block_size,
     )
-    queries = _Queries(head, query_block_rows(group_size) * group_size, group_size, softcap, scale)
-    leader, own = Row(row_table, task.first_row, block_table), _OwnKeys(head)
+    own = Latents(head) if value_dim < head_dim else OwnKeys(head)
+    capacity = query_block_rows(group_size) * group_size
+    pages = own.head if isinstance(own, Latents) else head
+    queries = _Queries(pages, capacity, group_size, softcap, scale)
+
+    def row_at(index: Operand) -> Row:
+        return Row(row_table, task.first_row + index, (block_table, beam_cells), block_size)
+
+    leader = row_at(0)
     num_rows = leader.query_block_rows
 
-    def place_of(query: Value) -> Value:
+    def head_of(query: Value) -> Value:
         row = task.first_row + query // group_size
-        return ((row * num_kv_heads + task.column) * group_size + query % group_size) * head_dim
+        return (row * num_columns + task.column) * group_size + query % group_size
 
     def first_visible(row: Row) -> Value:
         return where(window > 0, maximum(row.position + 1 - window, 0), 0)
@@ -324,25 +270,33 @@ def _attend(
     with when(num_rows > 0):
         end = Variable(0)
         for query in loop(0, num_rows * group_size):
-            row = Row(row_table, task.first_row + query // group_size, block_table)
-            queries.load(query, inputs + place_of(query), first_visible(row), row.last_visible)
+            row = row_at(query // group_size)
+            queries.load(
+                query, inputs + head_of(query) * head_dim, first_visible(row), row.last_visible
+            )
             if sinks:
                 queries.add_sink(query, sinks[task.column * group_size + query % group_size])
             end.set(maximum(end, row.last_visible + 1))
 
-        start = Variable(first_visible(leader) // _RUN_KEYS * _RUN_KEYS)
+        start = Variable(first_visible(leader) // RUN_KEYS * RUN_KEYS)
         with repeat_while(lambda: start < end):
             # All rows read a shared run together. Past a shared prompt, each beam has its own.
             is_shared = start < leader.shared_keys
             rows_at_once = where(is_shared, num_rows, 1)
             limit = where(is_shared, minimum(end, leader.shared_keys), end)
-            length = minimum(limit - start, _RUN_KEYS)
+            length = minimum(limit - start, RUN_KEYS)
             freed = maximum(first_visible(leader) - start, 0) // block_size * block_size
-            blocks = (leader.blocks + start // block_size).or_else(is_shared, own.blocks)
+            if isinstance(own, Latents):
+                pages, blocks = own.head, own.blocks
+            else:
+                pages = own.unless(is_shared)
+                blocks = (leader.blocks + start // block_size).or_else(is_shared, own.blocks)
+                with when(start >= leader.shared_keys):
+                    own.prepare(length)
             # After a row's last whole run, this thread is likely to take the next KV head.
-            goes_on = is_shared & (start + 2 * length <= limit)
+            goes_on = is_shared & (start + 2 * length <= limit) & (value_dim == head_dim)
             run = _Run(
-                head=own.unless(is_shared),
+                head=pages,
                 blocks=blocks,
                 start=start.get(),
                 length=length,
@@ -350,17 +304,17 @@ def _attend(
                 later_keys=head.keys + where(goes_on, Variable(0), block_size * head_dim),
                 later_blocks=blocks + where(goes_on, length // block_size, 0),
             )
-            with when(is_own := start >= leader.shared_keys):
-                own.prepare(length)
             for index in loop(0, num_rows, rows_at_once):
-                with when(is_own):
-                    row = Row(row_table, task.first_row + index, block_table)
-                    own.gather(beam_cells + row.list_offset + start, length)
+                if isinstance(own, Latents):
+                    own.gather(row_at(index), start, length)
+                else:
+                    with when(start >= leader.shared_keys):
+                        own.gather(row_at(index).own_cells + start, length)
                 queries.attend(index * group_size, (index + rows_at_once) * group_size, run)
             start += length
 
         for query in loop(0, num_rows * group_size):
-            queries.store(query, output + place_of(query))
+            queries.store(query, output + head_of(query) * value_dim)
 
 
 ATTEND = Kernel(_attend)

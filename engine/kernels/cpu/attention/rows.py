@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.kernels.cpu.compiler.memory import Pointer
-from engine.kernels.cpu.compiler.values import Value
+from engine.kernels.cpu.compiler.values import Value, Variable, when
 from engine.kernels.interface import BatchLayout
 
 (
@@ -61,8 +61,12 @@ def describe_rows(layout: BatchLayout, group_size: int, table: NDArray[np.int64]
 class Row:
     """One row of that table, as a kernel reads it."""
 
-    def __init__(self, row_table: Pointer, index: Value, block_table: Pointer) -> None:
-        cells = row_table + index * ROW_COLUMNS
+    def __init__(
+        self, row_table: Pointer, index: Value, tables: tuple[Pointer, Pointer], block_size: int
+    ) -> None:
+        """`tables` has the block table, and the beams' cells."""
+        cells, (block_table, beam_cells) = row_table + index * ROW_COLUMNS, tables
+        self._block_size = block_size
         # The KV blocks of the row's sequence.
         self.blocks = block_table + cells[_FIRST_CELL]
         self.position = cells[_POSITION]
@@ -72,5 +76,12 @@ class Row:
         self.query_block_rows = cells[_QUERY_BLOCK_ROWS]
         # All rows of the query block have so many of their first keys in the same KV blocks.
         self.shared_keys = cells[_SHARED_KEYS]
-        # Its later ones are a beam's own, as `BeamCells` lists them from this offset.
-        self.list_offset = cells[_LIST_OFFSET]
+        # Its later ones are a beam's own, and this lists the cell of each by its position.
+        self.own_cells = beam_cells + cells[_LIST_OFFSET]
+
+    def cell(self, position: Value) -> Value:
+        size = self._block_size
+        cell = Variable(self.blocks[position // size] * size + position % size)
+        with when(position >= self.shared_keys):
+            cell.set(self.own_cells[position])
+        return cell.get()

@@ -114,6 +114,18 @@ def reordered(values: Value, lanes: Sequence[int]) -> Value:
     return Value(shuffle(values.code, values.code, lanes))
 
 
+def transposed(square: list[Value]) -> list[Value]:
+    """Of as many vectors as each has lanes. Each round interleaves the two halves of the list."""
+    size, half = len(square), len(square) // 2
+    for _ in range(size.bit_length() - 1):
+        square = [
+            Value(shuffle(one.code, other.code, [at + i // 2 + i % 2 * size for i in range(size)]))
+            for one, other in zip(square[:half], square[half:], strict=True)
+            for at in (0, half)
+        ]
+    return square
+
+
 def exp2(x: Value) -> Value:
     """Two to the power of x, within 3e-7 of its size. It is exactly 0 from -127 down."""
     x = minimum(maximum(x, -127), 127)

@@ -1,11 +1,11 @@
 """Flash attention over the paged cache. One kernel runs both kinds of task in `tasks.py`.
 
 A program takes one KV head of a task. Its queries are the heads of the task's rows that share this
-KV head, so they read its keys once between them.
+KV head, so they read its keys once between them. If a tile has no room for all those heads, each
+of several programs takes an equal part of them. KV_HEADS and GROUP then count such parts.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from engine.kernels.gpu import FUSED_ARITHMETIC
 from engine.kernels.gpu.attention import tasks
-from engine.kernels.gpu.attention.tasks import BLOCK_TASKS, ROW_TASKS, TaskPlanner
+from engine.kernels.gpu.attention.tasks import BLOCK_TASKS, ROW_TASKS
+from engine.kernels.gpu.attention.tiles import TileChoice
 from engine.kernels.gpu.minifloats import as_bytes_if_fp8, from_fp8
 from engine.kernels.interface import AttentionSpec, BatchLayout, upload
-from engine.kv_cache import LayerCache
+from engine.kv_cache import KVCacheSpec, LayerCache
 
 # A kernel may read only globals that are marked as constants.
 _ROW_TASKS = tl.constexpr(tasks.ROW_TASKS)
@@ -48,7 +49,7 @@ def attend(
     output: tl.tensor,
     partials: tl.tensor,  # [partials, heads, head_dim]
     log_totals: tl.tensor,  # [partials, heads]: how much each partial result weighs
-    arrivals: tl.tensor,  # [rows, KV heads]: how many parts are done. Zero between launches
+    arrivals: tl.tensor,  # [rows, KV_HEADS]: how many parts are done. Zero between launches
     table: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
@@ -63,8 +64,11 @@ def attend(
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    SHARERS: tl.constexpr,  # how many programs read each KV head
+    HEAD_DIM: tl.constexpr,  # of the values
     PADDED_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,  # if not 0, each key is its value and then so many elements
+    PADDED_ROPE_DIM: tl.constexpr,
     BLOCK_BITS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -75,8 +79,10 @@ def attend(
     row_in_task = tl.arange(0, QUERIES) // GROUP
     head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
     dims = tl.arange(0, PADDED_DIM)[None, :]
-    key_head = key_cache + kv_head * BLOCK_SIZE * HEAD_DIM
-    value_head = value_cache + kv_head * BLOCK_SIZE * HEAD_DIM
+    rope_dims = HEAD_DIM + tl.arange(0, PADDED_ROPE_DIM)[None, :]
+    KEY_DIM: tl.constexpr = HEAD_DIM + ROPE_DIM
+    key_head = key_cache + kv_head // SHARERS * BLOCK_SIZE * KEY_DIM
+    value_head = value_cache + kv_head // SHARERS * BLOCK_SIZE * KEY_DIM
     first_task = tl.load(table + KIND).to(tl.int32) + tl.program_id(1)
     end_task = tl.load(table + KIND + 1).to(tl.int32)
 
@@ -114,11 +120,17 @@ def attend(
 
         inside = live[:, None] & (dims < HEAD_DIM)
         cells = (rows * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dims
-        q = tl.load(queries + cells, inside, other=0.0)
+        query = queries + (rows * KV_HEADS * GROUP + head)[:, None] * KEY_DIM
+        q = tl.load(query + dims, inside, other=0.0)
+        if ROPE_DIM:
+            q_rope = tl.load(query + rope_dims, live[:, None] & (rope_dims < KEY_DIM), other=0.0)
         scales = tl.full([QUERIES], scale, tl.float32)
         if key_cache.dtype.element_ty == tl.uint8 and q.dtype == tl.bfloat16:
             # FP8 converts only to float16 in one step, so the queries are brought into its range.
             sizes = tl.maximum(tl.max(tl.abs(q.to(tl.float32)), axis=1), 1e-20)
+            if ROPE_DIM:
+                sizes = tl.maximum(tl.max(tl.abs(q_rope.to(tl.float32)), axis=1), sizes)
+                q_rope = (q_rope / sizes[:, None]).to(tl.float16)
             factors, scales = (q / sizes[:, None]).to(tl.float16), scales * sizes
         else:
             factors = q
@@ -143,14 +155,20 @@ def attend(
                 # Unsigned, so that the division by the block size is one shift.
                 cell = ((entry << shift) + (keys & (1 << shift) - 1)).to(tl.uint32)
                 block = (cell // BLOCK_SIZE).to(tl.int64)
-                stored = block * BLOCK_STRIDE + (cell % BLOCK_SIZE).to(tl.int32) * HEAD_DIM
+                stored = block * BLOCK_STRIDE + (cell % BLOCK_SIZE).to(tl.int32) * KEY_DIM
                 wanted = present[:, None] & (dims < HEAD_DIM)
-                k = tl.load(key_head + stored[:, None] + dims, wanted, other=0)
-                v = tl.load(value_head + stored[:, None] + dims, wanted, other=0)
-                if key_cache.dtype.element_ty == tl.uint8:
-                    k, v = from_fp8(k).to(factors.dtype), from_fp8(v).to(factors.dtype)
+                k = _load_as(factors, key_head + stored[:, None] + dims, wanted)
+                v = (
+                    k
+                    if ROPE_DIM
+                    else _load_as(factors, value_head + stored[:, None] + dims, wanted)
+                )
 
                 scores, to_log2 = tl.dot(factors, tl.trans(k), input_precision="ieee"), scales
+                if ROPE_DIM:
+                    is_rope = present[:, None] & (rope_dims < KEY_DIM)
+                    k_rope = _load_as(factors, key_head + stored[:, None] + rope_dims, is_rope)
+                    scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
                 if SOFTCAP > 0:
                     scores = 2 * tl.sigmoid(scores * (scales * (2 / SOFTCAP))[:, None]) - 1
                     to_log2 = tl.full([QUERIES], SOFTCAP, tl.float32)
@@ -194,6 +212,14 @@ def attend(
 
 
 @triton.jit
+def _load_as(like: tl.tensor, cells: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    values = tl.load(cells, wanted, other=0)
+    if cells.dtype.element_ty == tl.uint8:
+        values = from_fp8(values).to(like.dtype)
+    return values
+
+
+@triton.jit
 def _is_last(counter: tl.tensor, num_mergers: tl.tensor) -> tl.tensor:
     """Count this part as done. The last of them resets the counter, for the next layer."""
     # One thread counts for the whole program, so all the others must have stored their results.
@@ -232,70 +258,41 @@ def _merge(
     return merged / total[:, None]
 
 
-class Tile(NamedTuple):
-    """How much a program holds at once. A query is one head of one row."""
-
-    queries: int
-    keys: int
-    warps: int
-    # How far ahead keys are fetched. They wait for the block table, so 3 is one round and 5 is two.
-    stages: int
-
-    def queries_for(self, group_size: int) -> int:
-        """A tile has at least one whole row."""
-        return max(self.queries, triton.next_power_of_2(group_size))
-
-
-class TileChoice(NamedTuple):
-    """`tuning.py` finds the fastest for a card and a model."""
-
-    # Few rows want large programs that end soon, and many want small ones that never synchronize.
-    few_rows: Tile = Tile(16, 64, 4, 2)
-    many_rows: Tile = Tile(16, 32, 1, 2)
-    block_tasks: Tile = Tile(64, 64, 4, 2)
-
-    def planner(self, group_size: int, num_kv_heads: int) -> TaskPlanner:
-        rows = self.block_tasks.queries_for(group_size) // group_size
-        return TaskPlanner(num_kv_heads=num_kv_heads, rows_per_block=rows)
-
-
 class PagedAttention:
-    def __init__(
-        self, layout: BatchLayout, group_size: int, num_kv_heads: int, tiles: TileChoice
-    ) -> None:
-        self._layout = layout
-        self._group_size = group_size
-        is_many = layout.num_decodes * num_kv_heads >= _MANY_PROGRAMS
-        self._row_tile = tiles.many_rows if is_many else tiles.few_rows
-        self._block_tile = tiles.block_tasks
+    def __init__(self, layout: BatchLayout, cache: KVCacheSpec, tiles: TileChoice) -> None:
+        self._layout, self._cache, planner = layout, cache, tiles.planner([cache])
+        is_many = layout.num_decodes * planner.num_kv_heads >= _MANY_PROGRAMS
+        self._row_tile = (tiles.many_rows if is_many else tiles.few_rows).fitted_to(cache)
+        self._block_tile = tiles.block_tasks.fitted_to(cache)
         device = layout.slots.device
         if layout.tasks:
             self._table, self._counts = layout.tasks
         else:
-            table, self._counts = tiles.planner(group_size, num_kv_heads).plan(
+            table, self._counts = planner.plan(
                 layout.host_positions, layout.chunk_lengths, layout.shared_prefixes
             )
             self._table = upload(table, device)
         self._arrivals = torch.zeros(
-            len(layout.slots), num_kv_heads, dtype=torch.int32, device=device
+            len(layout.slots), cache.num_heads, dtype=torch.int32, device=device
         )
 
     def __call__(
         self, queries: Tensor, cache: LayerCache, spec: AttentionSpec, sinks: Tensor | None = None
     ) -> Tensor:
         layout, counts = self._layout, self._counts
-        (_, heads, head_dim), kv_heads = queries.shape, cache.keys.shape[1]
-        output = torch.empty_like(queries)
+        (rows, heads, key_dim), head_dim = queries.shape, self._cache.value_dim
+        output = queries.new_empty(rows, heads, head_dim)
         partials = queries.new_empty(max(counts.partials, 1), heads, head_dim, dtype=torch.float32)
         log_totals = partials.new_empty(len(partials), heads)
         # Blocks come first, because a beam's row task merges what its prompt's task has written.
-        for kind, programs, tile in (
-            (BLOCK_TASKS, counts.block_tasks, self._block_tile),
-            (ROW_TASKS, counts.row_tasks, self._row_tile),
+        for kind, programs, tile, rows_per_task in (
+            (BLOCK_TASKS, counts.block_tasks, self._block_tile, counts.rows_per_block),
+            (ROW_TASKS, counts.row_tasks, self._row_tile, 1),
         ):
             if not programs:
                 continue
-            attend[kv_heads, programs](
+            group = self._cache.heads_at_once(tile.queries // rows_per_task)
+            attend[heads // group, programs](
                 queries,
                 sinks,
                 *map(as_bytes_if_fp8, cache),
@@ -314,13 +311,16 @@ class PagedAttention:
                 KIND=kind,
                 SOFTCAP=spec.softcap,
                 WINDOW=spec.window,
-                KV_HEADS=kv_heads,
-                GROUP=self._group_size,
+                KV_HEADS=heads // group,
+                GROUP=group,
+                SHARERS=self._cache.group_size // group,
                 HEAD_DIM=head_dim,
                 PADDED_DIM=max(triton.next_power_of_2(head_dim), _MIN_DOT_SIZE),
+                ROPE_DIM=key_dim - head_dim,
+                PADDED_ROPE_DIM=max(triton.next_power_of_2(key_dim - head_dim), _MIN_DOT_SIZE),
                 BLOCK_BITS=layout.block_size.bit_length() - 1,
                 BLOCK_STRIDE=cache.keys.stride(0),
-                QUERIES=tile.queries_for(self._group_size),
+                QUERIES=tile.queries,
                 KEYS=tile.keys,
                 num_warps=tile.warps,
                 num_stages=tile.stages,

@@ -85,7 +85,9 @@ class TaskPlanner:
         num_partials = _number_partials(len(positions), row_tasks, block_tasks)
         header = [0, len(row_tasks), len(row_tasks) + len(block_tasks), 0]
         table = np.concatenate([header, row_tasks.ravel(), block_tasks.ravel()])
-        return table, TaskCounts(len(row_tasks), len(block_tasks), num_partials)
+        return table, TaskCounts(
+            len(row_tasks), len(block_tasks), num_partials, self.rows_per_block
+        )
 
     def counts_for_any(self, rows: int, sequences: int, with_blocks: bool) -> TaskCounts:
         """Launches that suit any step of up to so many rows, as those of a graph must.
@@ -95,11 +97,10 @@ class TaskPlanner:
         wanted = self._tasks_wanted
         row_programs = min(min(rows, sequences) + wanted, rows * _MOST_PARTS)
         if not with_blocks:
-            return TaskCounts(row_programs, 0, wanted)
+            return TaskCounts(row_programs, 0, wanted, self.rows_per_block)
         block_programs = max(rows // self.rows_per_block + 8, wanted // 2)
-        return TaskCounts(
-            row_programs, block_programs, 2 * rows + wanted * (self.rows_per_block + 1)
-        )
+        partials = 2 * rows + wanted * (self.rows_per_block + 1)
+        return TaskCounts(row_programs, block_programs, partials, self.rows_per_block)
 
     def longest_table(self, rows: int) -> int:
         return HEADER + 2 * (rows + self._tasks_wanted) * NUM_COLUMNS

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.gpu import tuning
-from engine.kernels.gpu.attention.flash import PagedAttention, Tile, TileChoice
+from engine.kernels.gpu.attention.flash import PagedAttention
+from engine.kernels.gpu.attention.tiles import Tile, TileChoice
 from engine.kernels.interface import BatchLayout
 from engine.kernels.reference.backend import TorchKernels
 from engine.kernels.reference.verification import Verdict, verify_kernel
@@ -30,7 +31,7 @@ _DECODE_BYTES = 256 * 2**20
 def choose_tiles(workload: KernelWorkload) -> TileChoice:
     is_plain = workload.dtype == torch.float32 or torch.cuda.get_device_capability() < (8, 0)
     format, block = workload.block_format, SMALLEST_TILE
-    context_bytes = sum(workload.cache.sizes(format)) // format.block_size * _CONTEXT
+    context_bytes = sum(workload.attentions[0].cache.sizes(format)) // format.block_size * _CONTEXT
     many = [_CONTEXT - 1] * min(max(_DECODE_BYTES // context_bytes, 128), 512)
     prompts = [range(_CONTEXT)] * 8 + [range(_LONG_CONTEXT - _CONTEXT, _LONG_CONTEXT)]
 
@@ -54,23 +55,27 @@ def choose_tiles(workload: KernelWorkload) -> TileChoice:
 def _fastest(
     workload: KernelWorkload, choices: list[TileChoice], decodes: list[int], chunks: list[range]
 ) -> TileChoice | None:
-    spec, format = workload.cache, workload.block_format
+    format = workload.block_format
 
     @cache
-    def timed_step() -> tuple[BatchLayout, Tensor, LayerCache]:
+    def timed_step() -> tuple[BatchLayout, list[tuple[Tensor, LayerCache]]]:
         layout, num_blocks = workload.layout(decodes, chunks)
-        queries = workload.random(len(layout.slots), spec.num_heads, spec.head_dim)
-        return layout, queries, workload.random_cache(num_blocks, transposed_keys=False).layers[0]
+        rows = len(layout.slots)
+        return layout, [
+            (workload.random_queries(one.cache, rows), workload.random_keys(one.cache, num_blocks))
+            for one in workload.attentions
+        ]
 
     def trial(tiles: TileChoice) -> tuple[Verdict, tuning.Launch]:
         kernels = TorchKernels(workload.device, workload.dtype, format.dtype)
         kernels.paged_attention = partial(PagedAttention, tiles=tiles)
-        (layout, queries, kv), sinks = timed_step(), workload.sinks
-        attend = PagedAttention(layout, *spec.heads, tiles)
-        return (
-            verify_kernel("paged_attention", kernels, workload),
-            lambda: [attend(queries, kv, one, sinks) for one in workload.attention_specs],
-        )
+        layout, inputs = timed_step()
+        calls = [
+            partial(PagedAttention(layout, one.cache, tiles), *own, spec, one.sinks)
+            for one, own in zip(workload.attentions, inputs, strict=True)
+            for spec in one.specs
+        ]
+        return verify_kernel("paged_attention", kernels, workload), lambda: [one() for one in calls]
 
-    job = spec, format, workload.dtype, workload.attention_specs, workload.sinks is None
-    return tuning.fastest((job, decodes, chunks), choices, trial)
+    layers = [(one.cache, one.specs, one.sinks is None) for one in workload.attentions]
+    return tuning.fastest((layers, format, workload.dtype, decodes, chunks), choices, trial)
