@@ -67,7 +67,9 @@ class _Attention:
     def rotate_and_store(
         self, heads: Tensor, rope_table: Tensor | None, norms: HeadNorms | None, layer: int
     ) -> Tensor:
-        parts = split_and_rotate(heads, self._model.shape.num_heads, rope_table, norms, self._positions)
+        parts = split_and_rotate(
+            heads, self._model.shape.num_heads, rope_table, norms, self._positions
+        )
         queries, self._keys, self._values = (part.to(heads.dtype) for part in parts)
         return queries
 
