@@ -26,6 +26,13 @@ _TEKKEN_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_CAPITAL}*{_SMALL}+|[^\r\n\p{{L}}\p{{N}}]?{_CAPITAL}+{_SMALL}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Kimi's repositories have their pattern only in their code. It keeps Han characters apart.
+_KIMI_CAPITAL, _KIMI_SMALL = (one[:-1] + r"&&[^\p{Han}]]" for one in (_CAPITAL, _SMALL))
+_KIMI_PATTERN = r"\p{Han}+|" + "".join(
+    rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    for word in (f"{_KIMI_CAPITAL}*{_KIMI_SMALL}+", f"{_KIMI_CAPITAL}+{_KIMI_SMALL}*")
+)
+_KIMI_PATTERN += r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def read_tokenizer(source: str, **options: Any) -> TokenizersBackend:
@@ -34,9 +41,15 @@ def read_tokenizer(source: str, **options: Any) -> TokenizersBackend:
         tekken := _find(source, "tekken.json", options)
     ):
         return _convert_tekken(Path(tekken), source, options)
-    wants_fix = get_tokenizer_config(source, **options).get("fix_mistral_regex", True)
+    settings = get_tokenizer_config(source, **options)
+    wants_fix = settings.get("fix_mistral_regex", True)
     # transformers' own fix goes by the hub's tags, so it misses fine-tunes and needs a network.
     options["fix_mistral_regex"] = False
+    if "tokenization_kimi." in str(settings.get("auto_map")):
+        ranks = cached_file(source, "tiktoken.model", **options)
+        kimi = TokenizersBackend.from_pretrained(source, vocab_file=ranks, **options)
+        kimi.backend_tokenizer.pre_tokenizer[0] = _split_by(_KIMI_PATTERN)
+        return kimi
     # Where mistral-common is installed, transformers prefers it to `tokenizers`.
     tokenizer = AutoTokenizer.from_pretrained(source, mistral_format=False, **options)
     if type(tokenizer).__name__ == "MistralCommonBackend":  # the model's files ask for it
@@ -48,8 +61,12 @@ def read_tokenizer(source: str, **options: Any) -> TokenizersBackend:
     if has_only_added and not _find(source, "tokenizer.json", options):
         raise ValueError("it has no tokenizer files")
     if wants_fix and _is_tekken_with_gpt_4s_pattern(backend := tokenizer.backend_tokenizer):
-        backend.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), "isolated")
+        backend.pre_tokenizer[0] = _split_by(_TEKKEN_PATTERN)
     return tokenizer
+
+
+def _split_by(pattern: str) -> pre_tokenizers.PreTokenizer:
+    return pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
 def _find(source: str, name: str, options: dict[str, Any]) -> str | None:

@@ -14,7 +14,14 @@ _WEIGHTS = "*.safetensors", "*model*.bin"
 _SETTINGS = ("config.json", "*_config.json", "*.index.json", "chat_template.*")
 # sentence-transformers keeps its modules in numbered folders.
 _MODULES = "modules.json", "[0-9]_*/*"
-_VOCABULARY = ("tokenizer.*", "*tokens*.json", "tekken.json", "vocab.*", "merges.txt")
+_VOCABULARY = (
+    "tokenizer.*",
+    "*tokens*.json",
+    "tekken.json",
+    "tiktoken.model",
+    "vocab.*",
+    "merges.txt",
+)
 # Reading all the weights would take minutes, and training changes them throughout.
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 

@@ -68,6 +68,21 @@ OWN = {
         ", ",
         "]",
     ),
+    "kimi-k2": _calling(
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>{{ each.id }}<|tool_call_argument_begin|>{{ call.arguments | tojson }}"
+        "<|tool_call_end|>",
+        "",
+        "<|tool_calls_section_end|>",
+    ),
+    "gemma-4": (
+        '{% macro spelt(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is mapping %}{{ "{" }}'
+        "{% for key in x %}{{ key }}:{{ spelt(x[key]) }}{{ ',' if not loop.last }}{% endfor %}}"
+        "{% elif x is sequence %}[{% for y in x %}{{ spelt(y) }}{{ ',' if not loop.last }}"
+        "{% endfor %}]{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
+    ) + _calling(
+        "", "<|tool_call>call:{{ call.name }}{{ spelt(call.arguments) }}<tool_call|>", "", ""
+    ),
     "unknown": _calling("", "CALL {{ call.name }} WITH {{ call.arguments | tojson }}", " AND ", ""),
     # As Mistral's, whose system text goes into the last turn, and only if that is the user's.
     "system-in-the-last-turn": (
@@ -107,6 +122,8 @@ PARSERS = {
     "mistral-args": "mistral",
     "deepseek-3.1": "deepseek_v31",
     "glm-4.7": "glm47",
+    "kimi-k2": "kimi_k2",
+    "gemma-4": "gemma4",
     "pythonic": "pythonic",
     "unknown": "hermes",
     "tools-in-a-message": "hermes",

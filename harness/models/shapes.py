@@ -22,6 +22,15 @@ _GRANITE_4 |= {"num_experts_per_tok": 10, "shared_intermediate_size": 1536, "mam
 _NEMOTRON_3 = {"hybrid_override_pattern": "ME*", "mamba_num_heads": 64, "n_routed_experts": 128}
 _NEMOTRON_3 |= {"num_experts_per_tok": 6, "moe_intermediate_size": 1856}
 _NEMOTRON_3["moe_shared_expert_intermediate_size"] = 3712
+_GEMMA_4 = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+_GEMMA_4_MOE = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 1024}
+_GEMMA_4_MOE |= {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+}
+_GEMMA_4_MOE |= {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+_GEMMA_4_MOE["hidden_size_per_layer_input"] = 0
 SHAPES = {
     "tiny": ("llama", (2, 96, 136, 6, 2, 16, 211, False), {}),
     # Its steps take a CPU as long as a real model's take a GPU.
@@ -46,6 +55,13 @@ SHAPES = {
     "phi4-mini": ("phi3", (2, 3072, 8192, 24, 8, 128, 200064, True), _LONGROPE),
     "glm4.5-air": ("glm4_moe", (2, 4096, 10944, 96, 8, 128, 151552, False), {}),
     "qwen3.5-35b": ("qwen3_5_moe_text", (4, 2048, 512, 16, 2, 256, 248320, False), {}),
+    "deepseek-v3": (
+        "deepseek_v3",
+        (2, 7168, 18432, 128, 128, 64, 129280, False),
+        {"first_k_dense_replace": 1},
+    ),
+    "gemma4-e4b": ("gemma4_text", (4, 2560, 10240, 8, 2, 256, 262144, True), _GEMMA_4),
+    "gemma4-26b": ("gemma4_text", (2, 2816, 2112, 16, 8, 256, 262144, True), _GEMMA_4_MOE),
     "granite4-h-small": ("granitemoehybrid", (2, 4096, 768, 32, 8, 128, 100352, True), _GRANITE_4),
     "nemotron3-nano": ("nemotron_h", (3, 2688, 1856, 32, 2, 128, 131072, False), _NEMOTRON_3),
 }

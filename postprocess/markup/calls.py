@@ -28,6 +28,8 @@ _OBJECT_HEAD = (
 _FURTHER_FIELD = r'\} , "\w{1,64}" :'.replace(" ", SPACE)
 _STRAY_QUOTE = r'\}[^"<{\n]{0,256}"'
 _KEY = r"(?P<key>[^\s<>=,()][^\n<>=,()]{0,255}?)"
+_SIGN_OR_WORD = r'[][{},:"]|(?P<word>[^][{},:"<\s][^][{},:"<]{0,255}+)(?=[]},:])'
+_QUOTE_OR_ESCAPE = StopStrings(('"', "\\"))
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 _NO_VALUE = object()
 _STRING_OR_LAST_COMMA = regex.compile(r'(?s)("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[]}])')
@@ -37,6 +39,8 @@ _STRING_OR_LAST_COMMA = regex.compile(r'(?s)("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[]}]
 def _head_pattern(fmt: CallFormat) -> str:
     """A call whose name is in its markup, up to the first sign of its arguments."""
     before, between, after = fmt.parts
+    if fmt.pairs and fmt.pairs.quote:  # The braces around its pairs are read with them.
+        return rf"{loosely(before)}{SPACE}{_NAME}{SPACE}(?P<arguments>\{{)"
     start = f"{key_pattern(fmt.pairs)}|{loosely(after.split()[0])}" if fmt.pairs else r"\{"
     space = "" if fmt.pairs else SPACE
     after_name = fmt.after_name or loosely(between)
@@ -104,7 +108,10 @@ class CallReader:
             if not (head and self._announce(head["name"], marked)):
                 return False
             cursor.take(head.start("arguments") - head.start())
-            if fmt.pairs:
+            if fmt.pairs and fmt.pairs.quote:
+                yield from _read_quoted_object(cursor, fmt, self.add_arguments)
+                after = after.removeprefix("}")
+            elif fmt.pairs:
                 kinds = self._tools.get(head["name"], {})
                 yield from read_pairs(cursor, fmt, kinds, self.add_arguments)
             else:
@@ -211,6 +218,41 @@ def read_pairs(
         sink("}")
 
 
+def _read_quoted_object(cursor: Cursor, fmt: CallFormat, sink: Sink) -> Reading[None]:
+    """From its opening brace. It is JSON but for its bare keys and the marks around its strings."""
+    assert fmt.pairs is not None
+    quote, depth = fmt.pairs.quote, 0
+    while found := (yield from cursor.peek(rf"{SPACE}({regex.escape(quote)}|{_SIGN_OR_WORD})")):
+        cursor.take(len(found[0]))
+        token = found[1].strip()
+        depth += (token in ("{", "[")) - (token in ("}", "]"))
+        if not depth:
+            # A string that ends too soon may leave a brace that closes nothing.
+            is_over = yield from cursor.peek(loosely(fmt.parts[2].removeprefix("}")))
+            sink(token * bool(is_over))
+            return
+        if token == quote:
+            yield from _read_text(cursor, StopStrings((quote,)), sink)
+        elif token == '"':
+            sink(token)
+            while (end := (yield from cursor.until(_QUOTE_OR_ESCAPE, sink))) == "\\":
+                sink(end + cursor.take(bool((yield from cursor.peek("(?s).")))))
+            sink(end or "")
+        elif found["word"]:
+            value = _NO_VALUE if (yield from cursor.peek(":")) else _literal(token)
+            sink(as_json(token if value is _NO_VALUE else value))
+        else:
+            sink(token + " " * (token in ",:"))
+
+
+def _read_text(cursor: Cursor, ends: StopStrings, sink: Sink) -> Reading[bool]:
+    """Passes it on as a JSON string, which stays open if none of the ends comes."""
+    sink('"')
+    whole = bool((yield from cursor.until(ends, lambda text: sink(as_json(text)[1:-1]))))
+    sink('"' * whole)
+    return whole
+
+
 def _read_bare_value(cursor: Cursor, pairs: Pairs, kind: ValueKind, sink: Sink) -> Reading[bool]:
     _, between, after = pairs.parts
     # The format's own line breaks are no part of the value, but any others are.
@@ -218,10 +260,7 @@ def _read_bare_value(cursor: Cursor, pairs: Pairs, kind: ValueKind, sink: Sink) 
         cursor.take(1)
     ends = StopStrings((after.rstrip(), after.strip()))
     if kind is ValueKind.TEXT:
-        sink('"')
-        whole = bool((yield from cursor.until(ends, lambda text: sink(as_json(text)[1:-1]))))
-        sink('"' * whole)
-        return whole
+        return (yield from _read_text(cursor, ends, sink))
     pieces: list[str] = []
     whole = bool((yield from cursor.until(ends, pieces.append)))
     sink(as_json(_value_of("".join(pieces), kind)))

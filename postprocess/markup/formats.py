@@ -20,6 +20,8 @@ class Pairs:
     separator: str = ""
     # Whether a string stands as it is, up to the pair's end. Otherwise it has quotes.
     bare_strings: bool = True
+    # If set, it stands on both sides of each string at any depth, and keys are bare at any depth.
+    quote: str = ""
 
     @property
     def parts(self) -> tuple[str, str, str]:
@@ -33,6 +35,12 @@ class Pairs:
         )
 
     def _value(self, value: Any) -> str:
+        if self.quote and isinstance(value, dict):
+            return f"{{{self.write(value)}}}"
+        if self.quote and isinstance(value, list):
+            return f"[{self.separator.join(map(self._value, value))}]"
+        if self.quote:
+            return self.quote + value + self.quote if isinstance(value, str) else json_text(value)
         if not self.bare_strings:
             return repr(value)
         return value if isinstance(value, str) else json_text(value)
@@ -54,6 +62,8 @@ class CallFormat:
     pairs: Pairs | None = None
     # A regex for what stands between name and arguments, if that varies.
     after_name: str | None = None
+    # Whether a colon and the number of the call follow its name.
+    numbered: bool = False
     # False if a call ends the model's turn.
     parallel: bool = True
 
@@ -66,13 +76,16 @@ class CallFormat:
     def texts(self) -> Iterator[str]:
         """All that it may have of a tokenizer's special tokens."""
         yield from (*self.markers, self.opener, self.call, self.separator, self.closer)
-        yield self.pairs.pair if self.pairs else ""
+        yield self.pairs.pair + self.pairs.quote if self.pairs else ""
         yield (self.after_name or "").replace("\\", "")
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         """Each call is a name and its arguments. Those are a string only if they are broken."""
         before, between, after = self.parts
-        written = (f"{before}{name}{between}{self._arguments(one)}{after}" for name, one in calls)
+        written = (
+            f"{before}{name}{f':{number}' * self.numbered}{between}{self._arguments(one)}{after}"
+            for number, (name, one) in enumerate(calls)
+        )
         return f"{self.markers[0]}{self.opener}{self.separator.join(written)}{self.closer}"
 
     def _arguments(self, arguments: Any) -> str:
@@ -156,6 +169,20 @@ _DEEPSEEK_V31 = replace(
     call="<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",
     separator="",
 )
+_KIMI_K2 = CallFormat(
+    markers=("<|tool_calls_section_begin|>",),
+    call="<|tool_call_begin|>functions.{name}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>",
+    separator="",
+    closer="<|tool_calls_section_end|>",
+    after_name=r"(?::\d{1,9})?\s{0,64}<\|tool_call_argument_begin\|>",
+    numbered=True,
+)
+_GEMMA_4 = CallFormat(
+    markers=("<|tool_call>",),
+    call="call:{name}{{arguments}}<tool_call|>",
+    separator="<|tool_call>",
+    pairs=Pairs(pair="{key}:{value}", separator=",", bare_strings=False, quote='<|"|>'),
+)
 _PYTHONIC = CallFormat(
     markers=("",),
     opener="[",
@@ -192,6 +219,8 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
     "glm47": (_GLM_47, _GLM_45),
     "deepseek_v3": (_DEEPSEEK_V3,),
     "deepseek_v31": (_DEEPSEEK_V31,),
+    "kimi_k2": (_KIMI_K2,),
+    "gemma4": (_GEMMA_4,),
     "pythonic": (_PYTHONIC,),
     "llama4_pythonic": (_LLAMA4_PYTHONIC,),
     "openai": (HARMONY_CALLS,),
@@ -206,6 +235,8 @@ HARMONY_REASONING = ReasoningFormat(
 )
 REASONING_FORMATS: dict[str, ReasoningFormat] = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "olmo3"), THINK),
+    "kimi_k2": THINK,
+    "gemma4": ReasoningFormat(opener="<|channel>thought\n", closer="<channel|>"),
     "mistral": ReasoningFormat(opener="[THINK]", closer="[/THINK]"),
     "seed_oss": ReasoningFormat(opener="<seed:think>", closer="</seed:think>"),
     "granite": ReasoningFormat(opener="Here is my thought process:", closer="Here is my response:"),

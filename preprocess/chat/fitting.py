@@ -7,7 +7,7 @@ import re
 import secrets
 from collections.abc import Callable, Container, Iterator
 from hashlib import blake2b
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 from postprocess.markup.formats import CallFormat, json_text
@@ -20,7 +20,7 @@ from preprocess.chat.messages import (
     text_of,
     text_part,
 )
-from preprocess.chat.probing import TemplateTraits, turn
+from preprocess.chat.probing import NAMING_ID, TemplateTraits, turn
 from preprocess.prompts import PromptError
 from preprocess.special_text import SpecialText, unescaped
 
@@ -101,9 +101,12 @@ def _with_system_in_results(messages: list[Message]) -> Iterator[Message]:
 def _fit_calls(
     messages: list[Message], traits: TemplateTraits, call_format: CallFormat
 ) -> Iterator[Message]:
+    numbers = count()
     for message, results in _with_their_results(messages):
         calls = message.get("tool_calls", [])
         results = _named(results, calls)
+        if call_format.numbered:
+            calls, results = _with_naming_ids(calls, results, numbers)
         speaks = bool(text_of(message["content"]).strip())
         needs_own_turn = speaks and not traits.text_beside_calls
         if calls and traits.calls and (traits.any_order or not needs_own_turn):
@@ -145,6 +148,20 @@ def _named(results: list[Message], calls: list[dict[str, Any]]) -> list[Message]
         return results
     ordered = sorted(zip(found, results, strict=True), key=lambda pair: pair[0] or 0)
     return [{"name": calls[at or 0]["function"]["name"]} | result for at, result in ordered]
+
+
+def _with_naming_ids(
+    calls: list[dict[str, Any]], results: list[Message], numbers: Iterator[int]
+) -> tuple[list[dict[str, Any]], list[Message]]:
+    new = [NAMING_ID.format(name=one["function"]["name"], number=next(numbers)) for one in calls]
+    by_old = {str(call.get("id")): one for call, one in zip(calls, new, strict=True)}
+    return (
+        [call | {"id": one} for call, one in zip(calls, new, strict=True)],
+        [
+            one | {"tool_call_id": by_old.get(old := str(one.get("tool_call_id")), old)}
+            for one in results
+        ],
+    )
 
 
 def _in_rounds(
@@ -190,8 +207,8 @@ def _labelled(result: Message) -> Message:
 def _fit_system(
     messages: list[Message], traits: TemplateTraits, additions: list[str]
 ) -> list[Message]:
-    count = next((at for at, one in enumerate(messages) if not _is_system(one)), len(messages))
-    opening, rest = messages[:count], messages[count:]
+    leading = next((at for at, one in enumerate(messages) if not _is_system(one)), len(messages))
+    opening, rest = messages[:leading], messages[leading:]
     if not traits.later_system:
         rest = [_as_role(one, "user") if _is_system(one) else one for one in rest]
     if additions:

@@ -24,6 +24,9 @@ PROBE_CALL = "zq_lookup", {"zq_city": "zq_paris", "zq_days": 3}
 _PARAMETERS = {"zq_city": {"type": "string"}, "zq_days": {"type": "integer"}}
 _FUNCTION = {"name": "zq_listed", "parameters": {"type": "object", "properties": _PARAMETERS}}
 PROBE_TOOLS = [{"type": "function", "function": _FUNCTION | {"description": "zq_described"}}]
+# Kimi's template writes such an id in place of the call's name.
+NAMING_ID = "functions.{name}:{number}"
+_USUAL_ID, _SHORT_ID = "call_probe_{number}", "probe000{number}"
 _WORDS = "zq_first", "zq_second", "zq_third", "zq_fourth"
 
 
@@ -86,7 +89,7 @@ class Prober:
         """A template may treat a whole chat differently once there are tools."""
         self._render = render
         self._variables = {"tools": PROBE_TOOLS} if with_tools else {}
-        self._arguments_as_text, self._id_prefix = False, "call_probe_"
+        self._arguments_as_text, self._id = False, _USUAL_ID
 
     def render(self, *messages: Message, **variables: Any) -> str:
         """Gives an empty text if the template refuses."""
@@ -103,7 +106,7 @@ class Prober:
         arguments = json.dumps(PROBE_CALL[1]) if self._arguments_as_text else PROBE_CALL[1]
         calls = [
             {
-                "id": f"{self._id_prefix}{number}",
+                "id": self._id.format(name=name, number=number),
                 "type": "function",
                 "function": {"name": name, "arguments": arguments},
             }
@@ -141,14 +144,17 @@ class Prober:
             tools_need_descriptions=has_tools and not self.render(user, tools=undescribed),
             calls=calls,
             arguments_as_text=self._arguments_as_text,
-            short_ids=calls and len(self._id_prefix) == 8,
+            short_ids=calls and self._id == _SHORT_ID,
             parallel_calls=self._keeps(user, *self.calling("zq_one", "zq_two"), also="zq_two"),
             text_beside_calls=self._keeps(
                 user,
                 *self.calling("zq_one", text=third),
                 *self.calling("zq_two", text=fourth),
                 answer,
-            ),
+            )
+            # Gemma 4's puts the text after the results, and ends the model's turn there.
+            and third
+            in self.render(user, *self.calling("zq_one", text=third)).partition("zq_result")[0],
             commentary=third in with_commentary(self.render(user, aside, calling, result)),
             user_ends_reasoning="zq_thought" in self.render(*reasoning)
             and "zq_thought" not in self.render(*reasoning, asked_again),
@@ -164,13 +170,17 @@ class Prober:
         return None if len(shown) == len(document) else shown
 
     def _find_how_it_takes_calls(self, user: Message) -> bool:
-        for id_prefix, as_text in product(("call_probe_", "probe000"), (False, True)):
-            self._id_prefix, self._arguments_as_text = id_prefix, as_text
+        for style, as_text in product((_USUAL_ID, _SHORT_ID, NAMING_ID), (False, True)):
+            self._id, self._arguments_as_text = style, as_text
             text = self.render(user, *self.calling(PROBE_CALL[0]))
             # A template that prints a dict as it is gives Python's quotes, and not JSON.
-            if PROBE_CALL[0] in text and "zq_paris" in text and "{'zq_city': 'zq_" not in text:
+            if (
+                PROBE_CALL[0] in text.partition("zq_paris")[0]
+                and "zq_paris" in text
+                and "{'zq_city': 'zq_" not in text
+            ):
                 return True
-        self._arguments_as_text = False
+        self._id, self._arguments_as_text = _USUAL_ID, False
         return False
 
     def _keeps(self, *messages: Message, also: str = "") -> bool:

@@ -69,6 +69,18 @@ def _words_of(schema: Schema) -> list[str]:
     return words if isinstance(words, list) and all(isinstance(one, str) for one in words) else []
 
 
+def _takes_any_text(schema: Any, root: Schema) -> bool:
+    if not isinstance(schema := resolved(schema, root), dict):
+        return schema is True
+    limits, named = schema.keys() & _STRING_LIMITS, schema.get("type", "string")
+    if "string" not in (named if isinstance(named, list) else [named]):
+        return False
+    if limits == {"anyOf"}:
+        options = (resolved(one, root) for one in schema["anyOf"])
+        return any(isinstance(one, dict) and _is_free_text(one) for one in options)
+    return not limits
+
+
 def _is_free_text(schema: Schema) -> bool:
     return schema.get("type") == "string" and not schema.keys() & _STRING_LIMITS
 
@@ -82,7 +94,7 @@ class CallGrammar:
         self._format = fmt
         before, between, after = fmt.parts
         options = [
-            f"{writer.literal(before + tool.name + between)} "
+            f"{_name(writer, before + tool.name, between, fmt.numbered)} "
             f"{self._arguments(tool, only_strict)} {writer.literal(after)}"
             for tool in tools
         ]
@@ -142,11 +154,19 @@ class CallGrammar:
             for key, one in (properties | unlisted).items()
             if one is not False
         }
+        if pairs.quote:  # Its chat template shows the model every object with sorted keys.
+            spelt = dict(sorted(spelt.items(), key=lambda pair: pair[0].lower()))
         return _in_order(spelt, required, separator, writer)
 
     def _value(self, pairs: Pairs, schema: Any, root: Schema, kind: ValueKind | None) -> str:
         """Includes the end of its pair. A string that has limits gets quotes, for them to hold."""
         writer, after, plain = self._writer, pairs.parts[2], resolved(schema, root)
+        if (quote := pairs.quote) and isinstance(plain, dict):
+            if kind is ValueKind.TEXT and (words := _words_of(plain)):
+                return f"({' | '.join(writer.literal(quote + word + quote) for word in words)})"
+            if _takes_any_text(plain, root):
+                text = f"{writer.literal(quote)} {writer.until(quote)}"
+                return f"({text} | {writer.json(standalone(schema, root))})"
         if pairs.bare_strings and isinstance(plain, dict):
             if kind is ValueKind.TEXT and (words := _words_of(plain)):
                 return f"({' | '.join(writer.literal(word + after) for word in words)})"
@@ -156,6 +176,12 @@ class CallGrammar:
                     f"{writer.until(after.strip())} {writer.literal(after[len(after.rstrip()) :])}"
                 )
         return f"{writer.json(standalone(schema, root))} {writer.literal(after)}"
+
+
+def _name(writer: GrammarWriter, name: str, between: str, numbered: bool) -> str:
+    if numbered:
+        return f"{writer.literal(name)} /:[0-9]{{1,9}}/ {writer.literal(between)}"
+    return writer.literal(name + between)
 
 
 def _in_order(

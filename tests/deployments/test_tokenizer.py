@@ -1,16 +1,19 @@
-"""Mistral's tokenizer in each of its forms, with and without mistral-common."""
+"""Tokenizers that need more than transformers does: Mistral's in each form, and Kimi's."""
 
 import base64
 import json
+import random
 import shutil
 from pathlib import Path
 
 import pytest
+import tiktoken
 from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.auto import tokenization_auto
 
+from bench.tokenizer import _KIMI_PATTERN
 from bench.workload import counting
 from deployments.config import Config
 from deployments.preprocessing import load_tokenizer
@@ -98,3 +101,33 @@ def test_with_the_package_itself(load, tokenizer_class, tmp_path):
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     assert not isinstance(theirs, TokenizersBackend)
     assert load(tmp_path).backend_tokenizer.encode(TEXT).ids == theirs.encode(TEXT)
+
+
+def test_kimis_tokenizer_equals_tiktoken_and_runs_no_code_of_its_repository(load, tmp_path):
+    """Every pair of bytes in the alphabet is a token, so any other cut gives other ids."""
+    letters, rng = "aBcé'sT 1\n.汉字あ", random.Random(0)
+    alphabet = sorted(set(letters.encode()))
+    pieces = [bytes([byte]) for byte in range(256)]
+    pieces += [bytes([first, second]) for first in alphabet for second in alphabet]
+    ranks, first = {piece: rank for rank, piece in enumerate(pieces)}, len(pieces)
+    lines = (f"{base64.b64encode(piece).decode()} {rank}\n" for piece, rank in ranks.items())
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    added = {"[BOS]": first, "[EOS]": first + 1, "<|im_end|>": first + 4}
+    settings = {
+        "tokenizer_class": "TikTokenTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "added_tokens_decoder": {
+            at: {"content": one, "special": True} for one, at in added.items()
+        },
+    }
+    settings |= {"bos_token": "[BOS]", "eos_token": "[EOS]"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    theirs = tiktoken.Encoding(
+        "", pat_str=_KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=added
+    )
+    ours = load(tmp_path)
+    assert ours.eos_token_id == first + 1
+    assert ours.tokenize("aB汉a") == ["a", "B", "æ", "±ī", "a"]
+    for _ in range(200):
+        text = "".join(rng.choices([*letters, "<|im_end|>"], k=12))
+        assert ours.encode(text) == theirs.encode(text, allowed_special="all"), text

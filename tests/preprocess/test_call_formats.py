@@ -30,6 +30,7 @@ END, TAGS = (
     ["</think>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<arg_key>", "</arg_value>"],
 )
 TAGS += ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<｜tool▁sep｜>", "</tool_call>"]
+TAGS += ['<|"|>', "<|tool_call>", "<|tool_call_argument_begin|>"]
 SPECIAL = {tag: END + 1 + at for at, tag in enumerate(TAGS)}
 SPELLINGS = [*(bytes([byte]) for byte in range(256)), b"", *map(str.encode, TAGS)]
 MIXED = {
@@ -61,14 +62,8 @@ def random_text(matcher, rng):
     while True:
         options = allowed(matcher)
         if not pending and ord("\n") in options and len(options) > 150:
-            pending = [
-                *b"1 2",
-                *(
-                    b"\n</parameter>"
-                    if SPECIAL["</arg_value>"] not in options
-                    else [SPECIAL["</arg_value>"]]
-                ),
-            ]
+            ends = [SPECIAL[tag] for tag in ("</arg_value>", '<|"|>') if SPECIAL[tag] in options]
+            pending = [*b"1 2", *(ends or b"\n</parameter>")]
         token = pending.pop(0) if pending else rng.choice(options)
         if token == END:
             return text.decode()
@@ -235,6 +230,18 @@ def test_a_form_goes_in_gpt_oss_final_channel():
             ("", _CALL),
         ),
         ("qwen3_coder", "a <tool_call>\nnone", ("a <tool_call>\nnone", [])),
+        ("gemma4", "<|tool_call>call:f{ n: 7 }<tool_call|>", ("", _CALL)),
+        (
+            "gemma4",
+            '<|tool_call>call:f{1:None,a b:[{<|"|>c<|"|>:"\\"}\\\\"},plain]}<tool_call|>',
+            ("", [("f", {"1": None, "a b": [{"c": '"}\\'}, "plain"]})]),
+        ),
+        (
+            "kimi_k2",
+            "<|tool_calls_section_begin|> <|tool_call_begin|>functions.f:12 "
+            '<|tool_call_argument_begin|> {"n": 7} <|tool_call_end|> <|tool_calls_section_end|>',
+            ("", _CALL),
+        ),
         ("phi4_mini_json", 'functools[{"name": "f", "arguments": {"n": 7}}]', ("", _CALL)),
         ("phi4_mini_json", "import functools\n", ("import functools\n", [])),
     ],

@@ -253,6 +253,34 @@ def test_a_system_message_among_calls_and_results_keeps_their_reasoning(name, pl
     in_order(prompt, "City 1", "Hurry.")
 
 
+def test_kimis_calls_are_numbered_through_the_chat_whatever_ids_the_client_gave():
+    source = template("kimi-k2").replace(
+        "{{ one.content }}", "{{ one.tool_call_id }}{{ one.content }}"
+    )
+    prompt = prompt_of(jobs_with(source), [said("user", "Go"), *round_of(7), *round_of(3)])
+    first, second = "functions.weather:0", "functions.weather:1"
+    in_order(prompt, first, "City 7", f"{first}Result 7.", second, "City 3", f"{second}Result 3.")
+
+
+def test_gemma_4_reasons_and_then_calls():
+    jobs = jobs_with(template("gemma-4") + "{{ '<|channel>thought\\n<channel|>' if not thinking }}")
+    assert chat_job(jobs, tools=[WEATHER]).text.markup.thinking is None
+    markup = chat_job(jobs, tools=[WEATHER], reasoning_effort="high").text.markup
+    text = (
+        '<|channel>thought\nHm.<channel|><|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
+    )
+    assert parse(markup, text, range(len(text))) == ("Hm.", "", [("weather", '{"city": "Oslo"}')])
+
+
+def test_text_that_a_template_would_put_after_the_results_gets_a_turn_before_the_call():
+    source = "{% for one in messages if one.role != 'tool' %}[{{ one.role }}]"
+    source += "{% for each in one.tool_calls %}<tool_call>{{ each.function | tojson }}</tool_call>"
+    source += "{% endfor %}{% for next in messages[messages.index(one) + 1:][:1] "
+    source += "if next.role == 'tool' %}{{ next.content }}{% endfor %}{{ one.content }}{% endfor %}"
+    prompt = prompt_of(jobs_with(source), [said("user", "Go"), *round_of(1, "Wait.")])
+    in_order(prompt, "Wait.", "City 1", "Result 1.")
+
+
 def test_gpt_oss_gets_text_beside_a_call_as_commentary():
     jobs, text = jobs_with(template("gptoss.jinja")), 'Next, "é".\n'
     messages = [said("user", "Go"), *round_of(1), *round_of(2, text)]

@@ -44,6 +44,14 @@ def test_no_step_does_what_a_gpu_forbids(tmp_path, shape, eager):
         ("glm4.5-air", "fp8", {}, ["cublas", "scaled_mm", "tiled_fp8_product"]),
         ("qwen3.5-35b", None, {}, ["grouped_mm"]),
         ("nemotron3-nano", None, {}, ["grouped_mm"]),
+        (
+            "deepseek-v3",
+            "fp8-block",
+            {"kv_cache_dtype": "fp8"},
+            ["cublas", "scaled_mm", "tiled_fp8_product"],
+        ),
+        ("gemma4-e4b", None, {}, ["cublas"]),
+        pytest.param("gemma4-26b", None, {}, ["grouped_mm"], marks=pytest.mark.long),
     ],
     ids=str,
 )

@@ -54,10 +54,11 @@ def test_a_family(tmp_path, name, size):
         ("qwen3_5_text", "gptq-ordered"),
         ("qwen3_5_moe_text", "awq"),
         ("granitemoe", "fp8-block"),
+        ("deepseek_v3", "fp8-block"),
         pytest.param("granitemoehybrid", "fp8-block", marks=pytest.mark.long),
         *(
             pytest.param(name, format, marks=pytest.mark.long)
-            for name in ("nemotron_h", "qwen3_next")
+            for name in ("gemma4_text", "glm4_moe_lite", "nemotron_h", "qwen3_next")
             for format in ("awq", "fp8-block", "gptq-ordered")
         ),
     ],
