@@ -37,7 +37,7 @@ _NEMOTRON |= {"n_routed_experts": 6, "num_experts_per_tok": 3, "n_group": 3, "to
 _NEMOTRON |= {"moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 80}
 _NEMOTRON |= {"moe_latent_size": 64, "routed_scaling_factor": 1.5, "chunk_size": 8}
 
-_LATENT = _GROUPED_EXPERTS | {"moe_intermediate_size": 64, "num_key_value_heads": 6}
+_LATENT = _GROUPED_EXPERTS | {"moe_intermediate_size": 64}
 _LATENT |= {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
 _GEMMA4 = {
     "head_dim": 16,
@@ -117,6 +117,8 @@ class WrapperReference(Reference):
 
 
 def save_family(folder, name, **changes):
+    if "kv_lora_rank" in FAMILIES.get(name, ()):  # transformers needs the two to be equal.
+        changes["num_key_value_heads"] = (TINY | changes)["num_attention_heads"]
     if name in FAMILIES:
         return save_tiny(folder, name, **_TOKENS | FAMILIES[name] | changes)
     text, tower = WRAPPERS[name]

@@ -34,6 +34,8 @@ class AdapterMatrices(NamedTuple):
     # The first output of each part, and then the end of the last, as int32.
     bounds: Tensor
     widest_part: int
+    # Whether the stack is one of heads, and not of experts.
+    by_head: bool = False
 
 
 class AdapterKernels(Protocol):
@@ -52,6 +54,7 @@ class AdapterKernels(Protocol):
         """Add to each row of a product's output what the row's adapter makes of its input.
 
         `groups` is as from `group_rows`. With a routing, input and output have a row for each pair.
+        Without one, they may have heads, each of which has its own place in the stack of experts.
         """
 
 

@@ -20,6 +20,9 @@ EXPERTS_GATE_UP, EXPERTS_DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_pr
 # This stands for the first if the experts have no gates.
 EXPERTS_UP = "mlp.experts.up_proj"
 
+# What stands before a module's name within the text model.
+MODEL_PREFIX = r"^.*?(?=layers\.\d+\.|per_layer_model_projection)"
+
 
 class MatrixShape(NamedTuple):
     experts: int
@@ -35,6 +38,9 @@ class Source(NamedTuple):
     # The indices that it has, in its order. Where experts differ, there is a line for each.
     outputs: Tensor
     inputs: Tensor
+    # For a product with a matrix for each head. It makes the heads' factors of the whole matrix's,
+    # and the indices above, with a line for each head, are then into those.
+    by_head: "Callable[[Factors], Factors] | None" = None
 
 
 class Factors(NamedTuple):
@@ -53,10 +59,9 @@ class AdapterWeights(NamedTuple):
 
 def matrix_name(module: str) -> str:
     """One name for a module, where checkpoints and the releases of transformers have several."""
-    within_layers = re.sub(r"^.*?(?=layers\.\d+\.)", "", module.removesuffix("."))
-    return re.sub(r"block_sparse_moe|mixer(?=\.experts)", "mlp", within_layers).replace(
-        "router.layer", "router"
-    )
+    name = re.sub(MODEL_PREFIX, "", module.removesuffix(".")).replace("router.layer", "router")
+    name = re.sub(r"(?<=\d\.)(?=experts)", "mlp.", name)
+    return re.sub(r"block_sparse_moe|mixer(?=\.experts)", "mlp", name)
 
 
 def rank_limit(name: str, max_rank: int) -> int:
@@ -84,13 +89,15 @@ class AdapterStore:
         first, device = sources[0], self._kernels.device
         rank = _padded(rank_limit(first.name, self.max_rank))
         widths = [source.outputs.shape[-1] for source in sources]
-        stack, dtype = (self.num_slots, first.shape.experts), self._kernels.adapter_dtype
+        count = len(first.outputs) if first.by_head else first.shape.experts
+        stack, dtype = (self.num_slots, count), self._kernels.adapter_dtype
         matrices = AdapterMatrices(
             a=lazy_zeros((*stack, len(sources), rank, first.inputs.shape[-1]), dtype, device),
             b=lazy_zeros((*stack, rank, sum(widths)), dtype, device),
             ranks=torch.zeros(self.num_slots, len(sources), dtype=torch.int32, device=device),
             bounds=torch.from_numpy(np.cumsum([0, *widths], dtype=np.int32)).to(device),
             widest_part=max(widths),
+            by_head=bool(first.by_head),
         )
         self.products.append((matrices, sources))
         self.shapes |= {one.name: one.shape for one in sources if self._is_target(one.name)}
@@ -124,7 +131,7 @@ class AdapterStore:
 
     def _own_pieces(self, factors: Factors, source: Source) -> tuple[Tensor, Tensor]:
         """A and B as the kernels read them, still on the host."""
-        pieces = []
+        pieces, factors = [], source.by_head(factors) if source.by_head else factors
         for whole, indices in ((factors.a, source.inputs), (factors.b.mT, source.outputs)):
             piece = whole.to(self._kernels.adapter_dtype)
             if not piece.sum(dtype=torch.float32).isfinite():

@@ -4,13 +4,16 @@ The model would expand each latent to a key and a value for every head. Both are
 the keys' matrix is applied to the queries, and the values' to the result. No latent is expanded.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from engine.kernels.interface import AttentionSpec, LatentRotation
 from engine.kernels.quantized import FP8
+from engine.layers.adapters import Factors, Source
 from engine.layers.attention import CacheScales
 from engine.layers.context import ForwardContext, Scope
 from engine.layers.linear import HeadsOutput, Linear, Projection, indices_of
@@ -19,6 +22,30 @@ from engine.sharding.shard import scaled
 
 # The two norms inside the layer have this one, whatever the config's is.
 _NORM_EPS = 1e-6
+
+
+class _HeadsLinear:
+    """What a `Linear` is to one matrix, for a matrix of each head."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        weight: Tensor,
+        head_dim: int,
+        source: Source,
+        by_head: Callable[[Factors], Factors],
+    ) -> None:
+        """An input's heads have `head_dim` elements. The weight may take only the first ones."""
+        self._kernels, self._matrix = scope.kernels, scope.kernels.pack_heads(weight)
+        outputs = torch.arange(weight.shape[1]).expand(len(weight), -1)
+        source = source._replace(outputs=outputs, inputs=torch.arange(head_dim), by_head=by_head)
+        self._adapters = scope.adapters.reserve([source]) if scope.adapters else None
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        output = self._matrix.multiply(x)
+        if self._adapters and context.adapter_groups is not None:
+            self._kernels.add_adapters(output, x, self._adapters, context.adapter_groups)
+        return output
 
 
 class LatentAttention:
@@ -56,13 +83,27 @@ class LatentAttention:
         self._rotation = LatentRotation(rope.table, norm, _NORM_EPS)
         per_head, module = plain_dim + value_dim, scope.as_stored / "kv_b_proj"
         outputs = indices_of(scaled(own, per_head))
-        weight = Projection.read(module, heads * per_head, rank, outputs=outputs).weight
+        weight, _, source = Projection.read(module, heads * per_head, rank, outputs=outputs)
         floats = weight if isinstance(weight, Tensor) else weight.dequantized()
-        by_head = (floats.float() * factor).unflatten(0, (len(own), per_head))
-        keys, values = by_head.split([plain_dim, value_dim], dim=1)
+
+        def of_keys_and_values(own_rows: Tensor) -> tuple[Tensor, ...]:
+            by_head = (own_rows.float() * factor).unflatten(0, (len(own), per_head))
+            return by_head.split([plain_dim, value_dim], dim=1)
+
+        def absorbing(adapter: Factors) -> Factors:
+            a = pad(of_keys_and_values(adapter.b[0, outputs])[0].mT, (0, rope_dim))
+            return Factors(a, pad(adapter.a, (0, rope_dim)).mT.expand(len(own), -1, -1))
+
+        def expanding(adapter: Factors) -> Factors:
+            b = of_keys_and_values(adapter.b[0, outputs])[1]
+            return Factors(adapter.a.expand(len(own), -1, -1), b)
+
+        assert source is not None
+        keys, values = of_keys_and_values(floats)
         # The added outputs make room for each query's rotary part.
-        self._absorb = kernels.pack_heads(torch.nn.functional.pad(keys, (0, rope_dim)).mT)
-        self._expand = kernels.pack_heads(values)
+        absorbed = pad(keys, (0, rope_dim)).mT
+        self._absorb = _HeadsLinear(scope, absorbed, head_dim, source, absorbing)
+        self._expand = _HeadsLinear(scope, values, rank, source, expanding)
         self._output = HeadsOutput(
             scope / "o_proj", hidden, heads * value_dim, inputs=scaled(own, value_dim), bias=bias
         )
@@ -74,7 +115,7 @@ class LatentAttention:
             x = self._query_latent(x, context)
             x = self._kernels.add_rms_norm(x, None, self._query_norm, _NORM_EPS)
         heads = self._heads(x, context).unflatten(1, (-1, self._head_dim))
-        queries = self._absorb.multiply(heads)
+        queries = self._absorb(heads, context)
         attention.store_latents(latents, heads, queries, self._rotation, cache)
         attended = attention.attend(queries, cache, self._spec)
-        return self._output(self._expand.multiply(attended).flatten(1), context)
+        return self._output(self._expand(attended, context).flatten(1), context)

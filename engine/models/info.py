@@ -128,6 +128,9 @@ def _native_family(source: Any, max_model_len: int, needs_head: bool) -> ModelFa
 
 def read_config(config: EngineConfig) -> Any:
     fields = read_config_fields(config)
+    # Kimi K2 differs from DeepSeek V3 only in its sizes, and transformers lacks its name.
+    if is_renamed := fields.get("model_type") == "kimi_k2":
+        fields = fields | {"model_type": "deepseek_v3"}
     if not isinstance(family := fields.get("model_type"), str) or family not in CONFIG_MAPPING:
         if "auto_map" not in fields:
             raise StartupError(f"model_type {family!r} is unknown to transformers")
@@ -137,7 +140,7 @@ def read_config(config: EngineConfig) -> Any:
                 "set trust_remote_code to run it"
             )
     try:
-        source = _make_config(config, fields)
+        source = _make_config(config, fields, is_renamed)
     except Exception as error:  # transformers' validators raise classes of their own
         what = "config.json with hf_overrides" if config.hf_overrides else "config.json"
         raise StartupError(f"cannot read {what}: {one_line(error)}") from error
@@ -156,8 +159,8 @@ def attends_both_ways(source: Any) -> bool:
     return getattr(source.get_text_config(), "is_causal", None) is False
 
 
-def _make_config(config: EngineConfig, fields: dict[str, Any]) -> Any:
-    if config.hf_overrides.get("model_type") in CONFIG_MAPPING:
+def _make_config(config: EngineConfig, fields: dict[str, Any], is_renamed: bool) -> Any:
+    if is_renamed or config.hf_overrides.get("model_type") in CONFIG_MAPPING:
         kind = CONFIG_MAPPING[fields["model_type"]]
     else:
         options = config.hub_options

@@ -21,6 +21,7 @@ from engine.layers.adapters import (
     EXPERTS_DOWN,
     EXPERTS_GATE_UP,
     EXPERTS_UP,
+    MODEL_PREFIX,
     AdapterWeights,
     Factors,
     MatrixShape,
@@ -185,8 +186,8 @@ class PeftAdapter:
             parameter = "down_proj" if down and down[1:] == (outputs, inputs) else rising
             module = f"{module.replace('.base_layer', '')}.{parameter}"
             name = matrix_name(module)
-        model, layers, _ = module.partition("layers.")
-        in_text_model = layers and model.removesuffix(".") in ("", *TEXT_MODELS)
+        model = re.match(MODEL_PREFIX, module)
+        in_text_model = model and model[0].removesuffix(".") in ("", *TEXT_MODELS)
         if not in_text_model or (shape := self._shapes.get(name)) is None:
             raise StartupError(
                 f"it changes {module}, which is not an attention or MLP matrix of this model's "

@@ -142,6 +142,7 @@ def assert_every_row_equals(reference, engine, jobs, tolerance=3e-4):
         patch.object(runner, "_run_rows", noting_states),
     ):
         outputs = generate(engine, jobs)
+    assert all(outputs), "a job that was refused has no rows to compare"
     prompts = [job["prompt"] for job in jobs for _ in range(job.get("n", 1))]
     references = reference if isinstance(reference, list) else [reference] * len(prompts)
     cases = zip(references, prompts, outputs, strict=True)

@@ -57,6 +57,8 @@ def every_matrix_of(family):
         stacked = ["experts.up_proj", "experts.down_proj"]
         modules = r".*(mixer|shared_experts)\.(?!out_)\w+_proj"
         return {"target_modules": modules, "target_parameters": stacked}
+    if family == "gemma4_text":
+        return {"target_parameters": STACKED}
     if family in WRAPPERS:
         return {"target_modules": r".*language_model.*\.(q_proj|o_proj)"}
     return {}
@@ -86,6 +88,9 @@ def test_every_matrix_of_a_family_equals_peft(tiny_family, tmp_path, family):
         ("mixtral", "gptq-ordered", 2),
         ("qwen3_5_text", None, 4),
         ("gpt_oss", None, 2),
+        ("glm4_moe_lite", None, 2),
+        pytest.param("deepseek_v3", "fp8-block", 4, marks=pytest.mark.long),
+        pytest.param("gemma4_text", None, 4, marks=pytest.mark.long),
         pytest.param("granitemoehybrid", None, 2, marks=pytest.mark.long),
         pytest.param("nemotron_h", None, 4, marks=pytest.mark.long),
         pytest.param("qwen3_next", "fp8-block", 2, marks=pytest.mark.long),

@@ -269,7 +269,7 @@ def test_gemma_4_reasons_and_then_calls():
     text = (
         '<|channel>thought\nHm.<channel|><|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
     )
-    assert parse(markup, text, range(len(text))) == ("Hm.", "", [("weather", '{"city": "Oslo"}')])
+    assert parse(markup, text, range(len(text))) == ("Hm.", "", [["weather", '{"city": "Oslo"}']])
 
 
 def test_text_that_a_template_would_put_after_the_results_gets_a_turn_before_the_call():

@@ -51,7 +51,9 @@ def _add_adapters(
                     pair = places[group[member] * top_k + task.column // parts]
                     add(slot * num_experts + experts[pair], [pair], rank)
         else:
-            add(slot, [group[1 + member] for member in range(GROUP_ROWS)], rank)
+            head, members = task.column // parts, [group[1 + at] for at in range(GROUP_ROWS)]
+            rows = [where(one == NOTHING, one, one * top_k + head) for one in members]
+            add(slot * num_experts + head, rows, rank)
 
 
 def _vectors_per_row() -> int:

@@ -140,9 +140,9 @@ class CpuKernels:
         groups: Tensor,
         routing: Routing | None = None,
     ) -> None:
-        a, b, ranks, bounds, _ = matrices
+        a, b, ranks, bounds, *_ = matrices
         _, num_experts, parts, max_rank, depth = a.shape
-        top_k = x.shape[1] if routing else 1
+        top_k = x.shape[1:-1].numel()
         self.launcher.launch(
             ADD_ADAPTERS,
             Grid(len(groups), columns=parts * top_k),

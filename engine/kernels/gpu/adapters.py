@@ -31,9 +31,9 @@ def _find_rows(
     """This program's adapter slot, its entry in A and B, and its rows. Negative stands for none."""
     members = tl.arange(0, GROUP)
     if places is None:
-        group = groups + tl.program_id(0) * (1 + GROUP)
+        group, head = groups + tl.program_id(0) // TOP_K * (1 + GROUP), tl.program_id(0) % TOP_K
         slot = tl.load(group)
-        entry, rows = slot, tl.load(group + 1 + members)
+        entry, rows = slot * EXPERTS + head, tl.load(group + 1 + members) * TOP_K + head
     else:
         # The pairs of a group have different experts, so each has a program to itself.
         member, choice = tl.program_id(0) // TOP_K, tl.program_id(0) % TOP_K
@@ -133,12 +133,11 @@ def add_adapters(
     groups: Tensor,
     routing: Routing | None = None,
 ) -> None:
-    a, b, ranks, bounds, widest_part = matrices
+    a, b, ranks, bounds, widest_part, _ = matrices
     (_, num_experts, parts, rank, depth), group = a.shape, groups.shape[1] - 1
-    places, experts, top_k, programs = None, None, 1, len(groups)
-    if routing:
-        places, experts, top_k = routing.places, routing.experts, x.shape[1]
-        programs *= group * top_k
+    places, experts = (routing.places, routing.experts) if routing else (None, None)
+    top_k = x.shape[1:-1].numel()
+    programs = len(groups) * top_k * (group if routing else 1)
     splits = triton.cdiv(depth, _INPUTS_PER_SPLIT)
     low = x.new_empty(len(x) * top_k, parts, splits, rank, dtype=torch.float32)
     rank_block = min(max(triton.next_power_of_2(rank), _MIN_DOT_SIZE), _RANK_BLOCK)

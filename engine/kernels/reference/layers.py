@@ -101,17 +101,21 @@ def add_adapters(
     routing: Routing | None = None,
 ) -> None:
     """Every row is multiplied by all the adapters, and keeps only its own."""
-    a, b, ranks, bounds, _ = matrices
+    a, b, ranks, bounds, *_ = matrices
     (num_slots, experts, parts, rank, _), device = a.shape, x.device
     # The extra place at the end takes what is written for NOTHING.
     slots = torch.full((len(x) + 1,), NOTHING, dtype=torch.int32, device=device)
     slots[groups[:, 1:]] = groups[:, :1]
-    slots = slots[routing.sources.flatten()] if routing else slots[:-1]
-    entries = slots * experts + routing.experts.flatten() if routing else slots
 
     def counting(count: int) -> Tensor:
         return torch.arange(count, device=device)
 
+    pairs = counting(len(x) * experts)
+    owners, choices = (
+        (routing.sources, routing.experts) if routing else (pairs // experts, pairs % experts)
+    )
+    slots = slots[owners.flatten()]
+    entries = slots * experts + choices.flatten()
     is_own = (entries[:, None] == counting(num_slots * experts))[:, :, None, None]
     is_in_rank = (counting(rank) < ranks[slots][:, :, None])[:, None]
     low = (x.flatten(0, -2) @ a.flatten(0, 3).T.to(x.dtype)).unflatten(1, (-1, parts, rank))

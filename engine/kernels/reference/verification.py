@@ -174,7 +174,7 @@ def _add_adapters(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
     slots, size, outputs = np.array([1, 0, NOTHING, 1, 1]), kernels.adapter_group_rows, []
     groups = upload(group_rows(slots, size, count_groups(_ROWS, size, 2)), workload.device)
     for real in workload.adapters:
-        _, experts, parts, rank, depth = real.a.shape
+        (_, experts, parts, rank, depth), by_head = real.a.shape, real.by_head
         ranks = np.array([[rank] * parts, [RANK_MULTIPLE] * parts], np.int32)
         matrices = real._replace(
             a=workload.random(2, *real.a.shape[1:], seed=1).div_(depth**0.5).to(real.a.dtype),
@@ -182,8 +182,8 @@ def _add_adapters(kernels: Kernels, workload: KernelWorkload) -> list[Tensor]:
             ranks=upload(ranks, workload.device),
         )
         reference = TorchKernels(workload.device, workload.dtype)
-        routing = _routing(reference, workload) if experts > 1 else None
-        rows = routing.places.shape if routing else (_ROWS,)
+        routing = _routing(reference, workload) if experts > 1 and not by_head else None
+        rows = routing.places.shape if routing else (_ROWS, experts) if by_head else (_ROWS,)
         outputs.append(output := workload.random(*rows, real.b.shape[3], seed=3))
         kernels.add_adapters(output, workload.random(*rows, depth), matrices, groups, routing)
     return outputs

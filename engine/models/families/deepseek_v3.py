@@ -9,6 +9,7 @@ from engine.layers.latent_attention import LatentAttention
 from engine.layers.rope import Rope
 from engine.models.families.family import Mixer
 from engine.models.families.glm4 import Glm4Moe
+from engine.models.refusals import refuse_unless
 
 
 class DeepseekV3(Glm4Moe):
@@ -16,6 +17,13 @@ class DeepseekV3(Glm4Moe):
     partial_rope, has_plain_caches = False, False
 
     def __init__(self, config: Any, max_model_len: int) -> None:
+        # Only the code in the models' own repositories reads these.
+        for name, usual in {
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+            "moe_layer_freq": 1,
+        }.items():
+            refuse_unless(name, getattr(config, name, usual), (usual,))
         super().__init__(config, max_model_len)
         self.interleaved_rope = config.rope_interleave
 

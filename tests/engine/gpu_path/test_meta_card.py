@@ -50,7 +50,7 @@ def test_no_step_does_what_a_gpu_forbids(tmp_path, shape, eager):
             {"kv_cache_dtype": "fp8"},
             ["cublas", "scaled_mm", "tiled_fp8_product"],
         ),
-        ("gemma4-e4b", None, {}, ["cublas"]),
+        ("gemma4-e4b", "awq", {"kv_cache_dtype": "fp8"}, ["cublas"]),
         pytest.param("gemma4-26b", None, {}, ["grouped_mm"], marks=pytest.mark.long),
     ],
     ids=str,

@@ -63,6 +63,15 @@ def test_each_pair_gets_its_rows_adapter_for_its_expert(backend):
     backend.assert_close(output, expected)
 
 
+def test_each_head_gets_its_rows_adapter_for_that_head(backend):
+    slots, matrices = [1, NOTHING, 1, 0], random_matrices(backend, 3)
+    x, output = backend.random(4, 3, DEPTH), backend.random(4, 3, sum(WIDTHS))
+    each = [added(matrices, x[row, at], slots[row], at) for row in range(4) for at in range(3)]
+    expected = output.double() + torch.stack(each).view_as(output)
+    backend.kernels.add_adapters(output, x, matrices, groups_of(backend, slots))
+    backend.assert_close(output, expected)
+
+
 def test_on_a_cpu_a_rows_result_does_not_depend_on_its_neighbours(cpu_backend):
     kernels = cpu_backend.kernels
     matrices, x = random_matrices(cpu_backend, 1), cpu_backend.random(7, DEPTH)

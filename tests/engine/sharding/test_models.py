@@ -58,7 +58,7 @@ def test_a_family(tmp_path, name, size):
         pytest.param("granitemoehybrid", "fp8-block", marks=pytest.mark.long),
         *(
             pytest.param(name, format, marks=pytest.mark.long)
-            for name in ("gemma4_text", "glm4_moe_lite", "nemotron_h", "qwen3_next")
+            for name in ("gemma4_unified_text", "glm4_moe_lite", "nemotron_h", "qwen3_next")
             for format in ("awq", "fp8-block", "gptq-ordered")
         ),
     ],
