@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
 
 FP8 = torch.float8_e4m3fn
 
@@ -68,6 +68,20 @@ def _packed(shape, bits, group):
     return tensors, weight
 
 
+def _nvfp4(shape, tool):
+    """The scales of its groups span all of FP8's range, and so include subnormals and 0."""
+    *outputs, inputs = shape
+    codes, whole = torch.randint(16, shape), _scales(6 * 100, 1)
+    scales = (448 * torch.rand(*outputs, -(-inputs // 16)) ** 5).to(FP8)
+    weight = torch.tensor(FP4_VALUES)[codes] * scales.float()[..., torch.arange(inputs) // 16]
+    pairs = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+    if tool == "modelopt":
+        tensors = {"weight": pairs, "weight_scale_2": whole[0], "input_scale": torch.tensor(0.1)}
+    else:
+        tensors = {"weight_packed": pairs, "weight_global_scale": 1 / whole}
+    return tensors | {"weight_scale": scales}, weight * whole
+
+
 def _awq(shape):
     codes, zeros, scales, _, weight = _integers(shape, 4, 32)
     pack = partial(_words, bits=4, order=[0, 2, 4, 6, 1, 3, 5, 7])
@@ -100,6 +114,14 @@ FORMATS = {
     "gptq-8-v2": (
         _GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"},
         partial(_gptq, bits=8, group=None, zero_offset=0),
+    ),
+    "modelopt-nvfp4": (
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        partial(_nvfp4, tool="modelopt"),
+    ),
+    "nvfp4": (
+        _compressed("nvfp4-pack-quantized", "float", 4, strategy="tensor_group", group_size=16),
+        partial(_nvfp4, tool="llmcompressor"),
     ),
     "w8a8": (_compressed("int-quantized", "int", 8, strategy="channel"), _w8a8),
     "w8a16": (
@@ -161,6 +183,19 @@ def pack(
         return {name.removesuffix("weight") + key: one for key, one in tensors.items()}, weight
 
     return _rewrite(reference, folder, settings, convert)
+
+
+def pack_gpt_oss_as_modelopt(reference, folder):
+    """Its experts are stacked, with the inputs before the outputs."""
+
+    def convert(name, tensor):
+        if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            return None
+        tensors, weight = _nvfp4(tuple(tensor.mT.shape), "modelopt")
+        named = {f"{name}_{key}".removesuffix("_weight"): one for key, one in tensors.items()}
+        return {key: one.mT if one.ndim else one for key, one in named.items()}, weight.mT
+
+    return _rewrite(reference, folder, FORMATS["modelopt-nvfp4"][0], convert)
 
 
 def pack_mxfp4(reference, folder):

@@ -16,7 +16,7 @@ from engine.execution.startup.kernels import KernelChooser
 from engine.execution.startup.observing import observe
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.interface import Kernels, Matrix
-from engine.kernels.quantized import Encoding, QuantizedWeight, Weight, quantize
+from engine.kernels.quantized import NVFP4, Encoding, QuantizedWeight, Weight, quantize
 from engine.kernels.reference.backend import TorchKernels
 from engine.kernels.reference.verification import (
     FP8_TOLERANCE,
@@ -56,6 +56,7 @@ FORMATS: dict[str, Callable[[Tensor], Weight]] = {
     "int8": partial(quantize, encoding=Encoding("int8")),
     "int4": _with_zeros,
     "mxfp4": partial(quantize, encoding=Encoding("fp4", 32)),
+    "nvfp4": partial(quantize, encoding=NVFP4),
 }
 
 

@@ -16,6 +16,7 @@ from engine.execution.startup.device import choose_dtype
 from engine.execution.startup.kernels import KernelChooser, first_kernels
 from engine.execution.startup.memory import check_weights_fit
 from engine.layers.context import Scope
+from engine.models.checkpoints.config import read_quantization
 from engine.models.checkpoints.weights import open_weights
 from engine.models.classes import ModelClass
 from engine.models.families import ModelFamily
@@ -40,7 +41,7 @@ class LoadedEncoder(NamedTuple):
 def load_encoder(config: EngineConfig, recipe: Recipe, device: torch.device) -> LoadedEncoder:
     source, modes = recipe.source, recipe.modes
     config = config.model_copy(update={"runner": "pooling", "max_model_len": recipe.max_model_len})
-    is_quantized = bool(config.quantization or getattr(source, "quantization_config", None))
+    is_quantized = bool(config.quantization or read_quantization(config))
     is_bert = is_plain_bert(source) and not is_quantized and config.model_impl != "transformers"
     if not is_bert and (info := _native_decoder(config, is_quantized)):
         return _load_decoder(config, info, modes, device)

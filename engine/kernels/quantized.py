@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -30,6 +30,16 @@ class Encoding(NamedTuple):
     kind: Kind
     # How many adjacent inputs share a scale. None is all of them.
     group_size: int | None = None
+    # Whether those scales are in FP8, and so need `output_scales`.
+    has_fp8_scales: bool = False
+
+    @property
+    def bits(self) -> float:
+        """For each weight. Only where scales are in FP8 are there enough of them to count."""
+        return BITS[self.kind] + (8 / (self.group_size or math.inf) if self.has_fp8_scales else 0)
+
+
+NVFP4 = Encoding("fp4", 16, has_fp8_scales=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +53,9 @@ class QuantizedWeight:
     # [outputs, groups], in any float dtype. The last group may be short.
     scales: Tensor
     group_size: int
+    # [outputs, 1] of float32, which multiplies `scales`. NVFP4 has it, as its scales are in FP8.
+    # A checkpoint has one for each matrix, but matrices are joined.
+    output_scales: Tensor | None = None
     # As `scales`, but int8. Only integer kinds may have them.
     zeros: Tensor | None = None
     # [inputs] of int32: which input each column of the codes multiplies. GPTQ's activation order
@@ -53,10 +66,13 @@ class QuantizedWeight:
     def shape(self) -> tuple[int, ...]:
         return *self.codes.shape[:-1], self.codes.shape[-1] * 8 // BITS[self.kind]
 
+    def by_output(self) -> dict[str, Any]:
+        """Its tensors that have an axis of outputs, by their names."""
+        names = "codes", "scales", "output_scales", "zeros"
+        return {name: one for name in names if (one := getattr(self, name)) is not None}
+
     def map_outputs(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """Change each tensor that has an axis of outputs."""
-        zeros = None if self.zeros is None else change(self.zeros)
-        return replace(self, codes=change(self.codes), scales=change(self.scales), zeros=zeros)
+        return replace(self, **{name: change(one) for name, one in self.by_output().items()})
 
     def to(self, device: torch.device) -> Self:
         """A contiguous copy."""
@@ -87,6 +103,8 @@ class QuantizedWeight:
         elif self.kind == "int4":
             values -= INT4_ZERO
         values *= by_input(self.scales.float())
+        if self.output_scales is not None:
+            values *= self.output_scales
         if self.order is None:
             return values
         return values.scatter(-1, self.order.long().unsqueeze(-2).expand_as(values), values)
@@ -145,9 +163,11 @@ def with_part_of_groups(weight: QuantizedWeight, part: Part, all_inputs: int) ->
         own = by_group[..., as_slice(part.outputs), :]
         return own if len(inputs) == all_inputs else own[..., groups.to(own.device)]
 
+    by_output = weight.output_scales
     return replace(
         weight,
         scales=regroup(weight.scales),
+        output_scales=None if by_output is None else by_output[..., as_slice(part.outputs), :],
         zeros=None if weight.zeros is None else regroup(weight.zeros),
         group_size=size,
         order=None if weight.order is None else weight.order[..., as_slice(inputs)],
@@ -158,7 +178,7 @@ def layout_of(weight: Weight) -> tuple[object, ...]:
     """Weights of one layout run on the same kernel."""
     if isinstance(weight, Tensor):
         return ()
-    return weight.kind, weight.group_size, weight.zeros is None, weight.order is None
+    return weight.kind, weight.group_size, *weight.by_output(), weight.order is None
 
 
 def concatenate(weights: Sequence[Weight]) -> Weight | None:
@@ -185,13 +205,11 @@ def _merge(weights: Sequence[Weight], merge: Callable[[list[Tensor]], Tensor]) -
         return None
     if not (quantized := [one for one in weights if not isinstance(one, Tensor)]):
         return merge([one for one in weights if isinstance(one, Tensor)])
-    zeros = [one.zeros for one in quantized if one.zeros is not None]
-    return replace(
-        quantized[0],
-        codes=merge([one.codes for one in quantized]),
-        scales=merge([one.scales for one in quantized]),
-        zeros=merge(zeros) if zeros else None,
-    )
+    first = quantized[0]
+    merged: dict[str, Any] = {
+        name: merge([getattr(one, name) for one in quantized]) for name in first.by_output()
+    }
+    return replace(first, **merged)
 
 
 def quantize(weight: Tensor, encoding: Encoding) -> QuantizedWeight:
@@ -200,28 +218,40 @@ def quantize(weight: Tensor, encoding: Encoding) -> QuantizedWeight:
     size = min(encoding.group_size or inputs, inputs)
     rows = weight.flatten(0, -2).split(max(_WEIGHTS_AT_ONCE // inputs, 1))
     # A tensor without values takes no memory, and so needs no pieces.
-    pieces = [_quantize_rows(some, kind, size) for some in ([weight] if weight.is_meta else rows)]
-    codes, scales = (
-        torch.cat(part).reshape(*weight.shape[:-1], -1) for part in zip(*pieces, strict=True)
-    )
-    return QuantizedWeight(kind=kind, codes=codes, scales=scales, group_size=size)
+    pieces = [
+        _quantize_rows(some, encoding, size) for some in ([weight] if weight.is_meta else rows)
+    ]
+    tensors: dict[str, Any] = {
+        name: torch.cat([piece[name] for piece in pieces]).reshape(*weight.shape[:-1], -1)
+        for name in pieces[0]
+    }
+    return QuantizedWeight(kind=kind, group_size=size, **tensors)
 
 
-def _quantize_rows(rows: Tensor, kind: Kind, size: int) -> tuple[Tensor, Tensor]:
-    inputs = rows.shape[-1]
+def _quantize_rows(rows: Tensor, encoding: Encoding, size: int) -> dict[str, Tensor]:
+    kind, inputs = encoding.kind, rows.shape[-1]
     groups = torch.nn.functional.pad(rows.float(), (0, -inputs % size)).unflatten(-1, (-1, size))
     scales = groups.abs().amax(-1).clamp(min=1e-30) / _LARGEST[kind]
-    if kind == "fp4":  # MXFP4's scales are powers of two.
+    if kind == "fp4" and not encoding.has_fp8_scales:  # MXFP4's scales are powers of two.
         scales = scales.log2().ceil().exp2().bfloat16()
+    kept = {"scales": scales}
+    if encoding.has_fp8_scales:
+        by_output = scales.amax(-1, keepdim=True) / LARGEST_FP8
+        kept = {"scales": (scales / by_output).to(FP8), "output_scales": by_output}
+        scales = kept["scales"].float() * by_output
     values = (groups / scales[..., None]).flatten(-2)[..., :inputs]
+    return kept | {"codes": _nearest_codes(values, kind)}
+
+
+def _nearest_codes(values: Tensor, kind: Kind) -> Tensor:
     match kind:
         case "fp8":
-            return values.to(FP8), scales
+            return values.to(FP8)
         case "int8":
-            return values.round().to(torch.int8), scales
+            return values.round().to(torch.int8)
         case "int4":
             codes = values.round() + INT4_ZERO
         case "fp4":
             steps = pairwise(_FP4_VALUES)
             codes = sum((values.abs() > (low + high) / 2 for low, high in steps), 8 * (values < 0))
-    return pair_nibbles(codes.to(torch.uint8)), scales
+    return pair_nibbles(codes.to(torch.uint8))

@@ -137,11 +137,11 @@ class _BareParameter(NamedTuple):
     transposed: bool
 
     def read(self, name: str, shape: Shape) -> Tensor:
-        stored = self.weights.read(_stored_name(name), self._turned(name, shape))
+        stored = self.weights.read(self._stored_name(name), self._turned(name, shape))
         return stored.mT if self._is_turned(name, shape) else stored
 
     def shape_of(self, name: str) -> Shape | None:
-        shape = self.weights.shape_of(_stored_name(name))
+        shape = self.weights.shape_of(self._stored_name(name))
         return shape and self._turned(name, shape)
 
     def skip(self, module: str) -> None:
@@ -156,7 +156,9 @@ class _BareParameter(NamedTuple):
     def _turned(self, name: str, shape: Shape) -> Shape:
         return (shape[0], shape[2], shape[1]) if self._is_turned(name, shape) else shape
 
-
-def _stored_name(name: str) -> str:
-    module, _, tensor = name.rpartition(".")
-    return module + f"_{tensor}".removeprefix("_weight")
+    def _stored_name(self, name: str) -> str:
+        """`w.weight_scale` is `w_weight_scale` as ModelOpt writes it, and otherwise `w_scale`."""
+        module, _, tensor = name.rpartition(".")
+        if self.weights.shape_of(whole := f"{module}_{tensor}") is not None:
+            return whole
+        return module + f"_{tensor}".removeprefix("_weight")

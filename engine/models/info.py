@@ -69,6 +69,8 @@ def read_info(config: EngineConfig) -> ModelInfo:
 def _read_format(config: EngineConfig, text: Any) -> Floats:
     # A few classes keep their text model's config under a name of their own.
     format = format_of(read_quantization(config) or getattr(text, "quantization_config", {}))
+    if config.kv_cache_dtype == "fp8" and (kind := format.cache_scales_for) != "FP8":
+        raise StartupError(f"kv_cache_dtype is fp8, but the checkpoint's KV scales are for {kind}")
     # A float checkpoint can be quantized as it loads. For any other, the setting only confirms.
     allowed = format.names if format.encoding else tuple(AT_LOAD)
     if config.quantization not in (None, *allowed):

@@ -7,7 +7,7 @@ import torch
 
 from engine.config import EngineConfig, StartupError
 from engine.kernels.interface import Kernels
-from engine.kernels.quantized import BITS, Encoding
+from engine.kernels.quantized import Encoding
 from engine.kernels.reference.backend import TorchKernels
 from engine.layers.adapters import AdapterStore, MatrixShape
 from engine.layers.context import Scope
@@ -70,7 +70,7 @@ class Loader:
             float_bits = 16  # A CPU keeps these as they are, whatever the dtype.
 
         def size(parameters: int, encoding: Encoding | None) -> int:
-            return parameters * (BITS[encoding.kind] if encoding else float_bits) // 8
+            return int(parameters * (encoding.bits if encoding else float_bits)) // 8
 
         head = size(len(shape.tokens) * shape.hidden_size, None)
         return WeightBytes(

@@ -71,6 +71,7 @@ QUANTIZED = {
     "fp8": {"quant_method": "fp8"},
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "mxfp4": {"quant_method": "mxfp4"},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 
 

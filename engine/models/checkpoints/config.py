@@ -1,6 +1,6 @@
 """A model's config.json, with the operator's `hf_overrides` written into it.
 
-The tools of GPTQ and AWQ may keep their part of it in files of their own.
+The tools of GPTQ and AWQ, and ModelOpt, may keep their part of it in files of their own.
 """
 
 import inspect
@@ -145,6 +145,8 @@ def read_quantization(config: EngineConfig) -> dict[str, Any]:
             # Other tools have files of these names too, with other fields.
             if "bits" in (settings := _respelled(read_json(config, file, required=False), method)):
                 return settings
+        if settings := read_json(config, "hf_quant_config.json", required=False):
+            return _respelled(settings, "modelopt")
     return {}
 
 
@@ -161,6 +163,11 @@ def own_file_stems(config: EngineConfig) -> list[str]:
 
 def _respelled(given: dict[str, Any], usual_method: str) -> dict[str, Any]:
     settings = {new: given[old] for old, new in _OTHER_NAMES.items() if old in given} | given
+    # ModelOpt's own file has its settings one level down, and its older ones name no method.
+    if isinstance(inner := given.get("quantization"), dict):
+        settings |= inner
+    if "quant_algo" in settings:
+        settings.setdefault("quant_method", "modelopt")
     if "bits" in settings:
         is_awq = "w_bit" in given or "zero_point" in given
         settings.setdefault("quant_method", "awq" if is_awq else usual_method)

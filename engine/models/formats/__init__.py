@@ -11,9 +11,10 @@ from engine.config import StartupError
 from engine.kernels.quantized import Encoding
 from engine.models.formats.awq import Awq
 from engine.models.formats.compressed_tensors import CompressedTensors
+from engine.models.formats.fp4 import Mxfp4
 from engine.models.formats.fp8 import Fp8
 from engine.models.formats.gptq import Gptq
-from engine.models.formats.mxfp4 import Mxfp4
+from engine.models.formats.modelopt import ModelOpt
 from engine.models.formats.tensors import Floats
 from engine.models.refusals import refuse_unless
 
@@ -25,6 +26,7 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Floats]] = {
     "fp8": Fp8,
     "gptq": Gptq,
     "mxfp4": Mxfp4,
+    **dict.fromkeys(ModelOpt.names, ModelOpt),
 }
 # What the `quantization` setting can make of a float checkpoint.
 AT_LOAD = {"fp8": Encoding("fp8"), "int8": Encoding("int8")}

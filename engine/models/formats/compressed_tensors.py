@@ -1,12 +1,14 @@
-"""compressed-tensors, as llmcompressor writes it: FP8, W8A8, W8A16 and W4A16."""
+"""compressed-tensors, as llmcompressor writes it: FP8, NVFP4, W8A8, W8A16 and W4A16."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from engine.kernels.quantized import Encoding, Kind, Part, Weight, take_part
+from engine.kernels.quantized import NVFP4, Encoding, Kind, Part, Weight, take_part
 from engine.layers.context import Scope, Shape
+from engine.models.formats.fp4 import read_nvfp4
 from engine.models.formats.fp8 import Block, as_block, read_scaled, read_scales
 from engine.models.formats.tensors import (
     Floats,
@@ -21,6 +23,7 @@ from engine.models.formats.tensors import (
 from engine.models.refusals import refuse_unless
 
 _KINDS: dict[str, Kind] = {"float8": "fp8", "int8": "int8", "int4": "int4"}
+_NVFP4_LAYOUT = "nvfp4-pack-quantized"
 _LAYOUTS = "float-quantized", "int-quantized", "naive-quantized", "pack-quantized"
 
 
@@ -38,8 +41,13 @@ class CompressedTensors(Floats):
                 self._add_scheme(weights, group.get("format") or settings["format"])
 
     def _add_scheme(self, weights: dict[str, Any], layout: str) -> None:
-        refuse_unless("compressed-tensors format", layout, _LAYOUTS)
+        refuse_unless("compressed-tensors format", layout, (*_LAYOUTS, _NVFP4_LAYOUT))
         name, strategy = f"{weights['type']}{weights['num_bits']}", weights.get("strategy")
+        if layout == _NVFP4_LAYOUT:
+            scheme = name, weights.get("group_size"), weights.get("symmetric", True)
+            refuse_unless(f"{layout} type, group and symmetry", scheme, (("float4", 16, True),))
+            self.encoding = NVFP4
+            return
         packs = layout == "pack-quantized"
         refuse_unless(f"{layout} type", name, ("int4", "int8") if packs else ("float8", "int8"))
         refuse_unless("strategy", strategy, (None, "tensor", "channel", "group", "block"))
@@ -59,6 +67,11 @@ class CompressedTensors(Floats):
             if weight := read_scaled(module, shape, self._blocks):
                 return take_part(weight, part)
             return super().read_matrix(module, shape, part)
+        if module.shape_of("weight_global_scale") is not None:
+            weight = read_nvfp4(module, shape, "weight_packed", "weight_global_scale")
+            assert weight.output_scales is not None
+            # This tool's global scale divides.
+            return take_part(replace(weight, output_scales=1 / weight.output_scales), part)
         *stack, outputs, inputs = shape
         bits = 8 if stored[-1] == count_words(inputs, 8) else 4
         words = read_words(module, "weight_packed", *stack, outputs, count_words(inputs, bits))

@@ -65,6 +65,8 @@ def read_scales(module: Scope, name: str, shape: Shape, blocks: list[Block]) -> 
     (*stack, outputs, inputs), stored = shape, module.shape_of(name)
     scales = read_typed(module, name, (*FLOATS, torch.float8_e8m0fnu), *stored or ())
     scales = scales if scales.dtype.itemsize == 2 else scales.float()
+    if scales.numel() == 1:  # It may serve a whole stack of experts.
+        scales = scales.reshape(()).expand(stack)
     for height, width in (*blocks, (1, inputs), (outputs, inputs)):
         grid = *stack, count_groups(outputs, height), count_groups(inputs, width)
         # Writers differ in which axes of length 1 they keep.

@@ -33,6 +33,8 @@ class Floats:
     only_experts: ClassVar[bool] = False
     # What most of its matrices are like. It sizes memory, and shapes random weights.
     encoding: Encoding | None = None
+    # The kind of KV cache that its scales for keys and values were made for, if it has any.
+    cache_scales_for = "FP8"
 
     def read_matrix(self, module: Scope, shape: Shape, part: Part) -> Weight:
         return part.of(read_typed(module, "weight", FLOATS, *shape))

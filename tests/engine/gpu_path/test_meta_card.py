@@ -38,6 +38,7 @@ def test_no_step_does_what_a_gpu_forbids(tmp_path, shape, eager):
     [
         ("gemma3-4b", "awq", {"kv_cache_dtype": "fp8"}, ["cublas"]),
         ("gpt-oss-20b", "mxfp4", {}, []),
+        ("glm4.5-air", "nvfp4", {}, ["cublas"]),
         ("gpt-oss-20b", None, {"enforce_eager": True}, ["grouped_mm"]),
         ("olmo3-7b", None, {"quantization": "int8"}, ["cublas"]),
         ("phi4-mini", "fp8", {}, ["cublas", "scaled_mm", "tiled_fp8_product"]),

@@ -208,7 +208,7 @@ def test_check_passes_on_this_cpu_and_writes_a_report(small_model, tmp_path, cap
     assert report["settings"].keys() == EngineConfig.model_fields.keys()
     assert "secret" not in file.read_text()
     steps = [f"{rows} decoding at 8 tokens" for rows in (16, 32, 64)] + ["32 beams at 32 tokens"]
-    formats = [f"{name} weights" for name in ("fp8", "block fp8", "int8", "int4", "mxfp4")]
+    formats = [f"{name} weights" for name in ("fp8", "block fp8", "int8", "int4", "mxfp4", "nvfp4")]
     others = ["processor", "paged_attention", "attention at 32,000 tokens", "steps with graphs"]
     for name in (*steps, *formats, *others):
         assert f"ok    {name} " in lines

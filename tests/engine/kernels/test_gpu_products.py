@@ -75,7 +75,7 @@ def every_tile():
     """Each on every kind of weight that it may get. CI has one tile for each kind."""
     tables = [
         (candidates.FOR_FLOATS, [("float", 0)]),
-        (candidates.FOR_4_BITS, [("int4", 128), ("fp4", 32), ("int4", 0)]),
+        (candidates.FOR_4_BITS, [("int4", 128), ("fp4", 32), ("int4", 0), ("nvfp4", 16)]),
         (candidates.FOR_8_BITS, [("fp8", 128), ("int8", 48), ("fp8", 0)]),
         (candidates.FOR_FP8_INPUTS, [("fp8", 128), ("fp8", 0)]),
     ]
@@ -106,6 +106,7 @@ def test_each_tile_multiplies_by_a_matrix(tile, kind, group_size):
         (Tiled(16, 64, 128, 4, 3), "float", 0),
         (Tiled(16, 64, 256, 4, 3, programs=200), "int4", 128),
         (Tiled(32, 128, 128, 4, 3), "fp4", 32),
+        (Tiled(16, 64, 64, 4, 3, programs=200), "nvfp4", 16),
         pytest.param(Tiled(64, 128, 128, 4, 3, 0, True), "fp8", 128, marks=NEEDS_FP8),
         pytest.param(Tiled(64, 128, 128, 4, 3, 0, True), "fp8", 0, marks=NEEDS_FP8),
     ],
@@ -159,9 +160,9 @@ def test_rounding_to_fp8_loses_neither_a_fault_nor_the_groups_beside_an_outlier(
     )
 
 
-@pytest.mark.parametrize("kind", ["int4", "fp4", "int8", "fp8"])
+@pytest.mark.parametrize("kind", ["int4", "fp4", "nvfp4", "int8", "fp8"])
 def test_cublas_gets_the_floats_of_any_codes(kind):
-    product, floats, bias = make(Cublas(), kind, 0 if kind == "fp8" else 48, inputs=328)
+    product, floats, bias = make(Cublas(), kind, {"fp8": 0, "nvfp4": 16}.get(kind, 48), inputs=328)
     x = random(5, 328)
     assert_rows_close(product.multiply(x), x.double() @ floats.T + bias)
     assert product.multiply_gated(x, CLIPPED) is None

@@ -14,7 +14,16 @@ from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.cpu.products.integers import rounding_for
 from engine.kernels.experts import RouterSpec
 from engine.kernels.interface import Activation
-from engine.kernels.quantized import FP8, Encoding, QuantizedWeight, pair_nibbles, quantize, stack
+from engine.kernels.quantized import (
+    FP8,
+    NVFP4,
+    Encoding,
+    QuantizedWeight,
+    pair_nibbles,
+    quantize,
+    split_nibbles,
+    stack,
+)
 from engine.messages import NO_TOKEN
 
 KINDS = ["int8", "fp8", "int4", "fp4"]
@@ -31,6 +40,8 @@ SOME_BACKENDS = pytest.mark.parametrize(
 
 def random_weight(kind, outputs, inputs, group_size, ordered=False):
     """With every code, and the floats that it stands for."""
+    if kind == "nvfp4":
+        return _random_nvfp4(outputs, inputs, group_size)
     groups, zeros = torch.arange(inputs) // group_size, None
     by_group = outputs, int(groups[-1]) + 1
     if kind == "fp8":
@@ -51,6 +62,31 @@ def random_weight(kind, outputs, inputs, group_size, ordered=False):
         floats, order = floats[:, order.argsort()], order.int()
     fields = {"codes": codes, "scales": scales, "zeros": zeros, "order": order}
     return QuantizedWeight(kind=kind, group_size=group_size, **fields), floats
+
+
+def _random_nvfp4(outputs, inputs, group_size):
+    """Its scales take every value of FP8."""
+    weight, _ = random_weight("fp4", outputs, inputs, group_size)
+    scales = torch.randint(127, weight.scales.shape, dtype=torch.uint8).view(FP8)
+    by_output = (0.5 + torch.rand(outputs, 1)) / 448 / 24
+    values = torch.tensor(FP4_VALUES)[split_nibbles(weight.codes).long()].double()
+    floats = values * scales.double()[:, torch.arange(inputs) // group_size] * by_output
+    return replace(weight, scales=scales, output_scales=by_output), floats
+
+
+@SOME_BACKENDS
+@settings(max_examples=8)
+@given(
+    rows=st.integers(1, 13) | st.integers(90, 110),
+    outputs=st.integers(1, 90),
+    inputs=st.sampled_from([16, 72, 336]),
+    group_size=st.sampled_from([8, 16]),
+)
+def test_nvfp4_has_scales_for_groups_and_for_outputs(backend, rows, outputs, inputs, group_size):
+    weight, floats = random_weight("nvfp4", outputs, inputs, group_size)
+    x = backend.random(rows, inputs)
+    found = backend.kernels.pack(weight, None).multiply(x)
+    backend.assert_close(found, x.double().cpu() @ floats.T)
 
 
 @SOME_BACKENDS
@@ -251,11 +287,12 @@ def test_a_row_of_nan_is_routed_to_experts_that_exist(backend, groups):
 
 
 @pytest.mark.parametrize(
-    ("kind", "error"), [("int8", 0.01), ("fp8", 0.04), ("int4", 0.12), ("fp4", 0.14)]
+    ("kind", "error"),
+    [("int8", 0.01), ("fp8", 0.04), ("int4", 0.12), ("fp4", 0.14), ("nvfp4", 0.1)],
 )
 def test_quantizing_rounds_to_the_nearest_code(kind, error):
     weight = torch.randn(3, 50, 72, generator=torch.Generator().manual_seed(0))
     weight[0, 0] = 0
-    rounded = quantize(weight, Encoding(kind, 32)).dequantized()
+    rounded = quantize(weight, NVFP4 if kind == "nvfp4" else Encoding(kind, 32)).dequantized()
     assert (rounded - weight).norm() < error * weight.norm()
     assert not rounded[0, 0].any()

@@ -1,5 +1,7 @@
 """Each quantized format against its own dequantized weights in transformers."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -21,10 +23,11 @@ from harness.models.text import Reference
 from harness.models.vision import chat, noise
 from tests.families import FAMILIES, save_family
 from tests.imaging import prepare
-from tests.packing import FORMATS, edit_config, pack, pack_mxfp4
+from tests.packing import FORMATS, edit_config, pack, pack_gpt_oss_as_modelopt, pack_mxfp4
 
 JOBS = [{"prompt": one, "max_tokens": 4} for one in random_prompts([40, 3])]
 WRITTEN_BY_TOOLS = sorted(Path(__file__).parent.glob("written_by_tools/*/config.json"))
+MODELOPT = Path(__file__).parent / "written_by_tools/modelopt-nvfp4"
 
 
 def assert_packed_equals(reference, folder, **settings):
@@ -57,6 +60,8 @@ def test_files_of_other_tools_give_what_those_tools_compute(config):
         ("qwen3_5_moe", "fp8-block"),
         ("qwen3_vl_moe", "fp8-block"),
         ("qwen2", "w8a16"),
+        ("qwen3_moe", "modelopt-nvfp4"),
+        ("granitemoe", "nvfp4"),
     ],
 )
 def test_experts_and_rearranged_heads_are_quantized_too(tiny_family, tmp_path, family, format):
@@ -76,6 +81,54 @@ def test_4_bits_take_rounded_inputs_by_default_and_stay_near_their_tools_logits(
 
 def test_mxfp4_equals_transformers_reading_of_it(tiny_family, tmp_path):
     assert_packed_equals(pack_mxfp4(tiny_family("gpt_oss"), tmp_path), tmp_path)
+
+
+def test_gpt_oss_has_its_stacked_experts_from_modelopt(tiny_family, tmp_path):
+    assert_packed_equals(pack_gpt_oss_as_modelopt(tiny_family("gpt_oss"), tmp_path), tmp_path)
+
+
+def test_nvfp4_takes_four_and_a_half_bits_a_weight():
+    matrix = start(MODELOPT).executor.runner.model.layers[0].mlp._gate_up._matrix
+    assert 8 * (matrix.packed.nbytes + matrix._scales.nbytes) == 4.5 * 2 * 192 * 64
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_modelopts_own_file_is_enough(tmp_path, is_mixed):
+    """Its older releases leave config.json as it was. The one layer in floats may be in FP8."""
+    folder = shutil.copytree(MODELOPT, tmp_path / "model")
+    edit_config(folder, quantization_config=None)
+    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.self_attn.o_proj"
+    codes = (tensors[f"{name}.weight"] * 256).to(FP8)
+    save_file(tensors | {f"{name}.weight": codes.float() / 256}, folder / "model.safetensors")
+    job = {"prompt": range(32), "max_tokens": 1}
+    settings = {"quantization_config": FORMATS["modelopt-nvfp4"][0]}
+    expected, _ = logits_seen(start(folder, hf_overrides=settings), job)
+    if is_mixed:
+        layers = {name: {"quant_algo": "FP8"}, "model.layers.0.mlp": {"quant_algo": "NVFP4"}}
+        mixed = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(mixed))
+        tensors |= {f"{name}.weight": codes, f"{name}.weight_scale": torch.tensor(1 / 256)}
+        save_file(tensors, folder / "model.safetensors")
+    found, _ = logits_seen(start(folder, quantization="modelopt_fp4"), job)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_modelopts_kv_scales_serve_an_fp8_cache_if_they_were_made_for_one(tmp_path):
+    folder = shutil.copytree(MODELOPT, tmp_path / "model")
+    tensors, job = load_file(folder / "model.safetensors"), {"prompt": range(32), "max_tokens": 1}
+    expected = load_file(folder / "logits.safetensors")["logits"]
+
+    def error():
+        logits, _ = logits_seen(start(folder, kv_cache_dtype="fp8"), job)
+        return (logits - expected).norm() / expected.norm()
+
+    assert error() < 0.1
+    tensors["model.layers.0.self_attn.v_proj.v_scale"].fill_(1e-5)  # It clips every value.
+    save_file(tensors, folder / "model.safetensors")
+    assert error() > 0.5
+    edit_config(folder, quantization_config={"quant_algo": "NVFP4", "kv_cache_quant_algo": "NVFP4"})
+    with pytest.raises(StartupError, match="KV scales are for NVFP4"):
+        error()
 
 
 @pytest.mark.parametrize("settings", [{}, {"gpu_kernels": "torch"}], ids=["cpu", "reference"])
@@ -145,13 +198,13 @@ def test_an_fp8_cache_takes_one_byte_a_number_and_equals_rounded_keys_and_values
     assert errors.max() < 0.1
 
 
-@pytest.mark.parametrize("format", ["awq", "fp8-block"])
+@pytest.mark.parametrize("format", ["awq", "fp8-block", "nvfp4"])
 def test_random_weights_take_the_configs_format(tiny_family, tmp_path, format):
     tiny_family("mixtral").model.config.save_pretrained(tmp_path)
     edit_config(tmp_path, quantization_config=FORMATS[format][0])
     engine = start(tmp_path, load_format="dummy")
     experts = engine.executor.runner.model.layers[0].mlp.down.experts
-    assert experts.packed.dtype == {"awq": torch.int32, "fp8-block": FP8}[format]
+    assert experts.packed.dtype == (FP8 if format == "fp8-block" else torch.int32)
     assert len(set(generate(engine, [{"prompt": [5], "max_tokens": 12, "temperature": 1}])[0])) > 6
 
 
@@ -171,7 +224,9 @@ def _with_weights(**changes):
         ({"quant_method": "awq", "version": "gemv"}, "AWQ version.*gemv"),
         ({"quant_method": "awq", "group_size": 12}, r"size of a quantized group.*12"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt.*e5m2"),
-        (FORMATS["w4a16"][0] | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (FORMATS["w4a16"][0] | {"format": "nvfp4-pack-quantized"}, "nvfp4.*int4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo.*NVFP4_AWQ"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "NVFP4 group_size.*32"),
         (FORMATS["w4a16"][0] | {"transform_config": {"config_groups": {"u": {}}}}, "transform"),
         (FORMATS["w4a16"][0] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (_with_weights(num_bits=2), "int2"),

@@ -61,6 +61,7 @@ def test_a_family(tmp_path, name, size):
             for name in ("gemma4_unified_text", "glm4_moe_lite", "nemotron_h", "qwen3_next")
             for format in ("awq", "fp8-block", "gptq-ordered")
         ),
+        ("qwen3_moe", "modelopt-nvfp4"),
     ],
 )
 def test_a_format(tmp_path, family, format, size):

@@ -9,7 +9,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from engine.kernels.quantized import Encoding, Part, quantize, take_part
+from engine.kernels.quantized import NVFP4, Encoding, Part, quantize, take_part
 from engine.sharding.shard import Shard
 from harness.engine.driving import start
 from harness.engine.footprint import bytes_held
@@ -39,10 +39,12 @@ def test_real_models_are_split_on_their_groups(width, group_size, size):
     assert {start % group_size for start in starts} == {0}
 
 
-@given(st.sampled_from(["int8", "fp8", "int4", "fp4"]), GROUP_SIZES, st.data())
+@given(st.sampled_from(["int8", "fp8", "int4", "fp4", "nvfp4"]), GROUP_SIZES, st.data())
 def test_any_part_of_a_quantized_weight_has_the_wholes_values(kind, group_size, data):
     torch.manual_seed(0)
-    whole = quantize(torch.randn(2, 5, 200), Encoding(kind, group_size))
+    whole = quantize(
+        torch.randn(2, 5, 200), NVFP4 if kind == "nvfp4" else Encoding(kind, group_size)
+    )
     first, end = sorted(data.draw(st.sets(st.integers(0, 25), min_size=2, max_size=2)))
     part = Part(range(1, 4), range(8 * first, 8 * end))
     assert torch.equal(take_part(whole, part).dequantized(), part.of(whole.dequantized()))

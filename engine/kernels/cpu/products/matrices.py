@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.kernels.cpu.compiler.memory import CACHE_LINE_BYTES, Pointer
-from engine.kernels.cpu.compiler.values import Operand, Value, Variable, loop, target, when
+from engine.kernels.cpu.compiler.values import Operand, Value, Variable, loop, spans, target, when
 from engine.kernels.cpu.launcher import Grid, Kernel, Launcher
 from engine.kernels.cpu.products.blocks import TASK_ROWS, panel_width, strip_width
 from engine.kernels.cpu.products.codes import (
@@ -55,6 +55,7 @@ def _multiply(
     x: Pointer,
     weight: Pointer,
     scales: Pointer | None,
+    output_scales: Pointer | None,
     zeros: Pointer | None,
     bias: Pointer | None,
     output: Pointer,
@@ -95,6 +96,10 @@ def _multiply(
         codes = weight + skipped * (depth // codes_per_step(kind))
         parts = results, x, codes, depth, kind, groups
         (IntegerProduct(*parts, rounding) if rounding else CodeProduct(*parts)).compute(rows)
+        if output_scales:
+            for row in loop(0, rows):
+                for span in spans(size):
+                    (results + row * size)[span] *= (output_scales + skipped)[span]
 
     def output_of(row: Value) -> Pointer:
         return output + (first_row + row) * output_stride
@@ -139,7 +144,7 @@ class PackedMatrix:
         self._launcher, self._input_dtype = launcher, input_dtype
         self.width, self._depth = weight.shape[-2:]
         self._bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
-        self._kind = self._scales = self._zeros = self._order = None
+        self._kind = self._scales = self._output_scales = self._zeros = self._order = None
         self._group_sizes, panel = (0, 0), panel_width(launcher.target)
         self._strip_width = strip = strip_width(launcher.target)
         if isinstance(weight, Tensor):
@@ -154,6 +159,8 @@ class PackedMatrix:
         if weight.kind == "int8":
             self.packed.view(torch.uint8).add_(INT8_OFFSET)
         self._scales = _in_panels(weight.scales, strip, strip)
+        if weight.output_scales is not None:
+            self._output_scales = _in_panels(weight.output_scales, strip, strip)
         self._zeros = None if weight.zeros is None else _in_panels(weight.zeros, strip, strip)
         self._order = None if weight.order is None else weight.order.contiguous()
         slab = SLAB_DEPTH if self._rounding else SLAB_WEIGHTS // panel
@@ -190,7 +197,8 @@ class PackedMatrix:
         if routing:
             extents, top_k = routing.extents, x.shape[1]
             grid = Grid(len(extents), 1, top_k * tasks)
-        tensors = x, self.packed, self._scales, self._zeros, self._bias, output, extents
+        scales = self._scales, self._output_scales
+        tensors = x, self.packed, *scales, self._zeros, self._bias, output, extents
         sizes = top_k, self._depth, self.width, output.stride(-2), *self._group_sizes
         constants = {"kind": self._kind, "rounding": self._rounding, "ending": ending}
         self._launcher.launch(MULTIPLY, grid, *tensors, *sizes, **constants)

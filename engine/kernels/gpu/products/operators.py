@@ -23,6 +23,7 @@ def _dequantize(
     values: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
+    output_scales: tl.tensor,
     floats: tl.tensor,
     outputs: int,
     inputs: int,
@@ -36,8 +37,8 @@ def _dequantize(
     start, is_line = tl.program_id(0) * DEPTH, (lines < outputs)[:, None]
     place = values, scales, offsets, 0, lines, start, outputs, inputs
     tile = read_tile(*place, GROUP, PIECE, DEPTH, floats.dtype.element_ty, KIND)
-    if not GROUP:
-        tile *= tl.load(scales + lines[:, None], is_line, other=0.0)
+    if output_scales is not None:
+        tile *= tl.load(output_scales + lines[:, None], is_line, other=0.0)
     depth = start + tl.arange(0, DEPTH)[None, :]
     tl.store(floats + lines[:, None] * inputs + depth, tile, is_line & (depth < inputs))
 
@@ -54,8 +55,8 @@ class Cublas:
         if weight.kind != "float":
             floats = x.new_empty(outputs, inputs)
             _dequantize[triton.cdiv(inputs, _DEPTH), triton.cdiv(outputs, _LINES)](
-                *(as_bytes_if_fp8(weight.values), weight.scales, weight.offsets, floats),
-                *(outputs, inputs, weight.kind, weight.group_size),
+                *(as_bytes_if_fp8(weight.values), weight.scales, weight.offsets),
+                *(weight.output_scales, floats, outputs, inputs, weight.kind, weight.group_size),
                 *(math.gcd(weight.group_size, _DEPTH), _LINES, _DEPTH),
                 **FUSED_ARITHMETIC,
             )
@@ -85,10 +86,11 @@ class ScaledMM:
     rounds_inputs = True
 
     def multiply(self, weight: StoredWeight, x: Tensor, routing: Routing | None = None) -> Tensor:
-        assert weight.scales is not None
+        by_output = weight.scales if weight.group_size else weight.output_scales
+        assert by_output is not None
         codes, scales = round_to_fp8(x, weight.group_size)
         by_row = scales.T if weight.group_size else scales.view(-1, 1)
-        operands = codes, weight.values.T, by_row, weight.scales, weight.bias
+        operands = codes, weight.values.T, by_row, by_output, weight.bias
         output = torch._scaled_mm(
             *operands, out_dtype=x.dtype, use_fast_accum=not weight.group_size
         )

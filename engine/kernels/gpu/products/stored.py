@@ -14,7 +14,7 @@ from torch.nn import functional
 from triton.language import target_info
 
 from engine.kernels.gpu.minifloats import from_fp8
-from engine.kernels.quantized import BITS, INT4_ZERO, Weight, pair_nibbles
+from engine.kernels.quantized import BITS, FP8, INT4_ZERO, Weight, pair_nibbles
 
 # The most tiles that a product may have if several programs share each.
 MOST_SHARED_TILES = 1024
@@ -31,12 +31,15 @@ class StoredWeight(NamedTuple):
     bias: Tensor | None
     # For each tile, how many of the programs that share it are done. All are 0 between launches.
     arrivals: Tensor
-    # [groups, outputs], so that a tile's are adjacent. An int32 is a scale and then its offset.
+    # [groups, outputs], so that a tile's are adjacent. An int32 is a scale and then its offset,
+    # or with fp4 the FP8 scales of four groups.
     scales: Tensor | None = None
     offsets: Tensor | None = None
     order: Tensor | None = None
-    # It is 0 if there is no need to scale the weights, as the results can be scaled instead.
+    # It is 0 if there are no such scales.
     group_size: int = 0
+    # [1, outputs] of float32. These scale the results, which is less work than scaling the weights.
+    output_scales: Tensor | None = None
 
 
 def store(weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> StoredWeight:
@@ -53,15 +56,32 @@ def store(weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> StoredWeig
         # To keep up with 4-bit codes, the card must compute on two floats of 16 bits at once.
         return (numbers.mT.float() * factor).to(dtype if is_narrow else torch.float32).contiguous()
 
+    stored = StoredWeight(
+        weight.kind,
+        weight.shape,
+        _shuffled(values) if is_narrow else values,
+        bias,
+        arrivals,
+        order=weight.order,
+    )
+    if weight.output_scales is not None:
+        # A rank's part may have groups of 8. With larger ones, a word could span several tiles.
+        assert (weight.kind, weight.scales.dtype, 16 % weight.group_size) == ("fp4", FP8, 0)
+        codes = weight.scales.view(torch.uint8)
+        words = functional.pad(codes, (0, -codes.shape[-1] % 4)).contiguous().view(torch.int32)
+        return stored._replace(
+            scales=words.mT.contiguous(),
+            group_size=weight.group_size,
+            output_scales=(weight.output_scales.mT / unit).contiguous(),
+        )
     scales = by_group(weight.scales, 1 / unit)
+    if not is_grouped:
+        return stored._replace(output_scales=scales)
     offsets = None if zeros is None else by_group(zeros, -unit)
     if offsets is not None and offsets.itemsize == 2:
         # Triton prefetches nothing smaller than a word.
         scales, offsets = torch.stack([scales, offsets], -1).view(torch.int32)[..., 0], None
-    return StoredWeight(
-        *(weight.kind, weight.shape, _shuffled(values) if is_narrow else values, bias, arrivals),
-        *(scales, offsets, weight.order, weight.group_size if is_grouped else 0),
-    )
+    return stored._replace(scales=scales, offsets=offsets, group_size=weight.group_size)
 
 
 @triton.constexpr_function
@@ -118,11 +138,16 @@ def read_tile(
         # This float's last bit is worth 1. The card's own conversion would not keep up.
         tile = (tile.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 1.5 * 2**23
     if GROUP:
-        firsts = (start + tl.arange(0, DEPTH // PIECE) * PIECE)[None, :]
-        own = (expert * tl.cdiv(inputs, GROUP) + firsts // GROUP) * outputs + lines[:, None]
+        # How many groups have their scales in one element.
+        GROUPS: tl.constexpr = 4 if KIND == "fp4" and scales.dtype.element_ty == tl.int32 else 1
+        firsts = (start + tl.arange(0, DEPTH // (GROUPS * PIECE)) * (GROUPS * PIECE))[None, :]
+        own = expert * tl.cdiv(inputs, GROUPS * GROUP) + firsts // (GROUPS * GROUP)
+        own = own * outputs + lines[:, None]
         scale = tl.load(scales + own, is_line & (firsts < inputs), other=0.0)[:, :, None]
         offset = None
-        if offsets is not None:
+        if GROUPS > 1:
+            scale = _four_fp8s(scale).reshape(lines.shape[0], DEPTH // PIECE, 1).to(HALF)
+        elif offsets is not None:
             offset = tl.load(offsets + own, is_line & (firsts < inputs), other=0.0)[:, :, None]
         elif scale.dtype == tl.int32:
             offset = (scale >> 16).to(tl.int16).to(HALF, bitcast=True)
@@ -136,6 +161,13 @@ def read_tile(
             pieces += offset
         tile = _multiply_add(pieces, scale, nothing).reshape(tile.shape)
     return tile.to(DTYPE)
+
+
+@triton.jit
+def _four_fp8s(words: tl.tensor) -> tl.tensor:
+    """Each word becomes two more axes, with its bytes in their order."""
+    codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
+    return from_fp8(codes.to(tl.uint8))
 
 
 @triton.jit

@@ -60,6 +60,7 @@ def _multiply(
     values: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
+    output_scales: tl.tensor,
     order: tl.tensor,
     bias: tl.tensor,
     ends: tl.tensor,  # None for a single matrix
@@ -147,8 +148,8 @@ def _multiply(
                 return
             tl.store(arrivals + place, 0)
             total = _add_up(parts, splits, rows, end_row)
-    if scales is not None and not GROUP:
-        total *= tl.load(scales + expert * outputs + lines, is_line, other=0.0)[:, None]
+    if output_scales is not None:
+        total *= tl.load(output_scales + expert * outputs + lines, is_line, other=0.0)[:, None]
         if x_scales is not None:
             total *= tl.load(x_scales + x_rows, is_row, other=0.0)[None, :]
     if bias is not None:
@@ -205,7 +206,7 @@ class Tiled(NamedTuple):
             size = down * across * splits * self.rows * self.columns if splits > 1 else 1
             partials = x.new_empty(size, dtype=torch.float32)
         _multiply[band, across, triton.cdiv(down, band) * splits](
-            *(x, x_scales, values, weight.scales, weight.offsets),
+            *(x, x_scales, values, weight.scales, weight.offsets, weight.output_scales),
             *(weight.order if routing else None, weight.bias),
             *((routing.extents, routing.sources) if routing else (None, None)),
             *(partials, weight.arrivals, output, num_rows, len(x), outputs, inputs, experts),
