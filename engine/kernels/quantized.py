@@ -66,13 +66,14 @@ class QuantizedWeight:
     def shape(self) -> tuple[int, ...]:
         return *self.codes.shape[:-1], self.codes.shape[-1] * 8 // BITS[self.kind]
 
-    def by_output(self) -> dict[str, Any]:
+    def by_output(self) -> dict[str, Tensor]:
         """Its tensors that have an axis of outputs, by their names."""
         names = "codes", "scales", "output_scales", "zeros"
         return {name: one for name in names if (one := getattr(self, name)) is not None}
 
     def map_outputs(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{name: change(one) for name, one in self.by_output().items()})
+        changed: dict[str, Any] = {name: change(one) for name, one in self.by_output().items()}
+        return replace(self, **changed)
 
     def to(self, device: torch.device) -> Self:
         """A contiguous copy."""

@@ -38,7 +38,9 @@ class GraniteMoe(Granite, MoeFamily):
 
     def mlp(self, layer: Scope, index: int, **extras: Any) -> MLP:
         if ((block := layer / "block_sparse_moe") / "router.layer").exists:
-            return self.mixture(block / "router.layer", block, **extras)
+            # ModelOpt saves the experts one by one.
+            experts = block / "experts" if (block / "experts").exists else block
+            return self.mixture(block / "router.layer", experts, **extras)
         # transformers uses these names in memory, and may save under them too.
         return self.mixture(block / "router", block / "experts", **extras)
 

@@ -32,10 +32,11 @@ EVERY_KERNEL = [
     "nemotron3-nano:bfloat16",
     "gpt-oss-20b:bfloat16:mxfp4:fp8::16",
     "8b:bfloat16:awq::4",
+    "8b:bfloat16:nvfp4",
 ]
 OTHER_SHAPES = ["135m:bfloat16:gptq-8", "qwen3-windowed:bfloat16", "olmo3-7b:bfloat16:fp8-block"]
 OLDER = ["gemma3-4b:{}:awq:fp8:2", "qwen3.5-35b:{}", "gpt-oss-20b:{}:mxfp4:::256"]
-OLDER.append("granite4-h-small:{}")
+OLDER += ["granite4-h-small:{}", "qwen3.5-35b:{}:nvfp4"]
 WITHOUT_OPERATORS = KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize"}
 # This loop has only four rounds. It spills only at high ranks, where a smaller tile would have to
 # read and write the output twice as often.
