@@ -39,6 +39,7 @@ with collection_paused():
     from engine.layers.adapters import MatrixShape
     from engine.models.checkpoints.config import read_config_fields
     from engine.models.draft import draft_config
+    from engine.models.heads import plan_head
     from engine.models.info import ModelInfo, read_info
     from engine.models.loading import adapter_shapes
     from engine.models.peft import CONFIG_FILE, PeftAdapter
@@ -98,7 +99,9 @@ def read_model(config: Config) -> tuple[ModelCard, TokenizersBackend]:
     if config.pooler_config:
         raise StartupError("pooler_config is for embeddings; set runner to pooling to get those")
     info = read_info(config)
-    draft_config(config, info)  # This refuses a wrong one before any engine starts.
+    # These refuse a wrong one before any engine starts.
+    draft_config(config, info)
+    plan_head(config, info)
     tokenizer = load_tokenizer(config)
     candidates = [*_read_eos_token_ids(config), tokenizer.eos_token_id]
     eos = sorted({token for token in candidates if token in range(info.vocab_size)})

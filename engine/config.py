@@ -17,41 +17,53 @@ class SpeculativeConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    method: Literal["ngram", "draft_model"]
+    method: Literal["ngram", "draft_model", "mtp", "eagle3"]
     num_speculative_tokens: int = Field(5, ge=1, le=32)
     adaptive: bool = True
     prompt_lookup_min: int | None = Field(None, ge=1, le=32)
     prompt_lookup_max: int | None = Field(None, ge=1, le=32)
-    # The rest is for a draft model.
+    # The rest is for a draft model or an EAGLE-3 head.
     model: str | None = Field(None, min_length=1)
     revision: str | None = None
     quantization: str | None = None
-    draft_tensor_parallel_size: Literal[1] = 1
+    draft_tensor_parallel_size: int | None = Field(None, ge=1)
 
     @model_validator(mode="before")
     @classmethod
     def _with_method(cls, given: Any) -> Any:
-        """vLLM also takes `ngram` as the name of a model."""
+        """vLLM also takes `ngram` as the name of a model, and has a name for each family's MTP."""
         if not isinstance(given, dict):
             return given
         fields = {name: value for name, value in given.items() if value is not None}
         if fields.get("model") in ("ngram", "[ngram]"):
             del fields["model"]
-        method = fields.get("method", "draft_model" if "model" in fields else "ngram")
-        if method not in ("ngram", "ngram_gpu", "draft_model"):
+        # A head is told from a draft model by its name, as in vLLM.
+        is_eagle3 = "eagle3" in str(fields.get("model")).lower()
+        usual = "eagle3" if is_eagle3 else "draft_model" if "model" in fields else "ngram"
+        method = str(fields.get("method", usual))
+        method = "mtp" if method.endswith("_mtp") else "ngram" if method == "ngram_gpu" else method
+        if method not in ("ngram", "draft_model", "mtp", "eagle3"):
             raise ValueError(
-                f"the method {method!r:.40} is not supported; use ngram or draft_model"
+                f"the method {method!r:.40} is not supported; use ngram, draft_model, mtp or eagle3"
             )
-        return fields | {"method": method.removesuffix("_gpu")}
+        return fields | {"method": method}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if (self.method == "draft_model") != bool(self.model):
-            raise ValueError("the method draft_model takes a model, and ngram takes none")
+        if (takes_model := self.method in ("draft_model", "eagle3")) != bool(self.model):
+            raise ValueError(f"the method {self.method} takes {'a' if takes_model else 'no'} model")
+        if self.method == "mtp" and (self.revision or self.quantization):
+            raise ValueError("the method mtp has the served model's revision and quantization")
+        if self.method == "draft_model" and self.draft_tensor_parallel_size not in (None, 1):
+            raise ValueError("draft_tensor_parallel_size must be 1 for a draft model")
         shortest, longest = self.ngram_lengths
         if shortest > longest:
             raise ValueError("prompt_lookup_min is over prompt_lookup_max")
         return self
+
+    @property
+    def has_head(self) -> bool:
+        return self.method in ("mtp", "eagle3")
 
     @property
     def ngram_lengths(self) -> tuple[int, int]:
@@ -178,7 +190,7 @@ class EngineConfig(BaseModel):
         None, ge=1, description="Image tiles encoded per step. Default: 8 on a GPU, 1 on the CPU."
     )
     speculative_config: SpeculativeConfig | None = Field(
-        None, description="Draft tokens ahead, from n-grams or with a draft model."
+        None, description="Draft tokens ahead, from n-grams, a draft model or a trained head."
     )
     enable_lora: bool = Field(False, description="Serve LoRA adapters. The next two keys imply it.")
     lora_modules: list[LoraModule] = Field(

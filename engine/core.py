@@ -119,7 +119,7 @@ class Engine:
         The device thus has work queued while the host delivers tokens and plans again. A step
         that is already over, as every step is on the CPU, is committed without that delay. So is
         one with a search whose beams the host must choose, and one that has draft tokens or that
-        some are to follow.
+        some are to follow, unless a draft head makes them.
         """
         if self._unmasked:
             batches = self._submit_masks()
@@ -159,7 +159,7 @@ class Engine:
         step, pending = in_flight.popleft()
         asked_at, result = time.monotonic(), pending.result()
         waited_s, batches = time.monotonic() - asked_at, self.scheduler.commit(step, result)
-        self._time_step(waited_s, has_prompts=len(step.plan.chunk_lengths) > len(step.drafts))
+        self._time_step(waited_s, step.has_prompts)
         return batches
 
     def _time_step(self, waited_s: float, has_prompts: bool) -> None:

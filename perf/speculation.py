@@ -1,7 +1,8 @@
 """What each method of speculation gains and costs, over HTTP: python -m perf.speculation
 
-One Rayloom serves the model three times, so the methods take turns at every request. With --peer,
+One Rayloom serves the model once for each method, so they take turns at every request. With --peer,
 a program that takes vLLM's command line is measured too, with one server after another.
+`perf.train_head` makes a head for --head.
 """
 
 import argparse
@@ -9,12 +10,15 @@ import json
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, cycle, islice
+from itertools import count, cycle, islice, product
 from typing import NamedTuple
 
 import numpy as np
+from transformers import AutoTokenizer
 
-from harness.engine.driving import generate, random_prompts, start
+from engine.core import Engine
+from engine.messages import Generate
+from harness.engine.driving import request, start
 from harness.models.text import SMOLLM
 from harness.serving.server import Server, wait_until
 
@@ -23,7 +27,10 @@ METHODS = {
     "off": None,
     "ngram": {"method": "ngram", "num_speculative_tokens": 5},
     "draft": {"method": "draft_model", "model": SMOLLM, "num_speculative_tokens": 5},
+    "eagle3": {"method": "eagle3", "num_speculative_tokens": 5},
 }
+# Of draft tokens, in the names of the counters.
+KINDS = "accepted", "draft"
 EDITS = [
     "Correct the spelling in this text, and change nothing else.\n\nThe harbour town wakes early. "
     "Fishing boats leave before dawn, and by seven the market is allready full of buyers from the "
@@ -71,14 +78,17 @@ WORKLOADS = {
 }
 
 
+def random_tokens(seed: int) -> list[int]:
+    return np.random.default_rng(seed).integers(100, 49000, 64).tolist()
+
+
 def ask(server: Server, model: str, load: Workload, prompt: str | None, seed: int) -> list[int]:
     # A salt of its own keeps each round from the prefix cache.
     own = {"return_token_ids": True, "cache_salt": f"{seed}"}
     fields = {"model": model, "max_tokens": load.max_tokens, "temperature": load.temperature}
     if prompt is None:
-        tokens = np.random.default_rng(seed).integers(100, 49000, 64).tolist()
         reply = server.client.completions.create(
-            prompt=tokens, seed=seed, extra_body=own | {"ignore_eos": True}, **fields
+            prompt=random_tokens(seed), seed=seed, extra_body=own | {"ignore_eos": True}, **fields
         )
     else:
         messages = [{"role": "user", "content": prompt}]
@@ -106,7 +116,7 @@ def run(server: Server, models: list[str], load: Workload, rounds: int) -> dict[
 def count_drafts(server: Server, model: str) -> np.ndarray:
     """Those that were right, and all."""
     time.sleep(2)  # for the engine's next report
-    names = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
+    names = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in KINDS)
     return np.array(server.metrics(*names, model_name=model))
 
 
@@ -120,49 +130,80 @@ def report(name: str, results: dict[str, list], drafts: dict[str, np.ndarray]) -
     print(line, flush=True)
 
 
+def chosen_methods(options: argparse.Namespace) -> dict[str, dict | None]:
+    methods = METHODS | {"eagle3": METHODS["eagle3"] | {"model": options.head}}
+    return {
+        name: methods[name] for name in ("off", *options.methods, *["eagle3"] * bool(options.head))
+    }
+
+
 def measure_rayloom(options: argparse.Namespace) -> None:
+    methods = chosen_methods(options)
     models = [
         {"model": options.model, "served_model_name": name, "speculative_config": config}
-        for name, config in METHODS.items()
+        for name, config in methods.items()
     ]
     with Server(show_log=False) as server:
         server.client.timeout = 1200
         server.serve_run(
             model=None, models=models, engine_cpus=0.25, max_model_len=2048, dtype=options.dtype
         )
-        wait_until(lambda: all(map(server.is_healthy, METHODS)), 600)
+        wait_until(lambda: all(map(server.is_healthy, methods)), 600)
         print("Rayloom")
         for name in options.workloads:
-            before = {one: count_drafts(server, one) for one in METHODS}
-            results = run(server, list(METHODS), WORKLOADS[name], options.rounds)
-            report(name, results, {one: count_drafts(server, one) - before[one] for one in METHODS})
+            before = {one: count_drafts(server, one) for one in methods}
+            results = run(server, list(methods), WORKLOADS[name], options.rounds)
+            report(name, results, {one: count_drafts(server, one) - before[one] for one in methods})
 
 
-def time_the_choice(options: argparse.Namespace) -> None:
-    """All that speculation costs a step without drafts. It is far below the noise of a server."""
-    sizes = {"block_size": 16, "max_model_len": 256, "dtype": options.dtype}
-    engine = start(options.model, speculative_config=METHODS["ngram"], **sizes)
-    propose, seconds = engine.scheduler.speculator.propose, []
+def time_in_process(options: argparse.Namespace) -> None:
+    """Engines take turns at every step, so that a machine's changing speed touches all alike."""
+    sizes = {"block_size": 16, "max_model_len": 512, "num_gpu_blocks_override": 400}
+    sizes |= {"dtype": options.dtype, "enable_prefix_caching": False}
+    engines = {
+        name: start(options.model, speculative_config=config, **sizes)
+        for name, config in chosen_methods(options).items()
+    }
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
 
-    def timed(*arguments):
-        began = time.perf_counter()
-        proposal = propose(*arguments)
-        seconds.append(time.perf_counter() - began)
-        return proposal
+    def job(load: Workload, prompt: str | None, seed: int) -> Generate:
+        sampling = {"first_id": seed, "temperature": load.temperature, "seed": seed}
+        if prompt is None:
+            return request(random_tokens(seed), load.max_tokens, **sampling)
+        chat = [{"role": "user", "content": prompt}]
+        tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
+        return request(
+            tokens, load.max_tokens, stop_token_ids=(tokenizer.eos_token_id,), **sampling
+        )
 
-    engine.scheduler.speculator.propose = timed
-    for users in (1, 32):
-        jobs = [{"prompt": one, "max_tokens": 16} for one in random_prompts([8] * users, 49000)]
-        seconds.clear()
-        began = time.perf_counter()
-        generate(engine, [job | {"temperature": 1} for job in jobs])
-        choosing, share = 1e3 * np.mean(seconds), sum(seconds) / (time.perf_counter() - began)
-        print(f"  {users} users: choosing the drafts takes {choosing:.2f} ms a step, {share:.2%}")
+    def drafts_of(engine: Engine) -> np.ndarray:
+        return np.array([engine.snapshot.counters.get(f"{one}_tokens", 0) for one in KINDS])
+
+    print("Rayloom's engine")
+    for name in options.workloads:
+        load, before = WORKLOADS[name], {key: drafts_of(one) for key, one in engines.items()}
+        answers, seconds = {key: defaultdict(list) for key in engines}, dict.fromkeys(engines, 0.0)
+        numbered = enumerate(load.prompts * options.rounds)
+        while turn := list(islice(numbered, load.users)):
+            for engine, (seed, prompt) in product(engines.values(), turn):
+                engine.receive(job(load, prompt, seed))
+            while busy := [key for key, engine in engines.items() if not engine.idle]:
+                key, began = min(busy, key=seconds.get), time.perf_counter()
+                batches = engines[key].step()
+                seconds[key] += time.perf_counter() - began
+                for batch in batches.values():
+                    for seed, token in zip(batch.sequence_ids, batch.token_ids, strict=True):
+                        answers[key][seed].append(token)
+        results = {
+            key: [[one for _, one in sorted(answers[key].items())], [seconds[key]]]
+            for key in engines
+        }
+        report(name, results, {key: drafts_of(one) - before[key] for key, one in engines.items()})
 
 
 def measure_peer(options: argparse.Namespace) -> None:
     results, drafts = defaultdict(dict), defaultdict(dict)
-    for method, config in METHODS.items():
+    for method, config in chosen_methods(options).items():
         flags = ["--served-model-name", method, "--max-model-len", "2048", "--dtype", options.dtype]
         flags += ["--speculative-config", json.dumps(config)] if config else []
         with Server(show_log=False) as server:
@@ -187,12 +228,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="It must have SmolLM2's vocabulary.")
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument(
+        "--methods", nargs="*", choices=("ngram", "draft"), default=("ngram", "draft")
+    )
+    parser.add_argument("--head", help="An EAGLE-3 head for the model, to measure too.")
     parser.add_argument("--peer", help="A program that takes vLLM's `serve MODEL FLAGS`.")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=1, help="Of each workload's prompts.")
+    parser.add_argument("--no-server", action="store_true", help="Time engines in this process.")
     options = parser.parse_args()
-    measure_rayloom(options)
-    time_the_choice(options)
+    (time_in_process if options.no_server else measure_rayloom)(options)
     if options.peer:
         measure_peer(options)
 

@@ -127,6 +127,8 @@ def _check_engine(
         report.add("steps with drafts", steps.verify_drafts(executor))
     if runner.draft:
         report.add("the draft model", steps.verify_draft_model(executor))
+    if runner.drafter:
+        report.add("the draft head", steps.verify_draft_model(executor))
 
     loader = Loader(config, read_info(config), vision, ranks)
     floor = Floor(runner, loader.weight_bytes(runner.device, runner.kernels.dtype))

@@ -21,7 +21,7 @@ from engine.messages import Generate, SamplingParams, ScoreKind, SearchParams, T
 from engine.scheduling.planning.builder import Proposal
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.slots import SlotTable
-from engine.scheduling.speculation.proposers import NgramProposer, Offer
+from engine.scheduling.speculation.proposers import NgramProposer, Offer, known_proposal
 from engine.step.limits import Capacity, Limits
 from engine.step.plan import Indices
 
@@ -82,7 +82,7 @@ class _KnownAnswers(NgramProposer):
             text = self._texts[self._running.sequence_id[slot]].tokens
             drafts[slot] = text[self._running.num_tokens[slot] :][:count].astype(np.int64)
             drafts[slot][2:3] = drafts[slot][2:3] == 0
-        return Proposal(drafts, steps=[])
+        return known_proposal(drafts, steps=[])
 
 
 class _Driver:

@@ -102,8 +102,12 @@ class StepGraphs:
         limits: Limits,
         planner: TaskPlanner,
         row: Tensor,
+        of_head: bool = False,
     ) -> None:
-        """`samples` has each method of sampling. `row` is like a row that `forward` returns."""
+        """`samples` has each method of sampling. `row` is like a row that `forward` returns.
+
+        A draft head has no decode rows, and samples once from each row.
+        """
         self.planner = planner
         self._limits = limits
         self._forward = forward
@@ -120,39 +124,64 @@ class StepGraphs:
         # the scratch block and to what slot 0 will be given anew.
         mixed_sizes = _sizes(self.max_rows, _MIXED_SPACING)
         self.mixed = _GraphsBySize(partial(self._run_forward, True), mixed_sizes, None)
-        decode_sizes, memory = _sizes(max_decodes, _DECODE_SPACING), self.mixed.memory
+        decode_sizes = [] if of_head else _sizes(max_decodes, _DECODE_SPACING)
+        memory = self.mixed.memory
         self.decode = _GraphsBySize(partial(self._run_forward, False), decode_sizes, memory)
-        sample_sizes = _sizes(limits.max_samples, _DECODE_SPACING)
+        sample_sizes = _sizes(self.max_rows if of_head else limits.max_samples, _DECODE_SPACING)
         self.sampling = [
             _GraphsBySize(partial(self._run_sample, one), sample_sizes, memory) for one in samples
         ]
 
     def forward(
-        self, slots: Indices, positions: Indices, tokens: Indices, tasks: tuple[Indices, TaskCounts]
+        self,
+        slots: Indices,
+        positions: Indices,
+        tokens: Indices,
+        tasks: tuple[Indices, TaskCounts],
+        too_far: Tensor | None = None,
     ) -> Tensor:
-        """Each row's hidden state, and then padding. Valid until the next replay."""
+        """Each row's hidden state, and then padding. Valid until the next replay.
+
+        `too_far` is what to take off each position, here and in `sample`.
+        """
         table, counts = tasks
         only_decodes = not counts.block_tasks and len(slots) <= self._max_decodes
         graphs = self.decode if only_decodes else self.mixed
         size = graphs.size_for(len(slots))
-        self._write(self._inputs, size, (slots, positions, tokens), table)
+        self._write(self._inputs, size, (slots, positions, tokens), table, too_far)
         graphs.replay(size)
         return self._hidden
 
-    def sample(self, rows: Indices, slots: Indices, positions: Indices, method: int) -> Tensor:
+    def sample(
+        self,
+        rows: Indices,
+        slots: Indices,
+        positions: Indices,
+        method: int,
+        too_far: Tensor | None = None,
+    ) -> Tensor:
         """A token for each of these rows of the last forward pass. Valid until the next replay."""
         size = self.sampling[method].size_for(len(rows))
-        self._write(self._sample_inputs, size, (slots, positions, rows), rows[:0])
+        self._write(self._sample_inputs, size, (slots, positions, rows), rows[:0], too_far)
         self.sampling[method].replay(size)
         return self._tokens[: len(rows)]
 
-    def _write(self, inputs: Tensor, size: int, lines: tuple[Indices, ...], rest: Indices) -> None:
+    def _write(
+        self,
+        inputs: Tensor,
+        size: int,
+        lines: tuple[Indices, ...],
+        rest: Indices,
+        too_far: Tensor | None,
+    ) -> None:
         """The first line has slots. A row of padding has the spare one, and zeros in the others."""
         padded = np.zeros((len(lines), _aligned(size)), np.int64)
         padded[0] = self._limits.spare_slot
         padded[:, : len(lines[0])] = lines
         packed = np.append(padded, rest)
         upload_into(inputs[: len(packed)], packed)
+        if too_far is not None:
+            inputs[_aligned(size) :][: len(too_far)] -= too_far
 
     def _read(self, inputs: Tensor, size: int) -> tuple[Tensor, Tensor]:
         """The three lines of `_write`, and the rest."""

@@ -9,11 +9,12 @@ from engine.layers.shape import ModelShape
 from engine.messages import CANDIDATE
 from engine.step.limits import Limits
 from engine.step.plan import (
-    AcceptedTokens,
     Adjustments,
     BeamRows,
     BlockCopies,
     BlockTableChanges,
+    DraftPlan,
+    Indices,
     SamplerSetup,
     SearchPlan,
     StatePlan,
@@ -62,6 +63,30 @@ def rehearsal_plan(
         beam_rows=[_first_beams(limits.spare_slot, decodes, cells)] if beams else [],
         searches=[_costliest_search(limits.spare_slot, decodes, beams)] if beams else [],
         ended_searches=np.array([limits.spare_slot]),
+        next_token_ids=np.zeros_like(positions),
+    )
+
+
+def draft_rehearsal_plan(limits: Limits, count: int) -> StepPlan:
+    """So many drafts of one token, for a draft head to make in the spare slot."""
+    rows = np.arange(2 * count)
+    slots = np.full_like(rows, limits.spare_slot)
+    drafts = DraftPlan(
+        first_samples=rows[::2],
+        counts=np.ones(count, np.int64),
+        samples=rows[1::2],
+        borrowed_slots=slots[:count],
+        tokens=None,
+        steps=[],
+    )
+    return StepPlan(
+        slots=slots,
+        positions=np.ones_like(rows),
+        chunk_lengths=np.full(count, 2),
+        chunk_token_ids=np.zeros_like(rows),
+        sample_rows=rows,
+        sample_slots=slots,
+        drafts=drafts,
     )
 
 
@@ -124,6 +149,10 @@ class RandomSteps:
         """The blocks and the states that a step of this size uses, counted from page 1."""
         return int(self._blocks[rows - 1, -1]), int(self._slots[rows - 1]) + 1
 
+    def last_tokens(self) -> tuple[Indices, Indices]:
+        """The slots that decode, and the token that each must have on the device."""
+        return self._slots[: self._decodes], self._tokens[: self._decodes]
+
     def plan(self, rows: int) -> StepPlan:
         slots, positions, tokens = self._slots[:rows], self._positions[:rows], self._tokens[:rows]
         limits, decodes = self._limits, min(self._decodes, rows)
@@ -138,8 +167,6 @@ class RandomSteps:
             positions=positions,
             chunk_lengths=np.bincount(slots)[decodes:],
             chunk_token_ids=tokens[decodes:],
-            # A decode row takes the token that its slot has on the device.
-            accepted=AcceptedTokens(slots=slots, tokens=tokens),
             table_changes=BlockTableChanges(cells=cells, blocks=table.ravel()),
             states=states if self._shape.has_states else None,
             sample_rows=no_indices(),

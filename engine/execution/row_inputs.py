@@ -40,6 +40,8 @@ class RowInputs:
         self._beam_rows = torch.full((rows, 2), ALL_SHARED, dtype=torch.int32, device=device)
         self._fixed_cells = self._beam_rows.new_zeros(len(limits.windows), _MOST_CELLS_IN_A_GRAPH)
         self._beam_cells, self._end_of_beams = self._fixed_cells, 0
+        # For each row: how far its planned position is past its real one. None if no row's is.
+        self.too_far: Tensor | None = None
 
     @property
     def suit_graphs(self) -> bool:
@@ -77,6 +79,17 @@ class RowInputs:
         table[:rows] = recurrence.table_of_runs(lengths, plan.positions, *states)
         self._run_lengths = table[:rows, recurrence.RUN_LENGTH]
         upload_into(self._runs[: len(table)], table)
+
+    def move_back(self, too_far: Tensor | None) -> None:
+        """It follows `write`."""
+        self.too_far = too_far
+        if too_far is not None and self._rope_positions is not None:
+            self._rope_positions[: len(too_far)] -= too_far
+        if too_far is not None and self._runs is not None:
+            self._runs[: len(too_far), recurrence.POSITION] -= too_far
+
+    def real_positions(self, planned: Tensor) -> Tensor:
+        return planned if self.too_far is None else planned - self.too_far
 
     def write_beams(self, beams: list[BeamRows], cells: list[Tensor]) -> None:
         """`cells` has [groups, beams times own tokens] for each. It clears the last step's rows."""

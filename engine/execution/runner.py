@@ -14,12 +14,14 @@ from torch import Tensor
 
 from engine.execution.adapters import AdapterLoader
 from engine.execution.cpu_graph import CpuGraph
+from engine.execution.drafter import Drafter
 from engine.execution.graphs import GivenEmbeddings, StepGraphs
 from engine.execution.images import ImageInputs
 from engine.execution.outputs.pending import Download, Milestone, PendingResult
 from engine.execution.outputs.stage import GraphSample, OutputStage
+from engine.execution.outputs.verifier import Verifier
 from engine.execution.page_moves import HostPages
-from engine.execution.rehearsal import rehearsal_plan
+from engine.execution.rehearsal import draft_rehearsal_plan, rehearsal_plan
 from engine.execution.row_inputs import RowInputs
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.gpu.attention.tasks import TaskPlanner
@@ -81,6 +83,12 @@ class Runner:
         columns = len(limits.windows) * limits.group_columns
         self._block_table = torch.zeros(limits.num_slots, columns, dtype=torch.int32, device=device)
         self._row_inputs = RowInputs(limits, model.shape, kernels)
+        self._verifier = Verifier(self._outputs, kernels, limits)
+        self.drafter = None
+        if head := model.draft_head:
+            self.drafter = Drafter(
+                head, self._outputs, self._row_inputs, limits, self._head_context
+            )
         # Only rank 0 has the draft model, and has it whole.
         self.draft: Runner | None = None
         self.adapter_loader: AdapterLoader | None = None
@@ -119,6 +127,8 @@ class Runner:
             planner,
             row=row,
         )
+        if self.drafter:
+            self.drafter.capture_graphs(planner)
 
     def capture_cpu_graph(self) -> None:
         assert isinstance(self.kernels, CpuKernels)
@@ -157,15 +167,22 @@ class Runner:
         slots, zeros = np.array([self.limits.spare_slot]), np.zeros(1, np.int64)
         self._outputs.rehearse(self.model.embed(self._upload(zeros)[0]), slots, zeros)
 
+    def rehearse_drafts(self, count: int) -> None:
+        """Have the head draft a token for so many rows, and wait for it."""
+        assert self.drafter is not None
+        self._write_rows(plan := draft_rehearsal_plan(self.limits, count))
+        self.drafter.draft(plan, with_graphs=bool(self.graphs))
+        Milestone(self.device).wait()
+
+    def set_last_tokens(self, slots: Indices, tokens: Indices) -> None:
+        self._outputs.last_tokens.index_copy_(0, *self._upload(slots, tokens))
+
     def launch(self, plan: StepPlan) -> PendingResult:
         return self.launch_forward(plan).finish(None)
 
     def launch_forward(self, plan: StepPlan) -> LaunchedForward:
         if self.adapter_loader and plan.adapter_slots is not None:
             self.adapter_loader.wait_for(plan.adapter_slots)
-        if plan.accepted:
-            self._outputs.accept(plan.accepted)
-        drafted = self._place_drafts(plan.drafts) if plan.drafts else None
         self._update_block_table(plan.table_changes)
         self._write_rows(plan)
         self.host_pages.start(plan.page_moves or [])
@@ -173,19 +190,27 @@ class Runner:
         self._copy(plan.block_copies, blocks)
         if plan.states:
             self._copy(plan.states.copies, states)
+        draft_tokens = self._place_drafts(plan, plan.drafts) if plan.drafts else None
+        drafted = None if draft_tokens is None else Download(draft_tokens)
         # A plan may do nothing but move pages.
         hidden, graph = self._run_rows(plan) if len(plan.slots) else (blocks[:0], None)
 
         def finish(masks: MaskPlan | None) -> PendingResult:
             moves = None if plan.page_moves is None else self._finished_moves(plan)
-            pending = self._outputs.finish(plan, hidden, masks, graph if self.graphs else None)
-            return pending._replace(draft_tokens=drafted, moves=moves)
+            sample, too_far = graph if self.graphs else None, self._row_inputs.too_far
+            pending, tokens = self._outputs.finish(plan, hidden, masks, sample, too_far)
+            verified = self._verifier.verify(plan, masks, draft_tokens, tokens, states)
+            if self.drafter:
+                self.drafter.take_in(plan, hidden, tokens, verified)
+            accepted = Download(verified.num_accepted) if verified else None
+            return pending._replace(draft_tokens=drafted, num_accepted=accepted, moves=moves)
 
         draft_token_ids = drafted.token_ids if drafted else no_tokens
         return LaunchedForward(Milestone(self.device).is_reached, draft_token_ids, finish, hidden)
 
     def _write_rows(self, plan: StepPlan) -> None:
         self._row_inputs.write(plan)
+        self._row_inputs.move_back(self._verifier.too_far(plan))
         self._row_inputs.write_beams(plan.beam_rows, self._outputs.beams.fork(plan))
 
     def _finished_moves(self, plan: StepPlan) -> Download:
@@ -194,8 +219,12 @@ class Runner:
             return Download(torch.from_numpy(own))
         return Download(self.ranks.all_gather(*self._upload(own)))
 
-    def _place_drafts(self, plan: DraftPlan) -> Download:
-        """Put each draft token in its borrowed slot, where its row looks it up."""
+    def _place_drafts(self, step: StepPlan, plan: DraftPlan) -> Tensor:
+        """Put each draft token in its borrowed slot, where its row looks it up. Returns them."""
+        if plan.tokens is None:
+            assert self.drafter is not None
+            self.drafter.draft(step, with_graphs=bool(self.graphs))
+            return self._outputs.last_tokens.index_select(0, *self._upload(plan.borrowed_slots))
         tokens, slots = self._upload(plan.tokens, plan.borrowed_slots)
         if plan.steps:
             if self.draft:
@@ -206,7 +235,7 @@ class Runner:
                 tokens = torch.zeros_like(tokens)
             self.ranks.all_reduce(tokens)
         self._outputs.last_tokens.index_copy_(0, slots, tokens)
-        return Download(tokens)
+        return tokens
 
     def _launch_and_keep(self, plan: StepPlan) -> Tensor:
         """The step's tokens, which stay on the device."""
@@ -224,7 +253,8 @@ class Runner:
             tasks = graphs.planner.plan(plan.positions, plan.chunk_lengths, shared)
             if self._given_embeddings:
                 self._given_embeddings.give(self._adapted_embeddings(plan))
-            hidden = graphs.forward(plan.slots, plan.positions, plan.token_ids, tasks)
+            too_far = self._row_inputs.too_far
+            hidden = graphs.forward(plan.slots, plan.positions, plan.token_ids, tasks, too_far)
             return hidden, None if self._is_adapted(HEAD, plan) else graphs.sample
         return self._forward_unpadded(plan, shared), None
 
@@ -257,6 +287,7 @@ class Runner:
 
     def _forward_unpadded(self, plan: StepPlan, shared: list[SharedPrefix]) -> Tensor:
         slots, positions, tokens = self._upload(plan.slots, plan.positions, plan.token_ids)
+        positions = self._row_inputs.real_positions(positions)
         embeddings = self._embed(tokens, plan.adapter_slots)
         layout = self._layout(
             slots,
@@ -308,6 +339,24 @@ class Runner:
             runs=self._row_inputs.runs(layout),
             adapter_groups=self._row_inputs.adapter_groups(len(layout.slots)),
             token_ids=self._row_inputs.token_ids,
+        )
+
+    def _head_context(self, slots: Tensor, positions: Tensor, **others: Any) -> ForwardContext:
+        """For the draft head's one layer, whose cache is the last. `others` are of the layout."""
+        group, spec = self.cache_layout.places[-1].group, self.cache_layout.specs[-1]
+        assert group is not None
+        assert isinstance(spec, KVCacheSpec)
+        others.setdefault("beams", self._row_inputs.beams(len(slots), group))
+        table = self._block_table.split(self.limits.group_columns, dim=1)[group]
+        size = self.limits.block_size
+        layout = BatchLayout(
+            slots=slots, positions=positions, block_table=table, block_size=size, **others
+        )
+        return ForwardContext(
+            positions=positions,
+            kv_cache=self.kv_cache,
+            layouts=[],
+            attentions={group: self.kernels.attention(layout, spec)},
         )
 
     def _layout(self, slots: Tensor, positions: Tensor, **kinds_of_row: Any) -> BatchLayout:

@@ -71,6 +71,8 @@ class Projections:
     # Whether values have a norm, which has no weight, and whether the keys' matrix makes them.
     value_norm: bool = False
     values_are_keys: bool = False
+    # The width of its input, if that is not the model's.
+    input_size: int | None = None
 
 
 class SelfAttention:
@@ -143,7 +145,8 @@ class SelfAttention:
             self._qkv_factors = torch.tensor(factors).repeat_interleave(widths)
             self._qkv_factors = self._qkv_factors.to(scope.kernels.device)
 
-    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+    def store(self, x: Tensor, context: ForwardContext) -> Tensor:
+        """Caches the rows' keys and values, and returns their queries."""
         attention, cache = context.paged(self._layer)
         heads = self._qkv(x, context)
         if (factors := self._qkv_factors) is not None:
@@ -151,7 +154,10 @@ class SelfAttention:
         if self._norms_across_ranks:
             self._kernels.change_rows(heads, self._normalise_across_ranks)
         heads = heads.unflatten(1, (-1, self._head_dim))
-        queries = attention.rotate_and_store(heads, self._rope_table, self._norms, cache)
+        return attention.rotate_and_store(heads, self._rope_table, self._norms, cache)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        (attention, cache), queries = context.paged(self._layer), self.store(x, context)
         if (scales := self._query_scales) is not None:
             self._kernels.change_rows(queries, partial(_scale_queries, scales, context.positions))
         attended = attention.attend(queries, cache, self._spec, self._sinks).flatten(1)
@@ -191,7 +197,7 @@ def _read_qkv(
     values = indices_of(scaled(own_kv, head_dim))
 
     def read(name: str, heads: int, outputs: Tensor) -> Projection:
-        sizes = heads * head_dim, shape.hidden_size
+        sizes = heads * head_dim, projections.input_size or shape.hidden_size
         return Projection.read(scope / name, *sizes, bias=projections.qkv_bias, outputs=outputs)
 
     if projections.fused:

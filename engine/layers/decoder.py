@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -69,6 +69,37 @@ class Scales:
     logit_softcap: float | None = None
 
 
+class DraftHead(Protocol):
+    """One more layer, whose cache is the last of the model's. `draft_heads.py` has the kinds.
+
+    Its row at a position takes the model's features there, and the token that follows. It gives the
+    features of the next position, and so of the token after that.
+    """
+
+    # Whether it has the model's RoPE table, and so a token's place in that.
+    shares_rope: ClassVar[bool]
+
+    @property
+    def tokens(self) -> Tensor | None:
+        """The token of each column of its logits, or None if those are as the model's."""
+
+    def make_room(self, rows: int) -> None:
+        """For the features of a forward pass of so many rows. It must precede any graph."""
+
+    def features(self, hidden: Tensor) -> Tensor:
+        """Of the rows of the model's last forward pass, which gave these hidden states."""
+
+    def store(self, token_ids: Tensor, features: Tensor, context: ForwardContext) -> None:
+        """Only as much of `forward` as it takes to fill the cache."""
+
+    def forward(self, token_ids: Tensor, features: Tensor, context: ForwardContext) -> Tensor: ...
+
+    def logits(self, features: Tensor) -> Tensor: ...
+
+    def no_features(self, rows: int) -> Tensor:
+        """Zeros, of the width and the dtype that `forward` takes."""
+
+
 @dataclass(kw_only=True)
 class Decoder:
     shape: ModelShape
@@ -81,6 +112,7 @@ class Decoder:
     # Those that its layers read.
     rope_tables: list[Tensor]
     per_layer_embeddings: Callable[[Tensor, ForwardContext], ForwardContext] | None = None
+    draft_head: DraftHead | None = None
 
     def embed(self, token_ids: Tensor, adapter_slots: AdapterSlots = None) -> Tensor:
         rows = self.embedding.look_up(token_ids, self._changes(EMBEDDING, adapter_slots))
@@ -137,6 +169,7 @@ class Model(Protocol):
     shape: ModelShape
     # None if it takes no adapters.
     adapters: AdapterStore | None
+    draft_head: DraftHead | None
 
     @property
     def greedy_head(self) -> FusingMatrix | None:

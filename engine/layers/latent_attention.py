@@ -108,7 +108,8 @@ class LatentAttention:
             scope / "o_proj", hidden, heads * value_dim, inputs=scaled(own, value_dim), bias=bias
         )
 
-    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+    def store(self, x: Tensor, context: ForwardContext) -> Tensor:
+        """Caches the rows' latents, and returns their queries."""
         attention, cache = context.paged(self._layer)
         latents = self._latents(x, context)
         if self._query_latent:
@@ -117,5 +118,9 @@ class LatentAttention:
         heads = self._heads(x, context).unflatten(1, (-1, self._head_dim))
         queries = self._absorb(heads, context)
         attention.store_latents(latents, heads, queries, self._rotation, cache)
+        return queries
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        (attention, cache), queries = context.paged(self._layer), self.store(x, context)
         attended = attention.attend(queries, cache, self._spec)
         return self._output(self._expand(attended, context).flatten(1), context)

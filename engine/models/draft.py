@@ -4,12 +4,13 @@ from typing import Any
 
 from engine.config import EngineConfig, StartupError
 from engine.models.checkpoints.files import read_json
+from engine.models.heads import is_eagle3
 from engine.models.info import ModelInfo, longest_contexts, read_config, read_info
 
 
 def draft_config(config: EngineConfig, target: ModelInfo) -> EngineConfig | None:
     """The settings to start it with, or None if there is no draft model."""
-    if not (speculation := config.speculative_config) or not speculation.model:
+    if not (speculation := config.speculative_config) or speculation.method != "draft_model":
         return None
     shared = {"download_dir", "load_format", "trust_remote_code", "device", "dtype", "block_size"}
     shared |= {"kv_cache_dtype", "gpu_memory_utilization", "enforce_eager", "gpu_kernels"}
@@ -17,6 +18,8 @@ def draft_config(config: EngineConfig, target: ModelInfo) -> EngineConfig | None
     own = speculation.model_dump(include={"model", "revision", "quantization"})
     draft = EngineConfig(**config.model_dump(include=shared), **own)
     try:
+        if is_eagle3(read_json(draft, "config.json")):
+            raise StartupError("it is an EAGLE-3 head, so set the method to eagle3")
         longest, short = longest_contexts(read_config(draft).get_text_config())
         context = min(target.max_model_len, short or longest or target.max_model_len)
         info = read_info(draft := draft.model_copy(update={"max_model_len": context}))

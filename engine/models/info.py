@@ -130,6 +130,8 @@ def _native_family(source: Any, max_model_len: int, needs_head: bool) -> ModelFa
 
 def read_config(config: EngineConfig) -> Any:
     fields = read_config_fields(config)
+    if "speculators_config" in fields:
+        raise StartupError("it is a draft head. Serve its model, and name it in speculative_config")
     # Kimi K2 differs from DeepSeek V3 only in its sizes, and transformers lacks its name.
     if is_renamed := fields.get("model_type") == "kimi_k2":
         fields = fields | {"model_type": "deepseek_v3"}

@@ -11,13 +11,14 @@ from engine.kernels.quantized import Encoding
 from engine.kernels.reference.backend import TorchKernels
 from engine.layers.adapters import AdapterStore, MatrixShape
 from engine.layers.context import Scope
-from engine.layers.decoder import Model
+from engine.layers.decoder import Decoder, Model
 from engine.messages import VisionSpec
 from engine.models.checkpoints.weights import Checkpoint, HeadersOnly, ShapesOnly, open_weights
 from engine.models.classes import ModelClass
 from engine.models.families import ModelFamily
 from engine.models.formats import AT_LOAD, Floats
 from engine.models.formats.tensors import FLOATS
+from engine.models.heads import plan_head
 from engine.models.info import ModelInfo
 from engine.models.tower import VisionTower
 from engine.sharding.ranks import ALONE, Ranks
@@ -52,6 +53,7 @@ class Loader:
         self._info = info
         self._vision = vision
         self._class = ModelClass(config, info.source, takes_images=vision is not None)
+        self._head = plan_head(config, info)
         # What the matrices are in memory: those of experts, and the others.
         self._expert_encoding = info.format.encoding or AT_LOAD.get(config.quantization or "")
         self._encoding = None if info.format.only_experts else self._expert_encoding
@@ -63,7 +65,7 @@ class Loader:
         """This rank's bytes. It also refuses a class that cannot be served, before any download."""
         if (family := self._info.native) is None:
             return WeightBytes(other_layers=self._class.count_parameters() * dtype.itemsize)
-        shape = family.shape.part(self._ranks.shard)
+        shape = (self._head or family).shape.part(self._ranks.shard)
         stored = getattr(self._info.source, "dtype", None)
         float_bits = 8 * dtype.itemsize
         if device.type == "cpu" and stored in (torch.bfloat16, torch.float16):
@@ -82,6 +84,7 @@ class Loader:
 
     def load(self, kernels: Kernels, dtype: torch.dtype) -> tuple[Model, VisionTower | None]:
         vision = self._vision
+        decoder: Model
         if family := self._info.native:
             root = replace(self._open(kernels), adapters=_adapter_store(self._config, kernels))
             decoder = self._load_native(family, root)
@@ -119,13 +122,18 @@ class Loader:
             root = replace(root, expert_encoding=self._expert_encoding, encoding=self._encoding)
         return replace(root, format=Floats()) if is_random else root
 
-    def _load_native(self, family: ModelFamily, root: Scope) -> Model:
+    def _load_native(self, family: ModelFamily, root: Scope) -> Decoder:
         model = _text_model(root)
         head = next((root / name for name in HEADS if (root / name).exists), root / "lm_head")
         stored = [one for one in (model / family.embedding_name, head) if one.exists]
         # As in transformers, a tie yields to a head that differs. Merged fine-tunes have one.
         self._is_tied = self._is_tied and (len(stored) < 2 or _are_equal(*stored))
-        return family.load(model, None, *stored[:1]) if self._is_tied else family.load(model, head)
+        decoder = (
+            family.load(model, None, *stored[:1]) if self._is_tied else family.load(model, head)
+        )
+        if self._head:
+            self._head.add_to(decoder, root, model)
+        return decoder
 
 
 def adapter_shapes(config: EngineConfig, family: ModelFamily) -> dict[str, MatrixShape]:

@@ -17,6 +17,7 @@ from engine.kernels.interface import AttentionSpec
 from engine.kv_cache import KVCacheSpec
 from engine.layers.adapters import AdapterStore
 from engine.layers.context import ForwardContext
+from engine.layers.decoder import DraftHead
 from engine.layers.shape import ModelShape
 from engine.layers.table_adapters import AdapterSlots
 from engine.models.checkpoints.files import one_line
@@ -47,6 +48,7 @@ class _AttentionCall(NamedTuple):
 
 class WrappedDecoder:
     adapters: AdapterStore | None = None
+    draft_head: DraftHead | None = None
     greedy_head = None
 
     def __init__(self, model: Any) -> None:

@@ -42,13 +42,14 @@ class StepCommit:
         if result.vectors is not None:
             return self._commit_vectors(result.vectors)
         self._life.kv.moves.finish(result.last_finished_move)
-        if step.drafts and (speculator := self._life.speculator):
-            speculator.verify(step, result)
+        positions = plan.positions[plan.sample_rows] + 1
+        if speculator := self._life.speculator:
+            positions = speculator.settle(step, result, positions)
         for sequence in self._with_unusable_logits():
             self._recompute_or_fail(sequence)
         still_running = running.admission_id[plan.sample_slots] == step.admission_ids
         slots, tokens = plan.sample_slots[still_running], result.token_ids[still_running]
-        positions = plan.positions[plan.sample_rows[still_running]] + 1
+        positions = positions[still_running]
         if step.scored and result.logprobs:
             for destination, scores in step.scored.by_destination(result.logprobs, running).items():
                 self._scores[destination].append(scores)

@@ -5,10 +5,9 @@ pass a long one. A sequence or search that is preempted gives up its slot and it
 to be computed again.
 
 `schedule` needs no token values, so it can plan a step while the one before is still running.
-`commit` records a step's result. Some things do depend on the last result. A sequence that is to
-have draft tokens needs it before it can be scheduled, and so do some searches. A constrained
-sequence needs it only for its mask, which `plan_masks` adds to a step whose forward pass is under
-way.
+`commit` records a step's result. Some things do depend on the last result. N-grams and a draft
+model need it before they can draft, and some searches before they can go on. A constrained sequence
+needs it only for its mask, which `plan_masks` adds to a step whose forward pass is under way.
 """
 
 from collections.abc import Iterable
@@ -98,8 +97,8 @@ class Scheduler:
         return StepCommit(self.lifecycle, step, result).run()
 
     def would_draft(self) -> bool:
-        """Whether the next step is likely to have draft tokens, if it waits for the one before."""
-        if self.speculator is None:
+        """Whether the next step is likely to have drafts that it needs the one before for."""
+        if self.speculator is None or not self.speculator.proposer.needs_tokens:
             return False
         return self.speculator.would_draft(self._load(len(self.running.decodable())))
 
@@ -126,9 +125,10 @@ class Scheduler:
         prefill_rows = begun + (self.waiting.num_tokens if running.num_vacant else 0)
         # Prompts can always have half of the spare rows.
         room = spare_rows - min(prefill_rows, (spare_rows + 1) // 2)
+        joining = len(self.lifecycle.prefilling) + min(len(self.waiting), running.num_vacant)
         return Load(
             decode_rows=num_decoding + self.searches.num_running_beams,
-            prefill_rows=min(prefill_rows, spare_rows),
+            joining_rows=joining,
             room=min(room, self.limits.max_draft_tokens),
         )
 
@@ -203,8 +203,7 @@ class Scheduler:
         return forks
 
     def _close(self, builder: StepBuilder) -> ScheduledStep:
-        accepted = self.speculator.take_accepted() if self.speculator else None
-        step = builder.finish(self.kv, accepted, self.searches.take_ended())
+        step = builder.finish(self.kv, self.searches.take_ended())
         self.lifecycle.counters.steps += bool(builder.num_rows)
         self.lifecycle.counters.encoded_image_tiles += len(builder.image_tiles.pixels)
         # Only now, because this step's rows still use the slots that the inputs were prefilled in.

@@ -56,6 +56,10 @@ class SlotTable:
         self._num_computed = np.zeros(size, np.int64)
         self.num_computed = self._num_computed.view()
         self.num_computed.flags.writeable = False
+        # How many of those are draft tokens, which count as accepted until they are verified.
+        self.num_unverified = np.zeros(size, np.int64)
+        # Whether its next row is one that it has fed before.
+        self.feeds_again = np.zeros(size, bool)
         self.max_length = np.zeros(size, np.int64)
         # No more tokens than this are computed in the slot.
         self.max_computed = np.zeros(size, np.int64)
@@ -97,6 +101,7 @@ class SlotTable:
         self.tokens[slot, :num_tokens] = sequence.tokens
         self.num_tokens[slot], self.num_prompt_tokens[slot] = num_tokens, len(request.prompt)
         self._num_computed[slot] = num_computed
+        self.num_unverified[slot] = self.feeds_again[slot] = 0
         self.max_length[slot] = len(request.prompt) + request.sampling.max_tokens
         # The last token of an output is never fed to the model.
         self.max_computed[slot] = len(request.prompt) + max(request.sampling.max_tokens - 1, 0)
@@ -132,15 +137,24 @@ class SlotTable:
         return len(sequence.tokens) - int(self._num_computed[sequence.slot])
 
     def advance(self, slots: Indices | int, count: int) -> None:
-        """So many more tokens of each slot have been planned, or accepted from a draft."""
+        """So many more tokens of each slot have been planned."""
         self._num_computed[slots] += count
         assert (self._num_computed[slots] <= self.max_computed[slots]).all()
+
+    def add_draft(self, slot: int, count: int) -> None:
+        self.advance(slot, count)
+        self.num_unverified[slot] += count
+
+    def settle_draft(self, slot: int, count: int, accepted: int) -> None:
+        self._num_computed[slot] -= count - accepted
+        self.num_unverified[slot] -= count
 
     def take_back_decode(self, slots: Indices) -> None:
         """Their last row has sampled nothing. They feed it again once `can_decode` is set anew."""
         self._num_computed[slots] -= 1
-        self.can_decode[slots] = False
-        assert (self._num_computed[slots] == self.num_tokens[slots] - 1).all()
+        self.can_decode[slots], self.feeds_again[slots] = False, True
+        verified = self._num_computed[slots] - self.num_unverified[slots]
+        assert (verified == self.num_tokens[slots] - 1).all()
 
     def count_before_stop(self, slot: int, tokens: TokenIds) -> int:
         is_stop = (tokens[:, None] == self._stop_tokens[slot]).any(axis=1)
@@ -150,7 +164,7 @@ class SlotTable:
         """Returns a `Finish` for each token. A slot may get several, in order."""
         assert (positions <= self._num_computed[slots]).all(), "a token follows one without KV"
         self.tokens[slots, positions] = tokens
-        self.num_tokens[slots] = positions + 1
+        self.num_tokens[slots], self.feeds_again[slots] = positions + 1, False
         finishes = np.zeros(len(slots), np.uint8)
         finishes[positions + 1 == self.max_length[slots]] = Finish.LENGTH
         finishes[(self._stop_tokens[slots] == tokens[:, None]).any(axis=1)] = Finish.STOP_TOKEN

@@ -12,6 +12,8 @@ from engine.messages import VisionSpec
 
 # Past this position a chunk's attention takes longer than all else in its step.
 _LONG_CONTEXT = 16384
+# Only so many sequences of a step have drafts, which bounds the host's work.
+MOST_DRAFTS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,10 @@ class Limits:
     has_rope_axes: bool = False
     # The most draft tokens that a step verifies, over all its sequences.
     max_draft_tokens: int = 0
+    # The most states of linear attention that drafts hold at once, to go back to.
+    max_draft_states: int = 0
+    # With a draft head: the most tokens by which a planned position may be past the real one.
+    max_tokens_ahead: int = 0
     # How many LoRA adapters the device holds.
     max_adapters: int = 0
 
@@ -48,6 +54,10 @@ class Limits:
     def has_rope_offsets(self) -> bool:
         """Whether a token's place in the RoPE table may be another than its position."""
         return self.has_rope_axes or self.short_context is not None
+
+    @property
+    def max_drafts(self) -> int:
+        return max(min(MOST_DRAFTS, self.max_sequences, self.max_step_tokens // 2), 1)
 
     @property
     def draft_slots(self) -> range:
@@ -136,6 +146,10 @@ class Speculation:
     config: SpeculativeConfig
     costs: StepCosts
     draft: DraftModel | None = None
+    # Of a draft head's pass, which drafts one token for each row.
+    head_costs: StepCosts | None = None
+    # What it takes to save one state of linear attention.
+    state_copy_s: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

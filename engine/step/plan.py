@@ -124,27 +124,23 @@ class MaskPlan:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DraftPlan:
-    """The rows of draft tokens. Each array has an entry for each, in order.
+    """A step's drafts. The device verifies them, and leaves each slot after its last right token.
 
-    Such a row is sampled in a borrowed slot, so a wrong token leaves nothing in its sequence's.
+    The row of a draft token is sampled in a borrowed slot, so a wrong one leaves nothing behind.
     """
 
-    # What a draft model runs first, if there is one. The host waits for none of these.
-    steps: list["StepPlan"]
-    # Indices into `StepPlan.sample_rows`.
+    # For each draft: the sample of its sequence's last real token, as an index into
+    # `StepPlan.sample_rows`, and how many draft tokens follow that.
+    first_samples: Indices
+    counts: Indices
+    # For each draft token: its sample, and its slot.
     samples: Indices
     borrowed_slots: Indices
-    # With `steps`, each is `~i`, for the i-th of all the tokens that those sample.
-    tokens: Indices
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class AcceptedTokens:
-    """Tokens that the last step sampled in borrowed slots, and that their sequences have kept."""
-
-    # A slot's tokens are adjacent, and in order.
-    slots: Indices
-    tokens: Indices
+    # None if the draft head makes them. With `steps`, each is `~i`, for the i-th of all the tokens
+    # that those sample.
+    tokens: Indices | None
+    # What a draft model runs first, if there is one. The host waits for none of these.
+    steps: list["StepPlan"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -270,7 +266,11 @@ class StepPlan:
     # The slots whose searches have ended since the last plan.
     ended_searches: Indices = field(default_factory=no_indices)
     drafts: DraftPlan | None = None
-    accepted: AcceptedTokens | None = None
+    # For each row: whether it was planned before the last step's draft was verified. It is then in
+    # a chunk, and the device lowers its position by the number of tokens that were rejected.
+    ahead_rows: NDArray[np.bool] | None = None
+    # For a draft head: the token after each row. Those of sampled rows are not known yet.
+    next_token_ids: Indices | None = None
 
     @property
     def num_decodes(self) -> int:

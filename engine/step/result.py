@@ -40,6 +40,8 @@ class StepResult:
     token_ids: TokenIds = field(default_factory=no_tokens)
     # What the `tokens` of the plan's drafts have turned out to be.
     draft_token_ids: TokenIds = field(default_factory=no_tokens)
+    # For each of the plan's drafts: how many of its tokens were right.
+    num_accepted: TokenIds = field(default_factory=no_tokens)
     # From a model that gives embeddings: one for each of the plan's chunks.
     vectors: NDArray[np.float32] | None = None
     logprobs: Logprobs | None = None

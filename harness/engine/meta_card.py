@@ -310,6 +310,7 @@ def meta_card(compile_kernel=None, **options):
         f"{milestone}.wait": lambda one: card.wait_for(one),
         "torch.Tensor.numpy": lambda tensor: numpy(card.read(tensor)),
         "engine.models.loading.open_weights": lambda *_: ShapesOnly(),
+        "engine.models.heads.open_weights": lambda *_: ShapesOnly(),
         "engine.kernels.reference.workload.KernelWorkload.random": _no_random_values,
         "torch.Tensor.pin_memory": lambda tensor: _pinned(tensor.clone()),
         "torch.distributed.all_reduce": card.collective,

@@ -1,4 +1,4 @@
-"""A quantized Qwen3.5 with experts, in its vision wrapper, through a real server.
+"""A quantized Qwen3.5 with experts and MTP, in its vision wrapper, through a real server.
 
 The server has a second model, whose engine cannot start. That must disturb none of these tests.
 """
@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from harness.engine.driving import random_prompts
+from harness.models.heads import Mtp
 from harness.models.text import SERVABLE_VOCABULARY
 from harness.models.vision import chat, noise
 from harness.serving import paced
@@ -24,12 +25,14 @@ def served(small_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
     plain = save_family(folder / "plain", "qwen3_5_moe", vocab_size=SERVABLE_VOCABULARY)
     reference = pack(plain, folder, "fp8-block")
+    Mtp(plain.model).shaken().add_to(folder / "packed")
     small_model.tokenizer.save_pretrained(folder / "packed")
     with Server() as server:
         server.run_in_every_process(paced)
         broken = {"model": small_model.name, "served_model_name": "broken", "recovery_timeout_s": 1}
         broken |= {"max_model_len": 999, "num_gpu_blocks_override": 2}
         hybrid = {"model": str(folder / "packed"), "served_model_name": "hybrid"}
+        hybrid["speculative_config"] = {"method": "qwen3_5_mtp", "adaptive": False}
         settings = {"dtype": "float32", "max_num_beams": 8, "engine_cpus": 0.5}
         server.serve_run(model=None, models=[broken, hybrid], **settings)
         yield server, reference
@@ -48,6 +51,7 @@ def test_a_next_turn_resumes_from_a_saved_state(served):
         reference.greedy(prompt + answer + more, 8)
     ] * 2
     assert turn.usage.prompt_tokens_details.cached_tokens == 96
+    wait_until(lambda: server.metric("vllm:spec_decode_num_drafts_total", model_name="hybrid"), 10)
 
 
 def test_beams_equal_transformers(served):

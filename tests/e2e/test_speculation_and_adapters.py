@@ -1,19 +1,21 @@
-"""One server with two engines of one model. One drafts from n-grams, and one has a draft model."""
+"""One server with three engines of one model: with n-grams, a draft model and an EAGLE-3 head."""
 
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from harness.models.adapters import save_adapter
+from harness.models.heads import Eagle3
 from harness.serving import paced
 from harness.serving.load import completion, in_background, run_users
 from harness.serving.server import Server, wait_until
 from tests.e2e.stopping import assert_a_signal_drains
 from tests.pipeline import Pipeline
 
-METHODS = "ngram", "draft"
+METHODS = "ngram", "draft", "eagle3"
 FEW, SEEDED = {"allowed_token_ids": [70, 71, 72, 73]}, {"temperature": 0.9, "seed": 7}
 KINDS = [
     {},
@@ -43,7 +45,9 @@ def server(small_model, tuned, tmp_path_factory):
         "allow_runtime_lora_updating": True,
         "max_loras": 3,
     }
-    methods = adapters | {"spec_method": "ngram"}, {"spec_model": str(draft)}
+    head = Eagle3(small_model.model.config, torch.arange(60, 90), layer_ids=[1, 1, 2]).shaken()
+    methods = [adapters | {"spec_method": "ngram"}, {"spec_model": str(draft)}]
+    methods.append({"spec_method": "eagle3", "spec_model": head.save(draft / "head")})
     with Server() as server:
         server.run_in_every_process(paced)
         server.lora_dir = lora_dir
@@ -118,12 +122,12 @@ def test_nothing_changes_when_the_engines_die_and_the_next_have_a_new_adapter(
     bodies.append(BODIES[0] | {"model": "new"})
     paced.set_shortest_step(server, 0.1)
     with in_background(server.url, bodies, len(bodies)) as outcomes:
-        wait_until(lambda: sum(len(one.token_ids.get(0, ())) > 10 for one in outcomes) == 11)
+        wait_until(lambda: sum(len(one.token_ids.get(0, ())) > 10 for one in outcomes) == 16)
         for engine in server.descendants("ray::EngineActor"):
             engine.kill()
         paced.set_shortest_step(server, 0)
     *found, [(_, of_adapter)] = choices_of(outcomes)
-    assert found == 2 * without
+    assert found == 3 * without
     assert of_adapter == tuned[3].greedy([5, 6, 7], 200)
     wait_until(lambda: server.metric("rayloom:recoveries_total") == len(bodies), 10)
 

@@ -14,7 +14,7 @@ from engine.execution.outputs.pending import Milestone, PendingResult
 from engine.messages import Constraint, Finish, ScoreKind, SearchParams
 from engine.models.draft import draft_config
 from engine.models.info import read_info
-from engine.scheduling.planning.builder import Proposal
+from engine.scheduling.speculation.proposers import known_proposal
 from harness.engine.driving import (
     FLAT_COSTS,
     capture_on,
@@ -218,8 +218,8 @@ def test_an_adapter_is_unchanged(tiny_llama, speculation, tmp_path):
     assert accepted(engine) > 0
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "longrope", "qwen3_5_text"])
-def test_other_kinds_of_cache_are_unchanged(tmp_path, family, caplog):
+@pytest.mark.parametrize("family", ["gpt_oss", "longrope", "qwen3_5_text", "nemotron_h"])
+def test_other_kinds_of_cache_are_unchanged(tmp_path, family):
     """The draft model has other windows than the served one, and a larger vocabulary."""
     factors = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
     changes = {"rope_parameters": factors, "original_max_position_embeddings": 24}
@@ -233,16 +233,13 @@ def test_other_kinds_of_cache_are_unchanged(tmp_path, family, caplog):
     job = {"prompt": PROMPTS[3], "max_tokens": 40, "temperature": 9, "seed": 1}
     engine = drafting(tmp_path / "target", {"model": str(tmp_path / "draft"), "adaptive": False})
     assert generate(engine, [job]) == generate(start(tmp_path / "target"), [job])
-    if family == "qwen3_5_text":
-        assert "Decoding without speculation" in caplog.text
-    else:
-        assert accepted(engine) > 5
+    assert accepted(engine) > 5
 
 
 def test_a_wrong_draft_whose_embedding_is_nan_harms_nobody(tiny_llama, poisoned):  # noqa: F811
     engine = drafting(poisoned, {"adaptive": False, "prompt_lookup_min": 1})
     proposer = engine.scheduler.speculator.proposer
-    proposer.propose = lambda slots, counts: Proposal(
+    proposer.propose = lambda slots, counts: known_proposal(
         {slot: np.full(count, POISON) for slot, count in zip(slots, counts, strict=True)}, []
     )
     [found] = answers(engine, [JOBS[1]]).values()

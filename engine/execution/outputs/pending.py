@@ -53,16 +53,18 @@ class PendingResult(NamedTuple):
     shortlists: list[Shortlist]
     num_searches: int
     draft_tokens: Download | None = None
+    num_accepted: Download | None = None
     # Each rank's last run of page moves that is over.
     moves: Download | None = None
 
     def ready(self) -> bool:
-        return self.tokens.arrival.is_reached()
+        return (self.num_accepted or self.tokens).arrival.is_reached()
 
     def result(self) -> StepResult:
         return StepResult(
             token_ids=self.tokens.token_ids(),
             draft_token_ids=self.draft_tokens.token_ids() if self.draft_tokens else no_tokens(),
+            num_accepted=self.num_accepted.token_ids() if self.num_accepted else no_tokens(),
             logprobs=join_scores(self.scored),
             searches=join_shortlists(self.shortlists, self.num_searches),
             last_finished_move=int(self.moves.wait().min()) if self.moves else 0,

@@ -19,7 +19,7 @@ from engine.execution.outputs.tables import (
 from engine.execution.outputs.vocabulary import ShardedVocabulary, own_columns
 from engine.kernels import sampling as column
 from engine.kernels.interface import upload, upload_together
-from engine.kernels.sampling import OUTPUT_UNIT
+from engine.kernels.sampling import OUTPUT_UNIT, SamplingTables
 from engine.step.plan import Indices, MaskPlan, SamplerSetup
 
 
@@ -34,6 +34,8 @@ class Sampler:
         self._tables = new_tables(slots, len(vocabulary.own), device)
         self._is_adjusted = np.zeros(slots, bool)
         self._is_greedy = np.zeros(slots, bool)
+        is_mask = np.arange(column.NUM_SETTINGS) == column.MASKED
+        self._all_but_masks = upload((~is_mask).astype(np.float64), device)
         self._unit = torch.full((1,), OUTPUT_UNIT, dtype=torch.int32, device=device)
 
     def set_up(self, setups: list[SamplerSetup]) -> None:
@@ -73,15 +75,29 @@ class Sampler:
         """Whether each takes the token with the largest logit, and keeps no history."""
         return bool(self._is_greedy[slots].all())
 
+    def keep_history(self, slots: Indices) -> bool:
+        """Whether any of them does."""
+        return bool(self._is_adjusted[slots].any())
+
     def method_for(self, slots: Indices) -> int:
         return 0
 
     def draw(self, logits: Tensor, slots: Tensor, positions: Tensor, method: int = 0) -> Tensor:
-        return self._kernels.sample(logits, self._tables, slots, positions)
+        return self._draw(self._tables, logits, slots, positions, method)
+
+    def draw_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor, method: int) -> Tensor:
+        """With the noise that the model will have there, but no masks, which are not known yet."""
+        unmasked = self._tables._replace(settings=self._tables.settings * self._all_but_masks)
+        return self._draw(unmasked, logits, slots, positions, method).clamp(min=0)
 
     def count_in_history(self, tokens: Tensor, slots: Tensor) -> None:
         cells = torch.add(tokens, slots, alpha=self._vocabulary.size)
         self._tables.history.view(-1).index_add_(0, cells, self._unit.expand(len(slots)))
+
+    def _draw(
+        self, tables: SamplingTables, logits: Tensor, slots: Tensor, positions: Tensor, method: int
+    ) -> Tensor:
+        return self._kernels.sample(logits, tables, slots, positions)
 
     def _copy_rows(self, sources: Indices, targets: Indices, *tables: Tensor) -> None:
         source_rows, target_rows = upload_together(self._device, sources, targets)
@@ -147,10 +163,12 @@ class ShardedSampler(Sampler):
     def method_for(self, slots: Indices) -> int:
         return int(self._methods[slots].max())
 
-    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor, method: int = 0) -> Tensor:
+    def _draw(
+        self, tables: SamplingTables, logits: Tensor, slots: Tensor, positions: Tensor, method: int
+    ) -> Tensor:
         scores = logits.to(torch.float32, copy=True)
-        self._kernels.adjust_scores(scores, self._tables, slots, positions)
-        settings = self._tables.settings
+        self._kernels.adjust_scores(scores, tables, slots, positions)
+        settings = tables.settings
         if method == Method.ALL:
             return self._kernels.draw(self._side_by_side(scores), settings, slots, positions, None)
 

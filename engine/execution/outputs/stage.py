@@ -23,13 +23,14 @@ from engine.layers.decoder import Model
 from engine.layers.table_adapters import HEAD, AdapterSlots
 from engine.sharding.ranks import Ranks
 from engine.step.limits import Limits
-from engine.step.plan import AcceptedTokens, Indices, MaskPlan, ScorePlan, StepPlan
+from engine.step.plan import Indices, MaskPlan, ScorePlan, StepPlan
 
 # A call of the head reads all its weights however few the rows, so small groups share one.
 _MAX_SHARED_ROWS = 128
 
 # A graph that does `OutputStage.sample_from` for some rows, slots and positions, by one method.
-GraphSample = Callable[[Indices, Indices, Indices, int], Tensor]
+# The last argument is what to take off each position, if anything.
+GraphSample = Callable[[Indices, Indices, Indices, int, Tensor | None], Tensor]
 
 
 class Samples(NamedTuple):
@@ -58,13 +59,13 @@ class OutputStage:
         # The input of each slot's next decode row, or the draft token that has borrowed the slot.
         # Those of a step's beams follow.
         self.last_tokens = torch.zeros(limits.beam_tokens.stop, dtype=torch.int64, device=device)
-        self._vocabulary = ShardedVocabulary(kernels, ranks, model.shape.vocab_size)
+        self.vocabulary = ShardedVocabulary(kernels, ranks, model.shape.vocab_size)
         self.beams = BeamTable(limits, self.last_tokens[limits.beam_tokens.start :])
-        self.selector = Selector(model, self._vocabulary, self.beams, device)
+        self.selector = Selector(model, self.vocabulary, self.beams, device)
         self._device = device
         self._spare_slot = limits.spare_slot
         sampler = Sampler if ranks.shard.size == 1 else ShardedSampler
-        self._sampler = sampler(self._vocabulary, limits.draft_slots.stop, device)
+        self.sampler = sampler(self.vocabulary, limits.draft_slots.stop, device)
         self.num_methods = sampler.num_methods
 
     def with_kept_tokens(self, tokens: Tensor) -> Tensor:
@@ -84,37 +85,34 @@ class OutputStage:
             self._choose_greedily(hidden, rows, slots)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, method: int) -> Tensor:
-        tokens = self._sampler.draw(logits, slots, positions, method)
+        tokens = self.sampler.draw(logits, slots, positions, method)
         real_ids = _as_real_ids(tokens)
-        self._sampler.count_in_history(real_ids, slots)
+        self.sampler.count_in_history(real_ids, slots)
         self.last_tokens.index_copy_(0, slots, real_ids)
         return tokens
 
     def sample_from(self, hidden: Tensor, slots: Tensor, positions: Tensor, method: int) -> Tensor:
         return self.sample(self._model.logits(hidden), slots, positions, method)
 
-    def accept(self, accepted: AcceptedTokens) -> None:
-        """Bring slots to where they would be if they had sampled these tokens themselves."""
-        is_last = np.diff(accepted.slots, append=-1) != 0
-        tokens, slots, last_tokens, last_slots = upload_together(
-            self._device,
-            *(accepted.tokens, accepted.slots),
-            *(accepted.tokens[is_last], accepted.slots[is_last]),
-        )
-        self._sampler.count_in_history(tokens, slots)
-        self.last_tokens.index_copy_(0, last_slots, last_tokens)
-
     def finish(
-        self, plan: StepPlan, hidden: Tensor, masks: MaskPlan | None, graph: GraphSample | None
-    ) -> PendingResult:
+        self,
+        plan: StepPlan,
+        hidden: Tensor,
+        masks: MaskPlan | None,
+        graph: GraphSample | None,
+        too_far: Tensor | None,
+    ) -> tuple[PendingResult, Tensor]:
+        """Also gives the tokens on the device. `too_far` is as in `RowInputs`."""
+        if too_far is not None:
+            too_far = too_far.index_select(0, upload(plan.sample_rows, self._device))
         if plan.sampler_setups:
-            self._sampler.set_up(plan.sampler_setups)
+            self.sampler.set_up(plan.sampler_setups)
         slots = plan.sample_slots.copy()
         if (drafts := plan.drafts) and len(drafts.samples):
-            self._sampler.lend_slots(drafts.borrowed_slots, slots[drafts.samples], self.last_tokens)
+            self.sampler.lend_slots(drafts.borrowed_slots, slots[drafts.samples], self.last_tokens)
             slots[drafts.samples] = drafts.borrowed_slots
         if masks:
-            self._sampler.set_masks(masks)
+            self.sampler.set_masks(masks)
             slots[masks.skipped_samples] = self._spare_slot
 
         tokens, must_sample = self.last_tokens[:0], len(slots) > 0
@@ -123,8 +121,9 @@ class OutputStage:
             if self._is_greedy(plan):
                 tokens, must_sample = self._choose_greedily(hidden, plan.sample_rows, slots), False
             elif graph:
-                method = self._sampler.method_for(plan.sample_slots)
-                tokens = graph(plan.sample_rows, slots, plan.positions[plan.sample_rows], method)
+                method = self.sampler.method_for(plan.sample_slots)
+                positions = plan.positions[plan.sample_rows]
+                tokens = graph(plan.sample_rows, slots, positions, method, too_far)
                 must_sample = False
         sampled_rows = [np.unique(plan.sample_rows)] if must_sample else []
         prompt_rows = in_pieces(plan.scores.prompt_rows) if plan.scores else []
@@ -135,20 +134,20 @@ class OutputStage:
 
         scored = []
         if must_sample:
-            drawn = self._draw(plan, slots, next(logits))
+            drawn = self._draw(plan, slots, next(logits), too_far)
             tokens = drawn.tokens
             scored = self._score_samples(plan.scores, drawn) if plan.scores else []
             del drawn  # Frees its logits before the next ones are computed.
         if plan.scores:
             scored += self._score_prompts(plan.scores, logits)
         shortlists = self.selector.select(plan, rounds, hidden, logits, logits_of)
-        return PendingResult(Download(tokens), scored, shortlists, len(plan.searches))
+        return PendingResult(Download(tokens), scored, shortlists, len(plan.searches)), tokens
 
     def _is_greedy(self, plan: StepPlan) -> bool:
         store = self._model.adapters
         is_adapted = store and store.tables.slots_that_change(HEAD, plan.adapter_slots)
         return bool(
-            self._greedy_head and not is_adapted and self._sampler.are_greedy(plan.sample_slots)
+            self._greedy_head and not is_adapted and self.sampler.are_greedy(plan.sample_slots)
         )
 
     def _choose_greedily(self, hidden: Tensor, rows: Indices, slots: Indices) -> Tensor:
@@ -158,25 +157,28 @@ class OutputStage:
         self.last_tokens.numpy()[slots] = np.maximum(tokens, 0)
         return torch.from_numpy(tokens)
 
-    def _draw(self, plan: StepPlan, sample_slots: Indices, logits: Tensor) -> Samples:
+    def _draw(
+        self, plan: StepPlan, sample_slots: Indices, logits: Tensor, too_far: Tensor | None
+    ) -> Samples:
         """`logits` has a row for each distinct sampled row."""
         rows = plan.sample_rows
         if len(logits) < len(rows):
             logits = logits[upload(np.unique(rows, return_inverse=True)[1], self._device)]
         slots, positions = upload_together(self._device, sample_slots, plan.positions[rows])
-        method = self._sampler.method_for(plan.sample_slots)
+        positions = positions if too_far is None else positions - too_far
+        method = self.sampler.method_for(plan.sample_slots)
         return Samples(self.sample(logits, slots, positions, method), logits)
 
     def _score_samples(self, plan: ScorePlan, drawn: Samples) -> list[Scored]:
         tokens = _as_real_ids(drawn.tokens)
         return [
-            score(self._vocabulary, drawn.logits[some], tokens[some], plan.num_alternatives)
+            score(self.vocabulary, drawn.logits[some], tokens[some], plan.num_alternatives)
             for some in upload_together(self._device, *in_pieces(plan.samples))
         ]
 
     def _score_prompts(self, plan: ScorePlan, logits: Iterator[Tensor]) -> list[Scored]:
         return [
-            score(self._vocabulary, next(logits), tokens, plan.num_alternatives)
+            score(self.vocabulary, next(logits), tokens, plan.num_alternatives)
             for tokens in upload_together(self._device, *in_pieces(plan.prompt_tokens))
         ]
 

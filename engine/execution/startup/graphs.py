@@ -170,6 +170,7 @@ def _launched(runner: Runner, steps: RandomSteps, plan: StepPlan) -> Iterator[La
         noise = (noise & _RANDOM_BITS | _SET_BITS).view(np.int32)
         # Each page starts one word further into the noise.
         pages.copy_(upload(noise, runner.device).unfold(0, words, 1))
+    runner.set_last_tokens(*steps.last_tokens())
     try:
         yield runner.launch_forward(plan)
     finally:

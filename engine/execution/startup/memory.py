@@ -28,6 +28,7 @@ _STATE_SHARE = 0.5
 _DRAFT_KV_SHARE = 0.125
 # A sequence has a state of its own, and leaves a checkpoint of its prompt and one of its answer.
 _STATES_PER_SEQUENCE = 3
+_MOST_DRAFT_STATES = 256
 # What a process takes on a GPU beside torch's tensors: CUDA's context and its libraries' code.
 _CONTEXT_BYTES = 768 * 2**20
 # The driver's own copy of all the graphs, for each layer of the model.
@@ -144,7 +145,9 @@ def size_draft_cache(config: EngineConfig, runner: Runner) -> Capacity:
 
 def _fit_states(limits: Limits, budget: int, state_bytes: int) -> tuple[Limits, int]:
     """Every slot is sure of a state. Those that no slot is using hold checkpoints."""
-    wanted = _STATES_PER_SEQUENCE * limits.max_sequences + limits.max_beams
+    # Two steps' drafts may hold one for each row. These are enough for a few sequences.
+    for_drafts = min(4 * limits.max_draft_tokens, _MOST_DRAFT_STATES)
+    wanted = _STATES_PER_SEQUENCE * limits.max_sequences + limits.max_beams + for_drafts
     count = min(wanted, int(budget * _STATE_SHARE) // state_bytes)
     if count < _STATES_PER_SEQUENCE:
         least = gib(_STATES_PER_SEQUENCE * state_bytes / _STATE_SHARE)
@@ -162,7 +165,9 @@ def _fit_states(limits: Limits, budget: int, state_bytes: int) -> tuple[Limits, 
             beams,
             gib(state_bytes),
         )
-    return replace(limits, max_sequences=sequences, max_beams=beams), count
+    for_drafts = min(for_drafts, (count - sequences - beams) * 3 // 4)
+    limits = replace(limits, max_sequences=sequences, max_beams=beams, max_draft_states=for_drafts)
+    return limits, count
 
 
 def _fit_context(

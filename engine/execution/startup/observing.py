@@ -85,6 +85,8 @@ def observe(model: Model, kernels: Kernels, block_size: int) -> KernelWorkload:
         runs=recurrence.Runs(upload(run, device), run[:, recurrence.RUN_LENGTH]),
     )
     hidden = model.forward(embeddings := model.embed(zero), context)
+    if head := model.draft_head:
+        head.forward(zero, head.no_features(1), context)
     products = model.adapters.products if model.adapters else []
     return KernelWorkload(
         adapters=tuple({(one.a.shape, one.b.shape): one for one, _ in products}.values()),

@@ -1,9 +1,10 @@
 """The steps of a start, in order."""
 
 import logging
-import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from timeit import timeit
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ import torch
 
 from engine.config import EngineConfig, SpeculativeConfig, StartupError
 from engine.execution.adapters import AdapterLoader
+from engine.execution.outputs.pending import Milestone
 from engine.execution.page_moves import HostPages
+from engine.execution.rehearsal import rehearsal_plan
 from engine.execution.runner import Runner, cache_layout
 from engine.execution.startup.device import choose_device, choose_dtype
 from engine.execution.startup.graphs import start_graphs
@@ -24,7 +27,7 @@ from engine.execution.startup.memory import (
 )
 from engine.kernels.cpu.backend import CpuKernels
 from engine.kernels.gpu.attention.tasks import TaskPlanner
-from engine.kernels.interface import Kernels
+from engine.kernels.interface import Kernels, upload_together
 from engine.kernels.quantized import FP8
 from engine.kernels.reference.verification import Verdict
 from engine.layers.decoder import Model
@@ -48,6 +51,7 @@ _MOST_DRAFT_TOKENS = 128
 _TIMED_ROWS = {"cpu": (1, 2, 4, 6, 8, 16, 32, 64), "cuda": (1, 2, 16, 64, 128, 256, 512, 1024)}
 # The quickest counts, as other processes start at the same time.
 _TIMINGS = 3
+_TIMED_STATES = 4
 # The most tokens that a draft model catches up on in one step. It bounds its graphs too.
 _DRAFT_STEP_TOKENS = 1024
 
@@ -83,7 +87,7 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None, ranks: Ranks =
         model, tower, kernels, *_ = loaded = _load(config, info, vision, ranks)
         limits = _limits(config, kernels, info.max_model_len, model.shape, vision)
         # Before the served model's cache takes all the memory that is left.
-        draft = _start_draft(for_draft, limits) if for_draft and limits.max_draft_tokens else None
+        draft = _start_draft(for_draft, limits) if for_draft else None
         runner = Runner(model, tower, kernels, ranks, limits)
         capacity = size_caches(config, runner)
         if capacity.limits != limits:
@@ -96,7 +100,7 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None, ranks: Ranks =
             f"{'max_loras, ' * config.takes_adapters}max_num_batched_tokens or max_num_seqs"
         ) from error
 
-    if config.speculative_config and limits.max_draft_tokens:
+    if config.speculative_config:
         started = _with_speculation(config.speculative_config, started, draft)
     ranks.all_gather_object(None)  # The engine is ready only when its slowest rank is.
     return started
@@ -170,7 +174,13 @@ def _start_draft(config: EngineConfig, target: Limits) -> Started:
 
 def _with_speculation(config: SpeculativeConfig, target: Started, draft: Started | None) -> Started:
     _log.info("Timing some steps, to know when drafting pays.")
-    speculation = Speculation(config=config, costs=measure_costs(target.runner))
+    runner = target.runner
+    speculation = Speculation(
+        config=config,
+        costs=measure_costs(runner),
+        head_costs=_measure_head(runner) if runner.drafter else None,
+        state_copy_s=_time_state_copy(runner) if runner.limits.max_draft_states else 0.0,
+    )
     if draft:
         vocab_size = min(one.runner.model.shape.vocab_size for one in (target, draft))
         costs = measure_costs(draft.runner)
@@ -194,6 +204,8 @@ def _limits(
     sequences, tokens = _DEFAULT_STEP["cpu" if kernels.device.type == "cpu" else "cuda"]
     tokens = config.max_num_batched_tokens or max(tokens, config.max_num_seqs or 0)
     sequences = min(config.max_num_seqs or sequences, tokens)
+    speculation = config.speculative_config
+    per_draft = speculation.num_speculative_tokens if speculation else 0
     return Limits(
         max_model_len=max_model_len,
         max_sequences=sequences,
@@ -204,7 +216,8 @@ def _limits(
         shortest_chunk=vision.max_patches * vision.patch_tokens if vision and vision.two_way else 1,
         has_rope_axes=bool(vision and vision.rope_axes),
         short_context=shape.short_context,
-        max_draft_tokens=_max_draft_tokens(config, shape, sequences),
+        max_draft_tokens=min(per_draft * sequences, _MOST_DRAFT_TOKENS),
+        max_tokens_ahead=per_draft if speculation and speculation.has_head else 0,
         max_adapters=config.max_loras if config.takes_adapters else 0,
     )
 
@@ -215,34 +228,53 @@ def _warm_up(runner: Runner) -> None:
     beams = min(runner.limits.max_beams, 1)
     runner.rehearse(decodes=1, prefill_tokens=tokens, samples=1, beams=beams)
     runner.rehearse_sampling()
+    if runner.drafter:
+        runner.rehearse_drafts(1)
     if runner.device.type != "cpu":
         rows = runner.limits.max_sequences
         runner.rehearse(decodes=rows, prefill_tokens=0, samples=rows, beams=runner.limits.max_beams)
 
 
-def _max_draft_tokens(config: EngineConfig, shape: ModelShape, max_sequences: int) -> int:
-    if config.speculative_config is None:
-        return 0
-    if shape.has_states:
-        _log.warning("Decoding without speculation, as linear attention cannot take a draft back.")
-        return 0
-    return min(config.speculative_config.num_speculative_tokens * max_sequences, _MOST_DRAFT_TOKENS)
-
-
 def measure_costs(runner: Runner) -> StepCosts:
-    limits = runner.limits
-    wanted = _TIMED_ROWS["cpu" if runner.device.type == "cpu" else "cuda"]
-    sizes = sorted({min(rows, max(limits.max_step_tokens, 2)) for rows in wanted})
+    limits, rng = runner.limits, np.random.default_rng(0)
 
-    def seconds_for(rows: int) -> float:
-        began = time.perf_counter()
+    def step(rows: int) -> None:
         # Drafts are verified in a chunk, so every size but the first is timed as one.
-        runner.rehearse(int(rows == 1), rows * (rows > 1), min(rows, limits.max_samples))
-        return time.perf_counter() - began
+        decodes = int(rows == 1)
+        plan = rehearsal_plan(limits, decodes, rows - decodes, min(rows, limits.max_samples), 0)
+        # Equal tokens would all go to the same experts.
+        tokens = rng.integers(runner.model.shape.vocab_size, size=rows - decodes)
+        runner.launch(replace(plan, chunk_token_ids=tokens)).result()
 
-    quickest = np.min([list(map(seconds_for, sizes)) for _ in range(_TIMINGS)], axis=0)
+    return _time_sizes(step, max(limits.max_step_tokens, 2), runner.device)
+
+
+def _measure_head(runner: Runner) -> StepCosts:
+    return _time_sizes(runner.rehearse_drafts, runner.limits.max_drafts, runner.device)
+
+
+def _time_sizes(run: Callable[[int], None], most: int, device: torch.device) -> StepCosts:
+    wanted = _TIMED_ROWS["cpu" if device.type == "cpu" else "cuda"]
+    sizes = sorted({min(rows, most) for rows in wanted})
+    quickest = _quickest([partial(run, rows) for rows in sizes])
     # More rows never take less time, so where they seem to, the smaller step was disturbed.
     return StepCosts(tuple(sizes), tuple(np.minimum.accumulate(quickest[::-1])[::-1].tolist()))
+
+
+def _time_state_copy(runner: Runner) -> float:
+    states = runner.kv_cache.pools[1]
+    sources = np.arange(min(states.shape[1] // 2, _TIMED_STATES))
+
+    def copy() -> None:
+        pages = upload_together(runner.device, sources, sources + len(sources))
+        runner.kernels.copy_blocks(states, *pages)
+        Milestone(runner.device).wait()
+
+    return _quickest([copy])[0] / len(sources)
+
+
+def _quickest(jobs: list[Callable[[], None]]) -> list[float]:
+    return np.min([[timeit(job, number=1) for job in jobs] for _ in range(_TIMINGS)], 0).tolist()
 
 
 def _draft_limits(target: Limits, config: EngineConfig, num_groups: int) -> Limits:

@@ -105,7 +105,7 @@ class BlockTable(CacheTable):
     def find_writers(self, slots: Indices, positions: Indices) -> Writers:
         if self.window:
             # A request that moves goes on from its last delivered token, which may be a block back.
-            self.slide(slots, positions - self._limits.block_size)
+            self.slide(slots, positions - self._limits.block_size - self._limits.max_tokens_ahead)
         columns = positions // self._limits.block_size
         starts_block = columns == self._end[slots]
         current = self._table[slots, columns]

@@ -44,7 +44,8 @@ class Moves:
         self._margins = [int(np.ceil(min(device, 2 * host) * _MARGIN)) for device, host in sizes]
         # Loads may hold so many states, and every slot is still sure of its own.
         limits = capacity.limits
-        self._spare_states = capacity.num_states - limits.max_sequences - limits.max_beams
+        taken = limits.max_sequences + limits.max_beams + limits.max_draft_states
+        self._spare_states = capacity.num_states - taken
         self._unplanned: list[PageMoves] = []
         self._unfinished: deque[_Unfinished] = deque()
         # The pages that each unfinished save reads, by kind.

@@ -3,6 +3,8 @@
 A state is handled like a block that every token writes to: forks share one until they write. Unlike
 KV, it cannot be cut back to a prefix. So a step may copy a state where a block ends, and that
 checkpoint goes into the prefix cache. Checkpoints take only the states that no slot needs.
+
+A draft saves the state after each of its rows, and the device goes back to the last right one.
 """
 
 import numpy as np
@@ -29,6 +31,9 @@ class StateTable(CacheTable):
         # from its last delivered token, which may be before the newer. Its tokens have not all
         # reached the host, so they get their hashes only when it leaves. This is the newer's end.
         self._latest_end = np.zeros(limits.num_slots, np.int64)
+        # For each slot that has a draft in the step in the making, a state for each of its rows.
+        self._for_drafts: dict[int, Pages] = {}
+        self.num_left_for_drafts = limits.max_draft_states
 
     def keys(self, prefix_hashes: list[bytes]) -> list[bytes]:
         return prefix_hashes[-1:]
@@ -96,6 +101,21 @@ class StateTable(CacheTable):
         self.allocator.plan_copies(shared, fresh)
         return inherited
 
+    def lend_to_draft(self, slot: int, rows: int) -> None:
+        self._for_drafts[slot] = self.allocator.allocate(rows)
+        self.num_left_for_drafts -= rows
+
+    def keep_from_draft(self, slot: int, first_position: int, states: Indices) -> None:
+        """Of a draft's rows that were right, the last that ends a block leaves a checkpoint."""
+        end, past_end = divmod(first_position + len(states), self._limits.block_size)
+        if self._prefix_caching and past_end < len(states):
+            key = self._move_checkpoint(slot, end)
+            self.allocator.remember([key], [int(states[-1 - past_end])])
+
+    def take_back_from_draft(self, states: Indices) -> None:
+        self.allocator.release(states.astype(np.int32))
+        self.num_left_for_drafts += len(states)
+
     def free(self, slot: int, prefix_hashes: list[bytes]) -> None:
         """The slot's moving checkpoints get their hashes, if those are among these."""
         for end in (self._latest_end[slot] - 1, self._latest_end[slot]):
@@ -126,18 +146,28 @@ class StateTable(CacheTable):
         for row in rows[::-1].tolist() if self._prefix_caching else ():
             slot, length = int(slots[row]), int(positions[row]) + 1
             if row < num_decodes:
-                self._latest_end[slot] = end = length // self._limits.block_size
-                self.allocator.forget(_moving_key(slot, end))
-                checkpoints[row] = self._add_checkpoint(_moving_key(slot, end))
+                key = self._move_checkpoint(slot, length // self._limits.block_size)
+                checkpoints[row] = self._add_checkpoint(key)
             elif prefix_hash := self._wanted.get(slot, {}).get(length):
                 checkpoints[row] = self._add_checkpoint(prefix_hash)
         self.allocator.release(np.array(self._held, np.int32))
-        self._held = []
+        for slot, lent in self._for_drafts.items():
+            checkpoints[slots == slot] = lent
+        self._held, self._for_drafts = [], {}
         states = self._states[slots].astype(np.int64)
         states[beams] = of_beams
         return StatePlan(
             copies=self.allocator.take_copies(), states=states, checkpoints=checkpoints
         )
+
+    def _move_checkpoint(self, slot: int, end: int) -> bytes:
+        """Makes way for the checkpoint after so many blocks, and returns its key."""
+        self.allocator.forget(_moving_key(slot, end))
+        # A draft may pass the end of a block and leave none, so the other one may be older.
+        if self._latest_end[slot] not in (end - 1, end):
+            self.allocator.forget(_moving_key(slot, end - 1))
+        self._latest_end[slot] = end
+        return _moving_key(slot, end)
 
     def _add_checkpoint(self, key: bytes) -> int:
         if self.allocator.find(key) or not self.allocator.num_free:

@@ -16,7 +16,6 @@ from engine.scheduling.slots import DROPPED, SlotTable
 from engine.step.limits import Limits
 from engine.step.plan import (
     NO_ADAPTER,
-    AcceptedTokens,
     BeamRows,
     DraftPlan,
     Indices,
@@ -27,9 +26,11 @@ from engine.step.plan import (
 
 
 class Proposal(NamedTuple):
-    """The drafts for a step. Both fields are as in a `DraftPlan`, with the tokens by slot."""
+    """The drafts for a step. The last two fields are as in a `DraftPlan`."""
 
-    tokens: dict[int, Indices]
+    # By slot, as the tokens are.
+    counts: dict[int, int]
+    tokens: dict[int, Indices] | None
     steps: list[StepPlan]
 
 
@@ -64,13 +65,16 @@ class ScheduledStep:
     # Of the constrained sequences, by index into the plan's `sample_rows`, but for drafts.
     grammars: dict[int, GrammarState]
     drafts: list[Draft]
+    has_prompts: bool
     # One for each of the result's `vectors`.
     embedded: list[Sequence]
 
     @property
     def decides_the_next(self) -> bool:
         """Whether it must be committed before another step is scheduled."""
-        return bool(self.drafts) or any(search.host_chooses for search in self.searches)
+        # Only a head drafts without the tokens that the host has yet to see.
+        needs_tokens = self.plan.drafts is not None and self.plan.drafts.tokens is not None
+        return needs_tokens or any(search.host_chooses for search in self.searches)
 
     @property
     def needs_masks(self) -> bool:
@@ -99,8 +103,11 @@ class StepBuilder:
         proposal: Proposal | None,
     ) -> None:
         """Start from the decode rows: those of sequences, and so many levels of each search."""
-        if proposal:
-            is_plain = ~np.isin(slots, list(proposal.tokens))
+        # These get a chunk even without a draft, since only a chunk's position can be corrected.
+        self._ahead = slots[running.num_unverified[slots] > 0]
+        counts = dict.fromkeys(self._ahead.tolist(), 0) | (proposal.counts if proposal else {})
+        if counts:
+            is_plain = ~np.isin(slots, list(counts))
             slots, positions = slots[is_plain], positions[is_plain]
         self._running, self._limits, self._proposal = running, limits, proposal
         self._slots, self._positions = [slots], [positions]
@@ -127,8 +134,9 @@ class StepBuilder:
         )
         # Beams have a budget of their own, so that a wide search starves no prompt.
         self._max_rows = limits.max_step_tokens + self.num_rows - len(slots)
-        for slot, tokens in proposal.tokens.items() if proposal else ():
-            self._add_draft(slot, len(tokens))
+        for slot, count in counts.items():
+            self._add_draft(slot, count)
+        self._first_prompt_row = self.num_rows
 
     @property
     def rows_left(self) -> int:
@@ -154,14 +162,14 @@ class StepBuilder:
         """Make a vector of the chunk just added."""
         self._embedded.append(sequence)
 
-    def finish(
-        self, kv: KVManager, accepted: AcceptedTokens | None, ended_searches: Indices
-    ) -> ScheduledStep:
+    def finish(self, kv: KVManager, ended_searches: Indices) -> ScheduledStep:
         slots, positions = np.concatenate(self._slots), np.concatenate(self._positions)
         running, num_decodes = self._running, len(self._slots[0])
         chunk_tokens = running.tokens[slots[num_decodes:], positions[num_decodes:]].astype(np.int64)
         sample_rows, sample_slots = self._samples()
         drafts, has_grammar = self._draft_plan(), running.constrained[sample_slots]
+        end = self._first_prompt_row
+        chunk_tokens[: end - num_decodes] = ~slots[num_decodes:end]
         if drafts:
             chunk_tokens[sample_rows[drafts.samples] - num_decodes] = ~drafts.borrowed_slots
             has_grammar[drafts.samples] = False
@@ -192,7 +200,8 @@ class StepBuilder:
             searches=self._search_plans,
             ended_searches=ended_searches,
             drafts=drafts,
-            accepted=accepted,
+            ahead_rows=np.isin(slots, self._ahead) if len(self._ahead) else None,
+            next_token_ids=self._next_token_ids(slots, positions),
         )
         return ScheduledStep(
             plan=plan,
@@ -206,6 +215,7 @@ class StepBuilder:
                 if (grammar := running.sequences[slot].grammar)
             },
             drafts=self._drafts,
+            has_prompts=self.num_rows > self._first_prompt_row,
             embedded=self._embedded,
         )
 
@@ -213,21 +223,35 @@ class StepBuilder:
         """A chunk of the slot's last token, and of so many draft tokens that follow it."""
         running, before = self._running, self._drafts[-1].tokens.stop if self._drafts else 0
         first_sample = self._num_decoding_sequences + len(self._chunk_samples)
-        admission_id, start = int(running.admission_id[slot]), int(running.num_tokens[slot])
-        self._drafts.append(Draft(slot, admission_id, first_sample, slice(before, before + count)))
+        if count:
+            tokens = slice(before, before + count)
+            self._drafts.append(Draft(slot, int(running.admission_id[slot]), first_sample, tokens))
         self._chunk_samples += [(self.num_rows + row, slot) for row in range(1 + count)]
-        self.add_chunk(slot, start - 1, start + count)
+        end_of_decode = int(running.num_computed[slot])
+        self.add_chunk(slot, end_of_decode - 1, end_of_decode + count)
+        running.add_draft(slot, count)
 
     def _draft_plan(self) -> DraftPlan | None:
         if not (proposal := self._proposal):
             return None
-        samples = np.array([sample for one in self._drafts for sample in one.samples], np.int64)
+        drafts, tokens = self._drafts, None
+        if proposal.tokens is not None:
+            tokens = np.concatenate([no_indices(), *(proposal.tokens[one.slot] for one in drafts)])
+        samples = np.array([sample for one in drafts for sample in one.samples], np.int64)
         return DraftPlan(
-            steps=proposal.steps,
+            first_samples=np.array([one.first_sample for one in drafts], np.int64),
+            counts=np.array([len(one.samples) for one in drafts], np.int64),
             samples=samples,
             borrowed_slots=self._limits.draft_slots.start + np.arange(len(samples)),
-            tokens=np.concatenate([no_indices(), *proposal.tokens.values()]),
+            tokens=tokens,
+            steps=proposal.steps,
         )
+
+    def _next_token_ids(self, slots: Indices, positions: Indices) -> Indices | None:
+        if not self._limits.max_tokens_ahead:
+            return None
+        last = self._limits.max_model_len - 1
+        return self._running.tokens[slots, np.minimum(positions + 1, last)].astype(np.int64)
 
     def _add_beams(self, search: Search, is_known: bool) -> None:
         """`is_known` is for the token of a level that has no other, and is chosen in this step."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.scheduling.speculation.proposers import Seconds
-from engine.step.limits import StepCosts
+from engine.step.limits import Speculation
 from engine.step.plan import Indices
 
 Rates = NDArray[np.float64]
@@ -22,6 +22,9 @@ _SEQUENCE_FADING, _ENGINE_FADING = 0.95, 0.998
 _TURNAROUND_S = 0.0003
 # The costs are only estimates, so a smaller gain is not worth the risk.
 _LEAST_SPEEDUP = 1.03
+# With many users, drafts cost more than their rows do. They pull apart sequences that would have
+# ended together, which leaves steps half empty. So their time counts for up to this much more.
+_CROWD_SURCHARGE, _CROWD = 0.5, 16
 
 
 class Acceptance:
@@ -56,7 +59,8 @@ class Load(NamedTuple):
     """What a step has beside its drafts."""
 
     decode_rows: int
-    prefill_rows: int
+    # The sequences that will decode too, once they are prefilled.
+    joining_rows: int
     # The most draft tokens that it can take.
     room: int
 
@@ -66,7 +70,7 @@ def choose_counts(
     most: Indices,
     surcharges: Seconds,
     load: Load,
-    costs: StepCosts,
+    speculation: Speculation,
     seconds_to_draft: Callable[[Indices, Indices], Seconds],
 ) -> Indices:
     """How many tokens to draft for each sequence. One that has any also pays its surcharge.
@@ -81,11 +85,15 @@ def choose_counts(
         return np.zeros_like(most)
     sequences, depths, totals = sequences[best], depths[best], np.arange(1, len(best) + 1)
 
-    plain, other_rows = costs.seconds(load.decode_rows), load.decode_rows + load.prefill_rows
-    verifying = costs.seconds(other_rows + totals) - costs.seconds(other_rows)
+    # A draft delays the prompts that wait, so it must pay at the load that those will bring.
+    costs, rows = speculation.costs, load.decode_rows + load.joining_rows
+    plain, is_first = costs.seconds(rows), depths == 0
+    verifying = costs.seconds(rows + totals) - plain
     drafting = seconds_to_draft(np.maximum.accumulate(depths) + 1, totals)
-    surcharged = (surcharges[sequences] * (depths == 0)).cumsum()
-    slowdowns = 1 + (verifying + drafting + surcharged + _TURNAROUND_S) / plain
-    speedups = (1 + chances[best].cumsum() / load.decode_rows) / slowdowns
+    # A state is saved after each row of a draft, and one of those is copied back.
+    others = surcharges[sequences] * is_first + speculation.state_copy_s * (1 + 2 * is_first)
+    weight = 1 + _CROWD_SURCHARGE * min((rows - 1) / _CROWD, 1)
+    slowdowns = 1 + weight * (verifying + drafting + others.cumsum() + _TURNAROUND_S) / plain
+    speedups = (1 + chances[best].cumsum() / rows) / slowdowns
     total = speedups.argmax() + 1 if speedups.max() > _LEAST_SPEEDUP else 0
     return np.bincount(sequences[:total], minlength=len(most))

@@ -12,7 +12,7 @@ from engine.scheduling.planning.builder import Proposal
 from engine.scheduling.sampling import sampler_setups
 from engine.scheduling.sequence import Sequence
 from engine.scheduling.slots import SlotTable
-from engine.step.limits import DraftModel
+from engine.step.limits import DraftModel, StepCosts
 from engine.step.plan import Indices, StepPlan, no_indices
 
 Seconds = NDArray[np.float64]
@@ -29,6 +29,9 @@ class Offer(NamedTuple):
 class Proposer(Protocol):
     """It only plans. A wrong draft costs time and nothing else, so it cannot change any output."""
 
+    # Whether the host must have seen a sequence's last token. If not, the engine can run ahead.
+    needs_tokens: bool
+
     def seconds_for(self, depths: Indices, totals: Indices) -> Seconds:
         """For each case: the time to draft so many tokens in all, and at most so many in a row."""
 
@@ -43,6 +46,10 @@ class Proposer(Protocol):
 
     def forget(self, sequence: Sequence) -> None:
         """The sequence has left its slot."""
+
+
+def known_proposal(tokens: dict[int, Indices], steps: list[StepPlan]) -> Proposal:
+    return Proposal({slot: len(own) for slot, own in tokens.items()}, tokens, steps)
 
 
 def find_continuations(tokens: TokenIds, shortest: int, longest: int) -> Indices:
@@ -61,6 +68,8 @@ def find_continuations(tokens: TokenIds, shortest: int, longest: int) -> Indices
 
 class NgramProposer:
     """Proposes that a sequence will go on as it did when its last few tokens came up before."""
+
+    needs_tokens = True
 
     def __init__(self, running: SlotTable, shortest: int, longest: int) -> None:
         self._running = running
@@ -81,7 +90,7 @@ class NgramProposer:
             slot: np.resize(self._tokens(slot)[self._sources[slot] :][:count], count).astype(int)
             for slot, count in zip(slots.tolist(), counts.tolist(), strict=True)
         }
-        return Proposal(tokens, steps=[])
+        return known_proposal(tokens, steps=[])
 
     def note_accepted(self, slot: int, count: int) -> None:
         self._sources[slot] += count
@@ -99,12 +108,38 @@ class NgramProposer:
         return bool(len(places))
 
 
+class HeadProposer:
+    """Asks for the drafts of a trained head. All that the head needs is on the device already."""
+
+    needs_tokens = False
+
+    def __init__(self, costs: StepCosts) -> None:
+        self._costs = costs
+
+    def seconds_for(self, depths: Indices, totals: Indices) -> Seconds:
+        return depths * self._costs.seconds(totals / depths)
+
+    def offer(self, slots: Indices, most: Indices) -> Offer:
+        return Offer(most, np.zeros(len(slots)))
+
+    def propose(self, slots: Indices, counts: Indices) -> Proposal:
+        return Proposal(dict(zip(slots.tolist(), counts.tolist(), strict=True)), None, steps=[])
+
+    def note_accepted(self, slot: int, count: int) -> None:
+        """The head's cache is a part of the served model's, and is cut back with it."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """It keeps nothing on the host."""
+
+
 class DraftModelProposer:
     """Plans the steps of a small model, which drafts with the same noise as the served one.
 
     It has a KV cache of its own, and sees a sequence only once drafting for it pays. It then
     catches up on the tokens that it has missed. So it costs nothing while an engine is too busy.
     """
+
+    needs_tokens = True
 
     def __init__(self, running: SlotTable, draft: DraftModel, prefix_caching: bool) -> None:
         self._running, self._draft = running, draft
@@ -141,7 +176,7 @@ class DraftModelProposer:
         rows = np.clip(self._limits.max_step_tokens - (lags.cumsum() - lags), 0, lags)
         order, rows, caught_up = order[rows > 0], rows[rows > 0], order[rows == lags]
         if not len(order):
-            return Proposal({}, [])
+            return known_proposal({}, [])
 
         steps = [self._catch_up(slots[order], starts[order], rows, len(caught_up))]
         while len(going_on := caught_up[counts[caught_up] > len(steps)]):
@@ -149,7 +184,7 @@ class DraftModelProposer:
         self._num_fed[slots[caught_up]] = counts[caught_up] - 1
         sampled = np.concatenate([step.sample_slots for step in steps])
         tokens = {slot: ~np.flatnonzero(sampled == slot) for slot in slots[caught_up].tolist()}
-        return Proposal(tokens, steps)
+        return known_proposal(tokens, steps)
 
     def note_accepted(self, slot: int, count: int) -> None:
         self._num_cached[slot] += min(count, self._num_fed[slot])

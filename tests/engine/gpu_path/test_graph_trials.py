@@ -119,7 +119,7 @@ FAULTS = {
     "last tokens": (lambda runner: stale(runner, "_outputs.last_tokens"), "decode step of size 1 "),
     "runs": (lambda runner: stale(runner, "_row_inputs._runs"), "decode step of size 1 "),
     "beams": (lambda runner: stale(runner, "_row_inputs._beam_cells"), "a step of 6 beams"),
-    "settings": (lambda runner: stale(runner, "_outputs._sampler._tables"), "a draw of size"),
+    "settings": (lambda runner: stale(runner, "_outputs.sampler._tables"), "a draw of size"),
     "noise": (lambda runner: frozen(runner._outputs, "sample", 2), "a draw of size"),
     "positions": (lambda runner: frozen(runner, "_layout", 1, [24]), "decode step of size 24 "),
     "slots": (lambda runner: frozen(runner, "_layout", 0, [64]), "mixed step of size 64 "),

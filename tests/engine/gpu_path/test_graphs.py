@@ -21,6 +21,7 @@ from harness.engine.driving import (
 from harness.models.adapters import save_adapter
 from harness.models.text import save_tiny
 from harness.models.vision import chat, noise
+from tests.engine.test_draft_heads import assert_drafts_equal, save_with_head
 from tests.imaging import prepare
 
 pytestmark = [
@@ -77,6 +78,21 @@ def test_states_go_from_tiles_to_decodes_and_to_the_prefix_cache(tiny_family, re
     for _ in range(2):
         assert generate(engine, [job]) == [reference.greedy(**job)]
     assert replays == [(0, [27]), (1, []), (0, [11]), (1, [])]
+
+
+@pytest.mark.parametrize("kind", ["paper", pytest.param("qwen3_5", marks=pytest.mark.long)])
+def test_a_head_drafts_in_graphs_while_the_engine_runs_ahead(tmp_path, replays, kind, monkeypatch):
+    monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", 4)
+    monkeypatch.setattr("engine.execution.startup.runner._quickest", lambda jobs: [1] * len(jobs))
+    monkeypatch.setattr(PendingResult, "ready", lambda _: False)
+    served = save_with_head(tmp_path, kind, layers=3)
+    engine = served.start(max_num_seqs=1, max_num_beams=1, max_num_batched_tokens=16)
+    capture_stand_in_graphs(engine)
+    job, allowed = {"prompt": [5, 6, 5], "max_tokens": 9}, [97, 98]
+    others = [token for token in range(211) if token not in allowed]
+    output = assert_drafts_equal(served, engine, job, allowed)
+    assert output == served.reference.greedy(**job, suppress_tokens=others)
+    assert replays[:6] == [(0, [3]), *[(0, [1])] * 3, (0, [4]), (0, [1])]
 
 
 def test_drafts_and_adapters_equal_peft(tiny_llama, tmp_path, replays, monkeypatch):

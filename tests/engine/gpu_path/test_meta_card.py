@@ -15,6 +15,7 @@ from engine.messages import SearchParams  # noqa: E402
 from harness.engine.driving import random_prompts, request  # noqa: E402
 from harness.engine.meta_card import META, meta_card  # noqa: E402
 from harness.models.adapters import save_zero_adapter  # noqa: E402
+from harness.models.heads import Eagle3  # noqa: E402
 from harness.models.shapes import save_config  # noqa: E402
 from tests.engine.gpu_path.traffic import run_every_kind, token_bytes  # noqa: E402
 
@@ -168,7 +169,24 @@ def test_nor_does_one_with_drafts_and_adapters(tmp_path, shape, draft, settings)
         engine = card.start(folder, token_bytes(config.vocab_size), **settings)
         assert run_every_kind(engine, adapter, max_tokens=6) > 20
     assert (card.faults, engine.fallbacks) == (set(), ("graphs",) * ("gpu_kernels" in settings))
-    assert engine.snapshot.stats()["accepted_tokens"] > 10
+    # The card says how many it accepts, and this one has no values.
+    assert engine.snapshot.stats()["draft_tokens"] > 10
+
+
+@pytest.mark.parametrize(("shape", "ranks"), [("tiny", 2), ("qwen3.5-35b", 1)])
+def test_nor_does_one_with_a_draft_head(tmp_path, few_graphs, shape, ranks):
+    layers = {"num_hidden_layers": 4} if shape == "tiny" else {"num_experts": 16}
+    config = AutoConfig.from_pretrained(folder := save_config(shape, tmp_path, **layers))
+    speculation = {"method": "mtp", "adaptive": False}
+    if shape == "tiny":
+        head = Eagle3(config, torch.arange(50), num_key_value_heads=6).save(tmp_path / "head")
+        speculation |= {"method": "eagle3", "model": head}
+    with meta_card() as card:
+        settings = {"speculative_config": speculation, "tensor_parallel_size": ranks}
+        engine = card.start(folder, token_bytes(config.vocab_size), **settings)
+        assert run_every_kind(engine, max_tokens=6) > 10
+    assert (card.faults, engine.fallbacks) == (set(), ())
+    assert engine.snapshot.stats()["drafts"] > 10
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -18,13 +18,13 @@ from engine.check.floor import Floor, StepShape  # noqa: E402
 from engine.config import EngineConfig, StartupError  # noqa: E402
 from engine.execution.cpu_graph import CpuGraph  # noqa: E402
 from engine.execution.outputs.beams import BeamTable  # noqa: E402
+from engine.execution.outputs.verifier import Verifier  # noqa: E402
 from engine.execution.startup.observing import observe  # noqa: E402
 from engine.kernels.cpu.attention.paged import PagedAttention  # noqa: E402
 from engine.kernels.cpu.backend import CpuKernels  # noqa: E402
 from engine.kernels.reference.backend import TorchKernels  # noqa: E402
 from engine.kernels.reference.verification import kernels_used, verify_kernel  # noqa: E402
 from engine.models.loading import WeightBytes  # noqa: E402
-from engine.scheduling.speculation.speculator import Speculator  # noqa: E402
 from harness.engine.driving import generate, random_prompts, start  # noqa: E402
 from harness.models.adapters import save_adapter  # noqa: E402
 from harness.models.text import SERVABLE_VOCABULARY, save_tiny  # noqa: E402
@@ -306,11 +306,11 @@ def test_check_tries_drafts_and_fails_if_wrong_ones_are_kept(
     [(known_right, known), (draft_right, drafted)] = [map(int, pair) for pair in counts]
     assert (0 < known_right < known, 0 < draft_right == drafted) == (True, True)
 
-    def accept_all(speculator, step, result, verify=Speculator.verify):
-        drawn = result.token_ids[step.plan.drafts.samples - 1]
-        verify(speculator, step, replace(result, draft_token_ids=drawn))
+    def accept_all(verifier, plan, masks, drafted, drawn, states, verify=Verifier.verify):
+        drafted = drawn[plan.drafts.samples - 1] if plan.drafts else None
+        return verify(verifier, plan, masks, drafted, drawn, states)
 
-    monkeypatch.setattr(Speculator, "verify", accept_all)
+    monkeypatch.setattr(Verifier, "verify", accept_all)
     status, report = run_check(capsys, *flags)
     assert (status, report.splitlines()[-1].startswith("Faults: steps with drafts")) == (1, True)
 

@@ -21,6 +21,7 @@ from tests.engine.gpu_path.traffic import run_every_kind, token_bytes
 # Triton compiles anew for a number that is 1 or a multiple of 16, and products go by rows.
 ROWS = 2, 16, 17, 33, 64, 65, 129, 257, 512, 1025, 4097
 EAGER = {"enforce_eager": True}
+MTP = {"speculative_config": {"method": "mtp", "adaptive": False}}
 DRAFTS_AND_ADAPTERS = {"enable_lora": True}
 DRAFTS_AND_ADAPTERS["speculative_config"] = {"adaptive": False, "prompt_lookup_min": 1}
 
@@ -49,7 +50,7 @@ def run_every_size(engine):
         ("1b", "awq", EAGER | {"tensor_parallel_size": 2}),
         ("1b", "fp8-block", {"tensor_parallel_size": 2, "rank": 1}),
         ("gpt-oss-20b", "mxfp4", EAGER | DRAFTS_AND_ADAPTERS),
-        ("qwen3.5-35b", "fp8-block", EAGER | {"hf_overrides": {"num_experts": 16}}),
+        ("qwen3.5-35b", "fp8-block", EAGER | {"hf_overrides": {"num_experts": 16}} | MTP),
     ],
     ids=str,
 )

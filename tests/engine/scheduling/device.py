@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from copy import copy
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -69,9 +70,13 @@ class Beam(NamedTuple):
 class Device:
     """Each cache cell and each state holds its whole prefix, so any wrong sharing shows."""
 
-    def __init__(self, limits, draw=next_token, draft=None, lag=lambda: 0):
-        """`draft` is the device of a draft model. `lag` gives the steps that a page move takes."""
-        self.limits, self.draw, self.draft = limits, draw, draft
+    def __init__(self, limits, draw=next_token, draft=None, head=None, lag=lambda: 0):
+        """`draft` is the device of a draft model, and `head` draws as a draft head does.
+
+        `lag` gives the steps that a page move takes.
+        """
+        self.limits, self.draw, self.draft, self.head = limits, draw, draft, head
+        self.rejected = np.zeros(limits.num_slots, int)
         self.table = np.zeros((limits.num_slots, len(limits.windows), limits.group_columns), int)
         self.cache = defaultdict(lambda: [None] * limits.block_size)
         self.states, self.last_token, self.sample_index = {}, {}, {}
@@ -145,9 +150,11 @@ class Device:
         assert len(plan.slots) <= self.limits.max_step_tokens + len(plan.beam_token_ids)
         self.move(plan.page_moves or [])
         self.catch_up(plan.table_changes, plan.block_copies)
-        if plan.accepted:
-            self.last_token |= zip(plan.accepted.slots, plan.accepted.tokens, strict=True)
-        drafted = self.run_drafts(plan.drafts) if plan.drafts else []
+        if plan.ahead_rows is not None:
+            assert not plan.ahead_rows[: plan.num_decodes].any()
+            too_far = plan.ahead_rows * self.rejected[plan.slots]
+            plan = replace(plan, positions=plan.positions - too_far)
+        drafted = self.run_drafts(plan) if plan.drafts else []
         self.sample_index |= {setup.slot: setup.sample_index for setup in plan.sampler_setups}
         owners = self.fork(plan)
         for row, (slot, token) in enumerate(zip(owners, plan.token_ids, strict=True)):
@@ -169,6 +176,7 @@ class Device:
         return StepResult(
             token_ids=np.array(tokens, np.int32),
             draft_token_ids=np.array(drafted, np.int32),
+            num_accepted=np.array(self.verify(plan, tokens, drafted), np.int32),
             last_finished_move=self._last_move,
             searches=[self.rank(plan, owners, search) for search in plan.searches],
         )
@@ -192,11 +200,33 @@ class Device:
                 else:
                     self.host[run.are_states, host_page] = copy(pages.get(page))
 
-    def run_drafts(self, plan):
-        sampled = [token for step in plan.steps for token in self.draft.run(step).token_ids]
+    def run_drafts(self, step):
+        plan = step.drafts
+        sampled = [token for one in plan.steps for token in self.draft.run(one).token_ids]
         tokens = [sampled[~one] for one in plan.tokens] if plan.steps else plan.tokens
+        if tokens is None:
+            tokens = []
+            for sample, count in zip(plan.first_samples, plan.counts, strict=True):
+                slot, position = step.sample_slots[sample], step.positions[step.sample_rows[sample]]
+                context = (*self.context(slot, position - 1), self.last_token[slot])
+                for _ in range(count):
+                    tokens.append(self.head(context, self.sample_index[slot]))
+                    context += (tokens[-1],)
         self.last_token |= zip(plan.borrowed_slots, tokens, strict=True)
         return tokens
+
+    def verify(self, plan, drawn, drafted):
+        """Returns how many tokens of each draft were right."""
+        accepted, drafted, drafts = [], list(drafted), plan.drafts
+        for first, count in zip(drafts.first_samples, drafts.counts, strict=True) if drafts else ():
+            slot, row = plan.sample_slots[first], plan.sample_rows[first]
+            right = next((at for at in range(count) if drawn[first + at] != drafted[at]), count)
+            del drafted[:count]
+            self.last_token[slot], self.rejected[slot] = drawn[first + right], count - right
+            if states := plan.states:
+                self.states[states.states[row]] = self.states[states.checkpoints[row + right]]
+            accepted.append(right)
+        return accepted
 
     def fork(self, plan):
         """Gives each row's slot or beam. A beam is its row, token, score and node."""
@@ -298,8 +328,8 @@ arrivals = st.tuples(
 )
 
 
-def audit_blocks(kv, slots, beam_pages=()):
-    """Each block has a reference for each slot, search or move that holds it, and no other."""
+def audit_blocks(kv, slots, beam_pages=(), lent_states=()):
+    """A page has a reference for each slot, search, draft or move that holds it, and no other."""
 
     def moving(of_states):
         return Counter(page for pages in kv.moves.held[of_states] for page in pages.tolist())
@@ -314,15 +344,16 @@ def audit_blocks(kv, slots, beam_pages=()):
         references = kv.states.allocator.references
         held = Counter(kv.states._states[list(slots)].tolist()) + moving(True)
         held += Counter(chain(*(one.states.tolist() for one in beam_pages)))
+        held += Counter(lent_states)
         assert references[1:].tolist() == [held[state] for state in range(1, len(references))]
 
 
-def audit(scheduler):
+def audit(scheduler, lent_states=()):
     running, searches = scheduler.running, scheduler.searches
     searching = [
         one for one in searches.running.values() if one.sequence.status is Status.SEARCHING
     ]
-    audit_blocks(scheduler.kv, running.sequences, [one.pages for one in searching])
+    audit_blocks(scheduler.kv, running.sequences, [one.pages for one in searching], lent_states)
     places = running.sequences, scheduler.waiting
     assert len(scheduler.sequences) == sum(map(len, places))
 

@@ -31,31 +31,43 @@ COSTS = StepCosts((1, 8), (0.08, 0.08))
 
 class Run(Transcript):
     def __init__(self, capacity, right, draft=None, costs=FLAT_COSTS, caching=True, **config):
-        """`draft` is the capacity of a draft model, which is right with a chance of `right`."""
+        """`draft` is "head" or a draft model's capacity. It is right with a chance of `right`."""
         super().__init__()
         rng, self.right = np.random.default_rng(0), right
 
         def draw_as_draft(*context):
             return (next_token(*context) + (rng.random() >= self.right)) % VOCABULARY
 
-        model = device = None
-        if draft:
-            cheap = costs._replace(timings=tuple(one / 10 for one in costs.timings))
-            model = DraftModel(capacity=draft, costs=cheap, vocab_size=VOCABULARY)
-            device = Device(draft.limits, draw_as_draft)
-        config = SpeculativeConfig(model="draft" if draft else None, **config)
-        speculation = Speculation(config=config, costs=costs, draft=model)
+        cheap = costs._replace(timings=tuple(one / 10 for one in costs.timings))
+        fields, device = {}, None
+        if draft == "head":
+            fields, config = {"head_costs": cheap}, config | {"method": "mtp"}
+            capacity = replace(capacity, limits=replace(capacity.limits, max_tokens_ahead=5))
+        elif draft:
+            fields = {"draft": DraftModel(capacity=draft, costs=cheap, vocab_size=VOCABULARY)}
+            device, config = Device(draft.limits, draw_as_draft), config | {"model": "draft"}
+        speculation = Speculation(config=SpeculativeConfig(**config), costs=costs, **fields)
         capacity = replace(capacity, speculation=speculation)
         self.scheduler = Scheduler(capacity, caching)
-        self.device = Device(capacity.limits, draft=device)
+        self.device = Device(capacity.limits, draft=device, head=draw_as_draft)
+        # With a head, a step is committed only after the next has been planned.
+        self.runs_ahead, self.in_flight = draft == "head", []
         self.counters = self.scheduler.speculator.counters
 
     def step(self, aborted_meanwhile=()):
         step = self.scheduler.schedule()
         self.record(self.scheduler.abort(aborted_meanwhile))
         if step:
-            self.record(self.scheduler.commit(step, self.device.run(step.plan)))
-        audit(self.scheduler)
+            self.in_flight.append((step, self.device.run(step.plan)))
+        if len(self.in_flight) > bool(self.runs_ahead and step):
+            self.record(self.scheduler.commit(*self.in_flight.pop(0)))
+        lent = [
+            plan.states.checkpoints[plan.sample_rows[sample]]
+            for plan, drafts in ((one.plan, one.drafts) for one, _ in self.in_flight)
+            for draft in (drafts if plan.states else ())
+            for sample in (draft.first_sample, *draft.samples)
+        ]
+        audit(self.scheduler, lent)
         running, kv = self.scheduler.running, self.scheduler.kv
         for slot in np.flatnonzero(running.can_decode):
             blocks = self.scheduler.limits.blocks_for(running.num_computed[slot])
@@ -64,38 +76,53 @@ class Run(Transcript):
             audit_blocks(draft_kv, running.sequences)
 
 
-@settings(max_examples=200)
+@settings(max_examples=250)
 @given(
     events=st.lists(st.one_of(arrivals, st.integers(0, 20), st.none()), min_size=8, max_size=30),
     sizes=st.tuples(st.integers(1, 6), st.integers(0, 20), st.sampled_from([1, 2, 4])),
     windows=st.sampled_from([(0,), (3,), (5, 0, 5)]),
+    draft_states=st.sampled_from([0, 0, 5, 20]),
     spare_blocks=st.integers(0, 8),
     caching=st.booleans(),
     adaptive=st.booleans(),
     right=st.sampled_from([0, 0.5, 0.9, 1]),
-    draft=st.none() | st.tuples(st.integers(8, 32), st.integers(0, 8), st.integers(2, 60)),
+    draft=st.none()
+    | st.just("head")
+    | st.tuples(st.integers(8, 32), st.integers(0, 8), st.integers(2, 60)),
 )
 def test_right_and_wrong_drafts_change_no_token_and_leak_no_block(
-    events, sizes, windows, spare_blocks, caching, adaptive, right, draft
+    events, sizes, windows, draft_states, spare_blocks, caching, adaptive, right, draft
 ):
     sequences, spare_tokens, block_size = sizes
     limits = limits_of(32, sequences, sequences + spare_tokens, block_size, max_draft_tokens=7)
-    if draft:
+    if isinstance(draft, tuple):
         context, spare_tokens, blocks = draft
         own = replace(limits, max_model_len=context, max_step_tokens=sequences + spare_tokens)
         draft = Capacity(limits=own, num_blocks=blocks)
-    limits = replace(limits, windows=windows)
-    capacity = Capacity(limits=limits, num_blocks=limits.blocks_in_all_groups(32) + spare_blocks)
+    limits = replace(limits, windows=windows, max_draft_states=draft_states)
+    capacity = Capacity(
+        limits=limits,
+        num_blocks=limits.blocks_in_all_groups(32) + spare_blocks,
+        num_states=draft_states and sequences + draft_states + spare_blocks + 1,
+    )
     run = Run(capacity, right, draft, caching=caching, adaptive=adaptive, prompt_lookup_min=1)
-    expected = []
+    expected, prompts = [], {}
     for event in events:
         if isinstance(event, tuple):
             message = request(*event, first_id=len(expected), stop_token_ids=(STOP,))
             run.scheduler.add(message)
+            prompts[len(expected)] = event[0]
             expected += [expected_output(message, i) for i in range(message.n)]
+        elif event is None and (done := [one for one in run.finishes if one in prompts]):
+            # A next turn, which finds the blocks and the checkpoints that drafts have left.
+            prompt = [*prompts.pop(done[0]), *run.outputs[done[0]], 1][:28]
+            run.scheduler.add(
+                message := request(prompt, 4, first_id=len(expected), stop_token_ids=(STOP,))
+            )
+            expected.append(expected_output(message, 0))
         run.step([event] if isinstance(event, int) else [])
     for _ in range(50 * len(expected)):
-        if run.scheduler.sequences:
+        if run.scheduler.sequences or run.in_flight:
             run.step()
     run.assert_equals(expected)
     assert run.scheduler.kv.num_used == 0
