@@ -38,7 +38,7 @@ _NEMOTRON |= {"moe_intermediate_size": 96, "moe_shared_expert_intermediate_size"
 _NEMOTRON |= {"moe_latent_size": 64, "routed_scaling_factor": 1.5, "chunk_size": 8}
 
 _LATENT = _GROUPED_EXPERTS | {"moe_intermediate_size": 64}
-_LATENT |= {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
+_LATENT |= {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 32}
 _GEMMA4 = {
     "head_dim": 16,
     "global_head_dim": 32,
