@@ -25,7 +25,11 @@ OF_STATES = {"_convolve", "_convolve_rows", "_scan_rows", "_gated_rms_norm", "_s
 OF_STATE_TILES = {"_prepare_tiles", "_scan_tiles"}
 OF_ADAPTERS = {"_shrink", "_expand"}
 ALL_KERNELS = (
-    KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize", "_quantize_rows"}
+    KERNELS
+    | OF_EXPERTS
+    | OF_STATES
+    | OF_ADAPTERS
+    | {"_dequantize", "_quantize_rows", "_store_latents"}
 ) | OF_STATE_TILES
 EVERY_KERNEL = [
     "qwen3.5-35b:bfloat16:fp8",
@@ -33,11 +37,16 @@ EVERY_KERNEL = [
     "gpt-oss-20b:bfloat16:mxfp4:fp8::16",
     "8b:bfloat16:awq::4",
     "8b:bfloat16:nvfp4",
+    "deepseek-v3:bfloat16:::8",
 ]
 OTHER_SHAPES = ["135m:bfloat16:gptq-8", "qwen3-windowed:bfloat16", "olmo3-7b:bfloat16:fp8-block"]
+OTHER_SHAPES.append("gemma4-e4b:bfloat16")
 OLDER = ["gemma3-4b:{}:awq:fp8:2", "qwen3.5-35b:{}", "gpt-oss-20b:{}:mxfp4:::256"]
 OLDER += ["granite4-h-small:{}", "qwen3.5-35b:{}:nvfp4"]
-WITHOUT_OPERATORS = KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize"}
+OLDER += ["deepseek-v3:{}::fp8:8", "gemma4-26b:{}"]
+WITHOUT_OPERATORS = (
+    KERNELS | OF_EXPERTS | OF_STATES | OF_ADAPTERS | {"_dequantize", "_store_latents"}
+)
 # This loop has only four rounds. It spills only at high ranks, where a smaller tile would have to
 # read and write the output twice as often.
 ACCEPTED_FLAWS = "_expand prefetches", "_expand spills registers, which moves 8 bytes"
