@@ -1,5 +1,6 @@
 """Loads what prepares a model's prompts: its tokenizer, and its image processor if it has one."""
 
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import constants as hub
@@ -71,18 +72,21 @@ def load_preprocessing(
             raise StartupError("mm_processor_kwargs is for a model that takes images")
         return encoder, None
     # They are imported late, as they bring in seconds of code that a text model does not need.
-    from transformers import ProcessorMixin
+    import transformers
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     try:
         # A vision model's template is its processor's.
-        settings, _ = ProcessorMixin.get_processor_dict(config.model, **config.hub_location)
+        settings, _ = transformers.ProcessorMixin.get_processor_dict(
+            config.model, **config.hub_location
+        )
         tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
         if (kind := family_of(info.source.model_type)) is None or why_text_only(config, info):
             return encoder, None
-        processor = AutoImageProcessor.from_pretrained(
-            config.model, backend="pil", **config.hub_options
-        )
+        load = partial(AutoImageProcessor.from_pretrained, backend="pil")
+        if kind.processor_class:
+            load = getattr(transformers, kind.processor_class).from_pretrained
+        processor = load(config.model, **config.hub_options)
         is_on_gpu = config.device == "cuda"
         family = kind(info.source, processor, encoder, config.mm_processor_kwargs, is_on_gpu)
         _try_an_image(family)

@@ -15,8 +15,11 @@ from engine.step.plan import ImageTilePlan
 
 
 class ImageInputs:
-    def __init__(self, tower: VisionTower, model: Model, limits: Limits) -> None:
-        self._tower, self._rope = tower, None
+    def __init__(
+        self, tower: VisionTower, model: Model, limits: Limits, token_ids: Tensor | None
+    ) -> None:
+        """`token_ids` is as in a `ForwardContext`."""
+        self._tower, self._token_ids, self._rope = tower, token_ids, None
         if axes := tower.spec.rope_axes:
             assert isinstance(model, Decoder), "the ingress sends no images to any other"
             self._rope = RopeAxes(model.rope_tables, axes, limits.max_step_tokens)
@@ -33,6 +36,8 @@ class ImageInputs:
             self._tower.store(plan.pixels, places)
         own, *deeper = self._tower.cache[cached].to(embeddings.dtype).unbind(1)
         embeddings[rows] = own
+        if self._token_ids is not None:
+            self._token_ids.index_fill_(0, rows, -1)
         if self._rope and plan.coordinates is not None:
             assert layout.rope_positions is not None
             layout.rope_positions[rows] = self._rope.place(upload(plan.coordinates, device))

@@ -74,7 +74,6 @@ class Runner:
         self.device = device = kernels.device
         self.model = model
         self.tower = tower
-        self._images = ImageInputs(tower, model, limits) if tower else None
         self.cache_layout = cache_layout(model.shape, kernels, limits.block_size)
         self.kernels = kernels
         self.ranks = ranks
@@ -89,6 +88,8 @@ class Runner:
             self.drafter = Drafter(
                 head, self._outputs, self._row_inputs, limits, self._head_context
             )
+        token_ids = self._row_inputs.token_ids
+        self._images = ImageInputs(tower, model, limits, token_ids) if tower else None
         # Only rank 0 has the draft model, and has it whole.
         self.draft: Runner | None = None
         self.adapter_loader: AdapterLoader | None = None

@@ -28,6 +28,8 @@ class AttentionSpec:
     window: int = 0
     # If set, tanh bends each scaled score to within this distance of 0.
     softcap: float = 0.0
+    # Whether a query sees no later key, even where the step's `last_visible` would let it.
+    always_causal: bool = False
 
 
 class HeadNorms(NamedTuple):
@@ -139,6 +141,11 @@ class BatchLayout:
     @property
     def num_decodes(self) -> int:
         return len(self.host_positions) - int(self.chunk_lengths.sum())
+
+    def last_visible_with(self, spec: AttentionSpec) -> Tensor:
+        if self.last_visible is None or spec.always_causal:
+            return self.positions
+        return self.last_visible
 
 
 class Attention(Protocol):

@@ -17,7 +17,7 @@ from engine.models.refusals import refuse_unless, refuse_unused
 
 _USES_SAFETENSORS = {"safetensors": True, "pt": False}
 # The ends of names that only a quantized layer has.
-_SCALES = "weight_scale", "weight_scale_inv", "scales", "input_scale"
+_SCALES = "weight_scale", "weight_scale_inv", "scales"
 _VISION_PARTS = "vision", "visual", "multi_modal_projector", "connector"
 
 
@@ -46,10 +46,8 @@ class ModelClass:
 
     def load(self, dtype: torch.dtype) -> Any:
         model, unread = self._load(self._source, dtype)
-        layers = tuple(f"{name}." for name, _ in model.named_modules() if name[-1:].isdigit())
+        _refuse_unread_in_layers(model, unread)
         for name in unread:
-            if name.startswith(layers) and name.endswith(TRAINED):
-                refuse_unused(name)
             if self._config.kv_cache_dtype == "fp8" and name.endswith(KEY_SCALE_NAMES):
                 raise StartupError(f"an FP8 cache with the scale {name} needs a native family")
         return model
@@ -61,16 +59,23 @@ class ModelClass:
         text.num_hidden_layers = 0
         if getattr(text, "layer_types", None):
             text.layer_types = []
+        if hasattr(text, "num_kv_shared_layers"):
+            # Gemma 4's per-layer embeddings are its largest matrix, and no request has audio.
+            text.per_layer_config = source.audio_config = None
+            text.num_kv_shared_layers = text.hidden_size_per_layer_input = 0
         for config in (source, text):
             vars(config).pop("quantization_config", None)
-        with _only_errors():  # transformers would list every tensor of the text as unexpected
-            model, unread = self._load(source, dtype)
-        for name in unread:
-            if name.endswith(_SCALES) and any(part in name for part in _VISION_PARTS):
-                raise StartupError(
-                    f"a quantized vision tower is not supported: it has {name}. "
-                    "Set language_model_only to serve the text alone"
-                )
+        try:
+            with _only_errors():  # transformers would list every tensor of the text as unexpected
+                model, unread = self._load(source, dtype)
+            for name in unread:
+                if name.endswith(_SCALES) and any(part in name for part in _VISION_PARTS):
+                    raise StartupError(f"a quantized vision tower is not supported: it has {name}")
+            _refuse_unread_in_layers(model, unread)
+        except StartupError as error:
+            raise StartupError(
+                f"{error}; set language_model_only to serve the text alone"
+            ) from error
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             table.weight.data = table.weight.new_empty(0)
         return model
@@ -121,6 +126,13 @@ class ModelClass:
         if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
             raise StartupError(f"the checkpoint lacks the tensor {min(missing)}")
         return model.eval(), sorted(report["unexpected_keys"])
+
+
+def _refuse_unread_in_layers(model: Any, unread: list[str]) -> None:
+    layers = tuple(f"{name}." for name, _ in model.named_modules() if name[-1:].isdigit())
+    for name in unread:
+        if name.startswith(layers) and name.endswith(TRAINED):
+            refuse_unused(name)
 
 
 @contextmanager

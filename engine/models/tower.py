@@ -75,6 +75,10 @@ class VisionTower:
 def tower_inputs(pixels: Tensor, config: Any) -> dict[str, Any]:
     """[tiles, 3, height, width], in the form in which the model's processor would give them."""
     match config.model_type:
+        case "gemma4":
+            return _gemma4_patches(pixels, config.vision_config.patch_size)
+        case "gemma4_unified":
+            return _gemma4_patches(pixels, config.vision_config.model_patch_size)
         case "idefics3" | "smolvlm":
             return {"pixel_values": pixels[None]}
         case "mistral3":
@@ -83,6 +87,16 @@ def tower_inputs(pixels: Tensor, config: Any) -> dict[str, Any]:
             return _qwen_patches(pixels, config.vision_config)
         case _:
             return {"pixel_values": pixels}
+
+
+def _gemma4_patches(pixels: Tensor, size: int) -> dict[str, Any]:
+    """They go row by row, each with its column and row. A tile by itself needs no padding."""
+    cut = pixels.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 3, 5, 1)
+    places = np.stack(np.indices(cut.shape[1:3])[::-1], axis=-1).reshape(1, -1, 2)
+    return {
+        "pixel_values": cut.flatten(3).flatten(1, 2),
+        "image_position_ids": upload(places.repeat(len(pixels), axis=0), pixels.device),
+    }
 
 
 def _qwen_patches(pixels: Tensor, config: Any) -> dict[str, Any]:

@@ -20,7 +20,8 @@ _TOWER |= {"num_attention_heads": 2, "image_size": 32}
 _SPECIAL = ["<s>", "</s>", "<image>", "<start_of_image>", "<end_of_image>", "<global-img>"]
 _SPECIAL += ["<fake_token_around_image>", "<end_of_utterance>"]
 _LATE_SPECIAL = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
-_LATE_SPECIAL += ["[IMG]", "[IMG_BREAK]", "[IMG_END]"]
+_LATE_SPECIAL += ["[IMG]", "[IMG_BREAK]", "[IMG_END]", "<|image|>"]
+_NAMED_TOKENS = "image", "boi", "eoi"
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}:\n{% for part in message.content %}"
     "{{ part.text if part.type == 'text' else 'MARKER' }}{% endfor %}{{ '\n' }}{% endfor %}"
@@ -105,6 +106,8 @@ def _tiny_tokenizer(image_token):
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     backend.add_special_tokens(_SPECIAL + _LATE_SPECIAL)
     named = {"image_token": image_token, "boi_token": _SPECIAL[3], "eoi_token": _SPECIAL[4]}
+    # Gemma 4's processor wants these to be named, even without audio.
+    named |= dict.fromkeys(["boa_token", "eoa_token"], "<end_of_utterance>")
     return TokenizersBackend(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", extra_special_tokens=named
     )
@@ -124,13 +127,16 @@ def save_servable_vision(folder, text_tokenizer):
 def save_tiny_vision(folder, family, tokenizer=None, **text_changes):
     text = TINY | {"max_position_embeddings": 1536, "pad_token_id": None} | text_changes
     square = {"height": 32, "width": 32}
-    image_token = "<|image_pad|>" if family.startswith("qwen") else "<image>"
+    markers = {"qwen": "<|image_pad|>", "gemma4": "<|image|>", "": "<image>"}
+    image_token = next(marker for start, marker in markers.items() if family.startswith(start))
     shared = {
         "tokenizer": tokenizer or _tiny_tokenizer(image_token),
         "chat_template": _TEMPLATE.replace("MARKER", "<image>"),
     }
     if family.startswith("qwen"):
         return _save_tiny_qwen(folder, family, text, shared["tokenizer"])
+    if family.startswith("gemma4"):
+        return _save_tiny_gemma4(folder, family, text, shared["tokenizer"])
     if family == "mistral3":
         return _save_tiny_mistral(folder, text, shared["tokenizer"])
     if family == "llava":
@@ -207,7 +213,7 @@ def _save_tiny_mistral(folder, text, tokenizer):
     from transformers.models.pixtral.processing_pixtral import PixtralProcessor
 
     del sys.modules[name]
-    tokenizer.add_tokens(_LATE_SPECIAL[3:], special_tokens=True)
+    tokenizer.add_tokens(_LATE_SPECIAL[3:6], special_tokens=True)
     _save_weights(
         folder,
         "mistral3",
@@ -219,6 +225,37 @@ def _save_tiny_mistral(folder, text, tokenizer):
     resizer = transformers.PixtralImageProcessorPil(size={"longest_edge": 60}, patch_size=4)
     sizes = {"patch_size": 4, "spatial_merge_size": 2}
     return _with_processor(folder, PixtralProcessor, resizer, tokenizer, "[IMG]", **sizes)
+
+
+def _save_tiny_gemma4(folder, family, text, tokenizer):
+    from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
+
+    own = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 36, "pad_token_id": 0}
+    own |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+    own |= {"use_bidirectional_attention": "vision", "tie_word_embeddings": False}
+    resizing = {"patch_size": 2, "pooling_kernel_size": 3}
+    if family == "gemma4":
+        own |= {"vocab_size_per_layer_input": text["vocab_size"], "hidden_size_per_layer_input": 24}
+        own["num_kv_shared_layers"] = 2
+        tower = {name: _TOWER[name] for name in _TOWER.keys() - {"image_size"}} | resizing
+        tower |= {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
+    else:
+        tower = resizing | {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 70}
+        # Its own processor needs torchvision, and gives each 3 by 3 patches as one.
+        resizing = {"patch_size": 6, "pooling_kernel_size": 1}
+        # transformers has two masks for this model. Its forward pass ignores the window inside an
+        # image, and lets global layers look ahead. Its other mask is that of Google and of vLLM.
+        from transformers.models.gemma4_unified import modeling_gemma4_unified as modeling
+
+        modeling.create_masks_for_generate = modeling.create_masks_for_vision_model
+    tokenizer.pad_token = "</s>"
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in _NAMED_TOKENS}
+    ids |= dict.fromkeys(["video_token_id", "audio_token_id"], text["vocab_size"])
+    parts = {"text_config": text | own, "vision_config": tower | {"initializer_range": 0.15}}
+    _save_weights(folder, family, tie_word_embeddings=False, **parts, **ids)
+    resizer = transformers.Gemma4ImageProcessorPil(max_soft_tokens=70, **resizing)
+    absent = {"feature_extractor": None, "video_processor": None}
+    return _with_processor(folder, Gemma4Processor, resizer, tokenizer, "<|image|>", **absent)
 
 
 def _save_weights(folder, family, **fields):

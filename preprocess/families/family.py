@@ -38,6 +38,8 @@ class VisionFamily:
     marker = "<image>"
     # Whether the text model must do more with an image than take its embeddings as input.
     needs_native_text = False
+    # The name of transformers' class for its images, if that is not the one its files name.
+    processor_class = ""
     # Other names that an option goes by.
     aliases: ClassVar[dict[str, str]] = {}
     # The most that each option is for an image in low detail.

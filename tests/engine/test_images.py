@@ -76,7 +76,9 @@ def test_logits_equal_transformers_in_a_mixed_batch_with_graphs(tiny_vision):
     assert_rows_equal(tiny_vision, engine, chats, 6)
 
 
-@pytest.mark.parametrize("family", ["mistral3", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "family", ["gemma4", "gemma4_unified", "mistral3", "qwen2_5_vl", "qwen3_vl"]
+)
 def test_the_smallest_and_the_thinnest_images(tiny_vision_models, family):
     reference, images = tiny_vision_models(family), [noise(1, 1), noise(200, 4), noise(4, 200)]
     assert_rows_equal(reference, engine_for(reference), [chat(images)])
@@ -153,7 +155,9 @@ def test_beams_on_an_image_equal_transformers(tiny_vision):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py runs these kernels natively")
-@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "qwen2_5_vl", pytest.param("gemma4", marks=pytest.mark.long)]
+)
 def test_the_triton_kernels_see_an_image_both_ways_and_on_three_axes(
     tiny_vision_models, triton_unchecked, family
 ):

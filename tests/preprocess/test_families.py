@@ -44,6 +44,11 @@ def assert_equal_to_the_processors(reference, messages, kwargs=None, **processor
         pixels = (torch.from_numpy(image.tiles) * spec.scale - mean) / std
         # One at a time, as some processors pad images to each other's size.
         _, expected = reference.inputs([{"role": "user", "content": [part]}], **processor_kwargs)
+        if (places := expected.get("image_position_ids")) is not None:
+            is_real = (places[0] >= 0).all(dim=1)  # Gemma 4's processor pads to its budget.
+            expected = {
+                one: expected[one][:, is_real] for one in ("pixel_values", "image_position_ids")
+            }
         for name, value in tower_inputs(pixels, config).items():
             torch.testing.assert_close(torch.as_tensor(value), expected[name])
 
@@ -77,6 +82,22 @@ def test_pixtral_takes_any_size_as_its_processor_does(tiny_vision_models, size, 
         assert_equal_to_the_processors(reference, messages, kwargs, **kwargs)
     else:  # The processor would leave nothing of the short side.
         assert 1 in prepare(reference.name, messages, kwargs)[0].images[0].positions.shape[1:3]
+
+
+@settings(max_examples=40)
+@given(size=SIZES)
+@example(size=(1, 200))
+def test_gemma4_takes_any_size_as_its_processor_does(tiny_vision_models, size):
+    assert_equal_to_the_processors(tiny_vision_models("gemma4"), chat([noise(*size)]))
+
+
+def test_gemma4_has_a_budget_of_tokens(tiny_vision_models):
+    family = family_of(
+        tiny_vision_models("gemma4").name, mm_processor_kwargs={"max_soft_tokens": 560}
+    )
+    asked = family.options, family.request_options({"max_soft_tokens": 140})
+    grids = [family.grid((50, 50), one) for one in (*asked, family.in_low_detail(family.options))]
+    assert grids == [(23, 23), (11, 11), (8, 8)]
 
 
 def family_of(model, **keys):
@@ -130,6 +151,7 @@ def test_no_image_has_more_patches_than_the_engine_has_room_for(real_sized_qwen)
         ("qwen3_vl", {"min_pixels": 0}, "needs a whole number .* as min_pixels"),
         ("qwen3_vl", {"max_pixels": 9, "size": {"longest_edge": 8}}, "two values for max_pixels"),
         ("mistral3", {"max_pixels": 9}, "options are: size.longest_edge"),
+        ("gemma4", {"max_soft_tokens": 9}, "one of 70, 140, 280, 560, 1120 as max_soft_tokens"),
         ("llava", {"max_pixels": 9}, "options are: none"),
     ],
 )

@@ -131,8 +131,7 @@ class PagedAttention:
         # [sequences, KV heads, keys, head_dim]
         keys, values = (part[blocks, :, tokens].transpose(1, 2).float() for part in cache)
 
-        last_visible = layout.positions if layout.last_visible is None else layout.last_visible
-        hidden = key_positions > last_visible[rows][:, :, None]
+        hidden = key_positions > layout.last_visible_with(spec)[rows][:, :, None]
         if spec.window:
             hidden |= key_positions <= layout.positions[rows][:, :, None] - spec.window
         # Cells that these sequences have not written may hold anything, even NaN.

@@ -134,11 +134,13 @@ class Gemma4(Gemma2, MoeFamily):
             # Google's checkpoints have these all the same.
             scope.skip("k_proj", "v_proj", "k_norm")
         kv_heads, head_dim = self.heads_of(kind)
+        spec = self.attention_spec(self.shape.caches[owner].window)
         return SelfAttention(
             scope,
             layer=owner,
             shape=replace(self.shape, num_kv_heads=kv_heads, head_dim=head_dim),
-            spec=self.attention_spec(self.shape.caches[owner].window),
+            # An image's tokens see its later ones only in the layers that have a window.
+            spec=replace(spec, always_causal=kind == "full_attention"),
             projections=replace(self.projections(), values_are_keys=values_are_keys),
             rope=rope,
             norm_eps=self.config.rms_norm_eps,

@@ -89,7 +89,8 @@ def check(backend, layout, heads, kv_heads, dim, with_sinks=False, rope_dim=0, *
     sinks = 3 + backend.random(heads).float() if with_sinks else None
     table, stored = layout.block_table.cpu(), torch.stack(parts).double().cpu()
     written, expected = torch.zeros(table.numel(), size, dtype=torch.bool), []
-    rows = (layout.slots.tolist(), layout.positions.tolist(), layout.last_visible.tolist())
+    last_visible = layout.positions if spec.always_causal else layout.last_visible
+    rows = (layout.slots.tolist(), layout.positions.tolist(), last_visible.tolist())
     rows, listed = (*rows, layout.beams.rows.tolist()), layout.beams.cells.cpu()
     for query, slot, position, last, beam in zip(queries.double().cpu(), *rows, strict=True):
         seen, (shared, offset) = torch.arange(last + 1), beam
@@ -225,6 +226,11 @@ def test_beams_on_a_shared_prompt_match_dense_attention(backend, window):
 def test_scales_caps_and_two_way_spans_match_dense_attention(backend, rule, window):
     layout = make_layout(backend.device, *BATCHES["mixed"], two_way=slice(40, 140))
     check(backend, layout, 6, 2, 32, window=window, **rule)
+
+
+def test_a_layer_may_stay_causal_in_a_two_way_span(backend):
+    layout = make_layout(backend.device, [3], [(2, 20)], two_way=slice(5, 15))
+    check(backend, layout, 2, 1, 32, always_causal=True)
 
 
 @settings(max_examples=12)

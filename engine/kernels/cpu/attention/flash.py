@@ -231,6 +231,7 @@ def _attend(
     num_columns: Value,
     columns_per_head: Value,
     window: Value,
+    always_causal: Value,
     scale: Value,
     *,
     group_size: int,
@@ -271,12 +272,11 @@ def _attend(
         end = Variable(0)
         for query in loop(0, num_rows * group_size):
             row = row_at(query // group_size)
-            queries.load(
-                query, inputs + head_of(query) * head_dim, first_visible(row), row.last_visible
-            )
+            last = where(always_causal > 0, row.position, row.last_visible)
+            queries.load(query, inputs + head_of(query) * head_dim, first_visible(row), last)
             if sinks:
                 queries.add_sink(query, sinks[task.column * group_size + query % group_size])
-            end.set(maximum(end, row.last_visible + 1))
+            end.set(maximum(end, last + 1))
 
         start = Variable(first_visible(leader) // RUN_KEYS * RUN_KEYS)
         with repeat_while(lambda: start < end):

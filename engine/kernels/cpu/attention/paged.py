@@ -222,6 +222,7 @@ class PagedAttention:
             columns,
             self._spec.group_size // self._group_size,
             spec.window,
+            int(spec.always_causal),
             float(spec.scale),
             group_size=self._group_size,
             head_dim=head_dim,

@@ -303,7 +303,7 @@ class PagedAttention:
                 self._table,
                 layout.slots,
                 layout.positions,
-                layout.positions if layout.last_visible is None else layout.last_visible,
+                layout.last_visible_with(spec),
                 layout.block_table,
                 layout.block_table.stride(0),
                 *layout.beams,
