@@ -41,6 +41,7 @@ OWN = {
     "mistral-list": _calling(
         "[TOOL_CALLS] [", _NINE + _JSON + ', "id": "{{ each.id }}"}', ", ", "]"
     ),
+    "nemotron": _calling("<TOOLCALL>[", _JSON + "}", ", ", "]</TOOLCALL>"),
     "mistral-args": _calling(
         "",
         "[TOOL_CALLS]{{ call.name }}[CALL_ID]{{ each.id }}[ARGS]{{ call.arguments | tojson }}",
@@ -120,6 +121,7 @@ PARSERS = {
     "llama": "llama3_json",
     "mistral-list": "mistral",
     "mistral-args": "mistral",
+    "nemotron": "nemotron_json",
     "deepseek-3.1": "deepseek_v31",
     "glm-4.7": "glm47",
     "kimi-k2": "kimi_k2",

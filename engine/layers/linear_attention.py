@@ -99,7 +99,9 @@ class Mamba2(_LinearAttention):
         self._taps, self._conv_bias = _read_taps(scope, spec, channels), None
         if conv_bias:
             self._conv_bias = _read_some(scope, "conv1d.bias", channels, spec.channels)
-        least, largest = map(float, step_limits or (0, math.inf))
+        # Some configs write 1e308 for no limit, and kernels take float32.
+        limits = torch.tensor(step_limits or (0, math.inf), dtype=torch.float64)
+        least, largest = limits.float().tolist()
         self._decays = self._decays._replace(step_limits=(least, largest))
         self._skips = _read_some(scope, "D", self._heads, spec.num_value_heads)
         # A norm takes in all the values of one key head, which several ranks may share.

@@ -212,6 +212,7 @@ CALL_FORMATS: dict[str, tuple[CallFormat, ...]] = {
     "llama4_json": (_LLAMA,),
     "granite": (_GRANITE,),
     "phi4_mini_json": (replace(_GRANITE, markers=("functools",)),),
+    "nemotron_json": (replace(_GRANITE, markers=("<TOOLCALL>",), closer="]</TOOLCALL>"),),
     "mistral": (_MISTRAL_LIST, _MISTRAL_ARGS),
     "qwen3_coder": (_QWEN_CODER,),
     "qwen3_xml": (_QWEN_CODER,),
@@ -235,7 +236,7 @@ HARMONY_REASONING = ReasoningFormat(
 )
 REASONING_FORMATS: dict[str, ReasoningFormat] = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "olmo3"), THINK),
-    "kimi_k2": THINK,
+    **dict.fromkeys(("kimi_k2", "nano_v3", "nemotron_v3"), THINK),
     "gemma4": ReasoningFormat(opener="<|channel>thought\n", closer="<channel|>"),
     "mistral": ReasoningFormat(opener="[THINK]", closer="[/THINK]"),
     "seed_oss": ReasoningFormat(opener="<seed:think>", closer="</seed:think>"),

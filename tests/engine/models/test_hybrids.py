@@ -25,7 +25,8 @@ FORMS = {
     ),
     "Nemotron without a latent": (
         "nemotron_h",
-        {"moe_latent_size": None, "mlp_bias": False, "use_bias": False},
+        {"moe_latent_size": None, "mlp_bias": False, "use_bias": False}
+        | {"time_step_limit": [0.0, 1e308]},
     ),
 }
 
