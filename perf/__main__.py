@@ -8,7 +8,7 @@ import sys
 
 ON_THE_CPU = (
     "steps start serving host transport beams overload neighbours embeddings speculation "
-    "reranking adapters kv_cache teams catalogues"
+    "reranking adapters kv_cache teams catalogues hybrids"
 )
 
 

@@ -51,7 +51,9 @@ def main() -> None:
     long = 10 * short
     for family, fields in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
-            config = AutoConfig.for_model(family, max_position_embeddings=2 * long, **_SIZES | fields)
+            config = AutoConfig.for_model(
+                family, max_position_embeddings=2 * long, **_SIZES | fields
+            )
             config.save_pretrained(folder)
             # A replayed pass would not show its layers.
             settings = {"load_format": "dummy", "enforce_eager": True, "max_num_seqs": 4}

@@ -21,6 +21,7 @@ PROMPT, QUESTION, *OTHERS = random_prompts([75, 9, 90, 90, 90, 90])
 SAVED, BLOCK = 64, 8
 FIRST = {"prompt": PROMPT, "max_tokens": 1}
 JOB = {"prompt": PROMPT[:SAVED] + QUESTION, "max_tokens": 12}
+HYBRIDS = "granitemoehybrid", "nemotron_h", "qwen3_next"
 every_kind = pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -30,8 +31,9 @@ every_kind = pytest.mark.parametrize(
         ("gemma2", {}),
         ("qwen3_5_text", {}),
         ("qwen3_5_text", {"ranks": 2}),
+        *(pytest.param(name, {}, marks=pytest.mark.long) for name in HYBRIDS),
     ],
-    ids=["full", "fp8", "window", "window and full", "state and full", "two ranks"],
+    ids=["full", "fp8", "window", "window and full", "state and full", "two ranks", *HYBRIDS],
 )
 
 

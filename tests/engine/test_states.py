@@ -21,9 +21,9 @@ from tests.engine.gpu_path.traffic import token_bytes
 from tests.engine.test_not_finite import run_to_the_end
 
 
-@pytest.fixture
-def hybrid(tiny_family):
-    return tiny_family("qwen3_5_text")
+@pytest.fixture(params=["qwen3_5_text", pytest.param("nemotron_h", marks=pytest.mark.long)])
+def hybrid(request, tiny_family):
+    return tiny_family(request.param)
 
 
 @pytest.fixture(params=["in step", "as on a GPU"])

@@ -6,6 +6,7 @@ from engine.config import StartupError
 from harness.engine.beams import assert_same_beams, scored, search
 from harness.engine.driving import assert_every_row_equals, random_prompts, start
 from tests.families import save_family
+from tests.packing import edit_config
 
 JOBS = [{"prompt": one, "max_tokens": 4} for one in random_prompts([40, 3])]
 FORMS = {
@@ -25,8 +26,7 @@ FORMS = {
     ),
     "Nemotron without a latent": (
         "nemotron_h",
-        {"moe_latent_size": None, "mlp_bias": False, "use_bias": False}
-        | {"time_step_limit": [0.0, 1e308]},
+        {"moe_latent_size": None, "mlp_bias": False, "use_bias": False},
     ),
 }
 
@@ -35,6 +35,13 @@ FORMS = {
 def test_a_form_equals_transformers(tmp_path, name, changes):
     reference = save_family(tmp_path, name, **changes)
     assert_every_row_equals(reference, start(tmp_path, max_num_batched_tokens=17), JOBS)
+
+
+def test_a_step_limit_beyond_float32_is_no_limit(tmp_path):
+    """Nemotron 3 Ultra's config has this one."""
+    reference = save_family(tmp_path, "nemotron_h")
+    edit_config(tmp_path, time_step_limit=[0.0, 1e308])
+    assert_every_row_equals(reference, start(tmp_path), JOBS)
 
 
 @pytest.mark.parametrize("name", ["granitemoehybrid", "nemotron_h", "qwen3_next"])
