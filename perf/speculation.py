@@ -21,6 +21,7 @@ from engine.messages import Generate
 from harness.engine.driving import request, start
 from harness.models.text import SMOLLM
 from harness.serving.server import Server, wait_until
+from perf.train_head import TASKS
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 METHODS = {
@@ -58,6 +59,7 @@ QUESTIONS = [
     "What should I see on a weekend in Lisbon?",
     "Why did the Roman Empire split in two?",
 ]
+NEW_TOPICS = "whales", "knitting", "tea", "Rome", "recycling", "football", "bridges", "painting"
 
 
 class Workload(NamedTuple):
@@ -71,6 +73,8 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "editing": Workload(1, EDITS, 160),
     "chat": Workload(1, QUESTIONS, 100),
+    # The kinds of question that `perf.train_head` asks, on topics that it does not.
+    "familiar chat": Workload(1, list(map(str.format, TASKS.split("|"), NEW_TOPICS)), 100),
     "sampled chat": Workload(1, QUESTIONS, 100, 0.7),
     "random prompts": Workload(1, [None] * 12, 32, 1),
     "32 users, chat": Workload(32, list(islice(cycle(QUESTIONS), 32)), 48, 0.7),
@@ -157,7 +161,10 @@ def measure_rayloom(options: argparse.Namespace) -> None:
 
 
 def time_in_process(options: argparse.Namespace) -> None:
-    """Engines take turns at every step, so that a machine's changing speed touches all alike."""
+    """Engines take turns at every step, and only their own thread's time counts.
+
+    That is steady enough to show a cost of a few percent, even on a machine that is in use.
+    """
     sizes = {"block_size": 16, "max_model_len": 512, "num_gpu_blocks_override": 400}
     sizes |= {"dtype": options.dtype, "enable_prefix_caching": False}
     engines = {
@@ -188,9 +195,9 @@ def time_in_process(options: argparse.Namespace) -> None:
             for engine, (seed, prompt) in product(engines.values(), turn):
                 engine.receive(job(load, prompt, seed))
             while busy := [key for key, engine in engines.items() if not engine.idle]:
-                key, began = min(busy, key=seconds.get), time.perf_counter()
+                key, began = min(busy, key=seconds.get), time.thread_time()
                 batches = engines[key].step()
-                seconds[key] += time.perf_counter() - began
+                seconds[key] += time.thread_time() - began
                 for batch in batches.values():
                     for seed, token in zip(batch.sequence_ids, batch.token_ids, strict=True):
                         answers[key][seed].append(token)

@@ -1,6 +1,7 @@
 """The steps of a start, in order."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -256,7 +257,7 @@ def _measure_head(runner: Runner) -> StepCosts:
 def _time_sizes(run: Callable[[int], None], most: int, device: torch.device) -> StepCosts:
     wanted = _TIMED_ROWS["cpu" if device.type == "cpu" else "cuda"]
     sizes = sorted({min(rows, most) for rows in wanted})
-    quickest = _quickest([partial(run, rows) for rows in sizes])
+    quickest = _quickest([partial(run, rows) for rows in sizes], device)
     # More rows never take less time, so where they seem to, the smaller step was disturbed.
     return StepCosts(tuple(sizes), tuple(np.minimum.accumulate(quickest[::-1])[::-1].tolist()))
 
@@ -270,11 +271,14 @@ def _time_state_copy(runner: Runner) -> float:
         runner.kernels.copy_blocks(states, *pages)
         Milestone(runner.device).wait()
 
-    return _quickest([copy])[0] / len(sources)
+    return _quickest([copy], runner.device)[0] / len(sources)
 
 
-def _quickest(jobs: list[Callable[[], None]]) -> list[float]:
-    return np.min([[timeit(job, number=1) for job in jobs] for _ in range(_TIMINGS)], 0).tolist()
+def _quickest(jobs: list[Callable[[], None]], device: torch.device) -> list[float]:
+    # On a CPU this thread works throughout, and its own time leaves out that of other processes.
+    clock = time.thread_time if device.type == "cpu" else time.perf_counter
+    rounds = [[timeit(job, timer=clock, number=1) for job in jobs] for _ in range(_TIMINGS)]
+    return np.min(rounds, axis=0).tolist()
 
 
 def _draft_limits(target: Limits, config: EngineConfig, num_groups: int) -> Limits:

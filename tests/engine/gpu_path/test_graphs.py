@@ -83,7 +83,9 @@ def test_states_go_from_tiles_to_decodes_and_to_the_prefix_cache(tiny_family, re
 @pytest.mark.parametrize("kind", ["paper", pytest.param("qwen3_5", marks=pytest.mark.long)])
 def test_a_head_drafts_in_graphs_while_the_engine_runs_ahead(tmp_path, replays, kind, monkeypatch):
     monkeypatch.setattr("engine.kernels.gpu.attention.tasks._PROGRAMS_WANTED", 4)
-    monkeypatch.setattr("engine.execution.startup.runner._quickest", lambda jobs: [1] * len(jobs))
+    monkeypatch.setattr(
+        "engine.execution.startup.runner._quickest", lambda jobs, _: [1] * len(jobs)
+    )
     monkeypatch.setattr(PendingResult, "ready", lambda _: False)
     served = save_with_head(tmp_path, kind, layers=3)
     engine = served.start(max_num_seqs=1, max_num_beams=1, max_num_batched_tokens=16)
