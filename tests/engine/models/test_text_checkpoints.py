@@ -1,20 +1,19 @@
-"""The configs and tensors of published hybrids, in files that have headers and no values."""
+"""The configs and tensors of published text models, in files that have headers and no values."""
 
 import math
-from unittest.mock import patch
 
 import pytest
 
-from engine.models.checkpoints.weights import HeadersOnly
 from engine.models.info import read_info
-from engine.models.loading import Loader
-from tests.engine.models.test_vision_checkpoints import (
+from tests.hollow import (
     attention,
     decoder,
     mlp,
+    names_read,
     save_hollow,
     shapes_of,
     sizes,
+    spelt_out,
     under,
 )
 
@@ -91,9 +90,70 @@ def qwen3_next_80b():
     return "qwen3_next", config, under("model", tensors) | {"lm_head.weight": [151936, 2048]}
 
 
+def deepseek(model_type, vocabulary, heads, dense, experts, layers=61, **fields):
+    """transformers' defaults are DeepSeek V3's. The layer for drafts is left out."""
+    config = sizes(7168, 18432, layers, heads, heads, vocab_size=vocabulary, **fields)
+    config |= {"first_k_dense_replace": dense, "n_routed_experts": experts}
+    config |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    config |= {"architectures": ["DeepseekV3ForCausalLM"], "auto_map": {"AutoConfig": "own.Config"}}
+    config["rope_scaling"] = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
+    config["rope_scaling"]["original_max_position_embeddings"] = 4096
+    latent = {"q_a_proj.weight": [1536, 7168], "q_a_layernorm.weight": [1536]}
+    latent |= {"kv_a_proj_with_mqa.weight": [576, 7168], "kv_a_layernorm.weight": [512]}
+    latent |= {"q_b_proj.weight": [heads * 192, 1536], "kv_b_proj.weight": [heads * 256, 512]}
+    latent["o_proj.weight"] = [7168, heads * 128]
+    mixture = {"gate.weight": [experts, 7168], "gate.e_score_correction_bias": [experts]}
+    for name in (f"experts.{{{experts}}}", "shared_experts"):
+        mixture |= under(name, mlp(7168, 2048))
+    tensors = decoder(vocabulary, 7168, layers, under("self_attn", latent))
+    for at in range(layers):
+        tensors |= under(f"layers.{at}.mlp", mlp(7168, 18432) if at < dense else mixture)
+    return model_type, config, under("model", tensors) | {"lm_head.weight": [vocabulary, 7168]}
+
+
+def deepseek_v3():
+    return deepseek("deepseek_v3", 129280, 128, 3, 256)
+
+
+def kimi_k2(layers=61):
+    return deepseek("kimi_k2", 163840, 64, 1, 384, layers, n_group=1, topk_group=1)
+
+
+def start_of_kimi_k2():
+    return kimi_k2(layers=2)
+
+
+def test_the_small_gemma_4_reads_all_but_the_keys_of_layers_that_share_them(tmp_path):
+    kinds = ["full_attention" if at % 5 == 4 else "sliding_attention" for at in range(35)]
+    fields = sizes(1536, 6144, 35, 8, 1, layer_types=kinds, global_head_dim=512, head_dim=256)
+    fields |= {"num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+    layer = {"{pre,post}_feedforward_layernorm.weight": [1536], "layer_scalar": [1]}
+    layer |= {
+        "per_layer_input_gate.weight": [256, 1536],
+        "per_layer_projection.weight": [1536, 256],
+    }
+    tensors = decoder(262144, 1536, 35, layer | {"post_per_layer_input_norm.weight": [1536]})
+    tensors |= {"embed_tokens_per_layer.weight": [262144, 8960]}
+    tensors |= {"per_layer_model_projection.weight": [8960, 1536]}
+    tensors |= {"per_layer_projection_norm.weight": [256]}
+    for at, kind in enumerate(kinds):
+        size = 512 if kind == "full_attention" else 256
+        own = attention(1536, 8 * size, size) | {"{q,k}_norm.weight": [size]}
+        parts = under("self_attn", own) | under("mlp", mlp(1536, 6144 * (1 + (at >= 15))))
+        tensors |= under(f"layers.{at}", parts)
+    shapes = shapes_of(under("model", tensors))
+    numbers = ",".join(map(str, range(15, 35)))
+    unused = spelt_out(f"model.layers.{{{numbers}}}.self_attn.{{k_proj,v_proj,k_norm}}.weight")
+    read = names_read(save_hollow(tmp_path, "gemma4_text", fields, shapes))
+    assert read == shapes.keys() - set(unused)
+
+
 @pytest.mark.parametrize(
     ("checkpoint", "billions"),
     [
+        (start_of_kimi_k2, 19.91),
+        pytest.param(deepseek_v3, 671.03, marks=pytest.mark.long),
+        pytest.param(kimi_k2, 1026.41, marks=pytest.mark.long),
         (granite_4_h_tiny, 6.94),
         (nemotron_nano_2_9b, 8.89),
         pytest.param(nemotron_3_nano, 31.58, marks=pytest.mark.long),
@@ -105,9 +165,7 @@ def test_every_tensor_has_its_place(tmp_path, checkpoint, billions):
     shapes = shapes_of(tensors)
     assert round(sum(map(math.prod, shapes.values())) / 1e9, 2) == billions
     info = read_info(config := save_hollow(tmp_path, model_type, fields, shapes))
-    with patch.object(HeadersOnly, "read", autospec=True, side_effect=HeadersOnly.read) as read:
-        Loader(config, info, None).check_checkpoint()
-    assert {call.args[1] for call in read.call_args_list} == shapes.keys()
+    assert names_read(config) == shapes.keys()
     # The memory for the weights is planned by this count.
     in_layers = sum(math.prod(shape) for name, shape in shapes.items() if ".layers." in name)
     assert info.native.shape.layer_parameters == pytest.approx(in_layers, rel=0.01)
