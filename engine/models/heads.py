@@ -210,7 +210,9 @@ class Eagle3:
 def _eagle3_family(fields: dict[str, Any], served: ModelFamily) -> ModelFamily:
     of_layer = fields.get("transformer_layer_config") or fields
     settings = of_layer | fields | (fields.get("eagle_config") or {})
-    refuse_unless("model_type", of_layer.get("model_type"), (None, "llama"))
+    # SpecForge's layer is always Llama's, though its config may name the served model's type.
+    if of_layer is not fields:
+        refuse_unless("model_type", of_layer.get("model_type"), (None, "llama"))
     refuse_unless("num_hidden_layers", of_layer.get("num_hidden_layers"), (None, 1))
     refuse_unless("use_aux_hidden_state", settings.get("use_aux_hidden_state"), (None, True))
     for name in _UNSUPPORTED:
@@ -218,8 +220,9 @@ def _eagle3_family(fields: dict[str, Any], served: ModelFamily) -> ModelFamily:
         if name != "sliding_window" or settings.get("use_sliding_window") is not False:
             refuse_unless(name, settings.get(name), (None, False))
     try:
-        layers = {"num_hidden_layers": len(served.shape.caches) + 1, "layer_types": None}
-        config = LlamaConfig(**of_layer | layers)
+        unused = dict.fromkeys(("layer_types", "bos_token_id", "eos_token_id", "pad_token_id"))
+        own = {"model_type": "llama", "num_hidden_layers": len(served.shape.caches) + 1}
+        config = LlamaConfig(**of_layer | unused | own)
     except Exception as error:  # transformers' validators raise classes of their own
         raise StartupError(f"cannot read config.json: {one_line(error)}") from error
     trained_for = config.vocab_size, fields.get("target_hidden_size") or config.hidden_size

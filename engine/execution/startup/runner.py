@@ -1,5 +1,6 @@
 """The steps of a start, in order."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -93,6 +94,7 @@ def start_runner(config: EngineConfig, vision: VisionSpec | None, ranks: Ranks =
         capacity = size_caches(config, runner)
         if capacity.limits != limits:
             del runner  # Its tables are sized for the larger limits, and the new ones need room.
+            gc.collect()
             runner = Runner(model, tower, kernels, ranks, capacity.limits)
         started = _make_ready(config, info, loaded, runner, capacity)
     except torch.OutOfMemoryError as error:

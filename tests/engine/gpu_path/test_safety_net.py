@@ -27,6 +27,7 @@ from engine.kernels.reference.verification import kernels_used, verify_kernel  #
 from engine.models.loading import WeightBytes  # noqa: E402
 from harness.engine.driving import generate, random_prompts, start  # noqa: E402
 from harness.models.adapters import save_adapter  # noqa: E402
+from harness.models.heads import Eagle3  # noqa: E402
 from harness.models.text import SERVABLE_VOCABULARY, save_tiny  # noqa: E402
 from tests.families import save_family  # noqa: E402
 from tests.packing import pack  # noqa: E402
@@ -294,6 +295,12 @@ def test_check_tries_the_kernels_of_experts_and_states(small_model, tmp_path, ca
         "steps with graphs",
     ):
         assert f"ok    {line} " in report
+
+
+def test_check_tries_a_draft_head(small_model, short_check, capsys, tmp_path):
+    head = Eagle3(small_model.model.config, torch.arange(99), [0, 1, 2]).save(tmp_path / "eagle3")
+    status, report = run_check(capsys, small_model.name, "--dtype=float32", "--spec-model", head)
+    assert (status, "ok    the draft head" in report) == (0, True)
 
 
 def test_check_tries_drafts_and_fails_if_wrong_ones_are_kept(

@@ -1,6 +1,8 @@
 """Drafts on the stand-in device, and the choice of how many tokens to draft."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from engine.config import SpeculativeConfig
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.speculation.proposers import find_continuations
 from engine.step.limits import Capacity, DraftModel, Speculation, StepCosts
+from engine.step.plan import no_indices
 from harness.engine.driving import FLAT_COSTS, request
 from tests.engine.scheduling.device import (
     STOP,
@@ -140,7 +143,7 @@ def chatting(users, right, tokens=60, prompt=(1, 2)):
 
 
 def finish(run):
-    while run.scheduler.sequences:
+    while run.scheduler.sequences or run.in_flight:
         run.step()
     return run.counters
 
@@ -155,6 +158,43 @@ def test_the_likelier_the_drafts_the_longer_they_get():
 def test_a_busy_engine_never_runs_its_draft_model():
     run = chatting(32, right=1, tokens=10)
     assert (finish(run).drafts, run.device.draft.cache) == (0, {})
+
+
+def seconds_of_a_crowd(costs, draft, right):
+    """By the costs that the policy is given. The prompts take several steps, as in a burst."""
+    capacity = Capacity(limits=limits_of(128, 32, 256, 16, max_draft_tokens=128), num_blocks=400)
+    run = Run(
+        capacity,
+        right,
+        capacity if draft == "model" else draft,
+        costs,
+        caching=False,
+        **{"prompt_lookup_min": 1 if right else 32},
+    )
+    seconds = []
+    for device, share in ((run.device, 1), (run.device.draft, 0.1)):
+        if device:
+            device.context = lambda slot, at, device=device: device.prefix_at(slot, 0, at)
+            device.run = partial(timed, device.run, seconds, costs, share)
+    for user in range(32):
+        run.scheduler.add(request([1 + user % 8, 1 + user // 8] * 20, 24, first_id=user))
+    finish(run)
+    return sum(seconds)
+
+
+def timed(run, seconds, costs, share, plan):
+    of_head = plan.drafts.counts if plan.drafts and plan.drafts.tokens is None else no_indices()
+    passes = [(of_head > depth).sum() for depth in range(of_head.max(initial=0))]
+    seconds.append(share * costs.seconds(len(plan.slots)) + costs.seconds(passes).sum() / 10)
+    return run(plan)
+
+
+@pytest.mark.parametrize("free_rows", [16, 40])
+def test_no_method_costs_a_crowd_over_5_percent(free_rows):
+    costs = StepCosts((1, free_rows), (0.1, 0.1))
+    without = seconds_of_a_crowd(costs, None, right=0)
+    for draft, right in ((None, 1), *product(("model", "head"), (0.2, 0.7))):
+        assert seconds_of_a_crowd(costs, draft, right) < 1.05 * without, (draft, right)
 
 
 def test_a_useless_draft_model_is_seldom_tried_and_is_taken_up_again_once_it_is_right():
