@@ -38,7 +38,7 @@ NAN, OTHER_TOKENS = "Greatest absolute difference: nan", "At index"
 # A file under engine/, some text in it, what replaces that, and which tests must then print what.
 FAULTS = {
     "an unmasked load": (
-        *(LAYERS, "tl.load(gates + WIDTH, inside)", "tl.load(gates + WIDTH)"),
+        *(LAYERS, "UP_STRIDE + columns, inside)", "UP_STRIDE + columns)"),
         *(ACTIVATION, OUTSIDE),
     ),
     "a masked load that is taken for zero": (

@@ -38,10 +38,21 @@ JOB = {"prompt": random_prompts([20])[0], "max_tokens": 4}
 
 @triton.jit
 def _forgets_the_gate(
-    gate_up, output, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SLOPE, CUBIC, OFFSET, LIMIT
+    gate_up,
+    ups,
+    output,
+    GATE_STRIDE,
+    UP_STRIDE,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOPE,
+    CUBIC,
+    OFFSET,
+    LIMIT,
+    INPUTS,
 ):
     columns = tl.arange(0, BLOCK)
-    up = tl.load(gate_up + (2 * tl.program_id(0) + 1) * WIDTH + columns, columns < WIDTH)
+    up = tl.load(ups + tl.program_id(0) * UP_STRIDE + columns, columns < WIDTH)
     tl.store(output + tl.program_id(0) * WIDTH + columns, up, columns < WIDTH)
 
 

@@ -121,10 +121,15 @@ def test_batches_match_dense_attention(backend, batch, window):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "block_size"),
-    [(2, 2, 64, 8), (7, 1, 128, 32), (24, 1, 24, 128), (4, 1, 8, 16), (34, 1, 16, 16)],
+    [(2, 2, 64, 8), (7, 1, 128, 32), (24, 1, 24, 128), (4, 1, 8, 16)],
 )
 def test_head_shapes_match_dense_attention(backend, heads, kv_heads, dim, block_size):
     check(backend, make_layout(backend.device, *BATCHES["mixed"], block_size), heads, kv_heads, dim)
+
+
+@pytest.mark.parametrize("backend", ["host-float32", "triton-bfloat16"], indirect=True)
+def test_a_group_that_is_taken_in_parts_matches_dense_attention(backend):
+    check(backend, make_layout(backend.device, [70, 3], [(16, 9)]), 72, 2, 16)
 
 
 @pytest.mark.parametrize(
