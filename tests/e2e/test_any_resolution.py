@@ -74,12 +74,14 @@ def test_a_stream_goes_on_after_its_engine_dies(served):
     (server, reference), tokens = served, []
     if reference.model.config.model_type != "qwen3_vl":
         pytest.skip("one family with offsets for its positions is enough")
-    paced.set_shortest_step(server, 0.05)
+    # The stream must outlast the look at the engines, however busy the machine is.
+    paced.set_shortest_step(server, 0.5)
     for number, chunk in enumerate(ask(server, ONE, 100, stream=True)):
         tokens += getattr(chunk.choices[0], "token_ids", None) or []
         if number == 5:
             engine = busiest(server.engines(), "running")
             assert server.total("running") == 1
             engine.kill()
+            paced.set_shortest_step(server, 0)
     prompt, inputs = reference.inputs(ONE)
     assert tokens == reference.greedy(prompt, 100, **inputs)
