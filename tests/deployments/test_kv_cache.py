@@ -124,11 +124,12 @@ async def test_pages_come_chunk_by_chunk_until_a_death_or_an_abort(tiny_llama, m
         assert 2 * BLOCK < decode.life.counters.prefilled_tokens <= len(prompt) - 5 * BLOCK
 
 
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
 @in_event_loop
 async def test_images_and_adapters_move_and_each_partition_finds_only_its_own(
-    tiny_vision_models, tiny_llama, tmp_path
+    tiny_vision_models, tiny_llama, tmp_path, family
 ):
-    seer, tuned = tiny_vision_models("llava"), save_adapter(tiny_llama, tmp_path, 0)
+    seer, tuned = tiny_vision_models(family), save_adapter(tiny_llama, tmp_path, 0)
     async with kv_cluster(store_bytes=0) as cluster:
         chats = [chat([noise(50, 40, seed), "What is it? " * 20]) for seed in range(2)]
         (seen, vision), (unseen, _) = [await asyncio.to_thread(job_for, seer, one) for one in chats]
