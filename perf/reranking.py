@@ -19,11 +19,10 @@ from perf.embeddings import mixed_texts
 QUERIES = [
     "How do I catch an exception?",
     "what does the yield statement do in a generator",
-    "difference between a list and a tuple",
     "How are class attributes looked up?",
 ]
-DOCUMENTS, ROUNDS = 100, 3
-LIBRARY = "sentence-transformers, a call for each query"
+DOCUMENTS, ROUNDS = 100, 2
+LIBRARY = "sentence-transformers, a call for each query", "sentence-transformers, one call"
 
 
 def over_http(url: str, searches: list[tuple[str, list[str]]], users: int) -> np.ndarray:
@@ -42,19 +41,19 @@ def main() -> None:
     searches = [(query, texts[at * DOCUMENTS :][:DOCUMENTS]) for at, query in enumerate(QUERIES)]
     pairs = [[(query, text) for text in documents] for query, documents in searches]
     all_pairs = [pair for some in pairs for pair in some]
-    expected = library.predict(all_pairs)
+    library.predict(all_pairs[:8])
     rates: dict[str, list[float]] = {}
-    differences: list[float] = []
+    scores: list[np.ndarray] = []
 
     def timed(name: str, score: Callable[[], np.ndarray]) -> None:
         began = time.monotonic()
         found = score()
         rates.setdefault(name, []).append(len(found) / (time.monotonic() - began))
-        differences.append(np.abs(found - expected).max())
+        scores.append(found)
 
     def time_the_library() -> None:
-        timed(LIBRARY, lambda: np.concatenate([library.predict(some) for some in pairs]))
-        timed("sentence-transformers, one call", partial(library.predict, all_pairs))
+        timed(LIBRARY[0], lambda: np.concatenate([library.predict(some) for some in pairs]))
+        timed(LIBRARY[1], partial(library.predict, all_pairs))
 
     # The library has the machine to itself, before the server starts and after it has ended.
     time_the_library()
@@ -65,11 +64,12 @@ def main() -> None:
                 timed(f"{users} users", partial(over_http, server.url, searches, users))
     time_the_library()
     for name, found in rates.items():
+        ratios = (f"{median(found) / median(rates[one]):.2f}" for one in LIBRARY)
         print(
             f"{name}: {median(found):.0f} pairs/s ({min(found):.0f} to {max(found):.0f}), "
-            f"{median(found) / median(rates[LIBRARY]):.2f} times"
+            f"{' and '.join(ratios)} times the library's two"
         )
-    print(f"largest difference: {max(differences):.1e}")
+    print(f"largest difference: {np.abs(np.stack(scores) - scores[0]).max():.1e}")
 
 
 if __name__ == "__main__":
