@@ -21,7 +21,8 @@ FOR_4_BITS: _Tiles = {
     16: [Tiled(16, 128, 256, 4, 3, 400), *(Tiled(16, 64, 256, 4, 3, most) for most in (270, 540))],
     32: [Tiled(32, 64, 256, 4, 3, 400), Tiled(32, 128, 128, 4, 4, 400)],
     64: [Tiled(64, 128, 128, 8, 4, 270), Tiled(64, 64, 128, 4, 4, 270)],
-    math.inf: [Tiled(128, 256, 64, 8, 4), Tiled(128, 128, 64, 8, 4, 140)],
+    # With NVFP4's many scales, the second spills a few registers on cards before Hopper.
+    math.inf: [Tiled(128, 256, 64, 8, 4), *(Tiled(rows, 128, 64, 8, 4, 140) for rows in (128, 64))],
 }
 FOR_8_BITS: _Tiles = {
     16: [Tiled(16, 64, 256, 4, 3, 270), *(Tiled(16, 64, 128, 4, 4, most) for most in (270, 540))],

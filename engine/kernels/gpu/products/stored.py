@@ -146,7 +146,8 @@ def read_tile(
         scale = tl.load(scales + own, is_line & (firsts < inputs), other=0.0)[:, :, None]
         offset = None
         if GROUPS > 1:
-            scale = _four_fp8s(scale).reshape(lines.shape[0], DEPTH // PIECE, 1).to(HALF)
+            codes = (scale >> 8 * tl.arange(0, GROUPS)).to(tl.uint8)
+            scale = from_fp8(codes).reshape(lines.shape[0], DEPTH // PIECE, 1).to(HALF)
         elif offsets is not None:
             offset = tl.load(offsets + own, is_line & (firsts < inputs), other=0.0)[:, :, None]
         elif scale.dtype == tl.int32:
@@ -161,13 +162,6 @@ def read_tile(
             pieces += offset
         tile = _multiply_add(pieces, scale, nothing).reshape(tile.shape)
     return tile.to(DTYPE)
-
-
-@triton.jit
-def _four_fp8s(words: tl.tensor) -> tl.tensor:
-    """Each word becomes two more axes, with its bytes in their order."""
-    codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
-    return from_fp8(codes.to(tl.uint8))
 
 
 @triton.jit
