@@ -92,7 +92,7 @@ def tower_inputs(pixels: Tensor, config: Any) -> dict[str, Any]:
 def _gemma4_patches(pixels: Tensor, size: int) -> dict[str, Any]:
     """They go row by row, each with its column and row. A tile by itself needs no padding."""
     cut = pixels.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 3, 5, 1)
-    places = np.stack(np.indices(cut.shape[1:3])[::-1], axis=-1).reshape(1, -1, 2)
+    places = np.indices(cut.shape[1:3])[::-1].reshape(2, -1).T[None]
     return {
         "pixel_values": cut.flatten(3).flatten(1, 2),
         "image_position_ids": upload(places.repeat(len(pixels), axis=0), pixels.device),
