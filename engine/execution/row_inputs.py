@@ -34,8 +34,8 @@ class RowInputs:
             self.token_ids = torch.zeros(rows, dtype=torch.int64, device=device)
         self._run_lengths = np.zeros(0, np.int64)
         self._group_size, self._max_adapters = kernels.adapter_group_rows, limits.max_adapters
-        shape = self._count_groups(rows), 1 + self._group_size
-        self._adapter_groups = torch.full(shape, NOTHING, dtype=torch.int32, device=device)
+        sizes = self._count_groups(rows), 1 + self._group_size
+        self._adapter_groups = torch.full(sizes, NOTHING, dtype=torch.int32, device=device)
         self._num_groups_written = 0
         self._beam_rows = torch.full((rows, 2), ALL_SHARED, dtype=torch.int32, device=device)
         self._fixed_cells = self._beam_rows.new_zeros(len(limits.windows), _MOST_CELLS_IN_A_GRAPH)

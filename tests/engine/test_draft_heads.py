@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from engine.config import StartupError
 from engine.execution.outputs.pending import PendingResult
@@ -15,7 +16,7 @@ from engine.execution.startup.preflight import fetch_and_check_weights
 from harness.engine.driving import capture_on, config_for, generate, start
 from harness.models.adapters import save_adapter
 from harness.models.heads import Eagle3, Mtp
-from harness.models.text import Reference
+from harness.models.text import TINY, Reference
 from harness.models.vision import chat, noise
 from tests.engine.sharding.threads import sharded
 from tests.engine.test_images import greedy, job_for
@@ -122,6 +123,17 @@ def assert_drafts_equal_the_references(served, engine):
 def test_drafts_equal_a_plain_references(served, kind):
     engine = served(kind).start(max_num_batched_tokens=13)
     assert_drafts_equal_the_references(served(kind), engine)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4_text", "nemotron_h"])
+def test_eagle3_reads_layers_of_other_kinds_too(tmp_path, family):
+    reference = save_family(tmp_path, family)
+    if family == "nemotron_h":  # The plain head listens to this module, for MTP's sake.
+        reference.model.get_decoder().rotary_emb = torch.nn.Identity()
+    head = Eagle3(LlamaConfig(**TINY), TOKENS, layer_ids=[0, 1, 1]).shaken()
+    fields = {"method": "eagle3", "model": head.save(tmp_path / "head", True), "adaptive": False}
+    one = Served(reference, head, fields | {"num_speculative_tokens": 3})
+    assert_drafts_equal_the_references(one, one.start())
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "speculators"])

@@ -112,8 +112,10 @@ class MoeFamily(ModelFamily):
         layer, whole = matrix_name(scope.prefix).partition(".mlp")[0], torch.arange(hidden)
         gates_and_ups = torch.stack(list(map(self.gates_and_ups, stacks.columns)))
 
-        def linear(experts: Experts, name: str, shape: MatrixShape, *own: Tensor) -> ExpertsLinear:
-            source, store = Source(f"{layer}.{name}", shape, *own), scope.adapters
+        def linear(
+            experts: Experts, name: str, shape: MatrixShape, outputs: Tensor, inputs: Tensor
+        ) -> ExpertsLinear:
+            source, store = Source(f"{layer}.{name}", shape, outputs, inputs), scope.adapters
             return ExpertsLinear(scope.kernels, experts, store.reserve([source]) if store else None)
 
         rising = MatrixShape(count, self.shape.activation.inputs * width, hidden)
