@@ -10,15 +10,16 @@ import json
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, cycle, islice, product
+from dataclasses import replace
+from itertools import count, cycle, islice
 from typing import NamedTuple
 
 import numpy as np
 from transformers import AutoTokenizer
 
 from engine.core import Engine
-from engine.messages import Generate
-from harness.engine.driving import request, start
+from engine.scheduling.scheduler import Scheduler
+from harness.engine.driving import generate, start
 from harness.models.text import SMOLLM
 from harness.serving.server import Server, wait_until
 from perf.train_head import TASKS
@@ -160,52 +161,48 @@ def measure_rayloom(options: argparse.Namespace) -> None:
             report(name, results, {one: count_drafts(server, one) - before[one] for one in methods})
 
 
-def time_in_process(options: argparse.Namespace) -> None:
-    """Engines take turns at every step, and only their own thread's time counts.
-
-    That is steady enough to show a cost of a few percent, even on a machine that is in use.
-    """
+def with_and_without(options: argparse.Namespace, config: dict) -> tuple[Engine, Engine]:
+    """They share their weights, since two copies in memory can differ in speed by 5%."""
     sizes = {"block_size": 16, "max_model_len": 512, "num_gpu_blocks_override": 400}
-    sizes |= {"dtype": options.dtype, "enable_prefix_caching": False}
-    engines = {
-        name: start(options.model, speculative_config=config, **sizes)
-        for name, config in chosen_methods(options).items()
-    }
+    settings = {"dtype": options.dtype, "enable_prefix_caching": False, **sizes}
+    engine = start(options.model, speculative_config=config, **settings)
+    capacity = engine.executor.capacity
+    # With these limits, a head does not fill its cache either.
+    plain = replace(capacity, speculation=None, limits=replace(capacity.limits, max_tokens_ahead=0))
+    return engine, Engine(Scheduler(plain, prefix_caching=False), engine.executor)
+
+
+def time_in_process(options: argparse.Namespace) -> None:
+    """Only the engine's own thread's time counts, so this can show a cost of a few percent."""
     tokenizer = AutoTokenizer.from_pretrained(options.model)
 
-    def job(load: Workload, prompt: str | None, seed: int) -> Generate:
-        sampling = {"first_id": seed, "temperature": load.temperature, "seed": seed}
+    def job(load: Workload, prompt: str | None, seed: int) -> dict:
+        fields = {"max_tokens": load.max_tokens, "temperature": load.temperature, "seed": seed}
         if prompt is None:
-            return request(random_tokens(seed), load.max_tokens, **sampling)
+            return fields | {"prompt": random_tokens(seed)}
         chat = [{"role": "user", "content": prompt}]
         tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
-        return request(
-            tokens, load.max_tokens, stop_token_ids=(tokenizer.eos_token_id,), **sampling
-        )
+        return fields | {"prompt": tokens, "stop_token_ids": (tokenizer.eos_token_id,)}
 
     def drafts_of(engine: Engine) -> np.ndarray:
-        return np.array([engine.snapshot.counters.get(f"{one}_tokens", 0) for one in KINDS])
+        return np.array([engine.snapshot.counters[f"{one}_tokens"] for one in KINDS])
 
     print("Rayloom's engine")
-    for name in options.workloads:
-        load, before = WORKLOADS[name], {key: drafts_of(one) for key, one in engines.items()}
-        answers, seconds = {key: defaultdict(list) for key in engines}, dict.fromkeys(engines, 0.0)
-        numbered = enumerate(load.prompts * options.rounds)
-        while turn := list(islice(numbered, load.users)):
-            for engine, (seed, prompt) in product(engines.values(), turn):
-                engine.receive(job(load, prompt, seed))
-            while busy := [key for key, engine in engines.items() if not engine.idle]:
-                key, began = min(busy, key=seconds.get), time.thread_time()
-                batches = engines[key].step()
-                seconds[key] += time.thread_time() - began
-                for batch in batches.values():
-                    for seed, token in zip(batch.sequence_ids, batch.token_ids, strict=True):
-                        answers[key][seed].append(token)
-        results = {
-            key: [[one for _, one in sorted(answers[key].items())], [seconds[key]]]
-            for key in engines
-        }
-        report(name, results, {key: drafts_of(one) - before[key] for key, one in engines.items()})
+    for method, config in list(chosen_methods(options).items())[1:]:
+        engines = dict(zip((method, "off"), with_and_without(options, config), strict=True))
+        for name in options.workloads:
+            load, before = WORKLOADS[name], drafts_of(engines[method])
+            results, numbered = (
+                defaultdict(lambda: [[], []]),
+                enumerate(load.prompts * options.rounds),
+            )
+            while jobs := [job(load, one, seed) for seed, one in islice(numbered, load.users)]:
+                # They take turns to go first.
+                for key, engine in (engines := dict(reversed(engines.items()))).items():
+                    began = time.thread_time()
+                    results[key][0] += generate(engine, jobs)
+                    results[key][1].append(time.thread_time() - began)
+            report(name, results, {method: drafts_of(engines[method]) - before})
 
 
 def measure_peer(options: argparse.Namespace) -> None:

@@ -50,7 +50,7 @@ _DEFAULT_STEP = {"cuda": (512, 8192), "cpu": (128, 512)}
 # In one step. The sampler has two rows of the vocabulary's size for each.
 _MOST_DRAFT_TOKENS = 128
 # Past the last of these, a step's time grows in proportion to its rows.
-_TIMED_ROWS = {"cpu": (1, 2, 4, 6, 8, 16, 32, 64), "cuda": (1, 2, 16, 64, 128, 256, 512, 1024)}
+_TIMED_ROWS = {"cpu": (1, 2, 3, 4, 6, 8, 16, 32, 64), "cuda": (1, 2, 16, 64, 128, 256, 512, 1024)}
 # The quickest counts, as other processes start at the same time.
 _TIMINGS = 3
 _TIMED_STATES = 4
