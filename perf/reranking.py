@@ -50,6 +50,7 @@ def main() -> None:
         found = score()
         rates.setdefault(name, []).append(len(found) / (time.monotonic() - began))
         scores.append(found)
+        print(f"{name}: {rates[name][-1]:.0f} pairs/s", flush=True)
 
     def time_the_library() -> None:
         timed(LIBRARY[0], lambda: np.concatenate([library.predict(some) for some in pairs]))
