@@ -83,7 +83,7 @@ spec:
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "86400"}
                 - {name: RAY_SERVE_HAPROXY_RETRY_ON, value: "conn-failure\n no option splice-request\n timeout http-request 10s"}
                 - {name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S, value: "40"}
-                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: deployments.api.edge.middlewares}
+                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: rayloom.edge.middlewares}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "2"}
               volumeMounts: &mounts

@@ -21,7 +21,7 @@ controller_options:
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
       RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request\n timeout http-request 10s"
       RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "40"
-      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.api.edge.middlewares
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: rayloom.edge.middlewares
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "2"
 

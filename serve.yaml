@@ -23,7 +23,7 @@ controller_options:
       # HAProxy closes a connection that neither sends nor takes what it should for this long.
       RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "40"
       # Serve answers 500 to some headers, and lets a client hide its disconnect with another.
-      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.api.edge.middlewares
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: rayloom.edge.middlewares
       # A frozen replica never drains, and would keep its CPUs and its connections for a day.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # One machine has no load balancer in front that needs time to notice a shutdown.

@@ -17,7 +17,7 @@ from deployments.config.models import engine_name, parse_models, versions_of
 from deployments.config.replicas import EngineReplicaConfig, StoreConfig
 from deployments.engines.log_lines import ModelLabel
 from deployments.engines.replica import Engine
-from deployments.ingress import Ingress, ModelEntry
+from deployments.ingress import HandleIngress, Ingress, ModelEntry
 from deployments.liveness import LONGEST_SILENCE_S
 from deployments.log import log
 from deployments.model_card import pinned, read_model
@@ -28,6 +28,7 @@ from engine.execution.startup.device import choose_device
 from engine.execution.startup.preflight import fetch_and_check_weights
 from postprocess.vocabulary import Vocabulary
 from preprocess.card import ModelCard
+from rayloom.composition import Blueprint
 
 # How long a replica that is being removed may go on. An ingress only finishes its streams. After a
 # failed redeploy, the old engines and pool serve in that state until the next one.
@@ -37,14 +38,17 @@ _ROOM_TIMEOUT_S, _ROOM_TIMEOUT_ON_A_CLUSTER_S = 60, 600
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    return assemble(parse_models(args))
+    return plan(parse_models(args)).bind()
 
 
-def with_device_chosen(config: Config) -> Config:
+def with_device_chosen(config: Config, nodes: list[dict[str, Any]] | None = None) -> Config:
+    """`nodes` are the cluster's, for a process that has not joined it."""
     if config.device != "auto":
         return config
-    nodes = [node for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
-    if len(nodes) <= 1 and not _is_on_a_cluster():
+    if nodes is None:
+        nodes = ray.nodes() if ray.is_initialized() else []
+    nodes = [node for node in nodes if node["Alive"]]
+    if len(nodes) <= 1 and not can_grow():
         return config.model_copy(update={"device": choose_device(config).type})
     # The node that builds the app is not where the engines will run.
     if not any(node["Resources"].get("GPU") for node in nodes):
@@ -52,17 +56,17 @@ def with_device_chosen(config: Config) -> Config:
     return config.model_copy(update={"device": "cuda"})
 
 
-def _is_on_a_cluster() -> bool:
-    """It may have only its head so far. KubeRay sets the variable, and `ray up` writes the file."""
+def can_grow() -> bool:
+    """A cluster may have only its head. KubeRay sets the variable, and `ray up` writes the file."""
     launcher_file = Path.home() / "ray_bootstrap_config.yaml"
     is_launched = launcher_file.is_file() and "node_types" in launcher_file.read_text()
     return is_launched or "RAY_CLUSTER_NAME" in os.environ
 
 
-def assemble(
-    configs: Sequence[Config], server_folder: ServerFolder | None = None
-) -> serve.Application:
-    """There is a `server_folder` only under `rayloom serve`."""
+def plan(
+    configs: Sequence[Config], server_folder: ServerFolder | None = None, over_http: bool = True
+) -> Blueprint:
+    """There is a `server_folder` only on a Ray that we have started."""
     entries, engines, prefills, is_templated = [], [], [], False
     for_pool: list[bytes] = []
     for config, card, tokenizer in _read_all(configs, is_local=server_folder is not None):
@@ -88,16 +92,20 @@ def assemble(
             server_folder,
         )
         engine, prefill = (engine_name(config, configs, role) for role in ("Engine", "Prefill"))
-        engines.append(engine_deployment(config, engine).bind(*arguments))
+        engines.append(engine_blueprint(config, engine, arguments))
         is_split = config.prefill_replicas > 0
-        prefills.append(engine_deployment(config, prefill).bind(*arguments) if is_split else None)
+        prefills.append(engine_blueprint(config, prefill, arguments) if is_split else None)
 
     shared = _for_shared_deployments([entry.config for entry in entries])
     pool_id = repr([entry.card.model_id for entry in entries if not entry.card.embedding])
     pool = None
     if for_pool:
-        pool = _deployment(Postprocess, shared).bind(pool_id, for_pool, is_templated, server_folder)
-    ingress = _deployment(Ingress, shared).options(
+        pool = _blueprint(Postprocess, shared, (pool_id, for_pool, is_templated, server_folder))
+    return _blueprint(
+        Ingress if over_http else HandleIngress,
+        shared,
+        (entries, engines, prefills, pool, pool_id, server_folder),
+        name="Ingress",
         # This is past our own limit, so that an excess request gets a 429 and does not wait.
         max_ongoing_requests=2 * sum(config.max_open_choices for config in configs) + 1024,
         # Serve replaces a replica after three such waits.
@@ -108,7 +116,6 @@ def assemble(
         max_surge_percent=100,
         graceful_shutdown_timeout_s=_LONGEST_INGRESS_DRAIN_S,
     )
-    return ingress.bind(entries, engines, prefills, pool, pool_id, server_folder)
 
 
 def _for_shared_deployments(configs: Sequence[Config]) -> Config:
@@ -147,12 +154,11 @@ def _read_pinned(config: Config) -> tuple[Config, ModelCard, Any]:
     card, tokenizer = read_model(config := with_device_chosen(pinned(config)))
     found: dict[str, Any] = {"runner": "pooling" if card.embedding else "generate"}
     if config.room_timeout_s is None:
-        can_grow = _is_on_a_cluster()
-        found["room_timeout_s"] = _ROOM_TIMEOUT_ON_A_CLUSTER_S if can_grow else _ROOM_TIMEOUT_S
+        found["room_timeout_s"] = _ROOM_TIMEOUT_ON_A_CLUSTER_S if can_grow() else _ROOM_TIMEOUT_S
     return config.model_copy(update=found), card, tokenizer
 
 
-def engine_deployment(config: Config, name: str = "Engine") -> serve.Deployment:
+def engine_blueprint(config: Config, name: str, arguments: tuple[Any, ...]) -> Blueprint:
     gpus = config.engine_gpus if config.device == "cuda" else 0
     options: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": config.engine_cpus, "num_gpus": gpus}
@@ -160,10 +166,12 @@ def engine_deployment(config: Config, name: str = "Engine") -> serve.Deployment:
     if config.tensor_parallel_size > 1:
         options["placement_group_bundles"] = [config.rank_resources] * config.tensor_parallel_size
         options["placement_group_strategy"] = "STRICT_PACK"
-    return _deployment(Engine, config, name=name, **options)
+    return _blueprint(Engine, config, arguments, name=name, **options)
 
 
-def _deployment(replica_class: type, config: Config, **options: Any) -> serve.Deployment:
+def _blueprint(
+    replica_class: type, config: Config, arguments: tuple[Any, ...], **options: Any
+) -> Blueprint:
     name = options.setdefault("name", replica_class.__name__)
     fewest, most, cpus = config.sizing(name.partition("-")[0])
     count: dict[str, Any] = {"num_replicas": fewest}
@@ -181,12 +189,11 @@ def _deployment(replica_class: type, config: Config, **options: Any) -> serve.De
     actor_options["runtime_env"] = preload.runtime_env("torch" if name == "Ingress" else "ray")
     # Serve cannot tell a busy replica from a frozen one. Our own checks can, and end only those.
     options.setdefault("health_check_timeout_s", LONGEST_SILENCE_S + 10)
-    return serve.deployment(
-        replica_class,
-        max_ongoing_requests=1024,
-        health_check_period_s=3,
-        graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=_LONGEST_DRAIN_S,
-        logging_config={"enable_access_log": False},
-        **count | options,
-    )
+    defaults = {
+        "max_ongoing_requests": 1024,
+        "health_check_period_s": 3,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "graceful_shutdown_timeout_s": _LONGEST_DRAIN_S,
+        "logging_config": {"enable_access_log": False},
+    }
+    return Blueprint(replica_class, defaults | count | options, arguments)

@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from deployments.api.app import Api
+from deployments.api.calls import answer_call
 from deployments.api.reading.readers import Readers
 from deployments.api.reading.tasks import ModelSetup
 from deployments.api.served import ServedModel
@@ -39,6 +41,7 @@ from deployments.transport.dispatcher import Deployments, Dispatcher
 from deployments.transport.endpoint import Identity
 from engine.config import StartupError
 from preprocess.card import ModelCard
+from rayloom.transports import Answers
 
 _FAST_PATH = ("RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_THROUGHPUT_OPTIMIZED")
 _EDGE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
@@ -54,8 +57,9 @@ class ModelEntry(NamedTuple):
     packed_tokens: bytes
 
 
-@serve.ingress()
-class Ingress:
+class HandleIngress:
+    """It takes calls only by handle, as an app can have only one deployment that speaks HTTP."""
+
     async def __init__(  # type: ignore[misc]
         self,
         entries: list[ModelEntry],
@@ -66,7 +70,7 @@ class Ingress:
         server_folder: ServerFolder | None,
     ) -> None:
         with reporting_failure(server_folder):
-            _warn_of_missing_settings()
+            self._prepare()
             self._config = entries[0].config  # It has the keys that all models share.
             self._setups = list(map(_load, entries))
             self._limits: Any = {}
@@ -103,7 +107,6 @@ class Ingress:
             if path := os.environ.get(SOCKET_VARIABLE):
                 self._drainer = asyncio.create_task(self._drain_when_asked(path))
             collect_rarely()
-            accept_in_bursts()
             await wait_to_take_over(self._state, partial(self._directory.end_unused, app_name))
             # A replica that joins a running app should not get requests before it has found the
             # actors. One that starts before them goes on after this, and its requests wait.
@@ -115,8 +118,19 @@ class Ingress:
             self._reporter.metrics_of(None).set("rayloom:replicas", 1, "Ingress")
             self._reporter.report_now()
 
-    def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._api.app
+    def _prepare(self) -> None:
+        # Serve gives a second one another name. The two would share one ledger.
+        if serve.get_replica_context().deployment != "Ingress":
+            raise StartupError(
+                "an app can have only one deployment named Ingress, so call rayloom.bind once, "
+                "with several `models`"
+            )
+
+    async def answer(self, path: str, bodies: Sequence[bytes], key: str) -> Answers:
+        """The `rayloom` package calls this by handle."""
+        async with contextlib.aclosing(answer_call(self._api.app, path, bodies, key)) as call:
+            async for pieces in call:
+                yield pieces
 
     async def reconfigure(self, limits: Any) -> None:
         """Serve calls this with the deployment's `user_config`, at start and when that changes."""
@@ -185,6 +199,16 @@ class Ingress:
             await asyncio.gather(*(dispatcher.close() for dispatcher in self._dispatchers))
             self._reporter.metrics_of(None).set("rayloom:replicas", 0, "Ingress")
             await self._reporter.close()
+
+
+@serve.ingress()
+class Ingress(HandleIngress):
+    def _prepare(self) -> None:
+        _warn_of_missing_settings()
+        accept_in_bursts()
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._api.app
 
 
 def _identity(handle: DeploymentHandle, model_id: str) -> Identity:

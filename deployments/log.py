@@ -7,13 +7,16 @@ import logging
 import sys
 
 _handler = logging.StreamHandler(sys.__stderr__)
+_handler.name = "rayloom"
 _handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s rayloom -- %(message)s"))
 
 
 def include_in_log(name: str, level: int) -> logging.Logger:
     logger = logging.getLogger(name)
     logger.setLevel(level)
-    logger.addHandler(_handler)
+    # A fork of a template may import this module a second time.
+    if not any(one.name == _handler.name for one in logger.handlers):
+        logger.addHandler(_handler)
     return logger
 
 

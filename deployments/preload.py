@@ -22,6 +22,8 @@ import time
 
 # This names the template that a worker is forked from. If it is unset or "off", none is.
 VARIABLE = "RAYLOOM_PRELOAD"
+# This marks a worker as ours. A user's workers may inherit the variable above from Serve.
+OURS_VARIABLE = "RAYLOOM_WORKER"
 # Templates end with the process that this names, or else with their node's raylet.
 OWNER_VARIABLE = "RAYLOOM_PRELOAD_OWNER"
 # Each template is a fork of the one before it, and adds these modules. None may start a thread or
@@ -54,10 +56,10 @@ _TEMPLATE_SETTINGS = {
 }
 # These differ between the processes of one node, and no import depends on them.
 _VOLATILE_VARIABLES = {
-    *(VARIABLE, "SHLVL", "PWD", "_", "SPT_NOENV"),
+    *(VARIABLE, OURS_VARIABLE, "SHLVL", "PWD", "_", "SPT_NOENV"),
     *("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_CLIENT_MODE", "RAY_LD_PRELOAD_ON_WORKERS"),
 }
-_PACKAGES = "bench", "deployments", "engine", "postprocess", "preprocess"
+_OWN_IMPORTS = runpy.run_path(os.path.join(os.path.dirname(__file__), "own_imports.py"))
 # The raylet gives up on a worker that has not started after 60 s.
 _PATIENCE_S = 20
 _IDLE_LIFETIME_S = 3600
@@ -66,7 +68,8 @@ _STDIO = [0, 1, 2]
 
 def runtime_env(template: str) -> dict[str, dict[str, str]]:
     """Ray's option for an actor that is to be forked from this template."""
-    return {"env_vars": {VARIABLE: "off" if os.environ.get(VARIABLE) == "off" else template}}
+    template = "off" if os.environ.get(VARIABLE) == "off" else template
+    return {"env_vars": {VARIABLE: template, OURS_VARIABLE: "1"}}
 
 
 def fork_from_template(name: str, modules: tuple[str, ...], owner: int) -> None:
@@ -180,7 +183,7 @@ def _is_same_user(connection: socket.socket) -> bool:
 def fingerprint(owner: int, root: str) -> str:
     """A digest of all that imports depend on, so that no fork has old code or other settings."""
     files = [folder for folder in sys.path if folder.endswith("-packages")]
-    for package in _PACKAGES:
+    for package in (*_OWN_IMPORTS["PACKAGES"], "rayloom"):
         for folder, _, names in os.walk(os.path.join(root, package)):
             files += [os.path.join(folder, name) for name in names if name.endswith(".py")]
     times = sorted((file, os.stat(file).st_mtime_ns) for file in files if os.path.exists(file))
@@ -192,14 +195,18 @@ def fingerprint(owner: int, root: str) -> str:
 def _run_script() -> None:
     """Does what `python SCRIPT ...` would, in a fork of the template that the variable names."""
     del sys.argv[0]
+    _OWN_IMPORTS["claim"]()
     if sys.platform == "linux" and os.environ.get(VARIABLE) in TEMPLATES:
         owner = int(os.environ.get(OWNER_VARIABLE) or os.environ["RAY_RAYLET_PID"])
-        digest = fingerprint(owner, root=os.path.dirname(os.path.dirname(__file__)))
+        digest = fingerprint(owner, root=_OWN_IMPORTS["ROOT"])
         for template, modules in TEMPLATES.items():
             fork_from_template(f"{template}-{digest}", modules, owner)
             # From here on, the variable is that of whichever process has asked for this fork.
             if template == os.environ[VARIABLE]:
                 break
+    # No other code asks for the template with torch.
+    if OURS_VARIABLE not in os.environ and os.environ.get(VARIABLE) != "torch":
+        _OWN_IMPORTS["release"]()
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
@@ -220,7 +227,9 @@ def _restart_worker() -> None:
         own_flags = "--serialized-runtime-env-context=", "--language="
         command = [word for word in command[1:] if not word.startswith(own_flags)]
         environment |= variables
-    if environment.get(VARIABLE) in TEMPLATES:
+    if OURS_VARIABLE in os.environ:
+        _OWN_IMPORTS["claim"]()
+    if sys.platform == "linux" and environment.get(VARIABLE) in TEMPLATES:
         options = sys.orig_argv[1 : -len(sys.argv)]
         os.execve(sys.executable, [sys.executable, *options, "-P", __file__, *command], environment)
 

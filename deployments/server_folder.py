@@ -65,6 +65,16 @@ class ServerFolder:
         return self.path / "ready"
 
     @property
+    def refusal_note(self) -> Path:
+        """The driver of a private server writes here why it has not started."""
+        return self.path / "refusal"
+
+    @property
+    def relay_socket(self) -> Path:
+        """A private server takes its calls on this Unix socket."""
+        return self.path / "relay"
+
+    @property
     def haproxy_socket(self) -> Path:
         """HAProxy takes commands on this Unix socket, which `haproxy.sh` names too."""
         return self.path / "haproxy"

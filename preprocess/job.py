@@ -40,6 +40,8 @@ class Prompt:
     image_positions: Sequence[NDArray[np.int32]] = ()
     # What each of its choices starts with.
     echo: str = ""
+    # What its ids spell, if the request has asked for that.
+    text: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

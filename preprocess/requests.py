@@ -105,6 +105,9 @@ class GenerationRequest:
     source: Chat | Prompts
     sampling: Sampling
     max_tokens: int | None = None
+    # With this, the limit always shrinks to the room there is, and by default is all of that.
+    fits_max_tokens: bool = False
+    with_prompt_text: bool = False
     stop: Sequence[str] = ()
     # The samples of each prompt, or the beams.
     n: int = 1
@@ -128,8 +131,9 @@ class GenerationRequest:
     def least_output(self) -> int:
         """A default limit shrinks to the room there is. So does a chat's, as agents set it high."""
         settings = self.sampling
-        # In these two cases the client counts on that many tokens.
-        is_firm = not self.chat or settings.ignore_eos or settings.truncate_prompt_tokens == -1
+        # In these cases the client counts on that many tokens.
+        is_firm = (not self.chat or settings.ignore_eos) and not self.fits_max_tokens
+        is_firm |= settings.truncate_prompt_tokens == -1
         return (is_firm and self.max_tokens) or max(settings.min_tokens, 1)
 
     @property

@@ -14,7 +14,7 @@ import ray
 import torch
 from ray import serve
 
-from deployments.app import assemble
+from deployments.app import plan
 from deployments.config import Config
 from deployments.config.models import engine_name, versions_of
 from deployments.failed_start import cause_of, last_line
@@ -23,16 +23,16 @@ from engine.execution.startup.device import choose_device
 
 
 def _deploy(driver: Connection) -> None:
-    configs, server_folder = driver.recv()
-    app = assemble(_with_devices(configs), server_folder)
+    configs, server_folder, over_http = driver.recv()
+    app = plan(_with_devices(configs), server_folder, over_http).bind()
     address, name = driver.recv()
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     ray.init(address, logging_level=logging.WARNING, log_to_driver=False)
     # The driver is starting Serve. Until it has, `serve.run` would start one with other options.
-    while not serve.status().proxies:
+    while over_http and not serve.status().proxies:
         time.sleep(0.05)
     try:
-        serve.run(app, name=name)
+        serve.run(app, name=name, route_prefix="/" if over_http else None)
     except RuntimeError as error:
         if not _starts_without_some_versions(name, configs):
             # Serve's message ends with a replica's traceback.

@@ -1,4 +1,4 @@
-"""Runs the app on a Ray of its own, for `rayloom serve`, and gives up if that Ray cannot go on."""
+"""Runs the app on a Ray of its own, and gives up if that Ray cannot go on."""
 
 import contextlib
 import logging
@@ -20,10 +20,12 @@ from deployments.config.models import engine_name, versions_of
 from deployments.failed_start import cause_of, last_line
 from deployments.local.listener import Listener
 from deployments.local.proxy import Certificates, http_options
+from deployments.local.relay import start_relay
 from deployments.log import log
 from deployments.metrics.shortfalls import full_folder
 from deployments.server_folder import ServerFolder
 from engine.config import StartupError
+from rayloom.sender import wait_for
 
 _APP = "rayloom"
 # Ray restarts its other processes, and Serve its replicas, but nothing restarts these.
@@ -44,24 +46,34 @@ class ServerLost(Exception):
 
 
 def serve_forever(
-    configs: Sequence[Config], listener: Listener, server_folder: ServerFolder, deployer: Connection
+    configs: Sequence[Config],
+    listener: Listener | None,
+    server_folder: ServerFolder,
+    deployer: Connection,
 ) -> None:
     """The supervisor ends Ray's processes, whether this gives up or is killed."""
     try:
         _serve(configs, listener, server_folder, deployer)
-    except (StartupError, ServerLost) as error:
-        print(f"rayloom: {error}", file=sys.stderr, flush=True)
     except Exception as error:
-        if server_folder.ready_note.exists():
+        is_foreseen = isinstance(error, StartupError | ServerLost)
+        if (has_started := server_folder.ready_note.exists()) and not is_foreseen:
             raise
-        print(f"rayloom: {cause_of(error)}", file=sys.stderr, flush=True)
+        cause = str(error) if is_foreseen else cause_of(error)
+        if listener or has_started:
+            print(f"rayloom: {cause}", file=sys.stderr, flush=True)
+        else:
+            server_folder.refusal_note.write_text(cause)
 
 
 def _serve(
-    configs: Sequence[Config], listener: Listener, server_folder: ServerFolder, deployer: Connection
+    configs: Sequence[Config],
+    listener: Listener | None,
+    server_folder: ServerFolder,
+    deployer: Connection,
 ) -> NoReturn:
-    options, certificates = http_options(listener), Certificates(listener, server_folder)
-    deployer.send((configs, server_folder))
+    options = listener and http_options(listener)
+    certificates = listener and Certificates(listener, server_folder)
+    deployer.send((configs, server_folder, listener is not None))
     log.info("Starting Ray.")
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     context: Any = ray.init(
@@ -87,10 +99,13 @@ def _serve(
         if len(versions_of(one, configs)) > 1
     )
     _watch(thread.submit(_deploy, deployer, options), vital, server_folder, may_fail)
+    if listener is None:
+        wait_for(start_relay(server_folder.relay_socket, serve.get_app_handle(_APP)))
     server_folder.ready_note.touch()
-    names = ", ".join(dict.fromkeys(config.model_names[0] for config in configs))
-    print(f"Serving {names} at {listener.url}/v1", flush=True)
-    if listener.enable_ssl_refresh:
+    if listener:
+        names = ", ".join(dict.fromkeys(config.model_names[0] for config in configs))
+        print(f"Serving {names} at {listener.url}/v1", flush=True)
+    if listener and listener.enable_ssl_refresh:
         threading.Thread(target=_keep_fresh, args=(certificates,), daemon=True).start()
     _watch(thread.submit(_until_serve_gives_up, context["session_dir"]), vital, server_folder)
     raise ServerLost("Serve has given up restarting a replica; its log has the cause")
@@ -125,8 +140,10 @@ def _is_running(process: psutil.Process) -> bool:
         return False
 
 
-def _deploy(deployer: Connection, options: dict[str, Any]) -> None:
+def _deploy(deployer: Connection, options: dict[str, Any] | None) -> None:
     """Serve is started here, since the replicas' logs go to the driver that has started it."""
+    if options is None:
+        serve.start(proxy_location="Disabled")
     with contextlib.suppress(ConnectionError):  # It may have refused the model and ended already.
         deployer.send((ray.get_runtime_context().gcs_address, _APP))
     # Serve takes seconds to start its proxies, and the deployer's answer need not wait for them.

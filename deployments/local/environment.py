@@ -39,7 +39,7 @@ def serve_settings() -> dict[str, str]:
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
         "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
-        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.api.edge.middlewares",
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "rayloom.edge.middlewares",
         "PYTHONWARNINGS": "ignore::DeprecationWarning",
         "RAY_worker_niceness": "0",
         "RAY_event_stats": "0",

@@ -1,4 +1,4 @@
-"""Starts a server on this machine, for `rayloom serve` and `rayloom run-batch`."""
+"""Starts a server on this machine, for `rayloom serve`, `rayloom run-batch` and an `LLM`."""
 
 import contextlib
 import multiprocessing
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -29,6 +29,9 @@ from deployments.local.proxy import haproxy_settings, uses_haproxy
 from deployments.log import log
 from deployments.server_folder import ServerFolder, haproxy_paths, private_folder
 
+_Listener = TypeVar("_Listener", Listener, None)
+_WITHOUT_HTTP = {"RAY_SERVE_ENABLE_HA_PROXY": "0", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0"}
+
 
 def local_configs(settings: dict[str, Any]) -> list[Config]:
     return list(map(_with_absolute_paths, parse_models(settings)))
@@ -36,11 +39,15 @@ def local_configs(settings: dict[str, Any]) -> list[Config]:
 
 @contextlib.contextmanager
 def prepared(
-    configs: Sequence[Config], wanted: Listener
-) -> Iterator[tuple[Callable[[], None], ServerFolder, Listener]]:
-    """Gives what the driver is to run. Inside it, this process has another folder and home."""
+    configs: Sequence[Config], wanted: _Listener
+) -> Iterator[tuple[Callable[[], None], ServerFolder, _Listener]]:
+    """Gives what the driver is to run. Inside it, this process has another folder and home.
+
+    Without a listener, the server is a private one, and takes calls only through its relay.
+    """
+    claim: Any = wanted.claimed() if wanted else contextlib.nullcontext()
     with (
-        wanted.claimed() as listener,
+        claim as listener,
         own_ports() as ports,
         private_folder() as folder,
         # Ray's workers import from the driver's folder, where a user's own engine.py would hide
@@ -51,12 +58,17 @@ def prepared(
         defaults |= haproxy_paths(folder)
         server_folder = ServerFolder(Path(folder))
         os.environ.update(defaults | os.environ | isolated_environment(server_folder.path))
-        if uses_haproxy(os.environ):
+        os.environ[preload.OURS_VARIABLE] = "1"  # No user's code runs on this Ray.
+        if listener is None:
+            os.environ.update(_WITHOUT_HTTP)
+        elif uses_haproxy(os.environ):
             os.environ.update(haproxy_settings(listener))
         yield partial(_drive, configs, listener, server_folder), server_folder, listener
 
 
-def _drive(configs: Sequence[Config], listener: Listener, server_folder: ServerFolder) -> None:
+def _drive(
+    configs: Sequence[Config], listener: Listener | None, server_folder: ServerFolder
+) -> None:
     log.info("Reading %s.", ", ".join(config.model for config in configs))
     deployer = _start_deployer()
     with collection_paused():

@@ -201,8 +201,8 @@ class JobBuilder:
         config, card, settings = self._config, self._card, request.sampling
         field = "messages" if request.chat else "prompt"
         choice, wanted = self._constraints.choice_of(request), request.output_format.wanted
-        if wanted and wanted.is_catalogue:
-            default = card.max_model_len  # The catalogue lowers it to what its items need.
+        if request.fits_max_tokens or (wanted and wanted.is_catalogue):
+            default = card.max_model_len  # A catalogue lowers it to what its items need.
         # The engine always makes a token. The reply leaves it out if none was asked for.
         most = (
             max(default, settings.min_tokens) if request.max_tokens is None else request.max_tokens
@@ -225,6 +225,9 @@ class JobBuilder:
             prompt = Prompt(
                 token_ids=token_ids, tail=tail, sampling=fitted, echo=echo if request.echo else ""
             )
+            if request.with_prompt_text:
+                skips = settings.skip_special_tokens and not request.chat
+                prompt = replace(prompt, text=self._encoder.decode(token_ids.tolist(), skips))
             if request.search:
                 prompt = as_search(prompt, request, config, limits)
             prompts.append(prompt)

@@ -10,7 +10,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
-from deployments.app import engine_deployment
+from deployments.app import engine_blueprint
 from deployments.config import Config
 from engine.config import StartupError
 
@@ -92,8 +92,8 @@ def test_the_production_config_takes_several_ranks_and_each_cluster_has_a_node_f
     config = Config.parse(app.args | {"tensor_parallel_size": 4})
     [overrides] = [one for one in app.deployments if one.name == "Engine"]
     assert "ray_actor_options" not in overrides.model_fields_set, "bundle 0 might not hold them"
-    engine = engine_deployment(config)
-    template = {"env_vars": {"RAYLOOM_PRELOAD": "ray"}}
+    engine = engine_blueprint(config, "Engine", ()).bind()._bound_deployment
+    template = {"env_vars": {"RAYLOOM_PRELOAD": "ray", "RAYLOOM_WORKER": "1"}}
     assert engine.ray_actor_options == {"num_cpus": 2, "num_gpus": 1, "runtime_env": template}
     assert config.rank_resources == {"CPU": 2, "GPU": 1}
 

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import TokenizersBackend
 
-from deployments.app import assemble
+from deployments.app import plan
 from deployments.config import Config
 from deployments.server_folder import ServerFolder
 from engine.config import StartupError
@@ -50,4 +50,4 @@ def test_a_damaged_file_is_named(small_model, tmp_path, file, text, named):
     folder = shutil.copytree(small_model.name, tmp_path / "model")
     (folder / file).write_text(text)
     with pytest.raises(StartupError, match=named):
-        assemble([Config(model=str(folder), device="cpu")], ServerFolder(tmp_path))
+        plan([Config(model=str(folder), device="cpu")], ServerFolder(tmp_path))

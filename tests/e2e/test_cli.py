@@ -41,7 +41,7 @@ def launch(server, installed, *arguments, cwd):
 
 
 def test_the_wheel_has_every_module_and_the_pages(installed):
-    packages = ["bench", "deployments", "engine", "postprocess", "preprocess"]
+    packages = ["bench", "deployments", "engine", "postprocess", "preprocess", "rayloom"]
     for package in packages:
         for module in (ROOT / package).rglob("*.py"):
             assert (installed / module.relative_to(ROOT)).is_file()

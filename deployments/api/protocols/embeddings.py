@@ -12,14 +12,14 @@ from pydantic import BaseModel, Field
 
 from deployments.api.protocols.body import Body
 from deployments.api.replies.reply import LongList, Reply, ReplyContext, ReplySize, json_pieces
-from engine.messages import VectorBatch
+from engine.messages import SECOND_TEXT, VectorBatch
 from preprocess.errors import invalid
 from preprocess.fields import Priority
 from preprocess.job import EmbeddingJob
 from preprocess.requests import EmbeddingRequest, Prompts, PromptsField
 
 # About what a number takes in JSON.
-_FLOAT_BYTES, _BASE64_BYTES = 13, 6
+_FLOAT_BYTES, _BASE64_BYTES, _ID_BYTES = 13, 6, 7
 # How many take about a millisecond to write.
 _NUMBERS_PER_RUN = 2**15
 
@@ -27,8 +27,11 @@ _NUMBERS_PER_RUN = 2**15
 class VectorReply(Reply):
     """A reply that is made of one vector for each input."""
 
-    def __init__(self, context: ReplyContext, job: EmbeddingJob, size: int) -> None:
+    def __init__(self, context: ReplyContext, job: EmbeddingJob, size: int, with_ids: bool) -> None:
         self._context = context
+        self._ids = job.token_ids & ~SECOND_TEXT if with_ids else None
+        self._starts = np.cumsum([0, *job.lengths]) if with_ids else ()
+        size += _ID_BYTES * len(job.token_ids) * with_ids
         self._shape, self._num_tokens = (len(job.lengths), job.dimensions), len(job.token_ids)
         self.size = ReplySize(size, 0, context.max_bytes, "input", "Send fewer inputs.")
 
@@ -41,6 +44,11 @@ class VectorReply(Reply):
         for batch in updates:
             self._vectors[batch.indices] = batch.vectors
 
+    def _ids_of(self, index: int) -> dict[str, Any]:
+        if self._ids is None:
+            return {}
+        return {"prompt_token_ids": self._ids[self._starts[index] : self._starts[index + 1]]}
+
     def _envelope(self) -> dict[str, Any]:
         return {
             "id": self._context.request_id,
@@ -52,9 +60,11 @@ class VectorReply(Reply):
 
 
 class EmbeddingReply(VectorReply):
-    def __init__(self, context: ReplyContext, job: EmbeddingJob, in_base64: bool) -> None:
+    def __init__(
+        self, context: ReplyContext, job: EmbeddingJob, in_base64: bool, with_ids: bool
+    ) -> None:
         size = len(job.lengths) * job.dimensions * (_BASE64_BYTES if in_base64 else _FLOAT_BYTES)
-        super().__init__(context, job, size)
+        super().__init__(context, job, size, with_ids)
         self._in_base64 = in_base64
 
     def whole(self) -> Iterator[bytes]:
@@ -67,7 +77,7 @@ class EmbeddingReply(VectorReply):
     def _entry(self, index: int) -> dict[str, Any]:
         vector = self._vectors[index]
         written = base64.b64encode(vector.tobytes()).decode() if self._in_base64 else vector
-        return {"object": "embedding", "index": index, "embedding": written}
+        return {"object": "embedding", "index": index, "embedding": written} | self._ids_of(index)
 
 
 class PoolingBody(Body):
@@ -76,6 +86,7 @@ class PoolingBody(Body):
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "right"
     priority: Priority = 0
+    return_token_ids: bool = False
 
     def truncate_to(self) -> int | None:
         if self.truncate_prompt_tokens == 0:
@@ -108,13 +119,16 @@ class EmbeddingBody(PoolingBody):
         )
 
     def reply(self, context: ReplyContext, made: EmbeddingJob) -> EmbeddingReply:
-        return EmbeddingReply(context, made, in_base64=self.encoding_format == "base64")
+        return EmbeddingReply(
+            context, made, self.encoding_format == "base64", self.return_token_ids
+        )
 
 
 class Embedding(BaseModel):
     object: Literal["embedding"]
     index: int
     embedding: list[float] | str
+    prompt_token_ids: list[int] = []
 
 
 class EmbeddingUsage(BaseModel):

@@ -25,13 +25,13 @@ _RESULTS_PER_RUN = 64
 
 class _ScoreReply(VectorReply):
     def __init__(
-        self, context: ReplyContext, job: EmbeddingJob, activates: bool, more_bytes: int = 0
+        self, context: ReplyContext, job: EmbeddingJob, body: "_ClassifierBody", more_bytes: int = 0
     ) -> None:
         size = len(job.lengths) * (_RESULT_BYTES + job.dimensions * _NUMBER_BYTES) + more_bytes
-        super().__init__(context, job, size)
+        super().__init__(context, job, size, body.return_token_ids)
         assert job.classifier is not None
         self._labels, self._num_cut = job.classifier.labels, job.num_cut
-        self._activation = job.classifier.activation if activates else "identity"
+        self._activation = job.classifier.activation if body.use_activation else "identity"
 
     def _scores(self) -> NDArray[np.float64]:
         """In float64, since a sigmoid in float32 would tie all the best documents at 1."""
@@ -43,7 +43,10 @@ class _ScoreReply(VectorReply):
         return logits
 
     def whole(self) -> Iterator[bytes]:
-        entries = [self._entry(index, row) for index, row in enumerate(self._scores())]
+        entries = [
+            self._entry(index, row) | self._ids_of(index)
+            for index, row in enumerate(self._scores())
+        ]
         return json_pieces(self._envelope() | {"data": _in_runs(entries)})
 
     def _entry(self, index: int, scores: NDArray[np.float64]) -> dict[str, Any]:
@@ -64,13 +67,13 @@ class _RerankReply(_ScoreReply):
             for one in (body.documents if body.return_documents else ())
         ]
         self._top_n = body.top_n or None
-        super().__init__(context, job, body.use_activation, sum(map(len, self._documents)))
+        super().__init__(context, job, body, sum(map(len, self._documents)))
 
     def whole(self) -> Iterator[bytes]:
         scores = self._scores()[:, 0]
         order = np.argsort(-self._vectors[:, 0], kind="stable")[: self._top_n].tolist()
         results: list[dict[str, Any]] = [
-            {"index": at, "relevance_score": scores[at]} for at in order
+            {"index": at, "relevance_score": scores[at]} | self._ids_of(at) for at in order
         ]
         for result in results if self._documents else ():
             result["document"] = orjson.Fragment(self._documents[result["index"]])
@@ -161,7 +164,7 @@ class ScoreBody(_PairsBody):
         return self._pairs(self.queries, self.documents, cuts=False)
 
     def reply(self, context: ReplyContext, made: EmbeddingJob) -> VectorReply:
-        return _ScoreReply(context, made, self.use_activation)
+        return _ScoreReply(context, made, self)
 
 
 class ClassifyBody(_ClassifierBody):
@@ -178,7 +181,7 @@ class ClassifyBody(_ClassifierBody):
         )
 
     def reply(self, context: ReplyContext, made: EmbeddingJob) -> VectorReply:
-        return _ClassifyReply(context, made, self.use_activation)
+        return _ClassifyReply(context, made, self)
 
 
 class _Answer(BaseModel):
@@ -192,6 +195,7 @@ class RankedDocument(BaseModel):
     index: int
     relevance_score: float
     document: dict[str, Any] | None = None
+    prompt_token_ids: list[int] = []
 
 
 class Ranking(_Answer):
@@ -203,6 +207,7 @@ class Score(BaseModel):
     object: Literal["score"]
     index: int
     score: float
+    prompt_token_ids: list[int] = []
 
 
 class Scores(_Answer):
@@ -214,6 +219,7 @@ class Classification(BaseModel):
     label: str
     probs: list[float]
     num_classes: int
+    prompt_token_ids: list[int] = []
 
 
 class Classifications(_Answer):

@@ -20,6 +20,7 @@ from typing import Any, NoReturn, Self
 
 import psutil
 
+from deployments import own_imports
 from deployments.api.reading.process import LENGTH, ReaderAnswer, WorkingOn, framed
 from deployments.api.reading.tasks import ModelSetup, ReadResult, ReadTask, ReadTaskRunner
 from preprocess.errors import RequestError, invalid
@@ -35,7 +36,10 @@ _QUICK_S = 1.0
 # A reader's memory is watched from outside. Under a limit of the system's, libraries in Rust can
 # hang when they are refused more.
 _MEMORY_CHECK_PERIOD_S = 0.02
-_RUN_TEMPLATE = "from deployments.api.reading.process import run_template; run_template()"
+_RUN_TEMPLATE = (
+    f"import runpy; runpy.run_path({own_imports.__file__!r})['claim'](); "
+    "from deployments.api.reading.process import run_template; run_template()"
+)
 
 
 class _NeedsReader(Exception):

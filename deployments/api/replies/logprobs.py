@@ -59,18 +59,18 @@ def with_bytes(entries: Logprobs, spell: Spelling) -> LongList:
     return LongList(_described(entries, with_alternatives))
 
 
-def for_prompt(entries: Logprobs, count: int) -> LongList:
-    def by_id(entry: TokenLogprob) -> dict[str, Any] | None:
-        # Only the first token has none.
+def by_id(entries: Logprobs, count: int) -> LongList:
+    def describe(entry: TokenLogprob) -> dict[str, Any] | None:
+        # Only a prompt's first token has none.
         if entry.logprob is None:
             return None
-        own = entry.rank, (entry.raw, entry.logprob, entry.token)
+        own = entry.rank or None, (entry.raw, entry.logprob, entry.token)
         return {
             str(token): {"logprob": logprob, "rank": rank, "decoded_token": as_text(raw, token)}
             for rank, (raw, logprob, token) in (own, *enumerate(entry.top[:count], start=1))
         }
 
-    return LongList(_described(entries, by_id))
+    return LongList(_described(entries, describe))
 
 
 def _described(entries: Logprobs, describe: Callable[[TokenLogprob], Any]) -> Iterator[list[Any]]:

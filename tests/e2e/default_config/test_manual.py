@@ -1,5 +1,6 @@
 """The examples and the README's requests, as they are written, on SmolLM2."""
 
+import asyncio
 import json
 import re
 import runpy
@@ -7,7 +8,8 @@ import subprocess
 
 import pytest
 
-from harness.serving.server import ROOT, wait_until
+import rayloom
+from harness.serving.server import ROOT, free_port, wait_until
 
 OUTPUTS = {
     "streamed_chat.py": r"The capital of France is Paris\.",
@@ -41,3 +43,19 @@ def test_the_log_has_the_summary_and_the_traffic(server):
     assert re.search(r"KV cache +[\d,]+ tokens, enough for \d+ requests? of 8,192", server.log)
     assert "DeprecationWarning" not in server.log
     wait_until(lambda: re.search(r"[1-9][\d.]* output tokens/s, \d+ running", server.log), 30)
+
+
+def test_connect_gives_the_python_interface_by_url(server):
+    params = rayloom.SamplingParams(temperature=0, max_tokens=7)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+
+    async def stream():
+        return [one async for one in llm.aio.stream(chat, params)][-1]
+
+    with rayloom.connect(f"{server.url}/v1") as llm:
+        whole, error = llm.chat([chat, []], params, return_exceptions=True)
+        for output in whole, asyncio.run(stream()):
+            assert output.outputs[0].text == "The capital of France is Paris."
+    assert (error.index, error.param) == (1, "messages")
+    with pytest.raises(rayloom.AppError, match="Cannot connect"):
+        rayloom.connect(f"http://127.0.0.1:{free_port()}")

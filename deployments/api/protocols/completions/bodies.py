@@ -58,8 +58,15 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
+def _except(table: Unsupported, name: str) -> Unsupported:
+    return {one: values for one, values in table.items() if one != name}
+
+
 class _GenerationBody(Body, Sampling):
+    unsupported: ClassVar[Unsupported] = _except(UNSUPPORTED, "return_prompt_text")
+
     max_tokens: int | None = Field(None, ge=0)
+    fit_max_tokens: bool = False
     n: int = Field(1, ge=1, le=16384)
     best_of: int = 1
     stop: Stops = Field(default_factory=list)
@@ -68,6 +75,8 @@ class _GenerationBody(Body, Sampling):
     echo: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    return_prompt_text: bool = False
+    logprobs_by_id: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
     use_beam_search: bool = False
@@ -91,6 +100,8 @@ class _GenerationBody(Body, Sampling):
             raise invalid("stream_options", "needs stream to be true")
         if self.stream and self.prompt_logprobs:
             raise invalid("prompt_logprobs", "must be 0 in a stream")
+        if self.logprobs_by_id and (alternatives is None or self.echo):
+            raise invalid("logprobs_by_id", "needs logprobs, and excludes echo")
         if self.best_of > self.n:
             raise invalid(
                 "best_of", "may not be over n; use_beam_search finds the likeliest answers"
@@ -110,6 +121,8 @@ class _GenerationBody(Body, Sampling):
             alternatives=alternatives,
             prompt_alternatives=self.prompt_logprobs,
             echo=self.echo,
+            fits_max_tokens=self.fit_max_tokens,
+            with_prompt_text=self.return_prompt_text,
         )
 
     def _reply_options(self, **of_the_route: Any) -> ReplyOptions:
@@ -120,6 +133,8 @@ class _GenerationBody(Body, Sampling):
             continuous_usage_stats=bool(usage and usage.continuous_usage_stats),
             return_token_ids=self.return_token_ids,
             return_tokens_as_token_ids=self.return_tokens_as_token_ids,
+            return_prompt_text=self.return_prompt_text,
+            logprobs_by_id=self.logprobs_by_id,
             echo=self.echo,
             prompt_alternatives=self.prompt_logprobs,
             **of_the_route,
@@ -194,9 +209,7 @@ _Document = Annotated[dict[str, Any], BeforeValidator(_as_document)]
 class ChatFields(Body):
     """What decides a chat's prompt."""
 
-    unsupported: ClassVar[Unsupported] = {
-        name: values for name, values in UNSUPPORTED.items() if name != "mm_processor_kwargs"
-    }
+    unsupported: ClassVar[Unsupported] = _except(UNSUPPORTED, "mm_processor_kwargs")
 
     # They are left as sent, because the chat template decides which keys a message may have.
     messages: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]], FAIL_FAST] = (
@@ -242,6 +255,8 @@ class ChatFields(Body):
 
 
 class ChatBody(ChatFields, _GenerationBody):
+    unsupported: ClassVar[Unsupported] = _except(ChatFields.unsupported, "return_prompt_text")
+
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: _Alternatives = 0

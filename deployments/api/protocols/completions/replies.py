@@ -53,6 +53,8 @@ class ReplyOptions:
     continuous_usage_stats: bool
     return_token_ids: bool
     return_tokens_as_token_ids: bool
+    return_prompt_text: bool
+    logprobs_by_id: bool
     echo: bool
     wants_no_output: bool
     # How many to give with each token of the output, and of the prompt. None for no scores.
@@ -72,6 +74,7 @@ class ReplyOptions:
         tokens = prompt_copies * sum(len(prompt.token_ids) for prompt in job.prompts)
         id_bytes = _TOKEN_ID_BYTES * self.return_token_ids
         per_prompt_token = id_bytes + score_bytes(first.sampling.prompt_logprobs)
+        per_prompt_token += TEXT_BYTES_PER_TOKEN * self.return_prompt_text
         per_choice = sum(_CHOICE_BYTES + len(orjson.dumps(one.echo)) for one in job.prompts)
         alternatives = first.search.alternatives if first.search else first.sampling.logprobs
         scores = 0 if self.alternatives is None else score_bytes(alternatives)
@@ -250,7 +253,7 @@ class CompletionReply(Reply):
 
     def _payload(self, index: int, delta: Delta, first: bool) -> dict[str, Any]:
         options, text = self._options, delta.text
-        if not (options.echo or options.alternatives is not None):
+        if options.logprobs_by_id or not (options.echo or options.alternatives is not None):
             return {"text": text, "logprobs": None}
         report, scores = self._report(index), None
         # With offsets to follow, the echo must be the text that they count in.
@@ -271,9 +274,11 @@ class CompletionReply(Reply):
         fields: dict[str, Any] = {}
         if self._options.return_token_ids:
             fields["prompt_token_ids"] = self._job.prompts[index // self._job.n].token_ids
+        if self._options.return_prompt_text:
+            fields["prompt_text"] = self._job.prompts[index // self._job.n].text
         if (count := self._options.prompt_alternatives) is not None:
             scores = self._report(index).logprobs
-            fields["prompt_logprobs"] = logprobs.for_prompt(scores, _or_all(count))
+            fields["prompt_logprobs"] = logprobs.by_id(scores, _or_all(count))
         return fields
 
     def _report(self, index: int) -> PromptReport:
@@ -286,6 +291,9 @@ class CompletionReply(Reply):
             "stop_reason": delta.stop_reason,
             **self._payload(index, delta, first),
         }
+        if self._options.logprobs_by_id:
+            count = _or_all(self._options.alternatives or 0)
+            choice["logprobs_by_id"] = logprobs.by_id(delta.logprobs or [], count)
         if delta.score is not None:
             choice["score"] = delta.score
         if delta.item_ids is not None:
@@ -340,7 +348,7 @@ class ChatReply(CompletionReply):
         if not message["content"] and len(message) > 1:
             message["content"] = None
         scores = None
-        if options.alternatives is not None:
+        if options.alternatives is not None and not options.logprobs_by_id:
             scores = {"content": logprobs.with_bytes(delta.logprobs or [], self._spell)}
         payload: dict[str, Any]
         if options.stream:

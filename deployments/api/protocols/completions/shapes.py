@@ -18,12 +18,14 @@ class Usage(BaseModel):
 
 class RankedToken(BaseModel):
     logprob: float
-    rank: int
+    # A beam's own token has none, unless it is among the likeliest that were asked for.
+    rank: int | None
     decoded_token: str
 
 
 class _PromptFields(BaseModel):
     prompt_token_ids: list[int] = []
+    prompt_text: str = ""
     prompt_logprobs: list[dict[str, RankedToken] | None] = []
 
 
@@ -34,6 +36,7 @@ class _Choice(BaseModel):
     score: float | None = None
     item_ids: list[int | str] = []
     token_ids: list[int] = []
+    logprobs_by_id: list[dict[str, RankedToken]] = []
 
 
 class _Envelope(BaseModel):
