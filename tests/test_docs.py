@@ -32,7 +32,7 @@ def test_its_links_lead_to_a_file_and_a_heading(page):
 
 @each_page
 def test_the_files_that_it_names_exist(page):
-    folders = "deployments|engine|preprocess|postprocess|bench|perf|harness|tests|monitoring"
+    folders = "deployments|engine|preprocess|postprocess|bench|perf|harness|tests|monitoring|rayloom"
     named = re.findall(rf"`((?:{folders})/[\w/.]*)`", page.read_text())
     named += [f"perf/{name}.py" for name in re.findall(r"-m perf\.(\w+)", page.read_text())]
     assert [path for path in named if not (ROOT / path).exists()] == []

@@ -12,7 +12,7 @@ import ray
 
 import rayloom
 
-PARAMS = rayloom.SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
+PARAMS = rayloom.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 # A dataset's blocks have the same size however many rows it has.
 BLOCK_ROWS = 2500
 

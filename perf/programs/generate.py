@@ -13,15 +13,15 @@ WORDS = (
 
 if __name__ == "__main__":
     package, model, count = importlib.import_module(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-    params = package.SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
-    llm = package.LLM(model, max_model_len=2048)
+    params = package.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    llm = package.LLM(model, max_model_len=2048, dtype="float32")
     llm.generate("The capital of France is", params)
     figures = {"s to the first result": time.time() - float(os.environ["BEGAN_AT"])}
 
     words = random.Random(0)
-    prompts = [" ".join(words.choices(WORDS, k=words.randint(4, 24))) for _ in range(count)]
+    prompts = [" ".join(words.choices(WORDS, k=words.randint(4, 10))) for _ in range(count)]
     began = time.monotonic()
     outputs = llm.generate(prompts, params)
     figures["prompts/s"] = count / (time.monotonic() - began)
-    assert [len(one.outputs[0].token_ids) for one in outputs] == [16] * count
+    assert [len(one.outputs[0].token_ids) for one in outputs] == [8] * count
     print("figures", json.dumps(figures))

@@ -1,10 +1,12 @@
 """The public names of this checkout. `python -m tests.releases.surface` prints them as JSON."""
 
 import contextlib
+import inspect
 import io
 import json
 import re
 
+import rayloom
 from deployments import cli
 from deployments.api.routes import ROUTES
 from deployments.config import Config
@@ -38,6 +40,24 @@ def metrics():
     ]
 
 
+def python_names(name, value):
+    """Its own, and those of its members and its arguments."""
+    yield name
+    if inspect.isfunction(value):
+        yield from (f"{name}({one})" for one in inspect.signature(value).parameters)
+    elif inspect.isclass(value):
+        members = {*dir(value), *getattr(value, "__annotations__", ())}
+        for member in members - {*dir(dict), *dir(Exception), "read", "followed_by"}:
+            if not member.startswith("_"):
+                yield from python_names(f"{name}.{member}", getattr(value, member, None))
+
+
+def package():
+    found = {name: getattr(rayloom, name) for name in rayloom.__all__}
+    found |= {f"data.{name}": getattr(rayloom.data, name) for name in ("generate", "embed")}
+    return [name for item in found.items() for name in python_names(*item)]
+
+
 def public_names():
     names = {
         "routes": routes(),
@@ -48,6 +68,7 @@ def public_names():
         "embedding fields": fields("/v1/embeddings"),
         "config keys": Config.model_fields,
         "metrics": metrics(),
+        "python": package(),
     }
     names |= {f"flags of {command}": flags(command) for command in COMMANDS}
     return {kind: sorted(set(found)) for kind, found in names.items()}
