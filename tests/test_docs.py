@@ -9,6 +9,7 @@ import pytest
 from deployments import cli
 from deployments.config.models import parse_models
 from deployments.local.listener import Listener
+from deployments.own_imports import PACKAGES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,7 +33,7 @@ def test_its_links_lead_to_a_file_and_a_heading(page):
 
 @each_page
 def test_the_files_that_it_names_exist(page):
-    folders = "deployments|engine|preprocess|postprocess|bench|perf|harness|tests|monitoring|rayloom"
+    folders = "|".join([*PACKAGES, "rayloom", "perf", "harness", "tests", "monitoring"])
     named = re.findall(rf"`((?:{folders})/[\w/.]*)`", page.read_text())
     named += [f"perf/{name}.py" for name in re.findall(r"-m perf\.(\w+)", page.read_text())]
     assert [path for path in named if not (ROOT / path).exists()] == []

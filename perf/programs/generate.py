@@ -7,9 +7,7 @@ import random
 import sys
 import time
 
-WORDS = (
-    "the a loom weaves wool silk into cloth while rain falls on old mill by river and town".split()
-)
+WORDS = "the a loom weaves wool silk into cloth while rain falls on old mill by river and town"
 
 if __name__ == "__main__":
     package, model, count = importlib.import_module(sys.argv[1]), sys.argv[2], int(sys.argv[3])
@@ -18,8 +16,8 @@ if __name__ == "__main__":
     llm.generate("The capital of France is", params)
     figures = {"s to the first result": time.time() - float(os.environ["BEGAN_AT"])}
 
-    words = random.Random(0)
-    prompts = [" ".join(words.choices(WORDS, k=words.randint(4, 10))) for _ in range(count)]
+    chance, words = random.Random(0), WORDS.split()
+    prompts = [" ".join(chance.choices(words, k=chance.randint(4, 10))) for _ in range(count)]
     began = time.monotonic()
     outputs = llm.generate(prompts, params)
     figures["prompts/s"] = count / (time.monotonic() - began)

@@ -6,11 +6,11 @@ import sys
 import time
 import urllib.request
 
-import engine
 import ray
 from fastapi import FastAPI
 from ray import serve
 
+import engine
 import rayloom
 
 model, port, settings, expected = sys.argv[1], int(sys.argv[2]), *map(json.loads, sys.argv[3:])
