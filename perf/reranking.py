@@ -21,7 +21,7 @@ QUERIES = [
     "what does the yield statement do in a generator",
     "How are class attributes looked up?",
 ]
-DOCUMENTS, ROUNDS = 100, 2
+DOCUMENTS, ROUNDS = 100, 3
 LIBRARY = "sentence-transformers, a call for each query", "sentence-transformers, one call"
 
 
@@ -57,7 +57,8 @@ def main() -> None:
         timed(LIBRARY[1], partial(library.predict, all_pairs))
 
     # The library has the machine to itself, before the server starts and after it has ended.
-    time_the_library()
+    for _ in range(ROUNDS - 1):
+        time_the_library()
     with Server(show_log=False) as server:
         server.serve_run(model=MS_MARCO, dtype="float32")
         for _ in range(ROUNDS):

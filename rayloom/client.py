@@ -108,13 +108,14 @@ def _ingress_of(app_name: str) -> Any:
 
 
 def _tokenizer_options(settings: dict[str, Any]) -> dict[str, Any]:
+    tokenizer = settings.get("tokenizer")
+    revision = None if tokenizer else settings.get("revision")
     options = {
-        "pretrained_model_name_or_path": settings.get("tokenizer"),
-        "revision": settings.get("tokenizer_revision" if settings.get("tokenizer") else "revision"),
+        "pretrained_model_name_or_path": tokenizer,
+        "revision": settings.get("tokenizer_revision") or revision,
         "trust_remote_code": settings.get("trust_remote_code"),
         "cache_dir": settings.get("download_dir"),
     }
-    options["revision"] = settings.get("tokenizer_revision") or options["revision"]
     return {name: value for name, value in options.items() if value}
 
 

@@ -5,9 +5,9 @@ a row until it has its answer, so the engines can come, go and die meanwhile.
 """
 
 import os
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rayloom.client import Client
 from rayloom.errors import RequestError
 from rayloom.llm import LLM, AsyncLLM
 from rayloom.params import LoRARequest, PoolingParams, SamplingParams
@@ -38,7 +38,7 @@ def generate(
     lora_request: LoRARequest | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
 ) -> "Dataset":
-    """Adds the answer, `finish_reason`, `num_input_tokens`, `num_generated_tokens` and the error.
+    """Adds the answer, its reasoning, why it ended, the numbers of tokens, and the error.
 
     `column` has texts, token ids or chats. With `as_chat` or images, a text is a user's message.
     """
@@ -46,10 +46,18 @@ def generate(
     for name in ("logprobs", "prompt_logprobs"):
         if getattr(params, name) is not None:
             raise ValueError(f"{name} is not supported on a dataset")
-    options = {"sampling_params": params, "lora_request": lora_request}
-    names = column, output_column, error_column
     return _map(
-        dataset, llm, Generate, *names, image_column, as_chat, chat_template_kwargs, options
+        dataset,
+        llm,
+        Generate,
+        column=column,
+        output_column=output_column,
+        error_column=error_column,
+        params=params,
+        image_column=image_column,
+        as_chat=as_chat,
+        lora_request=lora_request,
+        chat_template_kwargs=chat_template_kwargs,
     )
 
 
@@ -63,22 +71,24 @@ def embed(
     error_column: str = "error",
 ) -> "Dataset":
     """Adds the vector, as a list of float32, and the error."""
-    return _map(dataset, llm, Embed, column, output_column, error_column, pooling_params)
+    names = {"column": column, "output_column": output_column, "error_column": error_column}
+    return _map(dataset, llm, Embed, **names, params=pooling_params)
 
 
-def _map(dataset: "Dataset", llm: _Model, stage: type, *arguments: object) -> "Dataset":
+def _map(dataset: "Dataset", llm: _Model, stage: type, **fields: object) -> "Dataset":
     import ray
 
-    view = llm if isinstance(llm, LLM | AsyncLLM) else LLM(llm)
-    sender, labels = view._client.sender, None
+    llm = llm if isinstance(llm, LLM | AsyncLLM) else LLM(llm)
+    llm = llm.aio if isinstance(llm, LLM) else llm
+    sender, labels = llm._client.sender, None
     if getattr(sender.connect, "func", None) is BySocket:
         # An LLM that is older than the caller's Ray has a server that only this machine can reach.
         labels = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     num_actors = -(-sender.max_concurrency // OPEN_PER_ENGINE)
     return dataset.map_batches(
         stage,
-        # The dataset holds the client from now on, and so keeps an app that the client owns.
-        fn_constructor_args=(view._client, view._model, num_actors, *arguments),
+        # The dataset holds the LLM from now on, and so keeps an app that the LLM has started.
+        fn_constructor_kwargs=fields | {"llm": llm, "num_actors": num_actors},
         batch_size=_BATCH_ROWS,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
@@ -92,11 +102,16 @@ def _map(dataset: "Dataset", llm: _Model, stage: type, *arguments: object) -> "D
     )
 
 
+@dataclass(kw_only=True)
 class _Stage:
-    def __init__(self, client: Client, model: str | None, num_actors: int, *names: str) -> None:
-        client.sender.max_concurrency //= num_actors
-        self._llm = AsyncLLM._of(client, model)
-        self._column, self._output_column, self._error_column = names
+    llm: AsyncLLM
+    num_actors: int
+    column: str
+    output_column: str
+    error_column: str
+
+    def __post_init__(self) -> None:
+        self.llm._client.sender.max_concurrency //= self.num_actors
 
     def _values(self, batch: "pyarrow.Table", name: str) -> list[Any]:
         if name not in batch.column_names:
@@ -121,7 +136,7 @@ class _Stage:
             for name, (kind, take) in columns.items()
         }
         causes = [error and error.cause for error in errors]
-        added[self._error_column] = pyarrow.array(causes, pyarrow.string())
+        added[self.error_column] = pyarrow.array(causes, pyarrow.string())
         for name, values in added.items():
             if name in batch.column_names:
                 raise ValueError(f"the dataset has a column {name!r} already; rename or drop it")
@@ -129,29 +144,33 @@ class _Stage:
         return batch
 
 
+@dataclass(kw_only=True)
 class Generate(_Stage):
-    def __init__(self, *arguments: Any) -> None:
-        *common, self._image_column, self._as_chat, self._variables, self._options = arguments
-        super().__init__(*common)
+    params: SamplingParams
+    image_column: str | None
+    as_chat: bool
+    lora_request: LoRARequest | None
+    chat_template_kwargs: dict[str, Any] | None
+
+    async def _answers(self, batch: "pyarrow.Table") -> list[Any]:
+        rows = self._values(batch, self.column)
+        options: Any = {"lora_request": self.lora_request, "return_exceptions": True}
+        has_chats = any(
+            isinstance(part, dict) for row in rows if isinstance(row, list) for part in row[:1]
+        )
+        if has_chats or self.as_chat or self.image_column:
+            images = self._values(batch, self.image_column) if self.image_column else None
+            chats = list(map(_as_chat, rows, images or [None] * len(rows)))
+            options["chat_template_kwargs"] = self.chat_template_kwargs
+            return await self.llm.chat(chats, self.params, **options)
+        if self.chat_template_kwargs and any(isinstance(row, str) for row in rows):
+            raise ValueError("chat_template_kwargs needs a column of chats, or as_chat")
+        return await self.llm.generate(_as_prompts(rows), self.params, **options)
 
     async def __call__(self, batch: "pyarrow.Table") -> "pyarrow.Table":
         import pyarrow
 
-        rows = self._values(batch, self._column)
-        has_chats = any(isinstance(row, list) and row and isinstance(row[0], dict) for row in rows)
-        is_chat = bool(has_chats or self._as_chat or self._image_column)
-        if is_chat:
-            images = self._values(batch, self._image_column) if self._image_column else None
-            rows = list(map(_as_chat, rows, images or [None] * len(rows)))
-        elif self._variables and any(isinstance(row, str) for row in rows):
-            raise ValueError("chat_template_kwargs needs a column of chats, or as_chat")
-        shared = {"chat_template_kwargs": self._variables}
-        calls = await self._llm._generation(
-            rows, is_chat, **self._options, priority=None, shared=shared
-        )
-        results = await self._llm._answer_all(calls, bar=False, return_exceptions=True)
-
-        text, has_several = pyarrow.string(), (self._options["sampling_params"].n or 1) > 1
+        text, has_several = pyarrow.string(), (self.params.n or 1) > 1
 
         def of_outputs(field: str) -> tuple[Any, Any]:
             if has_several:
@@ -161,7 +180,8 @@ class Generate(_Stage):
             return text, lambda one: getattr(one.outputs[0], field)
 
         columns = {
-            self._output_column: of_outputs("text"),
+            self.output_column: of_outputs("text"),
+            "generated_reasoning": of_outputs("reasoning"),
             "finish_reason": of_outputs("finish_reason"),
             "num_input_tokens": (pyarrow.int64(), lambda one: len(one.prompt_token_ids)),
             "num_generated_tokens": (
@@ -169,28 +189,31 @@ class Generate(_Stage):
                 lambda one: sum(len(each.token_ids) for each in one.outputs),
             ),
         }
-        return self._extended(batch, results, columns)
+        return self._extended(batch, await self._answers(batch), columns)
 
 
+@dataclass(kw_only=True)
 class Embed(_Stage):
-    def __init__(self, *arguments: Any) -> None:
-        *common, self._params = arguments
-        super().__init__(*common)
+    params: PoolingParams | None
 
     async def __call__(self, batch: "pyarrow.Table") -> "pyarrow.Table":
         import pyarrow
 
-        prompts: Any = [{"prompt": row} for row in self._values(batch, self._column)]
-        results = await self._llm.embed(
-            prompts, pooling_params=self._params, return_exceptions=True
-        )
+        prompts = _as_prompts(self._values(batch, self.column))
+        results = await self.llm.embed(prompts, pooling_params=self.params, return_exceptions=True)
         vectors = pyarrow.list_(pyarrow.float32()), lambda one: one.outputs.embedding
-        return self._extended(batch, results, {self._output_column: vectors})
+        return self._extended(batch, results, {self.output_column: vectors})
+
+
+def _as_prompts(rows: list[Any]) -> list[Any]:
+    """A bare list of numbers would be taken for the token ids of one prompt."""
+    return [{"prompt": row} for row in rows]
 
 
 def _as_chat(row: Any, images: Any) -> Any:
     """Puts the images before the text of the last message. A bad row is left for the app."""
-    messages = [{"role": "user", "content": row}] if isinstance(row, str) else _without_nulls(row)
+    row = {"role": "user", "content": row} if isinstance(row, str) else _without_nulls(row)
+    messages = [row] if isinstance(row, dict) else row
     if images is None or not (isinstance(messages, list) and messages):
         return messages
     *earlier, last = messages

@@ -6,6 +6,7 @@ all that has piled up, so that messages do not grow with requests. Closing a cal
 
 import asyncio
 import itertools
+import os
 import pickle
 import struct
 from collections.abc import AsyncGenerator, Sequence
@@ -107,6 +108,9 @@ class BySocket:
         async with self._connecting:
             if self._outgoing is None:
                 try:
+                    # Once the server has ended, another user could make a folder of the same name.
+                    if os.lstat(os.path.dirname(self._path)).st_uid != os.getuid():
+                        raise _server_has_ended()
                     incoming, self._outgoing = await asyncio.open_unix_connection(self._path)
                 except OSError:
                     raise _server_has_ended() from None

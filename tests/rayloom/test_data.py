@@ -19,8 +19,8 @@ GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
 
 
 def mapped(function, columns, *arguments, **options):
-    def map_batches(stage, fn_constructor_args, **_):
-        return asyncio.run(stage(*fn_constructor_args)(pyarrow.table(columns)))
+    def map_batches(stage, fn_constructor_kwargs, **_):
+        return asyncio.run(stage(**fn_constructor_kwargs)(pyarrow.table(columns)))
 
     return function(SimpleNamespace(map_batches=map_batches), *arguments, **options)
 
@@ -34,6 +34,7 @@ def test_rows_keep_their_columns_and_a_bad_one_has_an_error(llm, small_model):
     errors = table.pop("error")
     assert table == columns | {
         "generated_text": [first, None, None, last],
+        "generated_reasoning": ["", None, None, ""],
         "finish_reason": ["length", None, None, "length"],
         "num_input_tokens": [2, None, None, 1],
         "num_generated_tokens": [3, None, None, 3],
@@ -41,6 +42,31 @@ def test_rows_keep_their_columns_and_a_bad_one_has_an_error(llm, small_model):
     assert (errors[0], errors[3]) == (None, None)
     assert "not None" in errors[1]
     assert "maximum context length" in errors[2]
+
+
+USER = {"role": "user", "content": "Hi"}
+GOOD_AND_BAD_ROWS = {
+    "an empty text": ("A", ""),
+    "no ids": ([5], []),
+    "an id past the vocabulary": ([5], [10**8]),
+    "a negative id": ([5], [-1]),
+    "a null among ids": ([5], [5, None]),
+    "no messages": ([USER], []),
+    "a null chat": ([USER], None),
+    "a null message": ([USER], [USER, None]),
+    "no role": ([USER], [{"content": "Hi"}]),
+    "a long chat": ([USER], [{"role": "user", "content": "word " * 2000}]),
+    "an unknown part": tuple(
+        [{"role": "user", "content": [{"type": kind, "text": "Hi"}]}] for kind in ("text", "smell")
+    ),
+}
+
+
+@pytest.mark.parametrize("rows", GOOD_AND_BAD_ROWS.values(), ids=GOOD_AND_BAD_ROWS)
+def test_no_kind_of_bad_row_fails_the_job(llm, rows):
+    good, bad = mapped(data.generate, {"prompt": list(rows)}, llm, GREEDY).to_pylist()
+    assert (good["error"], good["num_generated_tokens"]) == (None, 3)
+    assert (bool(bad["error"]), bad["generated_text"]) == (True, None)
 
 
 def test_a_batch_of_bad_rows_has_the_schema_of_any_other(llm):

@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import os
 import random
+import socket
 from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deployments.server_folder import private_folder
 from rayloom import AppError, sender
 from rayloom.sender import Request, Sender, wait_for
+from rayloom.transports import BySocket
 
 
 class Moody:
@@ -79,3 +83,16 @@ def test_a_stream_that_breaks_off_is_not_sent_again():
     with pytest.raises(AppError, match="broke off: lost"):
         asyncio.run(read())
     assert events == ['{"a": 1}']
+
+
+def test_nothing_goes_to_a_socket_in_another_users_folder(monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda own=os.getuid: own() + 1)
+    with (
+        private_folder() as folder,
+        socket.create_server(f"{folder}/relay", family=socket.AF_UNIX) as listener,
+    ):
+        with pytest.raises(AppError, match="has ended"):
+            ask_all(BySocket(f"{folder}/relay"), 1, 1)
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()

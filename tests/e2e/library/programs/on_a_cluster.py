@@ -1,5 +1,6 @@
 """Starts `LLM`s on its own Ray. Its second argument makes it one that joins, and is then killed."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -66,6 +67,13 @@ with rayloom.LLM(sys.argv[1], engine_max_replicas=2, **SETTINGS) as llm:
             (victim := processes("ray::EngineActor")[0]).kill()
     assert seen == Counter(range(ROWS))
     assert most_engines == 2
+wait_until_no_app_is_left()
+
+# This second app is the dataset's own.
+rows = rayloom.data.generate(ray.data.from_items([{"prompt": "A"}]), sys.argv[1], GREEDY)
+assert [row["num_generated_tokens"] for row in rows.take_all()] == [8]
+del rows
+gc.collect()
 wait_until_no_app_is_left()
 
 joining = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
