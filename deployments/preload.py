@@ -51,6 +51,8 @@ LIBRARY_SETTINGS = {
 _TEMPLATE_SETTINGS = {
     # Ray sets this too before an actor imports anything. NumPy would start a thread for each core.
     "OMP_NUM_THREADS": "1",
+    # Serve imports pandas if there is one, and with it Arrow, whose allocator would start a thread.
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
     # With this, a library that asks on import whether there is a GPU does not initialise CUDA.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }

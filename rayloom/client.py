@@ -43,7 +43,7 @@ class Client:
     @classmethod
     def start(cls, settings: dict[str, Any], max_concurrency: int | None) -> Self:
         # With a key, nobody else on a cluster can use it. The statistics would break up the bar.
-        settings = {"api_key": secrets.token_hex(16), "disable_log_stats": True} | settings
+        settings = {"api_key": secrets.token_hex(16), "disable_log_stats": True, **settings}
         with ExitStack() as at_the_end:
             folder = None
             if settings.get("enable_lora") and not settings.get("lora_dir") and is_one_machine():

@@ -34,7 +34,8 @@ from rayloom.params import (
 )
 from rayloom.sender import OPEN_PER_ENGINE, Request, wait_for
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _Sampling = SamplingParams | Sequence[SamplingParams] | None
 _Pooling = PoolingParams | Sequence[PoolingParams] | None
 _Adapters = LoRARequest | Sequence[LoRARequest | None] | None

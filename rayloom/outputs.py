@@ -151,7 +151,7 @@ class BeamSearchOutput:
             beam = CompletionOutput.read(choice, adapter)
             return BeamSearchSequence(
                 choice["prompt_token_ids"] + beam.token_ids,
-                choice.get("prompt_text", text) + beam.text,
+                (choice["prompt_text"] if text is None else text) + beam.text,
                 beam.logprobs or [],
                 beam.cumulative_logprob or 0.0,
                 beam.finish_reason,

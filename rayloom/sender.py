@@ -116,7 +116,11 @@ class Sender:
 
     async def stream(self, path: str, fields: dict[str, Any]) -> AsyncIterator[Reply]:
         events: asyncio.Queue[Reply | None] = asyncio.Queue()
-        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def deliver(event: Reply) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
         work = submit(self._until_closed(self._stream, path, _encoded(Request(fields)), deliver))
         outcome = asyncio.wrap_future(work)
         outcome.add_done_callback(lambda _: events.put_nowait(None))

@@ -54,5 +54,6 @@ async def answer_call(app: ASGIApp, path: str, bodies: Sequence[bytes], key: str
             yield taken
     finally:
         # After its last piece, a request only has its accounts to close.
-        for task in tasks if num_open else ():
-            task.cancel()
+        if num_open:
+            for task in tasks:
+                task.cancel()

@@ -71,7 +71,7 @@ def _serve(
     server_folder: ServerFolder,
     deployer: Connection,
 ) -> NoReturn:
-    options = listener and http_options(listener)
+    options = http_options(listener) if listener else None
     certificates = listener and Certificates(listener, server_folder)
     deployer.send((configs, server_folder, listener is not None))
     log.info("Starting Ray.")

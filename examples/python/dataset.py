@@ -1,4 +1,7 @@
-"""Answers a column of a dataset with Ray Data: python examples/python/dataset.py"""
+"""Answers a column of a dataset with Ray Data: python examples/python/dataset.py
+
+It needs the extra `rayloom[data]`.
+"""
 
 import ray
 
