@@ -202,10 +202,11 @@ class Server:
     def listening(self, title=""):
         """The address of each TCP port that its processes have open, and that process's title."""
         found, asked = {}, set()
-        # A reload hands HAProxy's ports to a new process, which may start during the search.
+        # A reload hands HAProxy's ports to a new process, which may start during the search. So the
+        # older one is asked first: if it has let a port go, the newer one has it by then.
         while new := set(self.descendants(title)) - asked:
             asked |= new
-            for process in new:
+            for process in sorted(new, key=psutil.Process.create_time):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     command = " ".join(process.cmdline())
                     sockets = (one for one in process.net_connections() if one.status == "LISTEN")

@@ -27,6 +27,7 @@ async def started_actor(model, **settings):
     settings |= {
         "inline_batch_bytes": 2**20,
         "device": "cpu",
+        "dtype": "float32",
         "engine_threads": torch.get_num_threads(),
     }
     config = Config(model=model.name, num_gpu_blocks_override=99, **settings)

@@ -22,7 +22,9 @@ CROWD.append({"prompt": ALONE["prompt"][:50], "max_tokens": 20, "n": 2, "tempera
 
 
 def test_every_family_has_a_tiny_model():
-    assert families.FAMILIES.keys() - FAMILIES.keys() == {"qwen3_vl_text", "qwen3_vl_moe_text"}
+    # These exist only beside a tower, and their tiny models are among those that see.
+    with_a_tower = {"qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
+    assert families.FAMILIES.keys() - FAMILIES.keys() == with_a_tower
     assert families.WRAPPERS.keys() - WRAPPERS.keys() == {"gemma3", "idefics3", "llava"}
 
 
