@@ -8,7 +8,7 @@ import ray
 import rayloom
 
 ray.init()
-countries = ray.data.from_items([{"country": one} for one in ("France", "Italy", "Japan")])
+countries = ray.data.from_items([{"country": one} for one in ("France", "Spain", "Japan")])
 questions = countries.map(lambda row: row | {"prompt": f"The capital of {row['country']} is"})
 
 with rayloom.LLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:

@@ -17,7 +17,7 @@ EXAMPLES = ROOT / "examples" / "python"
 OUTPUTS = {
     "script.py": ["The capital of France is Paris", "The opposite of hot is cold"],
     "retrieval.py": ["in the attic"],
-    "dataset.py": ["France: Paris", "Italy: Rome", "Japan: Tokyo"],
+    "dataset.py": ["France: Paris", "Spain: Madrid", "Japan: Tokyo"],
 }
 
 

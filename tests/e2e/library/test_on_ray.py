@@ -10,7 +10,6 @@ from deployments.server_folder import haproxy_paths
 from harness.serving import paced
 from harness.serving.programs import Program
 
-pytestmark = pytest.mark.long
 PROGRAMS = Path(__file__).with_name("programs")
 
 
@@ -23,7 +22,9 @@ def test_a_deployment_calls_by_handle_and_its_calls_scale_the_engines(small_mode
         assert "All holds." in program.finish()
 
 
+@pytest.mark.long
 def test_a_dataset_outlives_an_engine_and_no_app_outlives_its_owner(small_model):
     with Program() as program:
+        program.run_in_every_process(paced)
         program.start(PROGRAMS / "on_a_cluster.py", small_model.name)
         assert "All holds." in program.finish()

@@ -17,7 +17,7 @@ import rayloom
 NAMES = "bench", "deployments", "engine", "postprocess", "preprocess"
 GREEDY = rayloom.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 SETTINGS = {"device": "cpu", "dtype": "float32", "engine_threads": 1}
-ROWS = 20000
+ROWS = 8000
 
 if sys.argv[2:]:
     llm = rayloom.LLM(sys.argv[1], **SETTINGS)
@@ -50,7 +50,8 @@ def with_prompt(row):
 
 
 ray.init(num_cpus=2, include_dashboard=False)
-with rayloom.LLM(sys.argv[1], engine_max_replicas=2, **SETTINGS) as llm:
+# With so few slots, the rows wait for an engine and not for the ingress.
+with rayloom.LLM(sys.argv[1], max_num_seqs=16, engine_max_replicas=2, **SETTINGS) as llm:
     assert not serve.status().proxies
     answers = llm.generate([f"Row {number}" for number in range(50)], GREEDY)
     rows = ray.data.range(ROWS, override_num_blocks=20).map(with_prompt)
