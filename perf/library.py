@@ -4,7 +4,7 @@ python -m perf.library generate --peer "/path/to/vllms/python"
 python -m perf.library data
 
 The first times `LLM.generate` beside vLLM's on SmolLM2. The second sends rows through a tiny model
-by Ray Data, kills the engine half way, and compares that with `LLM.generate`.
+by Ray Data, kills the engine on the way, and compares that with `LLM.generate`.
 """
 
 import argparse

@@ -43,7 +43,7 @@ def memory_mib() -> float:
 
 
 def through_data(rows: int, kills: bool) -> tuple[float, float]:
-    """Gives the rate, and the memory of all processes shortly before the end."""
+    """Gives the rate, and the memory of all processes late in the job, before any kill frees some."""
     dataset = ray.data.range(rows, override_num_blocks=-(-rows // BLOCK_ROWS))
     answers = rayloom.data.generate(dataset.map_batches(with_prompts), llm, PARAMS)
     seen, began, memory = np.zeros(rows, int), time.monotonic(), []
@@ -51,7 +51,7 @@ def through_data(rows: int, kills: bool) -> tuple[float, float]:
     for batch in answers.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         np.add.at(seen, batch["id"].to_numpy(), 1)
         assert batch["error"].null_count == len(batch)
-        if kills and seen.sum() >= rows / 2:
+        if kills and seen.sum() >= 0.8 * rows:
             family("ray::EngineActor")[0].kill()
             kills = False
         if seen.sum() >= 0.7 * rows and not gauge.ident:
@@ -64,7 +64,9 @@ def through_data(rows: int, kills: bool) -> tuple[float, float]:
 
 model, rows = sys.argv[1], int(sys.argv[2])
 ray.init(include_dashboard=False)
-with rayloom.LLM(model, max_model_len=256, kv_cache_memory_bytes=2**26) as llm:
+# A cache takes its memory as it fills, which would pass for the job's growth.
+small_cache = {"kv_cache_memory_bytes": 2**24, "kv_offloading_size": 0}
+with rayloom.LLM(model, max_model_len=256, **small_cache) as llm:
     _, memory_of_few = through_data(rows // 10, kills=False)
     rate, memory = through_data(rows, kills=True)
     began = time.monotonic()
