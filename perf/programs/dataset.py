@@ -43,7 +43,7 @@ def memory_mib() -> float:
 
 
 def through_data(rows: int, kills: bool) -> tuple[float, float]:
-    """Gives the rate, and the memory of all processes late in the job, before any kill frees some."""
+    """Gives the rate, and the memory of all processes late in the job, before any kill."""
     dataset = ray.data.range(rows, override_num_blocks=-(-rows // BLOCK_ROWS))
     answers = rayloom.data.generate(dataset.map_batches(with_prompts), llm, PARAMS)
     seen, began, memory = np.zeros(rows, int), time.monotonic(), []
