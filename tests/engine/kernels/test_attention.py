@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from engine.kernels.gpu.attention.tiles import TileChoice
 from engine.kernels.interface import (
     ALL_SHARED,
     AttentionSpec,
@@ -107,7 +108,8 @@ def check(backend, layout, heads, kv_heads, dim, with_sinks=False, rope_dim=0, *
         weights = scores.softmax(dim=1)[:, : len(cells)]
         expected.append(torch.einsum("hk,khd->hd", weights, values)[:, : dim - rope_dim])
     for part in parts:
-        part.masked_fill_(~written[:, None, :, None].to(backend.device), torch.nan)
+        unwritten = ~written[:, None, :, None].to(backend.device)
+        part.copy_(part.float().masked_fill(unwritten, torch.nan))
 
     attention = backend.kernels.attention(layout, shape)
     backend.assert_close(attention.attend(queries, cache, spec, sinks), torch.stack(expected))
@@ -139,6 +141,16 @@ def test_latents_match_dense_attention(backend, heads, rank, rope_dim, block_siz
     decodes, search = [0, 150, 135, 135, 135], SharedPrefix(2, 3, 100)
     layout = make_layout(backend.device, decodes, [(120, 11)], block_size, shared=[search])
     check(backend, layout, heads, 1, rank + rope_dim, rope_dim=rope_dim)
+
+
+@pytest.mark.parametrize("backend", ["triton-float16"], indirect=True)
+def test_fp8_latents_in_the_smallest_tile_match_dense_attention(backend, monkeypatch):
+    from engine.kernels.gpu.attention.tuning import SMALLEST_PLAIN_TILE as tile
+
+    monkeypatch.setattr(backend.kernels, "tiles", TileChoice(tile, tile, tile))
+    monkeypatch.setattr(backend.kernels, "cache_dtype", FP8)
+    layout = make_layout(backend.device, [0, 40], [(30, 5)])
+    check(backend, layout, 16, 1, 48, rope_dim=16)
 
 
 def test_latents_are_normalised_rotated_and_stored(backend):

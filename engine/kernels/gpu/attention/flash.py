@@ -158,11 +158,14 @@ def attend(
                 stored = block * BLOCK_STRIDE + (cell % BLOCK_SIZE).to(tl.int32) * KEY_DIM
                 wanted = present[:, None] & (dims < HEAD_DIM)
                 k = _load_as(factors, key_head + stored[:, None] + dims, wanted)
-                v = (
-                    k
-                    if ROPE_DIM
-                    else _load_as(factors, value_head + stored[:, None] + dims, wanted)
-                )
+                if not ROPE_DIM:
+                    v = _load_as(factors, value_head + stored[:, None] + dims, wanted)
+                elif key_cache.dtype.element_ty == tl.uint8:
+                    # Triton does not prefetch bytes that two products convert. The policy keeps it
+                    # from merging this load with the one above.
+                    v = _load_as(factors, key_head + stored[:, None] + dims, wanted, "evict_first")
+                else:
+                    v = k
 
                 scores, to_log2 = tl.dot(factors, tl.trans(k), input_precision="ieee"), scales
                 if ROPE_DIM:
@@ -212,8 +215,10 @@ def attend(
 
 
 @triton.jit
-def _load_as(like: tl.tensor, cells: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    values = tl.load(cells, wanted, other=0)
+def _load_as(
+    like: tl.tensor, cells: tl.tensor, wanted: tl.tensor, EVICTION: tl.constexpr = ""
+) -> tl.tensor:
+    values = tl.load(cells, wanted, other=0, eviction_policy=EVICTION)
     if cells.dtype.element_ty == tl.uint8:
         values = from_fp8(values).to(like.dtype)
     return values

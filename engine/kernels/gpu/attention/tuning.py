@@ -22,6 +22,8 @@ BLOCK_TILES = (Tile(128, 64, 8, 5), Tile(128, 64, 4, 3), Tile(64, 64, 4, 5), Til
 PLAIN_TILES = (Tile(16, 32, 4, 1),)
 # This one is used if none of those fits, as with large heads on a small card.
 SMALLEST_TILE = Tile(16, 16, 4, 1)
+# Without tensor cores, shared memory holds float32, and 16 latent queries overflow Turing's.
+SMALLEST_PLAIN_TILE = Tile(8, 16, 4, 1)
 
 _CONTEXT, _LONG_CONTEXT = 512, 4096
 # Several times a GPU's own cache, so that decoding reads from memory, as it does in a real step.
@@ -30,7 +32,7 @@ _DECODE_BYTES = 256 * 2**20
 
 def choose_tiles(workload: KernelWorkload) -> TileChoice:
     is_plain = workload.dtype == torch.float32 or torch.cuda.get_device_capability() < (8, 0)
-    format, block = workload.block_format, SMALLEST_TILE
+    format, smallest = workload.block_format, SMALLEST_PLAIN_TILE if is_plain else SMALLEST_TILE
     context_bytes = sum(workload.attentions[0].cache.sizes(format)) // format.block_size * _CONTEXT
     many = [_CONTEXT - 1] * min(max(_DECODE_BYTES // context_bytes, 128), 512)
     prompts = [range(_CONTEXT)] * 8 + [range(_LONG_CONTEXT - _CONTEXT, _LONG_CONTEXT)]
@@ -40,11 +42,11 @@ def choose_tiles(workload: KernelWorkload) -> TileChoice:
     ) -> Tile:
         """A trial has tasks of both kinds, so the other kind gets a tile that is sure to fit."""
         choices = {
-            TileChoice(rows, rows, tile) if rows else TileChoice(tile, tile, block): tile
+            TileChoice(rows, rows, tile) if rows else TileChoice(tile, tile, smallest): tile
             for tile in (PLAIN_TILES if is_plain else tiles)
         }
         best = _fastest(workload, list(choices), decodes, chunks)
-        return choices[best] if best else SMALLEST_TILE
+        return choices[best] if best else smallest
 
     few_rows = fastest(FEW_ROWS_TILES, [_CONTEXT, _CONTEXT, _LONG_CONTEXT], [])
     return TileChoice(
