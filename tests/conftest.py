@@ -62,13 +62,11 @@ def tiny_vision_models(tmp_path_factory):
     return cache(lambda family: vision.save_tiny_vision(tmp_path_factory.mktemp(family), family))
 
 
-# CI has one of each kind of tower. The others differ mostly in their text models.
-_SEEING = "idefics3", "llava", "gemma3", "gemma4", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5"
-_ALSO_SEEING = "gemma4_unified", "qwen3_vl_moe", "qwen3_5_moe"
-
-
 @pytest.fixture(
-    params=[*_SEEING, *(pytest.param(one, marks=pytest.mark.long) for one in _ALSO_SEEING)]
+    params=[
+        *families.SEEING,
+        *(pytest.param(one, marks=pytest.mark.long) for one in families.ALSO_SEEING),
+    ]
 )
 def tiny_vision(request, tiny_vision_models):
     return tiny_vision_models(request.param)

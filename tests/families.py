@@ -110,6 +110,9 @@ WRAPPERS = {
     "qwen3_vl": (_MROPE, _QWEN_TOWER),
     "qwen3_vl_moe": (_MROPE | _QWEN_EXPERTS, _QWEN_TOWER),
 }
+# CI has one of each kind of tower. The others differ mostly in their text models.
+SEEING = "idefics3", "llava", "gemma3", "gemma4", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5"
+ALSO_SEEING = "gemma4_unified", "qwen3_vl_moe", "qwen3_5_moe"
 
 
 class WrapperReference(Reference):

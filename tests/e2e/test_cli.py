@@ -125,7 +125,9 @@ def assert_only_the_clients_port_is_open(server):
     assert "haproxy" in listening.pop((HOST, server.port))
     elsewhere = [title for at, title in listening.items() if not at.ip.endswith("127.0.0.1")]
     # Serve opens one port of each replica, for its gRPC calls, and takes no address for it.
-    assert sorted(title.split(":")[-1].strip() for title in elsewhere) == DEPLOYMENTS
+    # While a replica runs a method, Ray adds that to its title, as in "Engine.check_health".
+    owners = [title.split(":")[-1].partition(".")[0].strip() for title in elsewhere]
+    assert sorted(owners) == DEPLOYMENTS
 
 
 def assert_no_process_is_needless(server):

@@ -14,7 +14,7 @@ from harness.engine.driving import (
     random_prompts,
     start,
 )
-from tests.families import FAMILIES, WRAPPERS, save_family
+from tests.families import ALSO_SEEING, FAMILIES, SEEING, WRAPPERS, save_family
 
 ALONE = {"prompt": random_prompts([70])[0], "max_tokens": 12}
 CROWD = [{"prompt": one, "max_tokens": 30} for one in random_prompts([5, 3, 7, 40, 25], seed=1)]
@@ -25,7 +25,7 @@ def test_every_family_has_a_tiny_model():
     # These exist only beside a tower, and their tiny models are among those that see.
     with_a_tower = {"qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
     assert families.FAMILIES.keys() - FAMILIES.keys() == with_a_tower
-    assert families.WRAPPERS.keys() - WRAPPERS.keys() == {"gemma3", "idefics3", "llava"}
+    assert families.WRAPPERS.keys() == {*SEEING, *ALSO_SEEING}
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *WRAPPERS])
